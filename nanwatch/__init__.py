@@ -1,0 +1,25 @@
+"""A NaN/Inf sentinel for PaddlePaddle training. Start with `nanwatch.attach(model)`."""
+
+from . import integrations
+from .api import attach, compare, record
+from .comparison.result import ComparedOp, Comparison
+from .errors import NanWatchWarning, NonFiniteError, UnreadableFile
+from .fault import Fault, TensorSummary
+from .version import __version__
+from .watch import Watch
+
+__all__ = [
+    "ComparedOp",
+    "Comparison",
+    "Fault",
+    "NanWatchWarning",
+    "NonFiniteError",
+    "TensorSummary",
+    "UnreadableFile",
+    "Watch",
+    "__version__",
+    "attach",
+    "compare",
+    "integrations",
+    "record",
+]

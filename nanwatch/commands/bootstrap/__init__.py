@@ -1,0 +1,1 @@
+"""`nanwatch run` puts this folder on PYTHONPATH."""

@@ -1,0 +1,34 @@
+"""`nanwatch report`: the post-mortem of the newest run."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from ..report.console import Screen
+from ..report.folder import default_out_dir
+from ..report.postmortem import find_run, read_run
+from ..report.postmortem_console import show_postmortem
+from ..report.postmortem_page import postmortem_page
+from . import output
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "dir", nargs="?", type=Path, help="an out_dir, a run or a bundle (default: $NANWATCH_DIR or ./nanwatch_runs)"
+    )
+    output.add_json(parser)
+    output.add_html(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    path = args.dir or default_out_dir()
+    with output.reading(path):
+        run = read_run(find_run(path))
+    if args.html:
+        args.html.write_text(postmortem_page(run), encoding="utf-8")
+    if args.json:
+        output.print_json(run.to_dict())
+    else:
+        show_postmortem(Screen(), run)
+    return output.FOUND if run.found_something else output.UNUSABLE if run.unreadable else output.NOTHING_WRONG

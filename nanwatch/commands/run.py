@@ -1,0 +1,116 @@
+"""`nanwatch run`: runs a script under watch, and reports if it dies."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import FrameType
+
+from ..errors import UnreadableFile
+from ..options import ACTIONS, LEVELS, Options
+from ..report import folder
+from ..report.journal import read_journal
+from ..report.postmortem import EXIT_SUFFIX
+from ..report.postmortem_console import announce_postmortem
+
+_FORWARDED = [
+    getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)
+]
+_PR_SET_PDEATHSIG = 1
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--level", choices=LEVELS)
+    parser.add_argument("--on-fault", choices=ACTIONS)
+    parser.add_argument("--out-dir", type=os.path.abspath)
+    parser.add_argument("--max-skips", type=int, metavar="N")
+    parser.add_argument(
+        "--no-bundle-data", dest="bundle_data", action="store_false", default=None, help="keep your data out of bundles"
+    )
+    parser.add_argument("--bundle-limit", type=int, metavar="BYTES")
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
+    parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+
+
+def main(args: argparse.Namespace) -> int:
+    names = ("level", "on_fault", "out_dir", "max_skips", "bundle_data", "bundle_limit")
+    keywords = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    Options(**keywords)
+    script = args.script[1:] if args.script[:1] == ["--"] and not args.module else args.script
+    if not args.module and not script:
+        raise ValueError("name the script to run")
+    if not args.module and not os.path.exists(script[0]):
+        raise UnreadableFile(f"{script[0]}: no such file")
+
+    with tempfile.TemporaryDirectory(prefix="nanwatch-") as scratch:
+        notify = Path(scratch, "journals")
+        notify.touch()
+        paths = [str(Path(__file__).with_name("bootstrap")), *filter(None, [os.environ.get("PYTHONPATH")])]
+        env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "NANWATCH_OPTIONS": json.dumps(keywords)}
+        env.update({folder.NOTIFY_VARIABLE: str(notify), folder.JOB_VARIABLE: folder.job_name() or ""})
+        child = _supervise([sys.executable, *(["-m", *args.module] if args.module else []), *script], env)
+        _report_deaths(notify.read_bytes(), child)
+    return _exit_like(child.returncode)
+
+
+def _supervise(command: list[str], env: dict[str, str]) -> subprocess.Popen:
+    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+    # If this process is killed outright, the training must not live on as an orphan.
+    die_with_parent = prctl and (lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL)))
+    child = subprocess.Popen(command, env=env, close_fds=False, preexec_fn=die_with_parent)
+
+    def forward(number: int, frame: FrameType | None) -> None:
+        if number != signal.SIGINT or not _terminal_sends_interrupts():
+            child.send_signal(number)
+
+    earlier = {number: signal.signal(number, forward) for number in _FORWARDED}
+    try:
+        child.wait()
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+    return child
+
+
+def _terminal_sends_interrupts() -> bool:
+    """Ctrl-C goes to the whole foreground group, so the child has it already."""
+    try:
+        return sys.platform == "win32" or os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def _report_deaths(notices: bytes, child: subprocess.Popen) -> None:
+    """A process that ended through Python has printed its own report."""
+    runs = {}
+    for notice in notices.split(b"\0")[:-1]:
+        pid, _, name = notice.partition(b" ")
+        path = Path(os.fsdecode(name))
+        with contextlib.suppress(UnreadableFile, OSError, ValueError):
+            if read_journal(path).note.ended is not None:
+                continue
+            if child.returncode:
+                runs[path.parent] = None
+            if child.returncode < 0 and int(pid) == child.pid:
+                path.with_suffix(EXIT_SUFFIX).write_text(signal.Signals(-child.returncode).name)
+    for run in runs:
+        announce_postmortem(run)
+
+
+def _exit_like(status: int) -> int:
+    if status < 0:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the child's core dump is the one worth keeping
+        with contextlib.suppress(OSError):
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    return status if status >= 0 else 128 - status

@@ -1,0 +1,1 @@
+"""Finds where two devices part on one step, with no NaN to go by."""

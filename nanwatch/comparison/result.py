@@ -1,0 +1,28 @@
+"""The object that `compare` returns: its findings, and the ways to show them."""
+
+from __future__ import annotations
+
+import io
+import os
+from pathlib import Path
+from typing import IO
+
+from ..report.console import Screen
+from .data import ComparedOp, Findings, LayerError
+from .render import comparison_page, show_comparison
+
+__all__ = ["ComparedOp", "Comparison", "LayerError"]
+
+
+class Comparison(Findings):
+    def show(self, stream: IO[str] | None = None) -> None:
+        show_comparison(Screen(stream), self)
+
+    def to_html(self, path: str | os.PathLike) -> None:
+        """Write one self-contained page, with a plot of error by depth."""
+        Path(path).write_text(comparison_page(self), encoding="utf-8")
+
+    def __str__(self) -> str:
+        text = io.StringIO()
+        self.show(text)
+        return text.getvalue()

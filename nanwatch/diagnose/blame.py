@@ -1,0 +1,157 @@
+"""Walks back from a harmful value to the op, or the datum, that it descends from.
+
+The first non-finite value in time is usually a mask, so the walk follows descent and never time.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Callable
+
+import numpy as np
+
+from .. import opnames
+from ..framework import intercept
+from .graph import NAN, NEGINF, NotKept, Op, Value
+from .hops import Hop, Mask, backward_hop, backward_suspects, forward_hop
+from .rerun import CannotRerun
+
+
+@dataclass
+class Culprit:
+    """An op (`hop`), a datum (`datum`), or neither, with the `reason` and any `suspects` worth testing."""
+
+    trail: list[Hop]  # from the origin to the harm
+    hop: Hop | None = None
+    datum: Value | None = None
+    reason: str | None = None
+    suspects: list[Hop] = field(default_factory=list)
+    intended: bool = False  # an infinity that the program wrote on purpose, and that is still one
+
+
+def blame(sink: Value, mask: Mask, ops: list[Op], is_buffer: Callable[[Value], bool]) -> Culprit:
+    trail: list[Hop] = []
+    value = sink
+    while True:
+        if value.gradient_of:
+            seed = value.gradient_of[1].seeds.get(value.gradient_of[0])
+            if seed is not None and seed.bad:
+                value = seed
+                continue
+            found = _into_backward(value, mask, ops)
+        elif value.producer:
+            found = forward_hop(value, mask)
+        else:
+            found = _out_of_pylayer(value, trail) or _settle_leaf(value, trail, is_buffer(value))
+        if isinstance(found, Culprit):
+            found.trail = trail
+            return found
+        if found.source is None:
+            return _settle_op(found, trail)
+        trail.insert(0, found)
+        value, mask = found.source, found.source_mask
+
+
+def _into_backward(gradient: Value, mask: Mask, ops: list[Op]) -> Hop | Culprit:
+    assert gradient.gradient_of is not None
+    value, run = gradient.gradient_of
+    suspects, untested = backward_suspects(gradient), []
+    for op in suspects:
+        try:
+            hop = backward_hop(op, gradient, mask)
+        except CannotRerun:
+            untested.append(op)
+            continue
+        if hop:
+            return hop
+    if len(untested) == 1:
+        return Hop(untested[0], gradient, mask)
+
+    since = min((seed.time for op in suspects for seed in op.upstream(run).values()), default=0)
+    for op in reversed(run.hook_ops):
+        for output in op.outputs:
+            if output.bad and since < op.time < gradient.time:
+                return forward_hop(output, None)
+    # A paddle.grad with create_graph consumes values through nodes that no op stands for.
+    for op in reversed(ops):
+        if op.spec.attribute == intercept.GRAD and op.time > value.time and op.upstream(run):
+            seeds = [seed for seed in op.upstream(run).values() if seed.bad]
+            if seeds:
+                return Hop(op, gradient, mask, seeds[0])
+            where = f" at {op.site.file}:{op.site.line}" if op.site else ""
+            return Culprit([], reason=f"it arose in a second derivative, through the paddle.grad call{where}")
+    reason = "no single op's backward gives it when run again"
+    if len(suspects) > 1 and not gradient.bad & NAN:
+        reason += "; the sum of several finite gradients may have overflowed"
+    return Culprit([], reason=reason, suspects=[Hop(op, gradient, mask) for op in suspects])
+
+
+def _out_of_pylayer(leaf: Value, trail: list[Hop]) -> Hop | None:
+    """A value that a PyLayer made without Paddle's ops, in NumPy say, is the PyLayer's own work."""
+    hop = next((hop for hop in trail if hop.op is leaf.inside), None)
+    if hop is None:
+        return None
+    del trail[: trail.index(hop) + 1]
+    given = hop.op.inputs + (list(hop.op.upstream(hop.run).values()) if hop.run else [])
+    tainted = [value for value in given if value.bad]
+    return Hop(hop.op, hop.result, hop.mask, tainted[0] if tainted else None)
+
+
+def _settle_leaf(leaf: Value, trail: list[Hop], is_buffer: bool) -> Culprit:
+    if leaf.opaque:
+        return Culprit(trail, reason=leaf.opaque)
+    if not leaf.bad & NAN and (is_buffer or _used_as_mask(leaf, trail)):
+        return _misuse_of_constant(trail) or Culprit(trail, datum=leaf, intended=True)
+    return Culprit(trail, datum=leaf)
+
+
+def _settle_op(hop: Hop, trail: list[Hop]) -> Culprit:
+    op, result = hop.op, hop.result
+    if hop.run is not None:
+        return Culprit(trail, hop)
+    written = op.has_non_finite_attribute()
+    # Outside the model and outside the graph, writing NaN into a tensor is making a batch.
+    is_batch = written and not (op.in_model or op.in_backward or result.hooked)
+    if result.bad & NAN or not (written or _is_log_of_mask(op)):
+        return Culprit(trail, datum=result) if is_batch else Culprit(trail, hop)
+    if is_batch and not _used_as_mask(result, trail):
+        return Culprit(trail, datum=result)
+    converter = _converter(trail)
+    if op.name not in opnames.MOVERS and not (converter and converter.op.name in opnames.SOFTMAXES):
+        return Culprit(trail, hop, intended=converter is None and result.bad == NEGINF)
+    return _misuse_of_constant(trail) or Culprit(trail, hop, intended=True)
+
+
+def _converter(trail: list[Hop]) -> Hop | None:
+    return next((hop for hop in trail if hop.turns_inf_into_nan), None)
+
+
+def _misuse_of_constant(trail: list[Hop]) -> Culprit | None:
+    """An infinity written on purpose is no cause. The culprit is the op that made NaN of it, or let it through."""
+    converter = _converter(trail)
+    if converter and converter.op.name not in opnames.DENSE | opnames.NORMS:
+        return Culprit(trail, converter)
+    user = next((hop for hop in trail if hop.op.name not in opnames.MASK_CARRIERS and not hop.op.inner), None)
+    return Culprit(trail, user or converter, intended=converter is None) if user or converter else None
+
+
+def _used_as_mask(value: Value, trail: list[Hop]) -> bool:
+    converter = _converter(trail)
+    if converter and converter.op.name in opnames.SOFTMAXES and converter.source and converter.source.bad == NEGINF:
+        return True
+    computing = next((hop.op.name for hop in trail if hop.op.name not in opnames.MOVERS), None)
+    if value.bad != NEGINF or computing not in (None, "add", "add_n", "maximum"):
+        return False
+    return len(_finite_levels(value)) <= 1
+
+
+def _is_log_of_mask(op: Op) -> bool:
+    return op.name == "log" and _finite_levels(op.inputs[0]) == [0, 1]
+
+
+def _finite_levels(value: Value) -> list[float]:
+    try:
+        array = value.array()
+    except NotKept:
+        array = None
+    return [np.nan, np.nan] if array is None else np.unique(array.data[~array.bad()])[:3].tolist()

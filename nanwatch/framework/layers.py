@@ -1,0 +1,69 @@
+"""The private containers of `paddle.nn.Layer`."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator
+
+import paddle
+
+Layer = paddle.nn.Layer
+
+# Each maps an attribute's name to a tensor or None, and stays the same object when an entry is rebound.
+Shelf = dict
+
+
+def parameters_of(layer: Any) -> Shelf:
+    return layer._parameters
+
+
+def buffers_of(layer: Any) -> Shelf:
+    """Besides registered buffers, every tensor ever assigned to an attribute."""
+    return layer._buffers
+
+
+def is_saved_buffer(layer: Any, name: str) -> bool:
+    return name not in layer._non_persistable_buffer_names_set
+
+
+def has_sublayers(layer: Any) -> bool:
+    return bool(layer._sub_layers)
+
+
+def is_builtin(layer: Any) -> bool:
+    return type(layer).__module__.startswith("paddle.")
+
+
+def is_compiled(layer: Any) -> bool:
+    return type(getattr(layer, "forward", None)).__name__.endswith("StaticFunction")
+
+
+with paddle.utils.unique_name.guard():
+    _BOOKKEEPING = frozenset(vars(Layer())) - {"training"}
+
+
+def own_attributes(layer: Any) -> Iterator[tuple[str, Any]]:
+    """What the layer's author stored on it, as opposed to Paddle's bookkeeping."""
+    return ((name, value) for name, value in vars(layer).items() if name not in _BOOKKEEPING)
+
+
+def all_layers(model: Any) -> Iterator[tuple[str, Any, str]]:
+    """Each layer once, with its name and the prefix for its tensors' names.
+
+    A layer kept in a plain list or dict has no name, and goes by that of the layer that holds it.
+    """
+    found = [(name, layer, name) for name, layer in model.named_sublayers(include_self=True)]
+    seen = {id(layer) for _, layer, _ in found}
+    for name, layer, prefix in found:  # grows as hidden layers turn up
+        yield name, layer, prefix
+        for attribute, value in own_attributes(layer):
+            if not isinstance(value, (list, tuple, dict)):
+                continue
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                if not isinstance(item, Layer):
+                    break
+                for inner_name, inner in item.named_sublayers(include_self=True):
+                    if id(inner) not in seen:
+                        seen.add(id(inner))
+                        found.append(
+                            (name, inner, ".".join(filter(None, [prefix, f"{attribute}[{key!r}]", inner_name])))
+                        )

@@ -1,0 +1,125 @@
+"""Finds the entry points of Paddle's ops, and wraps each so that it reports to the thread's lane."""
+
+from __future__ import annotations
+
+import sys
+from types import BuiltinFunctionType, ModuleType
+from typing import Any, Callable
+
+import paddle
+from paddle import _C_ops, _legacy_C_ops
+
+from .. import opnames
+from ..calls import writes_first_argument
+from .lane import lane
+from .patches import Patches
+from .tensors import Tensor
+
+_OWNERS = {"_C_ops": _C_ops, "_legacy_C_ops": _legacy_C_ops, "Tensor": Tensor}
+_WRITTEN_ARGUMENTS = {
+    "assign_out_": (1,),
+    "batch_norm": (1, 2),
+    "batch_norm_": (0, 1, 2),
+    "sync_batch_norm_": (1, 2),
+    "set_value": (0,),
+}
+
+
+class OpSpec:
+    """One way into an op. `owner` and `attribute` say where it lives, so that another process can find it."""
+
+    __slots__ = ("attribute", "function", "name", "owner", "random", "writes")
+
+    def __init__(self, name: str, owner: str, attribute: str, function: Any, writes: tuple[int, ...] = ()) -> None:
+        self.name, self.owner, self.attribute, self.function, self.writes = name, owner, attribute, function, writes
+        self.random = name in opnames.RANDOM or owner == "python"
+
+
+def _describe(owner: str, attribute: str, function: Any) -> OpSpec:
+    writes = _WRITTEN_ARGUMENTS.get(attribute, (0,) if writes_first_argument(attribute) else ())
+    if owner == "Tensor":
+        return OpSpec(opnames.TENSOR_METHODS[attribute], owner, attribute, function, writes)
+    name = attribute.rstrip("_")
+    if attribute == "set_value":  # unlike the method, this op returns a new tensor
+        writes = ()
+    return OpSpec(opnames.RENAMED.get(name, name), owner, attribute, function, writes)
+
+
+def find_op(owner: str, attribute: str) -> OpSpec | None:
+    """The op that a file names, if it exists here and only computes."""
+    if owner == "Tensor":
+        allowed = attribute in opnames.TENSOR_METHODS and attribute != "_register_grad_hook"
+    else:
+        allowed = owner in _OWNERS and opnames.is_arithmetic(attribute)
+    function = getattr(_OWNERS[owner], attribute, None) if allowed else None
+    return _describe(owner, attribute, function) if callable(function) else None
+
+
+def observed(spec: OpSpec) -> Callable[..., Any]:
+    function = spec.function
+
+    def op(*args: Any, **kwargs: Any) -> Any:
+        handler = lane.on_op
+        if handler is None:
+            return function(*args, **kwargs)
+        return handler(spec, args, kwargs)
+
+    def writing_op(*args: Any, **kwargs: Any) -> Any:
+        if lane.before_write is not None:
+            lane.before_write()
+        return op(*args, **kwargs)
+
+    wrapper: Any = writing_op if 0 in spec.writes else op
+    wrapper.__name__ = wrapper.__qualname__ = spec.attribute
+    wrapper.__wrapped__ = function
+    return wrapper
+
+
+_wrappers: dict[tuple[str, str], Any] = {}
+
+
+def _wrapper_for(owner: str, attribute: str, function: Any) -> Any:
+    wrapper = _wrappers.get((owner, attribute))
+    if wrapper is not function and (wrapper is None or wrapper.__wrapped__ is not function):
+        wrapper = _wrappers[owner, attribute] = observed(_describe(owner, attribute, function))
+    return wrapper
+
+
+def intercept_ops(patches: Patches) -> None:
+    replacements = {}
+    for owner_name, owner in _OWNERS.items():
+        for attribute, function in list(vars(owner).items()):
+            wanted = attribute in opnames.TENSOR_METHODS if owner is Tensor else not attribute.startswith("__")
+            if wanted and callable(function) and attribute != "run_program":
+                wrapper = _wrapper_for(owner_name, attribute, function)
+                patches.set(owner, attribute, wrapper)
+                if owner is not Tensor:
+                    replacements[id(function)] = wrapper
+    replace_aliases(patches, replacements)
+
+
+_aliases: dict[str, tuple[int, int, list[str]]] = {}
+
+
+def replace_aliases(patches: Patches, replacements: dict[int, Any]) -> None:
+    """Patch the names that modules bound to these functions earlier, as `from paddle.linalg import matmul` does."""
+    for name, module in list(sys.modules.items()):
+        if type(module) is not ModuleType or module in (_C_ops, _legacy_C_ops) or name.startswith("nanwatch."):
+            continue
+        members = vars(module)
+        if ".libpaddle" in getattr(members.get("__spec__"), "name", members.get("__name__", "")):
+            continue
+        known = _aliases.get(name)
+        if known is None or known[:2] != (id(module), len(members)):
+            candidates = [key for key, value in list(members.items()) if _may_be_patched(value)]
+            known = _aliases[name] = (id(module), len(members), candidates)
+        for key in known[2]:
+            if id(members.get(key)) in replacements:
+                patches.set(module, key, replacements[id(members[key])])
+
+
+_SAVE = paddle.save
+
+
+def _may_be_patched(value: Any) -> bool:
+    return value is _SAVE or (type(value) is BuiltinFunctionType and "paddle" in (value.__module__ or "paddle"))

@@ -1,0 +1,45 @@
+"""Reversible replacement of attributes."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable
+
+from ..errors import NonFiniteError
+
+_ABSENT = object()
+
+
+class Patches:
+    def __init__(self) -> None:
+        self._undo: list[tuple[Any, str, Any, Any]] = []
+
+    def set(self, owner: Any, name: str, replacement: Any) -> None:
+        original = vars(owner).get(name, _ABSENT)
+        setattr(owner, name, replacement)
+        self._undo.append((owner, name, original, replacement))
+
+    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        """Make calls of `owner.name` go to `around(original, *args, **kwargs)`."""
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            try:
+                return around(original, *args, **kwargs) if self._undo else original(*args, **kwargs)
+            except NonFiniteError as stop:
+                raise stop.with_traceback(None)  # noqa: B904  (the frames below here are all nanwatch's own)
+
+        self.set(owner, name, wrapper)
+
+    def undo(self) -> None:
+        """Where someone has patched over ours, theirs stays, and ours only forwards from now on."""
+        while self._undo:
+            owner, name, original, replacement = self._undo.pop()
+            if vars(owner).get(name) is not replacement:
+                continue
+            if original is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)

@@ -1,0 +1,112 @@
+"""Reads the lead-up to a fault out of the journal's rows."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Sequence
+
+import numpy as np
+
+from ..arrays import FLOAT_TYPES
+from ..scan.readings import KIND_NAMES
+from .journal import HAS_INF, HAS_NAN, KIND_SHIFT, MEASURED
+
+_NOTABLE_BITS = 7  # growth by less than 128 times is ordinary training
+_WARN_STEPS = 25
+_WINDOWS = (6, 16, 48)
+
+# No warning is considered below these magnitudes, by element type.
+WORTH_A_LOOK = np.array([2048.0, 1e8, 1e8, 1e30], np.float32)
+
+
+class Growth(NamedTuple):
+    since: int
+    until: int
+    start: float
+    end: float
+
+    def __str__(self) -> str:
+        steps = self.until - self.since
+        span = f"from {self.start:.3g} to {self.end:.3g}"
+        if steps < 3:
+            return f"jumped {span} between steps {self.since} and {self.until}"
+        factor = 2 ** ((np.log2(self.end) - np.log2(self.start)) / steps)
+        pace = (
+            "doubled"
+            if 1.85 < factor < 2.15
+            else f"grew {factor:.3g}-fold"
+            if factor > 1.5
+            else f"grew {factor - 1:.0%}"
+        )
+        return f"{pace} every step since step {self.since}, {span}"
+
+
+def _bits(rows: np.ndarray) -> np.ndarray:
+    """log2 of each cell's magnitude, with the loss as a last column; NaN where there is no finite, positive one."""
+    usable = (rows["flags"] & (MEASURED | HAS_NAN | HAS_INF)) == MEASURED
+    with np.errstate(all="ignore"):
+        bits = np.log2(np.column_stack([np.where(usable, rows["peaks"], np.nan), np.abs(rows["loss"])]))
+    return np.where(np.isfinite(bits), bits, np.nan)
+
+
+def _growth(steps: np.ndarray, bits: np.ndarray) -> Growth | None:
+    """Fit "level, then a straight rise" and take the bend."""
+    known = ~np.isnan(bits)
+    steps, bits = steps[known], bits[known]
+    if len(bits) < 2:
+        return None
+    ramps = np.maximum(steps[None, :] - steps[:-1, None], 0).astype(float)
+    ramps -= ramps.mean(axis=1, keepdims=True)
+    bend = int(np.argmax(ramps @ (bits - bits.mean()) / (np.linalg.norm(ramps, axis=1) + 1e-9)))
+    if bits[-1] - bits[bend] < _NOTABLE_BITS or bits[-1] < bits.max() - 4 or bits[-1] < _NOTABLE_BITS:
+        return None
+    return Growth(int(steps[bend]), int(steps[-1]), float(2 ** bits[bend]), float(2 ** min(bits[-1], 1023)))
+
+
+def _subject(cell: int, layers: Sequence[str]) -> str:
+    if cell == 2 * len(layers):
+        return "the loss"
+    name = layers[cell % len(layers)]
+    return f"{'gradients' if cell >= len(layers) else 'outputs'} of {f'`{name}`' if name else 'the model'}"
+
+
+def lead_up(rows: np.ndarray, layers: Sequence[str]) -> list[str]:
+    """A sentence each for the gradients, the outputs and the loss, if they were growing: where it began, and when."""
+    if len(rows) < 2 or not layers:
+        return []
+    bits, count = _bits(rows), len(layers)
+    rise = np.nan_to_num(np.fmax.reduce(bits[-3:]) - np.fmin.reduce(bits))
+    found = []
+    for cells in (np.arange(count, 2 * count), np.arange(count), np.array([2 * count])):
+        steepest = [
+            int(cell) for cell in cells[np.argsort(-rise[cells], kind="stable")[:24]] if rise[cell] >= _NOTABLE_BITS
+        ]
+        growing = [(growth, cell) for cell in steepest for growth in [_growth(rows["step"], bits[:, cell])] if growth]
+        if growing:
+            earliest = min(growth.since for growth, _ in growing)
+            growth, cell = next((growth, cell) for growth, cell in growing if growth.since <= earliest + 1)
+            found.append((growth.since, f"{_subject(cell, layers)} {growth}"))
+    return [text for _, text in sorted(found, key=lambda item: item[0])]
+
+
+def coming_overflow(rows: np.ndarray, layers: Sequence[str], cells: Sequence[int]) -> str | None:
+    """A warning, if one of these cells is growing so steadily that it will soon leave its type's range."""
+    rows = rows[-_WINDOWS[-1] :]
+    bits = _bits(rows)
+    for cell in cells:
+        dtype = KIND_NAMES[rows["flags"][-1, cell] >> KIND_SHIFT] if cell < 2 * len(layers) else "float32"
+        for window in _WINDOWS:
+            steps, series = rows["step"][-window:].astype(float), bits[-window:, cell]
+            if len(series) < window or np.isnan(series).any() or series[-1] - series[0] < 4:
+                continue
+            slope = np.polyfit(steps - steps[0], series, 1)[0]
+            steady = np.corrcoef(steps, series)[0, 1] > 0.97
+            left = (np.log2(FLOAT_TYPES[dtype][1]) - series[-1]) / max(slope, 1e-9)
+            if steady and left <= _WARN_STEPS:
+                growth = _growth(rows["step"], bits[:, cell]) or Growth(
+                    int(steps[0]), int(steps[-1]), *2 ** series[[0, -1]]
+                )
+                return (
+                    f"{_subject(cell, layers)} {growth}. At this rate {dtype} overflows in about {max(1, round(left))}"
+                    " steps. Lower the learning rate or clip the gradients."
+                )
+    return None

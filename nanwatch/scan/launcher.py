@@ -1,0 +1,159 @@
+"""Launches kernel.cu on device addresses. It knows no framework, so the benchmark can drive it from PyTorch."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import struct
+from collections import Counter
+from ctypes import c_size_t, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any, Callable, Sequence
+
+import numpy as np
+
+from . import driver
+from .readings import WIDTHS
+
+# These mirror kernel.cu.
+_THREADS, _BLOCK_BYTES = 256, 32768
+_FEW, _MANY = 8, 168
+_GUARDED, _FLAG_BITS = 4, 3
+_SLOT_WORDS, _SLOT_BYTES = 5, 40
+_MAX_RANK = 9
+
+_GUARDED_BLOCKS = 128  # a guarded entry is nearly always skipped, so it gets few blocks to start
+_FIRST_CAPACITY = 4096
+_NOT_READY = 600
+_BLOCKING_FREE_EVENT = 2  # CU_EVENT_DISABLE_TIMING
+
+tally: Counter[str] = Counter()  # "launches" and "waits", for tests and the benchmark
+
+
+@functools.lru_cache(maxsize=None)
+def _kernels(index: int) -> dict[str, c_void_p]:
+    with driver.context(index):
+        module = driver.fetch(c_void_p, "cuModuleLoadData", Path(__file__).with_name("kernel.ptx").read_bytes())
+        names = ("scan_few", "scan_many", "scan_strided", "gather")
+        return {
+            name: driver.fetch(c_void_p, "cuModuleGetFunction", module, f"nanwatch_{name}".encode()) for name in names
+        }
+
+
+@functools.lru_cache(maxsize=None)
+def _packer(entries: int) -> Callable[..., None]:
+    return struct.Struct("=QQ" + "QQII" * entries).pack_into
+
+
+class Launcher:
+    """Queues scans, launches them in batches, and keeps their results on the device until they are collected."""
+
+    def __init__(self, index: int, stream: Callable[[], int]) -> None:
+        self._index, self._stream = index, stream
+        self._kernels = _kernels(index)
+        self._launch_kernel = driver.library().cuLaunchKernel
+        self._parameters = ctypes.create_string_buffer(4096)
+        self._pointers = (c_void_p * 1)(ctypes.addressof(self._parameters))
+        self._queue: list[int] = []
+        self._blocks = 0
+        self._slots = self._mirror = self._capacity = self._requested = 0
+        with driver.context(index):
+            self._copied = driver.fetch(c_void_p, "cuEventCreate", _BLOCKING_FREE_EVENT)
+        self._grow(_FIRST_CAPACITY)
+
+    def add(self, slot: int, address: int, elements: int, kind: int, guarded: bool = False) -> None:
+        """Queue a dense run of elements. A guarded one is read only if an earlier launch found slot + 1 non-finite."""
+        if slot + 1 >= self._capacity:
+            self._grow(2 * slot + 2)
+        blocks = (elements * WIDTHS[kind] + _BLOCK_BYTES - 1) // _BLOCK_BYTES
+        if guarded:
+            blocks, kind = min(blocks, _GUARDED_BLOCKS), kind | _GUARDED
+        self._blocks += blocks
+        queue = self._queue
+        queue += (address, elements << _FLAG_BITS | kind, self._blocks, slot)
+        if len(queue) == 4 * _MANY:
+            self.flush()
+
+    def flush(self) -> None:
+        queue = self._queue
+        entries = len(queue) >> 2
+        if entries:
+            blocks, self._blocks, self._queue = self._blocks, 0, []
+            _packer(entries)(self._parameters, 0, self._slots, entries, *queue)
+            self._launch("scan_few" if entries <= _FEW else "scan_many", blocks)
+
+    def scan_strided(self, slot: int, address: int, shape: Sequence[int], strides: Sequence[int], kind: int) -> None:
+        if slot + 1 >= self._capacity:
+            self._grow(2 * slot + 2)
+        elements, padding = math.prod(shape), [0] * (_MAX_RANK - len(shape))
+        head = (self._slots + slot * _SLOT_BYTES, address, kind, elements, len(shape))
+        struct.pack_into("=5Q18q", self._parameters, 0, *head, *shape, *padding, *strides, *padding)
+        self._launch("scan_strided", min(-(-elements // _THREADS), 4096))
+
+    def gather(self, target: int, pieces: Sequence[tuple[int, int]]) -> None:
+        """Copy each (address, bytes) to `target`, one after the other."""
+        offset = 0
+        for start in range(0, len(pieces), _MANY):
+            table, blocks = [], 0
+            for address, size in pieces[start : start + _MANY]:
+                blocks += -(-size // 4096)
+                table += [address, size, blocks, offset]
+                offset += size
+            _packer(len(table) >> 2)(self._parameters, 0, target, len(table) >> 2, *table)
+            self._launch("gather", blocks)
+
+    def request(self, slots: int) -> None:
+        """Start to bring the first `slots` results to the host, and clear them on the device."""
+        self.flush()
+        if slots >= self._capacity:
+            self._grow(2 * slots)
+        self._requested = slots
+        stream, size = c_void_p(self._stream()), c_size_t(slots * _SLOT_BYTES)
+        self._call("cuMemcpyDtoHAsync_v2", c_void_p(self._mirror), c_uint64(self._slots), size, stream)
+        self._call("cuEventRecord", self._copied, stream)
+        self._call("cuMemsetD8Async", c_uint64(self._slots), 0, size, stream)
+
+    def ready(self) -> bool:
+        return driver.library().cuEventQuery(self._copied) != _NOT_READY
+
+    def collect(self) -> tuple[np.ndarray, np.ndarray, dict[int, Any]]:
+        """The peaks, scalars and bad counts that `request` asked for. This is the only wait for the device."""
+        if not self.ready():
+            tally["waits"] += 1
+        self._call("cuEventSynchronize", self._copied)
+        raw = ctypes.string_at(self._mirror, self._requested * _SLOT_BYTES)
+        words = np.frombuffer(raw, np.uint64).reshape(-1, _SLOT_WORDS)
+        counts, reals = words[:, :3], words.view(np.float64)
+        bad = (
+            {int(slot): tuple(counts[slot].tolist()) for slot in np.unique(counts.nonzero()[0])} if counts.any() else {}
+        )
+        return reals[:, 3].copy(), reals[:, 4].copy(), bad
+
+    def _launch(self, name: str, blocks: int) -> None:
+        tally["launches"] += 1
+        args = (self._kernels[name], blocks, 1, 1, _THREADS, 1, 1, 0, c_void_p(self._stream()), self._pointers, None)
+        if self._launch_kernel(*args):
+            with driver.context(self._index):
+                driver.call("cuLaunchKernel", *args)
+
+    def _call(self, name: str, *args: Any) -> None:
+        """The device's context is nearly always the current one already; entering it would cost two more calls."""
+        if getattr(driver.library(), name)(*args):
+            with driver.context(self._index):
+                driver.call(name, *args)
+
+    def _grow(self, capacity: int) -> None:
+        with driver.context(self._index):
+            size = c_size_t(capacity * _SLOT_BYTES)
+            slots = driver.fetch(c_uint64, "cuMemAlloc_v2", size)
+            mirror = driver.fetch(c_void_p, "cuMemAllocHost_v2", size)
+            stream = c_void_p(self._stream())
+            driver.call("cuMemsetD8Async", slots, 0, size, stream)
+            if self._slots:
+                used = c_size_t(self._capacity * _SLOT_BYTES)
+                driver.call("cuMemcpyDtoDAsync_v2", slots, c_uint64(self._slots), used, stream)
+                driver.call("cuStreamSynchronize", stream)
+                driver.call("cuMemFree_v2", c_uint64(self._slots))
+                driver.call("cuMemFreeHost", c_void_p(self._mirror))
+        self._slots, self._mirror, self._capacity = slots.value, mirror.value, capacity

@@ -1,0 +1,52 @@
+"""The scan for XPUs, NPUs and plug-in devices: Paddle's own ops, with one transfer per sheet."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import numpy as np
+import paddle
+
+from ..framework.ambient import modes, on_device
+from ..framework.lane import unobserved
+from ..framework.tensors import detach, device_of, has_memory, place_key
+from .readings import F32, F64
+from .sheet import Sheet, kind_of
+
+
+class PortableSheet(Sheet):
+    def __init__(self, place: str, make_sheet: Callable[[Any], Sheet]) -> None:
+        super().__init__(place, make_sheet)
+        self._rows: dict[int, Any] = {}
+
+    def add(self, tensor: Any) -> None:
+        usual = tensor.is_dense() and has_memory(tensor) and place_key(tensor) == self.place
+        kind = kind_of(tensor) if usual and 0 not in tensor.shape else None
+        if kind is None:
+            return self._divert(tensor)
+        with unobserved(), modes(None, False), on_device(device_of(tensor)):
+            self._rows[len(self.kinds)] = _measure(detach(tensor), kind)
+        return self.kinds.append(kind)
+
+    def _collect(self) -> tuple[np.ndarray, np.ndarray, dict]:
+        rows, self._rows = self._rows, {}
+        table = np.zeros((len(self.kinds), 5))
+        if rows:
+            with unobserved(), modes(None, False):
+                wide = F64 in self.kinds  # many devices have no float64, so it is used only where the model does
+                stacked = paddle.stack([row.astype("float64") if wide else row for row in rows.values()])
+            table[list(rows)] = stacked.numpy()
+        flagged = np.flatnonzero(table[:, :3].any(axis=1)).tolist()
+        return table[:, 3], table[:, 4], {slot: tuple(int(n) for n in table[slot, :3]) for slot in flagged}
+
+
+def _measure(values: Any, kind: int) -> Any:
+    if values.is_complex():
+        values = paddle.as_real(values)
+    if kind < F32:
+        values = values.astype("float32")
+    nan, inf = paddle.isnan(values), paddle.isinf(values)
+    zeros = paddle.zeros_like(values)
+    finite = paddle.where(paddle.logical_or(nan, inf), zeros, values)
+    masks = (nan, paddle.logical_and(inf, values > zeros), paddle.logical_and(inf, values < zeros))
+    return paddle.stack([*(mask.astype(values.dtype).sum() for mask in masks), finite.abs().max(), values.sum()])

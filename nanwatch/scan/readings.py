@@ -1,0 +1,23 @@
+"""What a scan reports."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Tuple
+
+import numpy as np
+
+# The element types that are scanned, numbered as in kernel.cu. A complex number counts as two reals.
+F16, BF16, F32, F64 = range(4)
+KIND_NAMES = ("float16", "bfloat16", "float32", "float64")
+WIDTHS = (2, 2, 4, 8)
+
+Counts = Tuple[int, int, int]  # NaN, +Inf, -Inf
+
+
+class Readings(NamedTuple):
+    """One entry per slot."""
+
+    peaks: np.ndarray  # the largest finite magnitude
+    scalars: np.ndarray  # the value itself, for a tensor of one element
+    kinds: list
+    bad: dict  # slot -> Counts, for the slots that hold a non-finite value
