@@ -27,7 +27,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="nanwatch",
         description="A NaN/Inf sentinel for PaddlePaddle training.",
-        epilog="Exit status: 0 nothing wrong, 1 something found, 2 bad usage or an unreadable file. run exits as its script does.",
+        epilog="Exit status: 0 nothing wrong, 1 something found, 2 bad usage or an unreadable file."
+        " run exits as its script does.",
     )
     parser.add_argument("--version", action="version", version=f"nanwatch {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

@@ -63,9 +63,7 @@ def judge_here(folder: str, device: str | None) -> Iterator[Any]:
             raise
         device = paddle.get_device()
     verdict, reruns, reason = judge(call, target, device)
-    notes = [
-        f"Recorded on {recorded.device} with Paddle {manifest.environment.get('paddle')}, with the verdict {recorded.verdict}."
-    ]
+    notes = [f"Recorded as {recorded.verdict}, on {recorded.device} with Paddle {manifest.environment.get('paddle')}."]
     notes += (
         ["The bundle holds random inputs in the real ones' ranges, so the fault may not show."]
         if manifest.synthetic
@@ -76,7 +74,7 @@ def judge_here(folder: str, device: str | None) -> Iterator[Any]:
             f"The op is right here, which supports that verdict: the fault is the first machine's {recorded.device}."
         )
     findings = instant_findings(device) if verdict == "device" else []
-    changed = {
+    changed: dict[str, Any] = {
         "verdict": verdict,
         "reruns": reruns,
         "reason": reason,

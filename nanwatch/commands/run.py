@@ -90,7 +90,7 @@ def _terminal_sends_interrupts() -> bool:
 
 def _report_deaths(notices: bytes, child: subprocess.Popen) -> None:
     """A process that ended through Python has printed its own report."""
-    runs = {}
+    runs: dict[Path, None] = {}
     for notice in notices.split(b"\0")[:-1]:
         pid, _, name = notice.partition(b" ")
         path = Path(os.fsdecode(name))

@@ -24,7 +24,7 @@ class Answer(NamedTuple):
 
 
 def ask(function: str, *args: Any, timeout: float | None = None, progress: bool = False) -> Answer:
-    """Collect what the generator `module:function` of this package yields. Raises ValueError if it refuses its input."""
+    """Collect what our generator `module:function` yields. Raises ValueError if it refuses its input."""
     with tempfile.TemporaryDirectory(prefix="nanwatch-") as scratch:
         channel = Path(scratch, "messages")
         channel.touch()

@@ -87,9 +87,7 @@ class _Recorder:
     def _count(self, arrays: Sequence[Array | None]) -> None:
         self._bytes += sum(array.data.nbytes for array in arrays if array)
         if self._limit is not None and self._bytes > self._limit:
-            raise ValueError(
-                f"the recording would be larger than its limit of {self._limit} bytes: use a smaller batch, or raise limit="
-            )
+            raise ValueError(f"the recording would exceed {self._limit} bytes: use a smaller batch, or raise limit=")
 
     def _array(self, value: Value) -> Array | None:
         if value not in self._arrays:

@@ -71,10 +71,12 @@ def save_recording(path: Any, recording: Recording) -> None:
     ops = []
     for op in recording.ops:
         try:
-            call = op.call and store_call(op.call, store)
+            call = store_call(op.call, store) if op.call else None
         except NotPortable as reason:
             call, op.node.skipped = None, str(reason)
-        outputs, gradients = ([array and store("", array) for array in arrays] for arrays in (op.outputs, op.gradients))
+        outputs, gradients = (
+            [store("", array) if array else None for array in arrays] for arrays in (op.outputs, op.gradients)
+        )
         ops.append(_StoredOp(op.node, call, outputs, gradients))
     index = plain.dumps("recording", VERSION, _Index(recording.device, recording.environment, ops))
     target = Path(path)
@@ -103,8 +105,10 @@ def load_recording(path: Path) -> Recording:
 
         ops = []
         for op in index.ops:
-            outputs, gradients = ([item and load(item) for item in items] for items in (op.outputs, op.gradients))
-            call = op.call and load_call(op.call, load)
+            outputs, gradients = (
+                [load(item) if item else None for item in items] for items in (op.outputs, op.gradients)
+            )
+            call = load_call(op.call, load) if op.call else None
             sizes_agree = call is None or (
                 len(call.inputs) == len(op.node.inputs) >= len(gradients) and max(call.seeds, default=-1) < len(outputs)
             )

@@ -31,10 +31,11 @@ def sections(result: Findings) -> list[tuple[str, str | None]]:
     points = []
     origins = sorted(result.origins, key=lambda op: op is not result.origin)
     for op in origins[:_SHOWN]:
+        errs = f"errs by {op.made:.2g} where rounding allows {op.allowed:.2g}"
         cause = "as TF32 does" if op.cause == "tf32" else "so the kernel is wrong"
         points.append(
             (
-                f"Origin: {describe(op)} errs by {op.made:.2g} where rounding allows {op.allowed:.2g}, {cause}.",
+                f"Origin: {describe(op)} {errs}, {cause}.",
                 location(op),
             )
         )

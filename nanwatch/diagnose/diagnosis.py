@@ -182,7 +182,7 @@ def _batch(incident: Incident) -> dict[str, Array]:
     found: dict[int, tuple[str, Any]] = {}
     for entry in incident.entries:
         layer = entry.layer() if entry.layer else None
-        named = named_arguments(layer, *entry.arguments, (Held, Link)) if layer is not None else ()
+        named = named_arguments(layer, *entry.arguments, kind=(Held, Link)) if layer is not None else ()
         for name, source in [*named, *(("", source) for source in entry.sources if isinstance(source, Held))]:
             tensor = (
                 source() if isinstance(source, Link) else source.tensor if source.content is None else source.content

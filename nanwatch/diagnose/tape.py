@@ -64,7 +64,7 @@ class Entry:
         self.time = next(_clock)
         self.spec, self.site, self.ambient, self.generation = spec, site, ambient, generation
         self.sources: list[Held | Link] = []
-        self.arguments: Any = None
+        self.arguments: tuple[Any, Any] = ((), {})
 
 
 class Tape:

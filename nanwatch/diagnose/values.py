@@ -33,7 +33,7 @@ class Values:
         self._sheet: Sheet | None = None
 
     def close(self) -> None:
-        """Undo what a replay wrote, and free the memory now: the graph has cycles, which would wait for the collector."""
+        """Undo what a replay wrote, and free the memory now: the graph's cycles would wait for the collector."""
         for tensor, earlier in reversed(self._overwritten):
             if tensor.shape == earlier.shape:
                 tensors.overwrite(tensor, earlier)
@@ -185,7 +185,7 @@ class Values:
         return gradient
 
     def link_accumulated_gradients(self, run: Pass, hooked: list[tuple[Any, int]]) -> None:
-        """`recompute` returns the gradients that its nested backward left on its inputs; recognise them when it does."""
+        """`recompute` returns the gradients that its nested backward left on its inputs; know them again."""
         for tensor, _ in hooked:
             gradient = None if tensor.persistable else self.of(tensor).gradients.get(run)
             accumulated = tensors.gradient_of(tensor) if gradient else None

@@ -38,7 +38,7 @@ def _wheel_architectures() -> Architectures | None:
 
 def _paddle_wheels() -> list[str]:
     """Read from folder names: asking importlib.metadata would open every installed package."""
-    wheels = set()
+    wheels: set[str] = set()
     for folder in sys.path:
         with contextlib.suppress(OSError):
             names = (re.fullmatch(r"(paddlepaddle\w*)-(.+)\.dist-info", name) for name in os.listdir(folder or "."))
@@ -85,7 +85,10 @@ def environment(device: str) -> dict[str, str]:
     for flag in _FLAGS:
         with contextlib.suppress(ValueError):
             facts[flag] = str(paddle.get_flags(flag)[flag])
-    return {**{name: value for name, value in sorted(os.environ.items()) if _VARIABLES.fullmatch(name)}, **facts}
+    return {
+        **{name: value for name, value in sorted(os.environ.items()) if value and _VARIABLES.fullmatch(name)},
+        **facts,
+    }
 
 
 def findings(device: str) -> list[Finding]:

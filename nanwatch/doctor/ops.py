@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable, Iterator, Sequence
 
 import numpy as np
@@ -37,7 +38,9 @@ CHECKS: dict[str, tuple[Callable[..., Any], Sequence[Sequence[int]]]] = {
     **{name: (getattr(paddle, name), [_MATRIX]) for name in ("exp", "log", "sqrt", "rsqrt", "square", "tanh", "sin")},
     **{name: (getattr(F, name), [_MATRIX]) for name in ("relu", "sigmoid", "gelu", "silu", "softplus", "softsign")},
     **{name: (getattr(F, name), [_MATRIX]) for name in ("leaky_relu", "hardswish", "softmax", "log_softmax")},
-    **{name: (lambda x, op=getattr(paddle, name): op(x, 1), [_MATRIX]) for name in ("sum", "mean", "max", "cumsum")},  # type: ignore[misc]
+    **{
+        name: (functools.partial(getattr(paddle, name), axis=1), [_MATRIX]) for name in ("sum", "mean", "max", "cumsum")
+    },
     "matmul": (paddle.matmul, [_MATRIX, (32, 16)]),
     "concat": (lambda x, y: paddle.concat([x, y], 1), [_MATRIX, _MATRIX]),
     "transpose": (lambda x: x.transpose([1, 0]), [_MATRIX]),
@@ -91,7 +94,8 @@ def check_op(name: str, device: str) -> str:
     ):
         if any(is_far(one, other) or (one is None) != (other is None) for one, other in zip(ours, theirs)):
             untouched = any(array and np.isnan(array.data).all() for array in ours)
-            return f"the {which} kernel {'does not run, and its output is stale memory' if untouched else 'gives wrong values'}"
+            flaw = "does not run, and its output is stale memory" if untouched else "gives wrong values"
+            return f"the {which} kernel {flaw}"
     return "ok"
 
 

@@ -21,7 +21,7 @@ class Listener(Protocol):
     def on_save(self, content: Any, target: Any, run: Callable[[], Any]) -> Any: ...
 
 
-def _family(cls: type) -> Iterator[type]:
+def _family(cls: Any) -> Iterator[type]:
     yield cls
     for child in cls.__subclasses__():
         yield from _family(child)

@@ -68,7 +68,8 @@ class Inventory:
 
     def refresh(self) -> None:
         model, known = self.model(), self.layers
-        self.layers, self._scopes = {}, {}
+        self.layers = {}
+        self._scopes: dict[int, Scope] = {}
         self.parameters: list[Item] = []
         self.buffers: list[Item] = []
         self.state: list[Item] = []  # what forward may change, and a checkpoint holds

@@ -61,15 +61,13 @@ def _make_way(model: Any) -> None:
             end(subject, None, look=False)
         elif is_watched:
             raise RuntimeError(
-                "nanwatch is already attached to this model, or to one that holds it. Call detach() on that watch first."
+                "nanwatch is already attached to this model, or to one that holds it. Detach that watch first."
             )
 
 
 def begin(watch: Watch, model: Any, optimizer: Any = None) -> Subject:
     if not paddle.in_dynamic_mode():
-        raise RuntimeError(
-            "nanwatch watches dynamic graphs only, and Paddle is in static-graph mode. Call paddle.disable_static() first."
-        )
+        raise RuntimeError("nanwatch cannot watch Paddle in static-graph mode. Call paddle.disable_static() first.")
     given = _as_optimizers(optimizer)
     model = distributed.unwrap(model)
     with _lock:

@@ -127,7 +127,7 @@ class Monitor:
             return None
 
     def refresh(self, subject: Subject, stranger: Any = None) -> None:
-        """The model has changed, or has called a layer that is not known. One without tensors counts once per class."""
+        """The model has changed, or has called an unknown layer. One without parameters counts once per class."""
         if stranger is not None:
             mark = stranger if stranger.parameters(include_sublayers=False) else type(stranger)
             if mark in self._strangers or subject not in self.weights:
@@ -189,9 +189,8 @@ class Monitor:
             if subject.calls <= 2:
                 self._events.cover_optimizers()
                 self.safely(self.responder.ranks.announce)
-            self._respond(
-                self.safely(lambda: weights.before_call() or self._weights_first([subject], False, wait=False))
-            )
+            self.safely(weights.before_call)
+            self._respond(self.safely(lambda: self._weights_first([subject], False, wait=False)))
 
     def after_call(self, entry: Entry, result: Any, crowded: bool) -> None:
         __tracebackhide__ = True

@@ -55,7 +55,7 @@ class Ranks:
         return bool(self._all_watched)
 
     def first_fault(self, alarm: Alarm | None) -> tuple[Fault, bool] | None:
-        """The fault that began it, and whether its rank has dropped that batch already. Healthy: one small collective."""
+        """The fault that began it, and whether its batch is dropped already. A healthy step costs one collective."""
         self.unsettled = False
         with unobserved(), ambient.modes(None, False):
             if not distributed.largest(alarm is not None, self.group):

@@ -78,7 +78,7 @@ def _describe_state(alarm: Alarm, action: str) -> str:
         return "This step has changed nothing; the value was there before it."
     lost = [key for owner, key in alarm.harmed_state if all(item.name != key for item in owner.inventory.copied)]
     if lost:
-        return f"Weights and optimizer state are as before this step. {', '.join(lost[:3])} is too large to copy, and is harmed."
+        return f"Weights and optimizer state are as before this step. Too large to undo: {', '.join(lost[:3])}."
     return f"This batch was skipped. {UNTOUCHED}" if action == "skip" and alarm.kind != "evaluation" else UNTOUCHED
 
 

@@ -64,11 +64,10 @@ def after_backward(
     collapse = None
     if scaler and scale is not None and not sinks:
         tracker = _overflows.setdefault(scaler, Overflows())
-        collapse = (
-            tracker.overflowed(scale, updates, optimizers.overflows_per_decrease(scaler))
-            if harmed
-            else tracker.healthy(scale)
-        )
+        if harmed:
+            collapse = tracker.overflowed(scale, updates, optimizers.overflows_per_decrease(scaler))
+        else:
+            tracker.healthy(scale)
         harmed = harmed if collapse else []
 
     alarm = weights(bool(sinks or harmed))

@@ -117,7 +117,7 @@ def heat_map(names: Sequence[str], steps: Sequence[int], peaks: np.ndarray, bad:
     for row, layer in enumerate(shown):
         y, label = 22 + row * height, names[layer] or "(model)"
         parts.append(_label(left - 6, y + 10, label if len(label) < 24 else "\u2026" + label[-22:], "end"))
-        for column in np.flatnonzero(known[:, layer] | bad[:, layer]):
+        for column in np.flatnonzero(known[:, layer] | bad[:, layer]).tolist():
             colour = _BAD if bad[column, layer] else _colour((logs[column, layer] - low) / (high - low))
             parts.append(
                 _box(

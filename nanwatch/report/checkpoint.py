@@ -29,7 +29,8 @@ class _Built:
     """Stands in for a NumPy array or dtype: it only keeps what it is given."""
 
     def __init__(self, *args: Any) -> None:
-        self.args, self.state = args, None
+        self.args = args
+        self.state: Any = None
 
     def __setstate__(self, state: Any) -> None:
         self.state = state

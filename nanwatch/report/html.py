@@ -40,5 +40,6 @@ def page(title: str, is_bad: bool, parts: Iterable[str]) -> str:
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
         f"{tag('title', f'nanwatch: {title}')}<style>{style}</style></head><body><main>"
-        f"{tag('p', 'nanwatch', 'brand')}{tag('h1', title, 'bad' if is_bad else 'good')}{''.join(parts)}</main></body></html>\n"
+        f"{tag('p', 'nanwatch', 'brand')}{tag('h1', title, 'bad' if is_bad else 'good')}"
+        f"{''.join(parts)}</main></body></html>\n"
     )

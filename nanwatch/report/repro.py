@@ -39,7 +39,7 @@ results = []
 for device in dict.fromkeys([sys.argv[1] if len(sys.argv) > 1 else {device!r}, "cpu"]):
     try:
         results.append(run(device))
-        print(f"{{device}}: {{np.isnan(results[-1]).sum()}} NaN, {{np.isinf(results[-1]).sum()}} Inf of {{results[-1].size}}")
+        print(f"{{device}}: {{np.isnan(results[-1]).sum()}} NaN, {{np.isinf(results[-1]).sum()}} Inf")
     except (RuntimeError, ValueError) as error:
         print(f"{{device}}: could not run: {{str(error).strip()[-300:]}}")
 gap = np.abs(results[0] - results[1]).max(initial=0) if len(results) == 2 and np.isfinite(results).all() else 0

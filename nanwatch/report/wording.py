@@ -149,7 +149,7 @@ def _for_precision(fault: Fault) -> str:
     tensors = [*fault.inputs, *([fault.output] if fault.output else [])]
     if fault.amp and fault.op != "cast":
         names = ", ".join(f'"{name}"' for name in opnames.AMP_NAMES.get(fault.op or "", [fault.op]))
-        return f"keep {fault.op} in float32, with paddle.amp.auto_cast(custom_black_list={{{names}}}), or use bfloat16."
+        return f"keep {fault.op} in float32, with auto_cast(custom_black_list={{{names}}}), or use bfloat16."
     if any(tensor.dtype == "float16" for tensor in tensors):
         return f"keep {fault.op} in float32 or use bfloat16: float16 ends at 65504."
     if fault.lead_up:

@@ -1,0 +1,84 @@
+"""From the fault to the report: on ResNet-50, and as a model grows tenfold."""
+
+import contextlib
+import io
+import time
+
+import numpy as np
+import paddle
+from paddle import nn
+
+import nanwatch
+
+from . import memory, workloads
+from .timing import in_fresh_process, interleave
+
+FAULTS = {"forward": lambda x: paddle.log(x - 1e9), "backward": lambda x: x + paddle.sqrt(x - x.detach())}
+
+
+def timed(step):
+    start = time.perf_counter()
+    step()
+    return time.perf_counter() - start
+
+
+def until_report(step):
+    start = time.perf_counter()
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            step()
+    except nanwatch.NonFiniteError as stop:
+        return time.perf_counter() - start, stop.fault.op
+    raise AssertionError("the fault was missed")
+
+
+def resnet(phase):
+    """The worst places: all of forward comes after the stem, and all of backward after the last block."""
+    model, optimizer, step = workloads.build("ResNet-50")
+    seconds, step_peak = min(timed(step) for _ in range(2)), memory.peak()
+    nanwatch.attach(model, optimizer)
+    layer = model.conv1 if phase == "forward" else model.layer4
+    layer.register_forward_post_hook(lambda layer, inputs, output: FAULTS[phase](output))
+    elapsed, op = until_report(step)
+    return seconds, elapsed - seconds, memory.peak() / step_peak, op
+
+
+class Chain(nn.Layer):
+    def __init__(self, layers, ops):
+        super().__init__()
+        self.stack, self.ops, self.broken = nn.Sequential(*(nn.Linear(8, 8) for _ in range(layers))), ops, False
+
+    def forward(self, x):
+        x = self.stack(FAULTS["forward"](x) if self.broken else x)
+        for _ in range(self.ops):
+            x = paddle.tanh(x)
+        return x
+
+
+def growth(layers, ops):
+    model, x = Chain(layers, ops), paddle.randn([4, 8])
+    for layer in model.stack:
+        layer.weight.set_value(np.eye(8, dtype="float32"))
+
+    def step():
+        model(x).sum().backward()
+
+    seconds = interleave({"plain": contextlib.nullcontext, "layer": lambda: nanwatch.attach(model)}, step, 9, 3, 3)
+    model.broken = True
+    with nanwatch.attach(model):
+        diagnosis = min(until_report(step)[0] for _ in range(3))
+    return np.array([np.median(seconds["layer"] - seconds["plain"]), diagnosis])
+
+
+def main():
+    for phase in FAULTS:
+        step, diagnosis, peak, op = in_fresh_process(__name__, "resnet", phase)
+        print(
+            f"ResNet-50, {phase} fault in {op}: step {step:.2f} s, fault to report {diagnosis:.2f} s"
+            f" ({diagnosis / step:.1f} steps), peak memory {peak:.2f} times a step's"
+        )
+    for what, small, large in (("layers", (200, 0), (2000, 0)), ("ops", (1, 500), (1, 5000))):
+        healthy, diagnosis = growth(*large) / growth(*small)
+        print(
+            f"Ten times the {what}: a healthy step's added cost {healthy:.1f} times, a diagnosis {diagnosis:.1f} times"
+        )

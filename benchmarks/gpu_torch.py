@@ -1,0 +1,140 @@
+"""nanwatch's kernel on PyTorch tensors: against the card's bandwidth, PyTorch's own fused check, and in a ResNet-50.
+
+The ResNet-50 is a stand-in. It makes the launches that a watch makes, but none of a watch's other work on the host.
+"""
+
+import contextlib
+import functools
+
+import numpy as np
+import torch
+import torchvision
+
+from nanwatch.scan.launcher import Launcher, tally
+from nanwatch.scan.readings import F16, F32
+
+from .timing import interleave, print_overheads, spread
+
+
+def new_launcher():
+    return Launcher(0, lambda: 0)
+
+
+def device_seconds(variants, rounds=30):
+    """The card is kept busy first, so that the events time the kernels and not the launching of them."""
+    seconds = {name: [] for name in variants}
+    for _ in range(rounds + 2):
+        for name, run in variants.items():
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            torch.cuda._sleep(3_000_000)
+            start.record()
+            run()
+            end.record()
+            end.synchronize()
+            seconds[name].append(start.elapsed_time(end) / 1e3)
+    return {name: np.array(values[2:]) for name, values in seconds.items()}
+
+
+def scan(launcher, tensors, first=0, kind=F32):
+    for slot, tensor in enumerate(tensors, first):
+        launcher.add(slot, tensor.data_ptr(), tensor.numel(), kind)
+    launcher.flush()
+
+
+def bandwidth(dtype, kind):
+    data, launcher = torch.randn(2**30 // dtype.itemsize, device="cuda", dtype=dtype), new_launcher()
+    copy = torch.empty_like(data)
+    peers = {"sum": data.view(torch.float32).sum, "copy": lambda: copy.copy_(data)}
+    seconds = device_seconds({"scan": lambda: scan(launcher, [data], kind=kind), **peers})
+    best = np.minimum(seconds["sum"], seconds["copy"] / 2)
+    print(
+        f"1 GiB of {dtype}: {np.median(seconds['scan']) * 1e3:.3f} ms, {spread(best / seconds['scan'] * 100, '%')}"
+        f" of the best measured bandwidth ({2**30 / np.median(best) / 1e12:.2f} TB/s)"
+    )
+
+
+def gradients(model):
+    tensors, launcher = [torch.randn_like(parameter) for parameter in model.parameters()], new_launcher()
+    found, one = torch.zeros(1, device="cuda"), torch.ones(1, device="cuda")
+    variants = {
+        "scan": lambda: scan(launcher, tensors),
+        "torch": lambda: torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, one),
+    }
+    tally.clear()
+    variants["scan"]()
+    launches, seconds = tally["launches"], device_seconds(variants)
+    print(
+        f"{len(tensors)} gradients: {launches} launch, {np.median(seconds['scan']) * 1e3:.3f} ms on the device,"
+        f" {spread(seconds['torch'] / seconds['scan'], ' times', 2)} as fast as PyTorch's fused check"
+    )
+
+
+class StandIn:
+    def __init__(self, model):
+        self.model, self.level = model, None
+        self.sheet, self.weights = new_launcher(), new_launcher()
+        self.parameters = list(model.parameters())
+        self.state = [buffer for buffer in model.buffers() if buffer.is_floating_point()]
+        self.saved = torch.empty(sum(buffer.numel() for buffer in self.state), device="cuda")
+        self.optimizer = torch.optim.SGD(self.parameters, 1e-4, momentum=0.9)
+        self.images, self.labels = (
+            torch.randn(64, 3, 224, 224, device="cuda"),
+            torch.randint(1000, (64,), device="cuda"),
+        )
+        self.slots, self.behind = 0, None
+
+    @contextlib.contextmanager
+    def watching(self, level):
+        kinds = (torch.nn.Conv2d, torch.nn.BatchNorm2d, torch.nn.AdaptiveAvgPool2d, torch.nn.Linear)
+        scanned = [layer for layer in self.model.modules() if isinstance(layer, kinds) and level == "layer"]
+        hooks = [layer.register_forward_hook(self.after_layer) for layer in scanned]
+        self.level = level
+        yield
+        self.level = None
+        for hook in hooks:
+            hook.remove()
+
+    def after_layer(self, layer, inputs, output):
+        """As in a watch, a convolution's output is read only if that of its BatchNorm is non-finite."""
+        if isinstance(layer, torch.nn.Conv2d):
+            self.behind = (self.slots, output.data_ptr(), output.numel(), F32, True)
+        else:
+            scan(self.sheet, [output], self.slots)
+            if self.behind:
+                self.sheet.add(*self.behind)
+            self.behind = None
+        self.slots += 1
+
+    def step(self):
+        if self.level:
+            self.sheet.gather(self.saved.data_ptr(), [(buffer.data_ptr(), buffer.numel() * 4) for buffer in self.state])
+        loss = torch.nn.functional.cross_entropy(self.model(self.images), self.labels)
+        loss.backward()
+        if self.level:
+            sinks = [loss, *self.state, *(parameter.grad for parameter in self.parameters)]
+            scan(self.sheet, sinks, self.slots)
+            self.sheet.request(self.slots + len(sinks))
+            assert not self.sheet.collect()[2]
+            assert not self.weights.collect()[2]
+            self.slots = 0
+        self.optimizer.step()
+        if self.level:
+            scan(self.weights, self.parameters)
+            self.weights.request(len(self.parameters))
+        self.optimizer.zero_grad()
+
+
+def main():
+    print(torch.cuda.get_device_name(), "PyTorch", torch.__version__)
+    bandwidth(torch.float32, F32)
+    bandwidth(torch.float16, F16)
+    model = torchvision.models.resnet50().cuda()
+    gradients(model)
+    stand_in = StandIn(model)
+    variants = {
+        "plain": contextlib.nullcontext,
+        **{level: functools.partial(stand_in.watching, level) for level in ("step", "layer")},
+    }
+    print_overheads(
+        "ResNet-50, batch 64 (stand-in)", interleave(variants, stand_in.step, 11, 8, 2, torch.cuda.synchronize)
+    )

@@ -1,0 +1,47 @@
+"""Interleaved timing: every round runs every variant, so that a drifting machine moves them all alike."""
+
+import json
+import subprocess
+import sys
+import time
+
+import numpy as np
+
+
+def spread(values, unit="", digits=1, sign=""):
+    low, middle, high = (f"{value:{sign}.{digits}f}" for value in np.percentile(values, [25, 50, 75]))
+    return f"{middle}{unit} ({low} to {high})"
+
+
+def interleave(variants, step, rounds, steps=1, warm_up=1, settle=lambda: None):
+    """Seconds per step, by variant and round. A variant makes the context that its steps run in."""
+    seconds = {name: [] for name in variants}
+    order = np.random.RandomState(0)
+    for _ in range(rounds):
+        for name in order.permutation(list(variants)):
+            with variants[name]():
+                for _ in range(warm_up):
+                    step()
+                settle()
+                start = time.perf_counter()
+                for _ in range(steps):
+                    step()
+                settle()
+                seconds[name].append((time.perf_counter() - start) / steps)
+    return {name: np.array(values) for name, values in seconds.items()}
+
+
+def print_overheads(title, seconds):
+    plain = seconds["plain"]
+    print(f"{title}: plain {spread(plain * 1e3, ' ms', 2)}, {len(plain)} rounds")
+    for name, values in seconds.items():
+        if name != "plain":
+            print(f"    {name:16} {spread((values / plain - 1) * 100, '%', sign='+')}")
+
+
+def in_fresh_process(module, function, *args, timeout=None):
+    code = f"import json, {module} as m; print('\\n' + json.dumps(m.{function}(*{args!r})))"
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=timeout)
+    if run.returncode:
+        raise RuntimeError(run.stderr[-2000:])
+    return json.loads(run.stdout.splitlines()[-1])

@@ -1,0 +1,107 @@
+"""What many tests share."""
+
+import os
+import runpy
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+
+import nanwatch
+
+ROOT = Path(__file__).parent.parent
+CASES = sorted((ROOT / "tests" / "cases").glob("*.py"))
+
+
+class Apply(nn.Layer):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+class Net(nn.Layer):
+    """A Linear, then `function` in a layer named "middle", then another Linear."""
+
+    def __init__(self, function=paddle.tanh, norm=False):
+        super().__init__()
+        paddle.seed(0)
+        self.first = nn.Linear(4, 4)
+        self.norm = nn.BatchNorm1D(4) if norm else nn.Identity()
+        self.middle = Apply(function)
+        self.last = nn.Linear(4, 2)
+
+    def forward(self, x, *extra):
+        return self.last(self.middle(self.norm(self.first(x)), *extra))
+
+
+def tensor(values, dtype="float32"):
+    return paddle.to_tensor(np.asarray(values, dtype))
+
+
+def batch(seed=0, poison=None):
+    values = np.random.RandomState(seed).randn(6, 4)
+    if poison is not None:
+        values[2, 1] = poison
+    return tensor(values)
+
+
+def adam(model, rate=0.01):
+    return paddle.optimizer.Adam(rate, parameters=model.parameters())
+
+
+def train(model, optimizer, batches):
+    for inputs in batches:
+        model(inputs).square().mean().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+
+
+def state(model, optimizer=None):
+    values = list(model.state_dict().values())
+    values += [value for value in optimizer.state_dict().values() if paddle.is_tensor(value)] if optimizer else []
+    return [value.numpy().tobytes() for value in values]
+
+
+def is_finite(model):
+    return all(np.isfinite(value.numpy()).all() for value in model.state_dict().values())
+
+
+def fault_of(model, run=None, optimizer=None, **options):
+    """The fault that stops `run`, which by default is one step on an ordinary batch."""
+    with pytest.raises(nanwatch.NonFiniteError) as stop, nanwatch.attach(model, optimizer, **options):
+        run() if run else model(batch()).sum().backward()
+    return stop.value.fault
+
+
+def assert_blames(fault, op, layer="middle", phase="forward"):
+    assert (fault.op, fault.layer, fault.phase) == (op, layer, phase), fault.reason
+    assert "# culprit" in fault.source
+
+
+def load_case(path):
+    case = runpy.run_path(str(path))
+    if not paddle.__version__.startswith(case.get("PADDLE", "")):
+        pytest.skip("this Paddle raises an error of its own")
+    return case
+
+
+def python(*args, env=None, timeout=240):
+    command = [sys.executable, *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, env={**os.environ, **(env or {})}, timeout=timeout)
+
+
+def command(*args, **kwargs):
+    return python("-m", "nanwatch", *args, **kwargs)
+
+
+def write_script(text, name="train.py"):
+    Path(name).write_text(textwrap.dedent(text))
+    return name

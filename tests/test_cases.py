@@ -1,0 +1,84 @@
+"""Small training programs, most modelled on public bug reports. Their EXPECT lines are model-labelled."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+
+import nanwatch
+from tests.support import CASES, is_finite, load_case, python, state
+
+HEALTHY = [path for path in CASES if path.name.startswith("healthy")]
+FAULTY = [path for path in CASES if path not in HEALTHY]
+levels = pytest.mark.parametrize("level", ["step", "layer", "op"])
+
+
+def stop(case, with_optimizer, **options):
+    model, optimizer = case["build"]()
+    with pytest.raises(nanwatch.NonFiniteError) as caught, nanwatch.attach(
+        model, optimizer if with_optimizer else None, **options
+    ):
+        case["train"](model, optimizer)
+    return model, caught.value.fault
+
+
+@levels
+@pytest.mark.parametrize("path", HEALTHY, ids=lambda path: path.stem)
+def test_healthy(path, level, capfd):
+    if "sparse" in path.name and os.environ.get("RIG_GPU_KERNELS"):
+        pytest.skip("sparse gradients go wrong where their kernels fall back to the CPU")
+    case = load_case(path)
+    model, optimizer = case["build"]()
+    expected = case["train"](model, optimizer), state(model, optimizer), paddle.rand([2]).tolist(), np.random.rand()
+    capfd.readouterr()
+    for with_optimizer in (False, True):
+        model, optimizer = case["build"]()
+        with nanwatch.attach(model, optimizer if with_optimizer else None, level=level) as watch:
+            losses = case["train"](model, optimizer)
+        assert (losses, state(model, optimizer), paddle.rand([2]).tolist(), np.random.rand()) == expected
+        assert (watch.faults, watch.step) == ([], 8)
+    assert capfd.readouterr().err == ""
+    assert os.listdir() == []
+
+
+@levels
+@pytest.mark.filterwarnings("ignore:.*At this rate")
+@pytest.mark.parametrize("path", FAULTY, ids=lambda path: path.stem)
+def test_faulty(path, level):
+    case = load_case(path)
+    expect = case["EXPECT"]
+    phases = set(np.atleast_1d(expect["phase"]))
+    model, fault = stop(case, "optimizer" in phases, level=level)
+    assert fault.step == expect["step"]
+    assert fault.phase in phases
+    assert fault.layer == expect["layer"] or phases & {"input", "optimizer"}
+    assert is_finite(model) or phases & {"parameter", "optimizer"}
+    if expect["op"]:
+        assert fault.op in expect["op"]
+        assert fault.file == str(path)
+        assert "<- culprit" in path.read_text().splitlines()[fault.line - 1]
+        assert fault.inputs
+        assert fault.verdict in ("math", "precision")
+
+
+RUN_ALL = """
+import runpy, sys
+for script in sys.argv[1:]:
+    sys.argv = [script]
+    runpy.run_path(script, run_name="__main__")
+assert "nanwatch" not in sys.modules
+"""
+
+
+@pytest.mark.filterwarnings("ignore:.*At this rate")
+def test_every_op_level_case_has_a_repro_that_works_in_a_fresh_process():
+    scripts = []
+    for path in FAULTY:
+        if "<- culprit" in path.read_text() and (paddle.__version__ >= "3" or "PADDLE" not in path.read_text()):
+            scripts.append(Path(stop(load_case(path), False)[1].path, "repro.py"))
+    run = python("-c", RUN_ALL, *scripts)
+    assert run.returncode == 0, run.stderr
+    assert run.stdout.count("\nReproduced") == len(scripts) >= 18, run.stdout
+    assert max(len(script.read_text().splitlines()) for script in scripts) < 60

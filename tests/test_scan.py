@@ -1,0 +1,94 @@
+"""The scan of the current device, and the portable one, against NumPy."""
+
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nanwatch.arrays import Array, count_bad
+from nanwatch.framework.tensors import from_host, place_key
+from nanwatch.scan import build_ptx
+from nanwatch.scan.choose import scan_now, sheet_for
+from nanwatch.scan.portable import PortableSheet
+from tests.support import batch, tensor
+
+DTYPES = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
+
+
+def draw(seed, dtype, size):
+    random = np.random.RandomState(seed)
+    values = random.randn(size * (2 if "complex" in dtype else 1)) * 100
+    for place in random.randint(0, values.size, random.randint(0, 4)) if size else ():
+        values[place] = random.choice([np.nan, np.inf, -np.inf])
+    return Array(values.view("complex128") if "complex" in dtype else values, "float64").astype(dtype)
+
+
+def assert_matches(readings, slot, values):
+    reals = np.concatenate([values.real.ravel(), values.imag.ravel()])
+    assert readings.bad.get(slot, (0, 0, 0)) == count_bad(reals)
+    assert readings.peaks[slot] == np.abs(reals[np.isfinite(reals)]).max(initial=0)
+
+
+@pytest.mark.parametrize("portable", [False, True])
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 999), st.sampled_from(DTYPES), st.sampled_from([0, 1, 5, 2048, 2049, 140_000])),
+        max_size=6,
+    )
+)
+def test_agrees_with_numpy(portable, specs):
+    arrays = [draw(*spec) for spec in specs]
+    tensors = [from_host(array, paddle.get_device()) for array in arrays]
+    sheet = PortableSheet(place_key(batch()), sheet_for) if portable else sheet_for(batch())
+    for each in tensors:
+        sheet.add(each)
+    readings = sheet.read()
+    sheet.close()
+    for slot, array in enumerate(arrays):
+        assert_matches(readings, slot, array.data)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
+@pytest.mark.parametrize("view", [np.s_[:, 1], np.s_[1:, ::3], np.s_[::-1], np.s_[3]])
+def test_views_are_scanned_where_they_lie(dtype, view):
+    for seed in range(8):
+        values = draw(seed, dtype, 35).data.reshape(5, 7)
+        part = paddle.to_tensor(values)[view]
+        contiguous = part.is_contiguous()
+        assert_matches(scan_now([part]), 0, values[view])
+        assert part.is_contiguous() == contiguous
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:4])
+def test_a_scalar_keeps_its_sign(dtype):
+    assert scan_now([from_host(Array(np.array(-2.5), "float64").astype(dtype), paddle.get_device())]).scalars[0] == -2.5
+
+
+def test_what_cannot_be_non_finite_reads_as_zero():
+    readings = scan_now([batch(), tensor([-1], "int32"), tensor([True], "bool"), paddle.Tensor()])
+    assert readings.bad == {}
+    assert readings.peaks[1:].tolist() == [0, 0, 0]
+
+
+def test_a_tensor_on_another_device_keeps_its_slot():
+    assert scan_now([batch(), batch(poison=np.nan).cpu(), batch(poison=-np.inf)]).bad == {1: (1, 0, 0), 2: (0, 0, 1)}
+
+
+def test_saved_values_come_back():
+    first, second = batch(), tensor([1, 2, 3], "int64")
+    restore = sheet_for(first).save([first, second])
+    first.set_value(np.zeros((6, 4), "float32"))
+    second.set_value(np.zeros(3, "int64"))
+    restore()
+    assert (first.numpy() == batch().numpy()).all()
+    assert second.numpy().tolist() == [1, 2, 3]
+
+
+def test_the_shipped_ptx_is_what_the_source_compiles_to():
+    pytest.importorskip("nvidia.cuda_nvrtc")
+    shipped = Path(build_ptx.__file__).with_name("kernel.ptx").read_text()
+    assert build_ptx.compile_ptx() == shipped
+    assert ".target sm_60" in shipped
