@@ -16,10 +16,20 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def scratch(tmp_path, monkeypatch):
-    """Each test runs in an empty folder, and fails on any warning of nanwatch's that it does not expect."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("NANWATCH_DIR", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def warned():
+    """Returns nanwatch's warnings since it was last called. A test fails on any that it does not collect."""
+
+    def collect():
+        messages = [str(warning.message) for warning in caught if warning.category is nanwatch.NanWatchWarning]
+        caught.clear()
+        return messages
+
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        yield tmp_path
-    assert [str(warning.message) for warning in caught if warning.category is nanwatch.NanWatchWarning] == []
+        yield collect
+    assert collect() == []

@@ -1,6 +1,10 @@
 """What many tests share."""
 
+import atexit
+import functools
 import os
+import shutil
+import tempfile
 import runpy
 import subprocess
 import sys
@@ -93,9 +97,15 @@ def load_case(path):
     return case
 
 
+def environment(extra=None):
+    """Scripts can import this module."""
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, "PYTHONPATH": path, **(extra or {})}
+
+
 def python(*args, env=None, timeout=240):
     command = [sys.executable, *map(str, args)]
-    return subprocess.run(command, capture_output=True, text=True, env={**os.environ, **(env or {})}, timeout=timeout)
+    return subprocess.run(command, capture_output=True, text=True, env=environment(env), timeout=timeout)
 
 
 def command(*args, **kwargs):
@@ -105,3 +115,25 @@ def command(*args, **kwargs):
 def write_script(text, name="train.py"):
     Path(name).write_text(textwrap.dedent(text))
     return name
+
+
+@functools.lru_cache(maxsize=None)
+def second_device():
+    """The environment in which Paddle's default device is a plug-in with two wrong kernels."""
+    if paddle.is_compiled_with_cuda():
+        pytest.skip("the plug-in is built against the CPU wheel")
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    subprocess.run(["sh", ROOT / "tests" / "second_device" / "build.sh", sys.executable, folder], check=True)
+    # The plug-in has no `contiguous` kernel, which strided views need.
+    return {"CUSTOM_DEVICE_ROOT": folder, "FLAGS_use_stride_kernel": "0"}
+
+
+def run_on_second_device(*tests):
+    """A plug-in is loaded when Paddle is imported, so its tests need a process of their own."""
+    run = python("-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", *tests, env=second_device())
+    assert run.returncode == 0, run.stdout[-6000:] + run.stderr[-2000:]
+    assert "skipped" not in run.stdout.splitlines()[-1]
+
+
+on_second_device = pytest.mark.skipif(paddle.get_device() != "faultydev:0", reason="run by a test that loads the plug-in")

@@ -44,13 +44,13 @@ def test_healthy(path, level, capfd):
 
 
 @levels
-@pytest.mark.filterwarnings("ignore:.*At this rate")
 @pytest.mark.parametrize("path", FAULTY, ids=lambda path: path.stem)
-def test_faulty(path, level):
+def test_faulty(path, level, warned):
     case = load_case(path)
     expect = case["EXPECT"]
     phases = set(np.atleast_1d(expect["phase"]))
     model, fault = stop(case, "optimizer" in phases, level=level)
+    assert len(warned()) == path.name.startswith("divergence")
     assert fault.step == expect["step"]
     assert fault.phase in phases
     assert fault.layer == expect["layer"] or phases & {"input", "optimizer"}
@@ -72,12 +72,12 @@ assert "nanwatch" not in sys.modules
 """
 
 
-@pytest.mark.filterwarnings("ignore:.*At this rate")
-def test_every_op_level_case_has_a_repro_that_works_in_a_fresh_process():
+def test_every_op_level_case_has_a_repro_that_works_in_a_fresh_process(warned):
     scripts = []
     for path in FAULTY:
         if "<- culprit" in path.read_text() and (paddle.__version__ >= "3" or "PADDLE" not in path.read_text()):
             scripts.append(Path(stop(load_case(path), False)[1].path, "repro.py"))
+    warned()
     run = python("-c", RUN_ALL, *scripts)
     assert run.returncode == 0, run.stderr
     assert run.stdout.count("\nReproduced") == len(scripts) >= 18, run.stdout

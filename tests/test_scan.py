@@ -92,3 +92,17 @@ def test_the_shipped_ptx_is_what_the_source_compiles_to():
     shipped = Path(build_ptx.__file__).with_name("kernel.ptx").read_text()
     assert build_ptx.compile_ptx() == shipped
     assert ".target sm_60" in shipped
+
+
+def test_a_kept_layout_follows_the_tensors():
+    sheet = sheet_for(batch())
+    for dtype in DTYPES * 2:
+        for size in (3, 9000, 4):
+            arrays = [draw(seed, dtype, size) for seed in range(30)]
+            sheet.add(batch())
+            tensors = [from_host(array, paddle.get_device()) for array in arrays]
+            sheet.add_floats(tensors)
+            readings = sheet.read()
+            assert not sheet.surely_finite(tensors)
+            for slot, array in enumerate(arrays, 1):
+                assert_matches(readings, slot, array.data)

@@ -18,7 +18,7 @@ from ..sites import Site
 from ..trees import substitute
 
 _MAX_AGE = 4  # backward calls that an unused graph is kept for, as a GAN keeps its generator's
-_MAX_ENTRIES, _MAX_BYTES = 4096, 128 << 20  # past these, work that needs no gradient is forgotten
+_MAX_ENTRIES, _MAX_CALLS, _MAX_BYTES = 4096, 16, 128 << 20  # past these, work that needs no gradient is forgotten
 _MAX_COPY_BYTES = 64 << 20
 
 _clock = itertools.count()
@@ -91,7 +91,7 @@ class Tape:
         self, spec: OpSpec | None, args: tuple, kwargs: dict, site: Site | None, ambient: Ambient, copy: Any = ()
     ) -> Entry:
         """`copy` holds the ids of the arguments that the call may write to."""
-        self._entries += 1
+        self._entries += 1 if spec else _MAX_ENTRIES // _MAX_CALLS
         if self._entries > _MAX_ENTRIES or self._bytes > _MAX_BYTES:
             self.forget_constants()
         entry = Entry(spec, site, ambient, self._generation)

@@ -142,8 +142,9 @@ class Tracer:
         ambient = Ambient(current_amp(), grad_enabled(), random)
         op = Op(next(self._clock), spec, self.layer, user_site(self.boundary) or self.site, ambient)
         op.in_model = self._depth > 0
-        # Under recompute, forward runs again inside backward, and with gradients on.
-        op.in_backward = bool(self._running) and not ambient.gradients
+        if self._running:  # under recompute, forward runs again inside backward; unlike backward, it builds a graph
+            in_hook = not self._pylayers and all(tensor.stop_gradient for tensor in leaves((args, kwargs), Tensor))
+            op.in_backward = in_hook or not ambient.gradients
         given = []
 
         def take(tensor: Any) -> Value:

@@ -106,7 +106,11 @@ class Values:
                 and value.shape == list(tensor.shape)
                 and kept.dtype == tensor.dtype
             )
-            if same and kept.get_strides() == tensor.get_strides() and (tensor.stop_gradient or not tensor.is_leaf):
+            if (
+                same
+                and kept.get_strides() == tensor.get_strides()
+                and (tensor.stop_gradient or not tensor.is_leaf or value.gradient_of)
+            ):
                 return value
         return None
 

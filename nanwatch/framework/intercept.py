@@ -11,7 +11,7 @@ import paddle
 from paddle.base import core
 
 from ..errors import NonFiniteError, brief, warn
-from . import distributed
+from . import distributed, streams
 from .lane import ReplayRefused, lane, unobserved
 from .ops import OpSpec, intercept_ops, observed
 from .patches import Patches
@@ -151,6 +151,7 @@ def acquire() -> None:
         install(_patches, _grad, "it cannot see into paddle.grad")
         install(_patches, _pylayers, "it cannot see into a PyLayer")
         install(_patches, _static_functions, "it cannot see into to_static")
+        install(_patches, streams.remember_current, "each launch looks its stream up again")
         install(_patches, _collectives, "a replay is not kept from collectives")
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from operator import attrgetter
+from typing import Any, Sequence
 
 import numpy as np
 import paddle
@@ -26,6 +28,7 @@ clear_gradient = Tensor.clear_gradient
 add_gradient_hook = Tensor._register_grad_hook
 remove_gradient_hook = Tensor._remove_grad_hook
 has_memory = Tensor._is_initialized
+needs_no_gradient = attrgetter("stop_gradient")
 place_key = Tensor._place_str.__get__
 
 
@@ -108,6 +111,7 @@ def checked_device(device: str) -> str:
     raise NoSuchDevice(f"there is no device {device!r} here; choose from {', '.join(dict.fromkeys(available))}")
 
 
+@functools.lru_cache(maxsize=None)
 def only_cpu_exists() -> bool:
     return not (core.is_compiled_with_cuda() or core.is_compiled_with_xpu() or core.get_all_custom_device_type())
 
@@ -133,8 +137,14 @@ def gradient_of(parameter: Any) -> Any:
     return getattr(parameter, "main_grad", None) if gradient is None else gradient
 
 
-def current_cuda_stream(index: int) -> int:
-    return core._get_current_stream(index).cuda_stream
+def gradients_of(parameters: Sequence[Any]) -> list[Any]:
+    gradients = list(map(Tensor._grad_ivar, parameters))
+    return gradients if holds_only_tensors(gradients) else list(map(gradient_of, parameters))
+
+
+def holds_only_tensors(items: Sequence[Any]) -> bool:
+    """`None in items` would compare element by element, with Paddle's `==`."""
+    return type(None) not in map(type, items)
 
 
 def allocate_bytes(size: int, gpu: int) -> Any:

@@ -83,6 +83,8 @@ class Check:
             diagnosis = diagnose(self._incident(sinks, calls, roots, seeds))
         except BaseException:  # Ctrl-C: the step still must not stand
             self.undo_step()
+            for subject in self.subjects:
+                subject.gradients_are_stale = True
             raise
         harmless = diagnosis.intended or (
             diagnosis.fault.op is None and diagnosis.fault.reason and _only_negative(sinks)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
+from itertools import compress
 from math import prod
 from typing import Any, Iterable, NamedTuple
 
@@ -86,7 +88,17 @@ class Inventory:
             outside = [name for name, tensor in self._outside.items() if id(tensor) not in seen]
             self.parameters += [Item(name, root, self._outside, name, False) for name in outside]
         self.tensor_ids = {id(item.fetch()) for item in self.parameters + self.state}
+        self._shelves, self._keys = [item.shelf for item in self.parameters], [item.key for item in self.parameters]
         self._choose_copies()
+
+    def trainable(self) -> tuple[list[Item], list[Any]]:
+        """The parameters that now take gradients. This runs twice a step, so its loops are all in C."""
+        items, found = self.parameters, list(map(dict.get, self._shelves, self._keys))
+        if not tensors.holds_only_tensors(found):
+            items = [item for item, tensor in zip(items, found) if tensor is not None]
+            found = [tensor for tensor in found if tensor is not None]
+        chosen = list(map(operator.not_, map(tensors.needs_no_gradient, found)))
+        return list(compress(items, chosen)), list(compress(found, chosen))
 
     def _add_tensors(self, layer: Any, info: LayerInfo, prefix: str, seen: set[int]) -> None:
         for shelf, is_buffer in ((layers.parameters_of(layer), False), (layers.buffers_of(layer), True)):

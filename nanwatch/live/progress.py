@@ -46,12 +46,13 @@ class Progress:
             else self.sheet
         )
         layers, spans, self.layers, self.spans = self.layers, self.spans, [], []
-        starts = [len(sheet.kinds)]
+        starts = [sheet.slots]
         for tensor in loose:
             sheet.add(tensor)
         for group in groups:
-            starts.append(len(sheet.kinds))
-            sheet.add_floats(group)
+            starts.append(sheet.slots)
+            if group:
+                sheet.add_floats(group)
         readings = sheet.read()
         self._note_layers(readings, layers, spans, log)
         return readings, starts
@@ -81,7 +82,6 @@ class Progress:
         """Many calls have had no backward. Those whose results are still in use live on through the tape."""
         self.calls = self.calls[-1:]
         del self.flagged[1024:]
-        self.tape.forget_constants()
 
     def drop_trace(self) -> None:
         if self.tracer:

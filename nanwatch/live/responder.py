@@ -14,13 +14,7 @@ from .subject import Alarm, Subject
 
 
 def trainable(subjects: Iterable[Subject]) -> list[Any]:
-    found = {
-        id(tensor): tensor
-        for subject in subjects
-        for item in subject.inventory.parameters
-        for tensor in (item.fetch(),)
-    }
-    return [tensor for tensor in found.values() if tensor is not None and not tensor.stop_gradient]
+    return list({id(tensor): tensor for subject in subjects for tensor in subject.inventory.trainable()[1]}.values())
 
 
 class Responder:

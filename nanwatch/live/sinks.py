@@ -9,7 +9,7 @@ from typing import Any, Callable, Sequence
 from ..diagnose.incident import Sink
 from ..diagnose.tape import Entry, Held, Link
 from ..framework import optimizers, tensors
-from ..framework.tensors import Tensor, gradient_of
+from ..framework.tensors import Tensor
 from ..scan.choose import scan_now
 from ..scan.readings import Readings
 from ..trees import leaves, named_leaves
@@ -24,15 +24,11 @@ WeightsFirst = Callable[[bool], "Alarm | None"]  # bad weights explain all that 
 
 
 def _gradients(subject: Subject) -> tuple[list[Item], list[Any]]:
-    items, found = [], []
-    for item in subject.inventory.parameters:
-        parameter = item.shelf.get(item.key)
-        if parameter is not None and not parameter.stop_gradient:
-            gradient = gradient_of(parameter)
-            if gradient is not None:
-                items.append(item)
-                found.append(gradient)
-    return items, found
+    items, parameters = subject.inventory.trainable()
+    found = tensors.gradients_of(parameters)
+    if tensors.holds_only_tensors(found):
+        return items, found
+    return [item for item, each in zip(items, found) if each is not None], [each for each in found if each is not None]
 
 
 def after_backward(

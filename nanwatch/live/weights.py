@@ -72,23 +72,20 @@ class Weights:
         subject.logbook.learning_rate = math.nan if rate is None else rate
         if self.unchecked and self.unchecked.is_update:
             self.unchecked = None
-        trained = [
-            item
-            for item in subject.inventory.parameters
-            if not getattr(item.shelf.get(item.key), "stop_gradient", True)
-        ]
-        self._start(trained, optimizers.state_of(optimizer) if optimizer in subject.optimizers else {}, change)
+        state = optimizers.state_of(optimizer) if optimizer in subject.optimizers else {}
+        self._scan(*subject.inventory.trainable(), state, change)
 
     def _start(self, items: list[Item], state: dict[tuple[str, str], Any], change: Change) -> None:
-        found = [item.shelf.get(item.key) for item in items]
-        if any(tensor is None for tensor in found):
-            items = [item for item, tensor in zip(items, found) if tensor is not None]
-            found = [tensor for tensor in found if tensor is not None]
+        items = [item for item in items if item.fetch() is not None]
+        self._scan(items, [item.fetch() for item in items], state, change)
+
+    def _scan(self, items: list[Item], found: list[Any], state: dict[tuple[str, str], Any], change: Change) -> None:
         first = next((tensor for tensor in found if tensors.has_memory(tensor)), None)
         if first is not None:
-            sheet = sheet_for(first)
+            sheet, found = sheet_for(first), [*found, *state.values()]
+            if not (self._subject.known_bad or self._subject.excused) and sheet.surely_finite(found):
+                return
             sheet.add_floats(found)
-            sheet.add_floats(state.values())
             sheet.request()
             self._scans.append(_Scan(sheet, items, state, change))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..errors import warn
-from ..framework.tensors import device_of, place_key
+from ..framework.tensors import device_name, place_key
 from .cuda import CudaSheet
 from .driver import CudaError
 from .host import HostSheet
@@ -17,7 +17,8 @@ _without_kernel: set[str] = set()
 
 
 def sheet_for(tensor: Any) -> Sheet:
-    place, device = place_key(tensor), device_of(tensor)
+    place = place_key(tensor)
+    device = device_name(place)
     if device == "cpu":
         return HostSheet(place, sheet_for)
     if device.startswith("gpu:") and device not in _without_kernel:

@@ -6,87 +6,71 @@ import functools
 from collections import defaultdict
 from ctypes import c_size_t, c_uint64, c_void_p
 from math import prod
-from typing import Any, Callable, Iterable, Sequence
+from typing import Any, Callable, Sequence
 
 import numpy as np
 
-from ..framework.tensors import allocate_bytes, current_cuda_stream, has_memory, place_key
+from ..framework.streams import current_cuda_stream
+from ..framework.tensors import allocate_bytes
 from . import driver
-from .launcher import Launcher
-from .readings import F32, WIDTHS
-from .sheet import Sheet, kind_of, real_layout
-
-# Outputs are held, and their scan put off, until this many bytes wait. A large one is thus scanned at once, from L2.
-_HOLD_BYTES = 4 << 20
+from .launcher import Launcher, pack_copies, pack_scans
+from .layout import Layout, real_strides
+from .readings import NOT_MEASURED, WIDTHS
+from .sheet import Sheet
 
 _idle: dict[int, list[Launcher]] = defaultdict(list)  # freeing device memory would wait for the device
 
 
 class CudaSheet(Sheet):
+    hold_elements = 1 << 20  # a large output is thus scanned at once, while much of it is still in L2
+
     def __init__(self, place: str, make_sheet: Callable[[Any], Sheet], index: int) -> None:
         super().__init__(place, make_sheet)
         self._index = index
         idle = _idle[index]
         self._launcher = idle.pop() if idle else Launcher(index, functools.partial(current_cuda_stream, index))
-        self._held: list[Any] = []
-        self._held_bytes = 0
-        self._behind: tuple[int, Any] | None = None
-
-    def add(self, tensor: Any) -> None:
-        self._queue(tensor, not tensor.stop_gradient)
-        if self._held_bytes > _HOLD_BYTES or self._behind:
-            self.flush()
-
-    def add_floats(self, tensors: Iterable[Any]) -> None:
-        for tensor in tensors:
-            self._queue(tensor, True)
-        self._held_bytes = 0  # gradients and weights stay alive anyway
+        self._behind: Any = None  # the last held tensor, if it need be read only when the next one is non-finite
+        self._guarded: tuple[int, int, int, int] | None = None
+        self._queued: Any = None  # such a tensor, kept alive until its scan rides on the next launch
 
     def add_behind(self, tensor: Any) -> None:
         """Its scan is launched after the next tensor's, and the device skips it if that one was finite."""
-        usual = tensor.is_dense() and has_memory(tensor) and tensor.is_contiguous() and place_key(tensor) == self.place
-        if usual and kind_of(tensor) is not None and prod(tensor.shape) * 4 > _HOLD_BYTES and not self._behind:
-            self._behind = (len(self.kinds), tensor)
-            self.kinds.append(-1)
+        if self._behind is None and prod(tensor.shape) > self.hold_elements:
+            self._behind = tensor
+            self._held.append(tensor)
         else:
             self.add(tensor)
 
-    def _queue(self, tensor: Any, is_float: bool) -> None:
-        if not (tensor.is_dense() and has_memory(tensor)) or place_key(tensor) != self.place:
-            return self._divert(tensor)
-        width = tensor.element_size()
-        kind = F32 if is_float and width == 4 else kind_of(tensor)
-        size = prod(tensor.shape) * width
-        if kind is None or not size:
-            return self._divert(tensor)
-        kinds = self.kinds
-        if tensor.is_contiguous():
-            self._launcher.add(len(kinds), tensor.data_ptr(), size // WIDTHS[kind], kind)
-            self._held.append(tensor)
-            self._held_bytes += size
-        else:
-            self._launcher.scan_strided(len(kinds), tensor.data_ptr(), *real_layout(tensor, WIDTHS[kind]), kind)
-        return kinds.append(kind)
-
-    def flush(self) -> None:
+    def _scan(self, tensors: Sequence[Any], floats: bool = False) -> None:
+        if tensors[-1] is self._behind:  # nothing came after it
+            self._behind = None
+        super()._scan(tensors, floats)
         self._launcher.flush()
-        self._held, self._held_bytes = [], 0
-        if self._behind:
-            (slot, tensor), self._behind = self._behind, None
-            kind = kind_of(tensor) or 0
-            elements = prod(tensor.shape) * tensor.element_size() // WIDTHS[kind]
-            covered = len(self.kinds) > slot + 1
-            self._launcher.add(slot, tensor.data_ptr(), elements, kind, guarded=covered)
-            self._held.append(tensor)
-            if not covered:
-                self.kinds[slot] = kind
-                self.flush()
+        self._queued, self._behind = self._behind, None
+        if self._guarded:
+            self._launcher.add(*self._guarded, guarded=True)
+            self._guarded = None
+
+    def _scan_one(self, tensor: Any, size: int, kind: int) -> int:
+        slot, address = len(self._kinds), tensor.data_ptr()
+        if not tensor.is_contiguous():
+            self._launcher.scan_strided(slot, address, *real_strides(tensor, WIDTHS[kind]), kind)
+        elif tensor is self._behind:
+            self._guarded = (slot, address, size // WIDTHS[kind], kind)
+            return NOT_MEASURED
+        else:
+            self._launcher.add(slot, address, size // WIDTHS[kind], kind)
+        return kind
+
+    def _scan_layout(self, layout: Layout, addresses: Sequence[int]) -> None:
+        if "scan" not in layout.plans:
+            layout.plans["scan"] = pack_scans(layout.sizes, layout.kinds)
+        self._launcher.scan_table(layout.plans["scan"], addresses, len(self._kinds))
 
     def request(self) -> None:
-        self.flush()
-        self._launcher.request(len(self.kinds))
-        self._held = []
         super().request()
+        self._launcher.request(len(self._kinds))
+        self._queued = None
 
     def ready(self) -> bool:
         return self._launcher.ready()
@@ -94,27 +78,22 @@ class CudaSheet(Sheet):
     def _collect(self) -> tuple[np.ndarray, np.ndarray, dict]:
         return self._launcher.collect()
 
-    def save(self, tensors: Sequence[Any]) -> Callable[[], None]:
-        if not all(tensor.is_contiguous() and place_key(tensor) == self.place for tensor in tensors):
-            return super().save(tensors)
-        sizes = [prod(tensor.shape) * tensor.element_size() for tensor in tensors]
-        buffer = allocate_bytes(sum(sizes), self._index)
-        self._launcher.gather(buffer.data_ptr(), [(tensor.data_ptr(), size) for tensor, size in zip(tensors, sizes)])
+    def _copy_out(self, layout: Layout, addresses: Sequence[int]) -> Callable[[int, int, int], None]:
+        if "copy" not in layout.plans:
+            layout.plans["copy"] = pack_copies(layout.sizes)
+        index, buffer = self._index, allocate_bytes(sum(layout.sizes), self._index)
+        self._launcher.gather(layout.plans["copy"], addresses, buffer.data_ptr())
 
-        def restore() -> None:
-            source, stream = buffer.data_ptr(), c_void_p(current_cuda_stream(self._index))
-            with driver.context(self._index):
-                for tensor, size in zip(tensors, sizes):
-                    here = has_memory(tensor) and place_key(tensor) == self.place
-                    if here and prod(tensor.shape) * tensor.element_size() == size:
-                        target = c_uint64(tensor.data_ptr())
-                        driver.call("cuMemcpyDtoDAsync_v2", target, c_uint64(source), c_size_t(size), stream)
-                    source += size
+        def copy_back(address: int, offset: int, size: int) -> None:
+            source, stream = c_uint64(buffer.data_ptr() + offset), c_void_p(current_cuda_stream(index))
+            with driver.context(index):
+                driver.call("cuMemcpyDtoDAsync_v2", c_uint64(address), source, c_size_t(size), stream)
 
-        return restore
+        return copy_back
 
     def close(self) -> None:
-        if self.kinds and not self._requested:
+        self._held = []
+        if self._kinds and not self._requested:
             self.request()  # clears the slots for the next user
         _idle[self._index].append(self._launcher)
         del self._launcher

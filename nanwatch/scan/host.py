@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
-from math import isfinite, prod
-from typing import Any, Callable, Iterable, Sequence
+import itertools
+from math import isfinite
+from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 
 from ..arrays import count_bad, from_bfloat16
-from ..framework.tensors import has_memory, only_cpu_exists, place_key
+from .layout import Layout, layout_of, real_strides
 from .readings import BF16, F16, F32, WIDTHS, Counts
-from .sheet import Sheet, kind_of, real_layout
+from .sheet import Sheet
 
 # One view of the whole address space: slicing it is several times cheaper than building a view for each tensor.
 _BASE = 64
 _MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(_BASE)).cast("B")
 
+_INFINITY = 0x7F800000
 _VIEWS = (np.dtype("u2"), np.dtype("u2"), np.dtype("f4"), np.dtype("f8"))
-_SMALL_BYTES = 8 << 10  # below this a NumPy call costs more than a copy, so such tensors are pooled and scanned as one
-_POOL_BYTES = 256 << 10
+# A NumPy call costs more than copying a small tensor, so those are pooled and scanned as one.
+_SMALL_BYTES, _POOL_BYTES = 32 << 10, 192 << 10
 _BLOCK_BYTES = 256 << 10  # a block stays in cache between the two passes over it
 
 # argmax has the least overhead per call, but it is vectorised only from NumPy 1.23.
@@ -58,115 +61,109 @@ def measure(view: np.ndarray, kind: int) -> tuple[float, Counts | None]:
     return peak, totals
 
 
+class _Pool(NamedTuple):
+    slots: np.ndarray
+    starts: np.ndarray
+    members: list[tuple[int, int]]  # position in the list, and bytes
+
+    def gather(self, addresses: Sequence[int]) -> np.ndarray:
+        pieces = [_MEMORY[(start := addresses[index] - _BASE) : start + size] for index, size in self.members]
+        return np.frombuffer(b"".join(pieces), np.float32)
+
+
+class _Plan:
+    """How to read tensors of some layout: small float32 ones in pools, the others alone."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.alone: list[tuple[int, int, int]] = []
+        groups: list[list[tuple[int, int]]] = []
+        room = 0
+        for index, (size, kind) in enumerate(zip(layout.sizes, layout.kinds)):
+            if kind != F32 or size > _SMALL_BYTES:
+                self.alone.append((index, size, kind))
+                continue
+            if size > room:
+                groups.append([])
+                room = _POOL_BYTES
+            groups[-1].append((index, size))
+            room -= size
+        self.pools = []
+        for members in groups:
+            slots, sizes = np.array(members).T
+            self.pools.append(_Pool(slots, (np.cumsum(sizes) - sizes) // 4, members))
+
+    @classmethod
+    def of(cls, layout: Layout) -> _Plan:
+        if "host" not in layout.plans:
+            layout.plans["host"] = cls(layout)
+        return layout.plans["host"]
+
+
+def _view(address: int, size: int, kind: int) -> np.ndarray:
+    return np.frombuffer(_MEMORY, _VIEWS[kind], size // WIDTHS[kind], address - _BASE)
+
+
 class HostSheet(Sheet):
+    hold_elements = 256 << 10
+
     def __init__(self, place: str, make_sheet: Callable[[Any], Sheet]) -> None:
         super().__init__(place, make_sheet)
-        self._all_here = only_cpu_exists()
-        self._reset()
-
-    def _reset(self) -> None:
-        self._pool = bytearray()
-        self._pooled_slots: list[int] = []
-        self._pooled_starts: list[int] = []
         self._results: list[tuple[Any, Any, Any]] = []  # slots, peaks, scalars
-        self._measured: dict[int, float] = {}
         self._bad: dict[int, Counts] = {}
 
-    def add(self, tensor: Any) -> None:
-        if not (tensor.is_dense() and has_memory(tensor)):
-            return self._divert(tensor)
-        kind = F32 if tensor.element_size() == 4 and not tensor.stop_gradient else kind_of(tensor)
-        if kind == F32 and tensor.element_size() == 4:
-            return self.add_floats((tensor,))
-        return self._add_any(tensor, kind)
+    def surely_finite(self, tensors: Sequence[Any]) -> bool:
+        """A sum of squares takes one pass. It can overflow on finite values, which only makes the answer unsure."""
+        found = layout_of(tensors, self.place, floats=True)
+        if found is None or not found[0].all_float or min(found[0].kinds) < F32:
+            return False
+        plan, addresses = _Plan.of(found[0]), found[1]
+        views = [_view(addresses[index], size, kind) for index, size, kind in plan.alone]
+        pools = (pool.gather(addresses) for pool in plan.pools)
+        return all(isfinite(np.vdot(view, view)) for view in itertools.chain(pools, views))
 
-    def add_floats(self, tensors: Iterable[Any]) -> None:
-        kinds, pool, all_here = self.kinds, self._pool, self._all_here
-        for tensor in tensors:
-            address = tensor.data_ptr() if tensor.is_dense() and has_memory(tensor) else 0
-            if not address:
-                self._divert(tensor)
-                continue
-            size = prod(tensor.shape) * 4
-            if not (size and tensor.element_size() == 4 and tensor.is_contiguous()) or not (
-                all_here or place_key(tensor) == self.place
-            ):
-                self._add_any(tensor, kind_of(tensor))
-                continue
-            address -= _BASE
-            if size <= _SMALL_BYTES:
-                self._pooled_slots.append(len(kinds))
-                self._pooled_starts.append(len(pool) >> 2)
-                pool += _MEMORY[address : address + size]
-                if len(pool) > _POOL_BYTES:
-                    self._drain_pool()
-            else:
-                self._measure(np.frombuffer(_MEMORY, _VIEWS[F32], size >> 2, address), F32)
-            kinds.append(F32)
+    def _scan_layout(self, layout: Layout, addresses: Sequence[int]) -> None:
+        plan, first = _Plan.of(layout), len(self._kinds)
+        for index, size, kind in plan.alone:
+            self._measure(first + index, _view(addresses[index], size, kind), kind)
+        for pool in plan.pools:
+            values = pool.gather(addresses)
+            bits = np.maximum.reduceat(values.view(np.int32) & 0x7FFFFFFF, pool.starts)
+            peaks = bits.view(np.float32)
+            for place in np.flatnonzero(bits >= _INFINITY).tolist() if bits.item(bits.argmax()) >= _INFINITY else ():
+                index, size = pool.members[place]
+                peaks[place], self._bad[first + index] = _exact(_view(addresses[index], size, F32))
+            self._results.append((pool.slots + first, peaks, values[pool.starts]))
 
-    def _add_any(self, tensor: Any, kind: int | None) -> None:
-        if kind is None or 0 in tensor.shape or place_key(tensor) != self.place:
-            return self._divert(tensor)
-        width, address = WIDTHS[kind], tensor.data_ptr() - _BASE
+    def _scan_one(self, tensor: Any, size: int, kind: int) -> int:
         if tensor.is_contiguous():
-            view = np.frombuffer(_MEMORY, _VIEWS[kind], prod(tensor.shape) * tensor.element_size() // width, address)
+            view = _view(tensor.data_ptr(), size, kind)
         else:
-            shape, strides = real_layout(tensor, width)
-            view = np.ndarray(shape, _VIEWS[kind], _MEMORY, address, [stride * width for stride in strides]).ravel("K")
-        slot = len(self.kinds)
-        self._measure(view, kind)
-        if view.size == 1:
-            self._results.append((slot, self._measured.pop(slot), _as_floats(view, kind).item()))
-        return self.kinds.append(kind)
+            shape, strides = real_strides(tensor, WIDTHS[kind])
+            steps = [stride * WIDTHS[kind] for stride in strides]
+            view = np.ndarray(shape, _VIEWS[kind], _MEMORY, tensor.data_ptr() - _BASE, steps).ravel("K")
+        self._measure(len(self._kinds), view, kind)
+        return kind
 
-    def _measure(self, view: np.ndarray, kind: int) -> None:
-        slot = len(self.kinds)
-        peak = _block_peak(view, kind) if view.nbytes <= _BLOCK_BYTES else np.nan
-        if not isfinite(peak):
-            peak, counts = measure(view, kind)
-            if counts:
-                self._bad[slot] = counts
-        self._measured[slot] = peak
-
-    def _drain_pool(self) -> None:
-        values = np.frombuffer(bytes(self._pool), np.float32)
-        slots, starts = self._pooled_slots, np.array(self._pooled_starts)
-        del self._pool[:]
-        self._pooled_slots, self._pooled_starts = [], []
-        bits = np.maximum.reduceat(values.view(np.int32) & 0x7FFFFFFF, starts)
-        peaks = bits.view(np.float32)
-        for index in np.flatnonzero(bits >= 0x7F800000).tolist():
-            end = starts[index + 1] if index + 1 < len(starts) else None
-            peaks[index], self._bad[slots[index]] = _exact(values[starts[index] : end])
-        self._results.append((np.array(slots), peaks, values[starts]))
+    def _measure(self, slot: int, view: np.ndarray, kind: int) -> None:
+        peak, counts = measure(view, kind)
+        if counts:
+            self._bad[slot] = counts
+        self._results.append((slot, peak, _as_floats(view, kind).item() if view.size == 1 else 0.0))
 
     def _collect(self) -> tuple[np.ndarray, np.ndarray, dict]:
-        if self._pooled_slots:
-            self._drain_pool()
-        peaks, scalars, bad = np.zeros(len(self.kinds)), np.zeros(len(self.kinds)), self._bad
-        with np.errstate(invalid="ignore"):  # widening a signalling NaN
-            for slots, their_peaks, their_scalars in self._results:
+        results, bad, self._results, self._bad = self._results, self._bad, [], {}
+        peaks, scalars = np.zeros(len(self._kinds)), np.zeros(len(self._kinds))
+        with np.errstate(invalid="ignore") if bad else contextlib.nullcontext():  # widening a signalling NaN
+            for slots, their_peaks, their_scalars in results:
                 peaks[slots], scalars[slots] = their_peaks, their_scalars
-        if self._measured:
-            peaks[list(self._measured)] = list(self._measured.values())
-        self._reset()
         return peaks, scalars, bad
 
-    def save(self, tensors: Sequence[Any]) -> Callable[[], None]:
-        if not all(
-            tensor.is_contiguous() and (self._all_here or place_key(tensor) == self.place) for tensor in tensors
-        ):
-            return super().save(tensors)
-        copies = [bytes(_bytes_of(tensor)) for tensor in tensors]
+    def _copy_out(self, layout: Layout, addresses: Sequence[int]) -> Callable[[int, int, int], None]:
+        saved = b"".join(
+            [_MEMORY[start - _BASE : start - _BASE + size] for start, size in zip(addresses, layout.sizes)]
+        )
 
-        def restore() -> None:
-            for tensor, saved in zip(tensors, copies):
-                if has_memory(tensor) and place_key(tensor) == self.place and len(_bytes_of(tensor)) == len(saved):
-                    _bytes_of(tensor)[:] = saved
+        def copy_back(address: int, offset: int, size: int) -> None:
+            _MEMORY[address - _BASE : address - _BASE + size] = saved[offset : offset + size]
 
-        return restore
-
-
-def _bytes_of(tensor: Any) -> memoryview:
-    start = tensor.data_ptr() - _BASE
-    return _MEMORY[start : start + prod(tensor.shape) * tensor.element_size()]
+        return copy_back

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import math
 import struct
 from collections import Counter
@@ -22,11 +23,12 @@ _FEW, _MANY = 8, 168
 _GUARDED, _FLAG_BITS = 4, 3
 _SLOT_WORDS, _SLOT_BYTES = 5, 40
 _MAX_RANK = 9
+_ENTRY = np.dtype([("address", "u8"), ("meta", "u8"), ("end_block", "u4"), ("slot", "u4")])
 
 _GUARDED_BLOCKS = 128  # a guarded entry is nearly always skipped, so it gets few blocks to start
 _FIRST_CAPACITY = 4096
 _NOT_READY = 600
-_BLOCKING_FREE_EVENT = 2  # CU_EVENT_DISABLE_TIMING
+_EVENT_DISABLE_TIMING = 2
 
 tally: Counter[str] = Counter()  # "launches" and "waits", for tests and the benchmark
 
@@ -46,6 +48,26 @@ def _packer(entries: int) -> Callable[..., None]:
     return struct.Struct("=QQ" + "QQII" * entries).pack_into
 
 
+def _pack(metas: Sequence[int], blocks: Sequence[int], slots: Sequence[int]) -> np.ndarray:
+    """A table of entries that lacks only the addresses, so that it can be kept from step to step."""
+    table = np.zeros(len(metas), _ENTRY)
+    table["meta"], table["slot"] = metas, slots
+    for start in range(0, len(table), _MANY):
+        table["end_block"][start : start + _MANY] = np.cumsum(blocks[start : start + _MANY])
+    return table
+
+
+def pack_scans(sizes: Sequence[int], kinds: Sequence[int]) -> np.ndarray:
+    """Sizes are in bytes."""
+    metas = [size // WIDTHS[kind] << _FLAG_BITS | kind for size, kind in zip(sizes, kinds)]
+    return _pack(metas, [-(-size // _BLOCK_BYTES) for size in sizes], range(len(sizes)))
+
+
+def pack_copies(sizes: Sequence[int]) -> np.ndarray:
+    """For `gather`, which puts the pieces one after the other."""
+    return _pack(sizes, [-(-size // 4096) for size in sizes], [0, *itertools.accumulate(sizes[:-1])])
+
+
 class Launcher:
     """Queues scans, launches them in batches, and keeps their results on the device until they are collected."""
 
@@ -54,12 +76,13 @@ class Launcher:
         self._kernels = _kernels(index)
         self._launch_kernel = driver.library().cuLaunchKernel
         self._parameters = ctypes.create_string_buffer(4096)
+        self._addresses = np.frombuffer(memoryview(self._parameters), _ENTRY, _MANY, 16)["address"]
         self._pointers = (c_void_p * 1)(ctypes.addressof(self._parameters))
         self._queue: list[int] = []
         self._blocks = 0
         self._slots = self._mirror = self._capacity = self._requested = 0
         with driver.context(index):
-            self._copied = driver.fetch(c_void_p, "cuEventCreate", _BLOCKING_FREE_EVENT)
+            self._copied = driver.fetch(c_void_p, "cuEventCreate", _EVENT_DISABLE_TIMING)
         self._grow(_FIRST_CAPACITY)
 
     def add(self, slot: int, address: int, elements: int, kind: int, guarded: bool = False) -> None:
@@ -91,17 +114,22 @@ class Launcher:
         struct.pack_into("=5Q18q", self._parameters, 0, *head, *shape, *padding, *strides, *padding)
         self._launch("scan_strided", min(-(-elements // _THREADS), 4096))
 
-    def gather(self, target: int, pieces: Sequence[tuple[int, int]]) -> None:
-        """Copy each (address, bytes) to `target`, one after the other."""
-        offset = 0
-        for start in range(0, len(pieces), _MANY):
-            table, blocks = [], 0
-            for address, size in pieces[start : start + _MANY]:
-                blocks += -(-size // 4096)
-                table += [address, size, blocks, offset]
-                offset += size
-            _packer(len(table) >> 2)(self._parameters, 0, target, len(table) >> 2, *table)
-            self._launch("gather", blocks)
+    def scan_table(self, table: np.ndarray, addresses: Sequence[int], first_slot: int) -> None:
+        """Launch what `pack_scans` packed, with its slots counted from `first_slot`."""
+        if first_slot + len(table) >= self._capacity:
+            self._grow(2 * (first_slot + len(table)))
+        self._launch_table("scan_many", table, addresses, self._slots + first_slot * _SLOT_BYTES)
+
+    def gather(self, table: np.ndarray, addresses: Sequence[int], target: int) -> None:
+        self._launch_table("gather", table, addresses, target)
+
+    def _launch_table(self, kernel: str, table: np.ndarray, addresses: Sequence[int], target: int) -> None:
+        for start in range(0, len(table), _MANY):
+            part = table[start : start + _MANY]
+            count = len(part)
+            struct.pack_into(f"=QQ{part.nbytes}s", self._parameters, 0, target, count, part.tobytes())
+            self._addresses[:count] = addresses[start : start + count]
+            self._launch(kernel, part.item(-1)[2])
 
     def request(self, slots: int) -> None:
         """Start to bring the first `slots` results to the host, and clear them on the device."""

@@ -9,31 +9,29 @@ import paddle
 
 from ..framework.ambient import modes, on_device
 from ..framework.lane import unobserved
-from ..framework.tensors import detach, device_of, has_memory, place_key
+from ..framework.tensors import detach, device_of
 from .readings import F32, F64
-from .sheet import Sheet, kind_of
+from .sheet import Sheet
 
 
 class PortableSheet(Sheet):
+    reads_memory = False
+
     def __init__(self, place: str, make_sheet: Callable[[Any], Sheet]) -> None:
         super().__init__(place, make_sheet)
         self._rows: dict[int, Any] = {}
 
-    def add(self, tensor: Any) -> None:
-        usual = tensor.is_dense() and has_memory(tensor) and place_key(tensor) == self.place
-        kind = kind_of(tensor) if usual and 0 not in tensor.shape else None
-        if kind is None:
-            return self._divert(tensor)
+    def _scan_one(self, tensor: Any, size: int, kind: int) -> int:
         with unobserved(), modes(None, False), on_device(device_of(tensor)):
-            self._rows[len(self.kinds)] = _measure(detach(tensor), kind)
-        return self.kinds.append(kind)
+            self._rows[len(self._kinds)] = _measure(detach(tensor), kind)
+        return kind
 
     def _collect(self) -> tuple[np.ndarray, np.ndarray, dict]:
         rows, self._rows = self._rows, {}
-        table = np.zeros((len(self.kinds), 5))
+        table = np.zeros((len(self._kinds), 5))
         if rows:
             with unobserved(), modes(None, False):
-                wide = F64 in self.kinds  # many devices have no float64, so it is used only where the model does
+                wide = F64 in self._kinds  # many devices have no float64, so it is used only where the model does
                 stacked = paddle.stack([row.astype("float64") if wide else row for row in rows.values()])
             table[list(rows)] = stacked.numpy()
         flagged = np.flatnonzero(table[:, :3].any(axis=1)).tolist()

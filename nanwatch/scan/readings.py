@@ -8,6 +8,7 @@ import numpy as np
 
 # The element types that are scanned, numbered as in kernel.cu. A complex number counts as two reals.
 F16, BF16, F32, F64 = range(4)
+NOT_MEASURED = -1  # the kind of a slot whose peak is known only if it is bad
 KIND_NAMES = ("float16", "bfloat16", "float32", "float64")
 WIDTHS = (2, 2, 4, 8)
 

@@ -31,7 +31,7 @@ def build():
 def train(model, optimizer):
     rng = np.random.RandomState(0)
     losses = []
-    for step in range(8):
+    for _ in range(8):
         lengths = rng.randint(2, 6, 3)
         padded = np.arange(6) >= lengths[:, None]
         mask = paddle.to_tensor(np.where(padded, -np.inf, 0).astype("float32")[:, None, None, :])

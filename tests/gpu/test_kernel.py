@@ -129,5 +129,19 @@ def test_gather(device):
     for address, piece in zip(addresses, pieces):
         upload(address, piece)
     target = device(total)
-    launcher.Launcher(0, int).gather(target, [(address, piece.size) for address, piece in zip(addresses, pieces)])
+    launcher.Launcher(0, int).gather(launcher.pack_copies([piece.size for piece in pieces]), addresses, target)
     assert download(target, total) == np.concatenate(pieces).tobytes()
+
+
+def test_packed_tables_can_be_launched_again(device):
+    random, scanner = np.random.RandomState(0), launcher.Launcher(0, int)
+    kinds, sizes = random.randint(0, 4, 400).tolist(), random.randint(1, 30_000, 400).tolist()
+    lengths = [size * WIDTHS[kind] for size, kind in zip(sizes, kinds)]
+    addresses = [device(length) for length in lengths]
+    table = launcher.pack_scans(lengths, kinds)
+    for _ in range(2):
+        drawn = [draw(random, kind, size) for kind, size in zip(kinds, sizes)]
+        for address, (raw, _) in zip(addresses, drawn):
+            upload(address, raw)
+        scanner.scan_table(table, addresses, 3)
+        expect(scanner, [np.zeros(1)] * 3 + [values for _, values in drawn])

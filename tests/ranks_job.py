@@ -1,0 +1,106 @@
+"""One rank of the jobs in test_ranks.py. Each scenario writes what it saw to a JSON file."""
+
+import contextlib
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+
+import nanwatch
+from tests.support import Net, adam, batch, is_finite, state, tensor
+
+RANK = dist.get_rank()
+
+
+def spoil(x, how):
+    if how == "forward":
+        return paddle.log(x - 100)
+    if how == "backward":
+        return x + paddle.sqrt(x - x.detach())
+    if how == "die":
+        os.kill(os.getpid(), signal.SIGKILL)
+    return x
+
+
+def with_collective(x, how):
+    total = tensor([0])
+    dist.all_reduce(total)
+    return spoil(x + total, how)
+
+
+def job(how=None, at=2, window=1, leave_out=None, function=spoil, evaluate=None, by_hand=False, ranks=(0, 1), **options):
+    """Rank 1 alone goes wrong, in micro-batch `at`. `leave_out` makes the run that a skip should equal."""
+    model = Net(function, norm=True)
+    wrapped, optimizer = model if by_hand else paddle.DataParallel(model), adam(model)
+    watch = nanwatch.attach(model, optimizer if by_hand else None, **options) if RANK in ranks else None
+    stop = None
+    try:
+        for micro in range(6):
+            last = micro % window == window - 1
+            if micro != leave_out:
+                with contextlib.nullcontext() if last or by_hand else wrapped.no_sync():
+                    wrapped(batch(micro * 2 + RANK), how if (RANK, micro) == (1, at) else None).square().mean().backward()
+            for parameter in model.parameters() if by_hand and micro != leave_out else ():
+                if not parameter.stop_gradient:
+                    dist.all_reduce(parameter.grad)
+            if last:
+                optimizer.step()
+                optimizer.clear_grad()
+            if evaluate and micro == 2 and RANK == 1:
+                model.eval()
+                with paddle.no_grad():
+                    model(batch(), None), model(batch(), evaluate)
+                model.train()
+    except nanwatch.NonFiniteError as error:
+        stop = micro
+        assert f"rank {error.fault.rank}" in str(error)
+    faults = [[fault.rank, fault.step, fault.op, fault.layer] for fault in watch.faults] if watch else []
+    if watch:
+        watch.detach()
+    weights = np.concatenate([parameter.numpy().ravel() for parameter in model.parameters() if not parameter.stop_gradient])
+    return {"stop": stop, "faults": faults, "finite": is_finite(model), "weights": weights.tolist(), "state": str(state(model, optimizer))}
+
+
+def collectives_per_step():
+    real, calls = dist.all_reduce, []
+    dist.all_reduce = lambda tensor, *args, **kwargs: calls.append(tensor.shape) or real(tensor, *args, **kwargs)
+    job()
+    dist.all_reduce = real
+    return [list(shape) for shape in calls]
+
+
+SCENARIOS = {
+    "plain": lambda: job(ranks=()),
+    "healthy": job,
+    "collectives": collectives_per_step,
+    "forward": lambda: job("forward"),
+    "backward": lambda: job("backward"),
+    "skip": lambda: job("backward", on_fault="skip"),
+    "without that batch": lambda: job(leave_out=2, ranks=()),
+    "no_sync": lambda: job("forward", at=3, window=3),
+    "skip under no_sync": lambda: job("forward", at=3, window=3, on_fault="skip"),
+    "skip after no_sync": lambda: job("forward", at=2, window=3, on_fault="skip"),
+    "uneven evaluation": lambda: job(evaluate="healthy"),
+    "bad evaluation": lambda: job(evaluate="forward"),
+    "collective in forward": lambda: job("forward", function=with_collective),
+    "by hand": lambda: job("backward", by_hand=True),
+    "skip by hand": lambda: job("backward", by_hand=True, on_fault="skip"),
+    "by hand without that batch": lambda: job(by_hand=True, leave_out=2, ranks=()),
+    "one rank attached": lambda: job(ranks=(0,)),
+}
+
+if __name__ == "__main__":
+    dist.init_parallel_env()
+    if sys.argv[1] == "scenarios":
+        Path(f"rank{RANK}.json").write_text(json.dumps({name: run() for name, run in SCENARIOS.items()}))
+    elif sys.argv[1] == "die":
+        job("die")
+    else:
+        model = paddle.DataParallel(Net(spoil))
+        for step in range(5):
+            model(batch(), "backward" if (RANK, step) == (1, 3) else None).sum().backward()

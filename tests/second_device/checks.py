@@ -1,0 +1,145 @@
+"""Tests that need a second device. tests/test_second_device.py builds the plug-in and runs them."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+import pytest
+
+import nanwatch
+from tests.support import Net, adam, assert_blames, batch, command, fault_of, on_second_device, python, state, train
+
+pytestmark = on_second_device
+NO_PLUGIN = {"CUSTOM_DEVICE_ROOT": ""}
+
+
+def stretch(x):
+    return F.interpolate(x[:, :2].unsqueeze(1), size=[4], mode="linear", data_format="NCW").squeeze(1)  # culprit
+
+
+def squash(x):
+    return F.softsign(x)  # culprit
+
+
+@pytest.mark.parametrize("level", ["step", "layer", "op"])
+@pytest.mark.parametrize(
+    ("function", "op", "phase", "verdict", "specific"),
+    [
+        (stretch, "linear_interp", "forward", "device", True),
+        (squash, "softsign", "backward", "device", True),
+        (lambda x: paddle.log(x - 100), "log", "forward", "math", False),  # culprit
+        (lambda x: paddle.exp(x * 0 + 100), "exp", "forward", "precision", False),  # culprit
+        (lambda x: (x * 1e6).astype("float16").astype("float32"), "cast", "forward", "precision", False),  # culprit
+    ],
+)
+def test_verdicts(function, op, phase, verdict, specific, level):
+    model = Net(function, norm=True)
+    before = state(model)
+    fault = fault_of(model, level=level)
+    assert_blames(fault, op, phase=phase)
+    assert (fault.verdict, fault.device_specific, fault.device, state(model)) == (verdict, specific, "faultydev:0", before)
+
+
+def test_a_healthy_run_is_unchanged():
+    def run(watched):
+        model = Net(F.dropout, norm=True)
+        optimizer = adam(model)
+        watch = nanwatch.attach(model, optimizer) if watched else None
+        train(model, optimizer, map(batch, range(4)))
+        if watch:
+            watch.detach()
+        return state(model, optimizer)
+
+    assert run(True) == run(False)
+
+
+def test_a_wrong_kernel_is_found_though_the_fault_does_not_repeat():
+    calls = []
+
+    def stale_once(x):
+        calls.append(1)
+        stretched = stretch(x)
+        return stretched if len(calls) == 1 else stretched.clip(-1, 1)
+
+    fault = fault_of(Net(stale_once))
+    assert_blames(fault, "linear_interp")
+    assert (fault.verdict, "did not repeat" in fault.notes[0]) == ("device", True)
+
+
+@pytest.mark.parametrize("function", [stretch, squash])
+def test_a_device_bundle_here_and_on_a_machine_without_the_device(function):
+    bundle = fault_of(Net(function)).path
+    here, elsewhere = (command("replay", bundle, "--json", env=env) for env in (None, NO_PLUGIN))
+    assert (here.returncode, json.loads(here.stdout)["verdict"]) == (1, "device")
+    assert (elsewhere.returncode, json.loads(elsewhere.stdout)["recorded_verdict"]) == (0, "device")
+    assert python(Path(bundle, "repro.py")).stdout.endswith("cpu: 0 NaN, 0 Inf\nReproduced\n")
+
+
+def scaled_steps(model, scaler, count, loss=lambda y: y.square().mean()):
+    optimizer = paddle.optimizer.SGD(1e-9, parameters=model.parameters())
+    with paddle.amp.auto_cast():  # a dynamic scaler turns itself off unless float16 has been entered
+        pass
+    for _ in range(count):
+        scaler.scale(loss(model(batch()))).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.clear_grad()
+    return scaler.state_dict()["scale"].item()
+
+
+@pytest.fixture
+def scaler(monkeypatch):
+    # GradScaler.update calls float() on a tensor of shape [1], which NumPy 2.4 refuses.
+    monkeypatch.setattr(paddle.Tensor, "__float__", lambda tensor: float(tensor.item()))
+    return lambda scale, **keywords: paddle.amp.GradScaler(init_loss_scaling=scale, decr_every_n_nan_or_inf=1, **keywords)
+
+
+def test_overflow_that_the_scaler_skips_is_silent(scaler):
+    plain, model = Net(lambda x: x * 1000), Net(lambda x: x * 1000)
+    expected = scaled_steps(plain, scaler(2.0**126), 30)
+    with nanwatch.attach(model) as watch:
+        assert scaled_steps(model, scaler(2.0**126), 30) == expected < 2.0**110
+    assert (watch.faults, state(model)) == ([], state(plain))
+
+
+@pytest.mark.parametrize(("dynamic", "words"), [(True, "collapsed"), (False, "skipped 17 updates in a row")])
+def test_overflow_that_no_scale_cures_is_diagnosed(scaler, dynamic, words):
+    model = Net(lambda x: x + paddle.sqrt(x - x.detach()))  # culprit
+    fault = fault_of(model, lambda: scaled_steps(model, scaler(2.0**10, use_dynamic_loss_scaling=dynamic), 40))
+    assert_blames(fault, "sqrt", phase="backward")
+    assert words in " ".join(fault.notes)
+
+
+def test_a_scaler_does_not_excuse_a_bad_loss(scaler):
+    model = Net(lambda x: paddle.exp(x * 0 + 100))  # culprit
+    assert fault_of(model, lambda: scaled_steps(model, scaler(2.0**10), 3)).step == 0
+
+
+def test_doctor():
+    run = command("doctor", "--json")
+    wrong = {op for op, result in json.loads(run.stdout)["ops"].items() if result != "ok"}
+    assert (run.returncode, wrong) == (1, {"linear_interp", "softsign"})
+
+
+def test_compare_finds_both_wrong_kernels():
+    model = Net(lambda x: stretch(squash(x)).clip(-9, 9) + squash(x))
+    result = nanwatch.compare(model, batch())
+    assert {(op.op, op.phase, op.cause) for op in result.origins} == {("linear_interp", "forward", "kernel"), ("softsign", "backward", "kernel")}
+    assert (result.origin.op, result.origin.layer, result.origin.file) == ("linear_interp", "middle", __file__)
+    assert "Reproduced" in python(Path(result.path, "repro.py")).stdout
+
+
+def test_dropout_is_no_origin():
+    assert nanwatch.compare(Net(F.dropout, norm=True), batch()).origin is None
+
+
+def test_record_here_and_compare_on_a_machine_without_the_device():
+    nanwatch.record("step.rec", Net(squash), batch(), loss=paddle.mean)
+    run = command("compare", "step.rec", "--json", "--html", "page.html", env=NO_PLUGIN)
+    result = json.loads(run.stdout)
+    assert (run.returncode, result["origin"]["op"], result["origin"]["phase"]) == (1, "softsign", "backward")
+    assert result["environment"]["device"] == ["faultydev:0", "cpu"]
+    assert "starts at softsign (backward) in middle" in Path("page.html").read_text()
+    assert np.isfinite(result["ops"][0]["made"])

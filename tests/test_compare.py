@@ -1,0 +1,83 @@
+import json
+import os
+import runpy
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+import pytest
+from paddle import nn
+
+import nanwatch
+from tests.support import ROOT, Apply, Net, batch, command, state, tensor
+
+MODELS = {
+    "ResNet-18": lambda: (paddle.vision.models.resnet18(num_classes=5), paddle.randn([2, 3, 48, 48])),
+    "transformer": lambda: (nn.Transformer(32, 4, 2, 2, 64), paddle.randn([2, 7, 32]), paddle.randn([2, 5, 32]), None, nn.Transformer.generate_square_subsequent_mask(None, 5)),
+    "LSTM": lambda: (nn.LSTM(8, 16, 2), paddle.randn([3, 20, 8])),
+    "MobileNetV3": lambda: (paddle.vision.models.mobilenet_v3_small(num_classes=5), paddle.randn([2, 3, 48, 48])),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_healthy_model_has_no_origin_against_float64(name):
+    paddle.seed(0)
+    result = nanwatch.compare(*MODELS[name](), against="float64")
+    assert result.origins == []
+    assert {op.op for op in result.ops if op.skipped} <= {"dropout", "empty", "uniform"}
+    assert 0 < max(op.made for op in result.ops) < 1e-2
+    assert {op.phase for op in result.ops} == {"forward", "backward"}
+    assert "all is rounding" in str(result)
+    assert os.listdir() == []
+
+
+def test_the_model_is_left_as_it_was():
+    model, x = Net(F.dropout, norm=True), batch()
+    x.stop_gradient = False
+    model.first(batch()).sum().backward()
+    before = state(model), model.first.weight.grad.tolist(), paddle.get_rng_state()
+    expected = paddle.rand([3]).tolist()
+    paddle.set_rng_state(before[2])
+    with nanwatch.attach(model) as watch:
+        nanwatch.compare(model, x, loss=paddle.mean, against="float64")
+    assert (state(model), model.first.weight.grad.tolist(), paddle.rand([3]).tolist()) == (*before[:2], expected)
+    assert (model.last.weight.grad, x.grad, watch.step) == (None, None, 0)
+
+
+def test_reciprocal_is_named_as_the_amplifier():
+    model, x = runpy.run_path(str(ROOT / "examples" / "compare_reciprocal.py"))["build"]()
+    result = nanwatch.compare(model, x, loss=paddle.sum, against="float64")
+    (amplifier,) = result.amplifiers
+    assert (result.origin, amplifier.op, amplifier.layer) == (None, "reciprocal", "")
+    assert "paddle.reciprocal" in amplifier.source
+    conv = next(layer for layer in result.layers if layer.layer == "conv")
+    assert conv.gradient_absolute > 1 > 1e-3 > conv.gradient_relative
+
+
+def test_a_slightly_wrong_kernel_is_the_origin_and_round_its_amplifier(monkeypatch):
+    real = paddle._C_ops.sin
+    monkeypatch.setattr(paddle._C_ops, "sin", lambda x: real(x) * (1.0005 if x.dtype == paddle.float32 else 1))
+    model = nn.Sequential(Apply(paddle.sin), Apply(lambda x: paddle.round(x * 10)))
+    result = nanwatch.compare(model, tensor(np.linspace(0, 3, 5000)), against="float64")
+    assert [(op.op, op.layer, op.cause) for op in result.origins] == [("sin", "0", "kernel")]
+    assert [(op.op, op.absolute) for op in result.amplifiers] == [("round", 1.0)]
+
+
+def test_a_recording_gives_the_same_answer_with_no_model_code():
+    model = Net(lambda x: paddle.reciprocal(x[:, ::-1] + 1e-3), norm=True)
+    nanwatch.record("step.rec", model, batch())
+    run = command("compare", "step.rec", "--against", "float64", "--json")
+    assert run.returncode == 0, run.stderr
+    assert json.loads(run.stdout)["ops"] == nanwatch.compare(model, batch(), against="float64").to_dict()["ops"]
+
+
+def test_a_recording_has_a_size_cap():
+    with pytest.raises(ValueError, match="use a smaller batch"):
+        nanwatch.record("step.rec", Net(), batch(), limit=200)
+    assert os.listdir() == []
+
+
+@pytest.mark.parametrize(("keywords", "message"), [({"against": "abacus"}, "no device 'abacus'"), ({"loss": 3}, "loss must be")])
+def test_bad_arguments(keywords, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        nanwatch.compare(Net(), batch(), **keywords)

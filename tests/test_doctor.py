@@ -1,0 +1,66 @@
+import json
+import struct
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from nanwatch.doctor.fatbin import Architectures, architectures_in
+from nanwatch.doctor.findings import Machine, assess
+from tests.support import command, write_script
+
+OLD_WHEEL = Architectures(frozenset({61, 70, 75, 80, 86}), frozenset())
+
+
+def problems(**facts):
+    return [finding.topic for finding in assess(Machine("gpu:0", **facts)) if finding.is_problem]
+
+
+@pytest.mark.parametrize(("card", "usable"), [(60, False), (61, True), (72, True), (89, True), (90, False), (120, False)])
+def test_the_wheels_architectures_against_the_cards(card, usable):
+    assert problems(card="X", card_architecture=card, architectures=OLD_WHEEL) == ([] if usable else ["architecture"])
+    assert OLD_WHEEL._replace(ptx=frozenset({86})).can_drive(card) == (card != 60)
+
+
+def test_versions_and_wheels():
+    assert problems(built_cuda=(12, 3), driver_cuda=(11, 8)) == ["driver"]
+    assert problems(built_cuda=(11, 8), driver_cuda=(11, 2)) == []
+    assert problems(built_cudnn=(8, 9), cudnn=(8, 2)) == ["cudnn"]
+    assert problems(wheels=["paddlepaddle 2.6.2", "paddlepaddle-gpu 2.6.2"]) == ["wheels"]
+
+
+@pytest.mark.parametrize(("card", "override", "noted"), [(75, None, False), (80, None, True), (80, "0", False)])
+def test_tf32(card, override, noted):
+    topics = [finding.topic for finding in assess(Machine("gpu:0", card_architecture=card, tf32_override=override))]
+    assert ("tf32" in topics) == noted
+
+
+def test_architectures_are_read_from_a_library():
+    entries = b"".join(struct.pack("<H2xIQ12xI", kind, 32, 8, arch) + bytes(8) for kind, arch in [(2, 70), (2, 86), (1, 86)])
+    content = (struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(entries)) + entries + bytes(8)) * 2
+    Path("code.c").write_text(f'__attribute__((section(".nv_fatbin"))) const unsigned char code[] = {{{str(list(content))[1:-1]}}};')
+    subprocess.run(["gcc", "-shared", "-o", "library.so", "code.c"], check=True)
+    assert str(architectures_in([Path("library.so")])) == "sm_70, sm_86 and PTX for compute_86"
+    assert architectures_in([Path("code.c"), Path("absent.so")]) is None
+
+
+def test_a_healthy_installation():
+    run = command("doctor")
+    assert (run.returncode, run.stdout.splitlines()[0]) == (0, "No problem found"), run.stdout
+
+
+CRASH_IN_EXP = """
+    import os, signal, sys
+    if "doctor.ops:examine" in open("/proc/self/cmdline").read():
+        import paddle
+        paddle.exp = lambda x: os.kill(os.getpid(), signal.SIGSEGV)
+"""
+
+
+def test_a_crash_is_a_finding_and_so_is_a_second_wheel():
+    write_script(CRASH_IN_EXP, "sitecustomize.py")
+    Path("paddlepaddle_xpu-2.0.dist-info").mkdir()
+    run = command("doctor", "--json", env={"PYTHONPATH": str(Path.cwd())})
+    result = json.loads(run.stdout)
+    assert (run.returncode, result["ops"]["exp"], result["ops"]["add"]) == (1, "the process died of SIGSEGV", "ok")
+    assert [finding["topic"] for finding in result["findings"] if finding["is_problem"]] == ["wheels", "ops"]

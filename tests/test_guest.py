@@ -1,0 +1,362 @@
+"""nanwatch in awkward company: nothing leaks, hangs or stays patched."""
+
+import copy
+import faulthandler
+import gc
+import inspect
+import os
+import pickle
+import sys
+import threading
+import warnings
+import weakref
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+
+import nanwatch
+from nanwatch.live.logbook import Logbook
+from tests.support import Net, adam, batch, fault_of, is_finite, python, state, train, write_script
+
+
+def paddle_as_it_stands():
+    modules = [module for name, module in list(sys.modules.items()) if name.split(".")[0] == "paddle"]
+    classes = [
+        paddle.Tensor,
+        nn.Layer,
+        paddle.optimizer.Adam,
+        paddle.optimizer.Optimizer,
+        paddle.amp.AmpScaler,
+        paddle.autograd.PyLayer,
+    ]
+    owners = [*modules, *classes, paddle.base.core.eager]
+    found = {
+        (id(owner), name): value
+        for owner in owners
+        for name, value in list(vars(owner).items())
+        if inspect.isroutine(value)
+    }
+    return found, sys.excepthook, faulthandler.is_enabled()
+
+
+@pytest.fixture(autouse=True)
+def nothing_stays_patched():
+    before, *rest = paddle_as_it_stands()
+    yield
+    after, *rest_after = paddle_as_it_stands()
+    assert [key for key, value in before.items() if after.get(key) is not value] == []
+    assert rest_after == rest
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"model": "net"}, TypeError, "must be a paddle.nn.Layer"),
+        ({"model": nn.Linear}, TypeError, "the class itself"),
+        ({"optimizer": "adam"}, TypeError, "optimizer must be"),
+        ({"level": "ops"}, ValueError, "level must be"),
+        ({"on_fault": "ignore"}, ValueError, "on_fault must be"),
+        ({"out_dir": 3}, TypeError, "out_dir must be"),
+        ({"max_skips": -1}, ValueError, "max_skips must be"),
+    ],
+)
+def test_bad_arguments(arguments, error, message):
+    with pytest.raises(error, match=message):
+        nanwatch.attach(**{"model": Net(), **arguments})
+
+
+def test_a_second_attach():
+    model = Net()
+    with nanwatch.attach(model) as watch:
+        for again in (model, model.first):
+            with pytest.raises(RuntimeError, match="already attached"):
+                nanwatch.attach(again)
+    watch.detach()
+    assert fault_of(model, lambda: model(batch(poison=np.nan)).sum().backward()).phase == "input"
+
+
+def test_static_graph_mode():
+    model = Net()
+    paddle.enable_static()
+    try:
+        with pytest.raises(RuntimeError, match="static-graph mode"):
+            nanwatch.attach(model)
+    finally:
+        paddle.disable_static()
+
+
+def test_without_paddle_attach_says_what_to_install():
+    run = python("-c", "import sys; sys.modules['paddle'] = None; import nanwatch; nanwatch.attach(None)")
+    assert "pip install paddlepaddle-gpu" in run.stderr
+
+
+def test_private_api_that_has_moved_costs_a_warning(monkeypatch, warned):
+    from nanwatch.framework import intercept
+
+    monkeypatch.setattr(intercept, "_backward", lambda patches: patches.wrap(paddle.base.core.eager, "renamed", None))
+    model = Net(paddle.log)
+    assert fault_of(model).op == "log"
+    (message,) = warned()
+    assert "differs from the versions it knows" in message
+
+
+def test_its_own_failure_ends_no_run(monkeypatch, warned):
+    monkeypatch.setattr(Logbook, "end_row", lambda *args: 1 / 0)
+    plain, model = Net(), Net()
+    train(plain, adam(plain), [batch()] * 3)
+    with nanwatch.attach(model):
+        train(model, adam(model), [batch()] * 3)
+    (message,) = warned()
+    assert "ZeroDivisionError" in message
+    assert state(model) == state(plain)
+
+
+def test_warnings_as_errors_end_no_run(capfd):
+    Path("file").touch()
+    model = Net()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", nanwatch.NanWatchWarning)
+        with nanwatch.attach(model, out_dir="file/runs"):
+            train(model, adam(model), [batch()])
+    assert "cannot write" in capfd.readouterr().err
+
+
+def test_an_unwritable_out_dir_costs_one_warning(warned):
+    Path("file").touch()
+    fault = fault_of(Net(paddle.log), out_dir="file/runs")
+    assert (fault.op, fault.path, len(warned())) == ("log", None, 1)
+
+
+FULL_DISK = """
+    import resource, signal, paddle, nanwatch
+    from tests.support import *
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+    model = Net()
+    with nanwatch.attach(model, on_fault="skip") as watch:
+        train(model, adam(model), [batch(), batch(poison=np.nan), batch()])
+    print(watch.step, is_finite(model), list(Path().rglob("*.json")))
+"""
+
+
+def test_a_full_disk_costs_one_warning():
+    run = python(write_script(FULL_DISK))
+    assert (run.stdout, run.stderr.count("cannot write")) == ("3 True []\n", 1), run.stderr
+
+
+def test_copies_are_unwatched_and_hold_nothing_of_nanwatch():
+    model = nn.Sequential(nn.Linear(4, 2))
+    optimizer = adam(model)
+    with nanwatch.attach(model, optimizer) as watch:
+        train(model, optimizer, [batch()])
+        twin = copy.deepcopy(model)
+        twin(batch(poison=np.nan)).sum().backward()
+        assert b"nanwatch" not in pickle.dumps(model if paddle.__version__ >= "3.3" else batch().numpy())
+    assert watch.faults == []
+
+
+def test_an_exception_inside_forward_passes_untouched():
+    errors = [KeyError("mine")]
+
+    def fail_once(x):
+        if errors:
+            raise errors.pop()
+        return paddle.log(x)
+
+    model = Net(fail_once)
+    with nanwatch.attach(model):
+        with pytest.raises(KeyError, match="mine"):
+            model(batch())
+        with pytest.raises(nanwatch.NonFiniteError, match="step 0"):
+            model(batch()).sum().backward()
+
+
+def test_ctrl_c_in_the_middle_of_a_diagnosis():
+    calls = []
+
+    def interrupted(x):
+        calls.append(paddle.rand([1]))
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        return x
+
+    model = Net(interrupted, norm=True)
+    with nanwatch.attach(model):
+        with pytest.raises(KeyboardInterrupt):
+            model(batch(poison=np.nan)).sum().backward()
+        assert is_finite(model)
+        train(model, adam(model), [batch()])
+    assert is_finite(model)
+
+
+def test_a_model_dropped_without_detach():
+    model = Net(norm=True)
+    nanwatch.attach(model, adam(model))
+    train(model, adam(model), [batch()])
+    model(batch())
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    assert (alive(), os.listdir()) == (None, [])
+
+
+@pytest.mark.parametrize("mode", ["train", "train with statistics", "eval", "no_grad"])
+def test_forward_calls_that_never_reach_backward_hold_few_batches(mode):
+    model, batches, total = Net(norm="statistics" in mode), [], paddle.zeros([])
+    if mode == "eval":
+        model.eval()
+    with nanwatch.attach(model), paddle.set_grad_enabled(mode != "no_grad"):
+        for seed in range(300):
+            inputs = batch(seed)
+            batches.append(weakref.ref(inputs))
+            total += model(inputs).detach().sum()
+        assert sum(ref() is not None for ref in batches) <= 34
+
+
+def test_a_thousand_cycles():
+    model = Net(norm=True)
+    optimizer, inputs = adam(model), batch()
+
+    def cycles(count):
+        for _ in range(count):
+            with nanwatch.attach(model, optimizer):
+                train(model, optimizer, [inputs])
+        gc.collect()
+        return len(gc.get_objects()), len(os.listdir("/proc/self/fd")), threading.active_count()
+
+    (objects, *handles), (objects_after, *handles_after) = cycles(5), cycles(1000)
+    assert (handles_after, os.listdir()) == (handles, [])
+    assert objects_after - objects < 500
+
+
+def test_threads_keep_their_steps_apart():
+    models, outcomes = [Net(), Net(paddle.log), Net()], {}
+    watches = [nanwatch.attach(model) for model in models]
+
+    def work(model):
+        try:
+            train(model, adam(model), [batch()] * 50)
+        except nanwatch.NonFiniteError as stop:
+            outcomes[models.index(model)] = stop.fault.op
+
+    threads = [threading.Thread(target=work, args=(model,)) for model in models]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(60)
+    for watch in watches:
+        watch.detach()
+    assert outcomes == {1: "log"}
+
+
+class Rows(paddle.io.Dataset):
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return np.full(4, np.nan if index == 9 else index, "float32")
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_data_loader_workers(workers):
+    model = Net()
+    fault = fault_of(
+        model, lambda: train(model, adam(model), paddle.io.DataLoader(Rows(), batch_size=4, num_workers=workers))
+    )
+    assert (fault.step, fault.output.samples) == (2, [1])
+
+
+def test_an_optimizer_with_a_closure():
+    def run(watched):
+        model = Net()
+        optimizer = paddle.optimizer.LBFGS(0.1, max_iter=3, parameters=model.parameters())
+
+        def closure():
+            optimizer.clear_grad()
+            loss = model(batch()).square().mean()
+            loss.backward()
+            return loss
+
+        watch = nanwatch.attach(model, optimizer) if watched else None
+        optimizer.step(closure)
+        if watch:
+            watch.detach()
+            assert watch.step == 3
+        return state(model)
+
+    assert run(True) == run(False)
+
+
+COMPILED = """
+    import sys, numpy as np, paddle, nanwatch
+    from paddle import nn
+
+    class Block(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.linear = nn.Linear(4, 4)
+
+        def forward(self, x):
+            return self.linear(paddle.log(x))
+
+    def run(watched, whole):
+        paddle.seed(0)
+        model = nn.Sequential(Block(), nn.Linear(4, 1))
+        paddle.jit.to_static(model if whole else model[0], full_graph=sys.argv[1] == "ast")
+        optimizer, nodes = paddle.optimizer.SGD(0.1, parameters=model.parameters()), set()
+        watch = nanwatch.attach(model, level=watched) if watched else None
+        for _ in range(3):
+            out = model(paddle.rand([3, 4]) + 1)
+            nodes.add(out.grad_fn.name())
+            out.mean().backward()
+            optimizer.step()
+        if watch:
+            try:
+                model(-paddle.ones([3, 4])).mean().backward()
+            except nanwatch.NonFiniteError as stop:
+                print(stop.fault.op, stop.fault.layer, stop.fault.line, "to_static" in stop.fault.notes[-1])
+            watch.detach()
+        return nodes, [parameter.numpy().tolist() for parameter in model.parameters()]
+
+    for whole in (True, False):
+        assert run("layer", whole) == run("op", whole) == run(None, whole)
+
+    model = nn.Sequential(Block())
+    with nanwatch.attach(model):
+        expected = model(paddle.ones([3, 4]))
+        paddle.jit.save(model, "exported", [paddle.static.InputSpec([None, 4])])
+        model(paddle.ones([3, 4])).mean().backward()
+    assert np.allclose(paddle.jit.load("exported")(paddle.ones([3, 4])).numpy(), expected.numpy())
+"""
+
+
+@pytest.mark.parametrize("mode", ["ast", "sot"])
+def test_to_static_and_jit_save(mode):
+    run = python(write_script(COMPILED), mode)
+    assert (run.returncode, run.stdout) == (0, "log 0 11 True\n" * 4), run.stderr
+    assert "NanWatchWarning" not in run.stderr
+
+
+NOTEBOOK = """
+from IPython.core.interactiveshell import InteractiveShell
+shell = InteractiveShell.instance()
+shell.run_cell('''
+import paddle, nanwatch
+class Net(paddle.nn.Linear):
+    def forward(self, x):
+        return paddle.log(super().forward(x) - 100)
+model = Net(2, 2)
+watch = nanwatch.attach(model)''')
+shell.run_cell("model(paddle.ones([1, 2])).sum().backward()")
+shell.run_cell("watch.detach(); print('source:', watch.faults[0].source)")
+"""
+
+
+def test_a_notebook():
+    pytest.importorskip("IPython")
+    run = python("-c", NOTEBOOK, env={"IPYTHONDIR": "ipython"})
+    assert "source: return paddle.log(super().forward(x) - 100)" in run.stdout
+    assert run.stderr.count("Next:") == 1

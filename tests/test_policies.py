@@ -1,0 +1,212 @@
+"""What becomes of the run, its state and its checkpoints."""
+
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+from paddle import nn, save
+
+import nanwatch
+from tests.support import Net, adam, batch, fault_of, is_finite, state, tensor, train
+
+BAD = {"poison": np.nan}
+
+
+def test_a_stop_loses_nothing_and_training_can_go_on():
+    plain, model = Net(norm=True), Net(norm=True)
+    plain_optimizer, optimizer = adam(plain), adam(model)
+    train(plain, plain_optimizer, [batch(0), batch(1)])
+    with nanwatch.attach(model, optimizer) as watch:
+        train(model, optimizer, [batch(0)])
+        before = state(model, optimizer)
+        with pytest.raises(nanwatch.NonFiniteError):
+            (model(batch(5)) + model(batch(**BAD))).sum().backward()
+        assert state(model, optimizer) == before
+        train(model, optimizer, [batch(1)])
+    assert (state(model, optimizer), watch.step, len(watch.faults)) == (state(plain, plain_optimizer), 3, 1)
+
+
+def test_forward_calls_with_no_backward_cannot_poison_the_statistics():
+    model = Net(norm=True)
+    fault = fault_of(model, lambda: [model(batch(poison=np.nan if step == 3 else None)) for step in range(40)])
+    assert (fault.phase, is_finite(model)) == ("input", True)
+
+
+def test_the_error_pickles_and_its_message_is_enough():
+    model = Net(lambda x: paddle.log(x - 100))
+    with pytest.raises(FloatingPointError) as stop, nanwatch.attach(model):
+        model(batch()).sum().backward()
+    copy = pickle.loads(pickle.dumps(stop.value))
+    assert (type(copy), str(copy), copy.fault) == (nanwatch.NonFiniteError, str(stop.value), stop.value.fault)
+    for part in ("NaN in forward, step 0: log in middle", "test_policies.py:", "paddle.log(x - 100)", "Next:"):
+        assert part in str(copy)
+    saved = json.loads(Path(copy.fault.path, "report.json").read_text())
+    assert saved == {"format": "nanwatch-report", "version": 1, **copy.fault.to_dict()}
+
+
+@pytest.mark.parametrize("given", [True, False])
+def test_a_bad_update_is_reported_at_once_or_at_the_next_call(given):
+    model, reached = Net(), []
+    optimizer = paddle.optimizer.SGD(float("inf"), parameters=model.parameters())
+
+    def run():
+        train(model, optimizer, [batch()])
+        reached.append("the end of the step")
+        model(batch())
+        reached.append("past the next call")
+
+    fault = fault_of(model, run, optimizer if given else None)
+    assert (fault.phase, fault.step, len(reached)) == ("optimizer", 0, 0 if given else 1)
+    assert "already been applied" in fault.state
+    assert "learning rate itself is not finite" in " ".join(fault.notes)
+
+
+def test_a_bad_last_update_is_not_lost():
+    model = Net()
+    optimizer = paddle.optimizer.SGD(float("inf"), parameters=model.parameters())
+    assert fault_of(model, lambda: train(model, optimizer, [batch()])).phase == "optimizer"
+
+
+def test_an_update_made_by_hand():
+    model = Net()
+
+    def run():
+        model(batch()).sum().backward()
+        with paddle.no_grad():
+            model.last.weight.subtract_(model.last.weight.grad * 1e30 * 1e30)
+        model(batch())
+
+    fault = fault_of(model, run)
+    assert (fault.phase, fault.step, fault.subject) == ("optimizer", 0, "last.weight")
+
+
+@pytest.mark.parametrize("given", [True, False])
+def test_warn_changes_nothing_and_reports_each_place_once(given, warned, capfd):
+    plain, model = Net(norm=True), Net(norm=True)
+    batches = [batch(0), batch(**BAD), batch(1), batch(**BAD), batch(2)]
+    train(plain, adam(plain), batches)
+    optimizer = adam(model)
+    with nanwatch.attach(model, optimizer if given else None, on_fault="warn") as watch:
+        train(model, optimizer, batches)
+    assert state(model) == state(plain)
+    assert ([fault.step for fault in watch.faults], len(warned()), capfd.readouterr().err.count("Next:")) == ([1], 1, 1)
+
+
+def test_warn_reports_a_second_place(warned):
+    model = Net()
+    with nanwatch.attach(model, on_fault="warn") as watch:
+        for spoil in (paddle.log, paddle.log, paddle.sqrt, paddle.log):
+            (model(batch()).sum() + spoil(tensor(-1))).backward()
+    assert ([fault.op for fault in watch.faults], len(warned())) == (["log", "sqrt"], 2)
+
+
+OPTIMIZERS = {
+    "Adam": adam,
+    "AdamW": lambda model: paddle.optimizer.AdamW(
+        0.01, parameters=model.parameters(), grad_clip=nn.ClipGradByGlobalNorm(1)
+    ),
+    "Momentum": lambda model: paddle.optimizer.Momentum(0.01, parameters=model.parameters(), weight_decay=0.1),
+}
+
+
+@pytest.mark.parametrize("given", [True, False])
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_skip_is_as_if_the_batch_had_never_come(kind, given, warned):
+    plain, model = Net(norm=True), Net(norm=True)
+    plain_optimizer, optimizer = OPTIMIZERS[kind](plain), OPTIMIZERS[kind](model)
+    train(plain, plain_optimizer, [batch(0), batch(1)])
+    with nanwatch.attach(model, optimizer if given else None, on_fault="skip") as watch:
+        train(model, optimizer, [batch(**BAD), batch(0), batch(**BAD), batch(1)])
+    assert state(model, optimizer) == state(plain, plain_optimizer)
+    assert ([fault.step for fault in watch.faults], len(warned())) == ([0, 2], 2)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("position", [0, 1, 2])
+def test_skip_keeps_the_other_accumulated_gradients(position, sparse, warned):
+    def run(skipping):
+        paddle.seed(0)
+        model = nn.Sequential(nn.Embedding(9, 4, sparse=sparse), nn.BatchNorm1D(4), nn.Linear(4, 1))
+        optimizer = paddle.optimizer.SGD(0.1, parameters=model.parameters())
+        with nanwatch.attach(model, on_fault="skip"):
+            for micro in range(6):
+                if micro % 3 != position or skipping:
+                    weight = np.nan if micro % 3 == position else 1
+                    (model(tensor([micro, 7, 8], "int64")).square() * tensor(weight)).sum().backward()
+                if micro % 3 == 2:
+                    optimizer.step()
+                    optimizer.clear_grad()
+        return np.concatenate([parameter.numpy().ravel() for parameter in model.parameters()])
+
+    np.testing.assert_allclose(run(True), run(False), rtol=1e-5 if sparse else 0)
+    assert len(warned()) == 2
+
+
+def test_skip_gives_up(warned):
+    model = Net()
+    batches = [batch(**BAD), batch(**BAD), batch(), *[batch(**BAD)] * 5]
+    fault = fault_of(model, lambda: train(model, adam(model), batches), on_fault="skip", max_skips=2)
+    assert (fault.step, len(warned()), is_finite(model)) == (5, 4, True)
+    assert "Giving up after 2" in " ".join(fault.notes)
+
+
+def test_a_callable_decides_for_each_fault(warned):
+    model, seen = Net(), []
+
+    def policy(fault):
+        seen.append(Path(fault.path).name)
+        return "skip" if fault.step < 1 else "raise"
+
+    assert fault_of(model, lambda: train(model, adam(model), [batch(**BAD)] * 3), on_fault=policy).step == 1
+    assert (seen, len(warned())) == (["step0-rank0", "step1-rank0"], 1)
+
+
+def test_a_callable_with_a_wrong_answer():
+    model = Net(norm=True)
+    with pytest.raises(ValueError, match="must return"), nanwatch.attach(model, on_fault=lambda fault: None):
+        model(batch(**BAD)).sum().backward()
+    assert is_finite(model)
+
+
+CONTENTS = {
+    "state": lambda model, optimizer: model.state_dict(),
+    "nested": lambda model, optimizer: {"model": model.state_dict(), "epoch": 3},
+    "copies": lambda model, optimizer: {name: value.numpy() for name, value in model.state_dict().items()},
+    "optimizer": lambda model, optimizer: optimizer.state_dict(),
+}
+
+
+@pytest.mark.parametrize("content", CONTENTS)
+def test_a_good_checkpoint_is_never_overwritten(content, warned):
+    model = Net()
+    optimizer = adam(model)
+    with nanwatch.attach(model, on_fault="warn"):
+        train(model, optimizer, [batch()])
+        paddle.save(model.state_dict(), "good")
+        good = Path("good").read_bytes()
+        train(model, optimizer, [batch(**BAD)])
+        for function in (paddle.save, save):
+            with pytest.raises(nanwatch.NonFiniteError, match="Nothing was written") as stop:
+                function(CONTENTS[content](model, optimizer), "good")
+    assert (Path("good").read_bytes(), stop.value.fault.last_checkpoint) == (good, str(Path("good").absolute()))
+    assert len(warned()) == 1
+
+
+def test_saving_right_after_a_bad_update_names_the_update():
+    model = Net()
+    optimizer = paddle.optimizer.SGD(float("inf"), parameters=model.parameters())
+    fault = fault_of(model, lambda: train(model, optimizer, [batch()]) or paddle.save(model.state_dict(), "file"))
+    assert (fault.phase, Path("file").exists()) == ("optimizer", False)
+
+
+def test_healthy_files_are_unchanged_and_other_nans_may_be_saved():
+    model = Net(norm=True)
+    paddle.save(model.state_dict(), "plain")
+    with nanwatch.attach(model):
+        paddle.save(model.state_dict(), "watched")
+        paddle.save({"predictions": batch(**BAD), "best": float("inf")}, "results")
+    assert Path("plain").read_bytes() == Path("watched").read_bytes()
+    assert np.isnan(paddle.load("results")["predictions"].numpy()).sum() == 1

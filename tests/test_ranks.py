@@ -1,0 +1,88 @@
+"""Two real processes on loopback, with gloo. The fault is always rank 1's."""
+
+import json
+import os
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+
+from nanwatch.report.postmortem import find_run, read_run
+from tests.support import ROOT, python
+
+JOB = ROOT / "tests" / "ranks_job.py"
+
+
+def launch(*arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        master = f"127.0.0.1:{probe.getsockname()[1]}"
+    options = ["--nproc_per_node", 2, "--master", master, "--host", "127.0.0.1", "--log_dir", "logs"]
+    return python("-m", "paddle.distributed.launch", *options, *arguments, env={"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""})
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory):
+    """What each of the two ranks saw, by scenario."""
+    earlier = os.getcwd()
+    os.chdir(tmp_path_factory.mktemp("ranks"))
+    try:
+        run = launch(JOB, "scenarios")
+        assert run.returncode == 0, run.stdout[-3000:] + Path("logs/workerlog.1").read_text()[-3000:]
+        ranks = [json.loads(Path(f"rank{rank}.json").read_text()) for rank in (0, 1)]
+    finally:
+        os.chdir(earlier)
+    return {name: [rank[name] for rank in ranks] for name in ranks[0]}
+
+
+@pytest.mark.parametrize("name", ["healthy", "uneven evaluation", "one rank attached"])
+def test_a_healthy_job_is_unchanged(seen, name):
+    assert seen[name] == seen["plain"]
+
+
+def test_a_healthy_step_adds_one_small_collective(seen):
+    assert seen["collectives"] == [[[1]] * 6] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "stop", "step", "op"),
+    [
+        ("forward", 2, 2, "log"),
+        ("backward", 2, 2, "sqrt"),
+        ("no_sync", 5, 3, "log"),
+        ("bad evaluation", 3, 3, "log"),
+        ("collective in forward", 2, 2, None),
+        ("by hand", 2, 2, "sqrt"),
+    ],
+)
+def test_all_ranks_stop_together_and_name_the_one_that_began_it(seen, name, stop, step, op):
+    for rank in seen[name]:
+        assert (rank["stop"], rank["faults"], rank["finite"]) == (stop, [[1, step, op, "middle"]], True)
+
+
+@pytest.mark.parametrize(("name", "reference"), [("skip", "without that batch"), ("skip by hand", "by hand without that batch")])
+def test_all_ranks_skip_as_if_the_batch_had_never_come(seen, name, reference):
+    for rank, expected in zip(seen[name], seen[reference]):
+        assert (rank["stop"], rank["faults"], rank["state"]) == (None, [[1, 2, "sqrt", "middle"]], expected["state"])
+
+
+@pytest.mark.parametrize("name", ["skip under no_sync", "skip after no_sync"])
+def test_ranks_stay_in_step_when_they_skip_amid_accumulation(seen, name):
+    first, second = seen[name]
+    assert (first["weights"], first["faults"]) == (second["weights"], second["faults"])
+    assert (first["stop"], first["finite"], second["finite"], len(first["faults"])) == (None, True, True, 1)
+
+
+def test_nanwatch_run_under_the_launcher_names_the_rank_on_rank_zeros_console():
+    run = launch(Path(sys.executable).with_name("nanwatch"), "run", JOB, "unedited")
+    assert run.returncode == 1
+    assert "in backward, step 3, rank 1: sqrt in middle" in Path("logs/workerlog.0").read_text()
+    merged = read_run(find_run(Path("nanwatch_runs")))
+    assert ([fault.rank for fault in merged.faults], [rank.rank for rank in merged.ranks]) == ([1], [1, 0])
+
+
+def test_a_dead_rank_hangs_nothing_and_comes_first_in_the_report():
+    assert launch(JOB, "die").returncode != 0
+    first, second = read_run(find_run(Path("nanwatch_runs"))).ranks
+    assert (first.rank, first.ending, first.step, first.layer_stack, second.rank) == (1, "killed", 2, ["Net", "middle"], 0)
