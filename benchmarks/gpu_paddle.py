@@ -11,7 +11,7 @@ from paddle import nn
 import nanwatch
 from nanwatch.scan.launcher import tally
 
-from .timing import interleave, print_overheads, spread
+from .timing import in_fresh_process, interleave, print_overheads, spread
 
 
 def stack(make, depth, shape):
@@ -47,7 +47,7 @@ def busy(title, make, depth, shape):
         tally.clear()
         for _ in range(10):
             step()
-    print(f"    per step: {tally['waits'] / 10:.1f} waits, {tally['launches'] / 10:.1f} launches")
+        print(f"    per step: {tally['waits'] / 10:.1f} waits, {tally['launches'] / 10:.1f} launches")
 
 
 class Emit(nn.Layer):
@@ -88,6 +88,15 @@ def host_time(title, elements):
     )
 
 
+def peak_memory(watched):
+    model, step = stack(lambda: nn.Conv2D(64, 64, 3, padding=1, bias_attr=False), 24, (32, 64, 56, 56))
+    if watched:
+        nanwatch.attach(model)
+    for _ in range(4):
+        step()
+    return paddle.device.cuda.max_memory_allocated()
+
+
 def main():
     print(paddle.device.cuda.get_device_name())
     host_time("small outputs, launched in batches", 4096)
@@ -99,3 +108,5 @@ def main():
         24,
         (64, 256, 56, 56),
     )
+    plain, watched = (in_fresh_process(__name__, "peak_memory", flag) for flag in (False, True))
+    print(f"Peak memory of 24 Conv2D(64, 64, 3): {plain / 2**20:.0f} MiB plain, {watched / plain - 1:+.1%} watched")

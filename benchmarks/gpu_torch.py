@@ -10,10 +10,13 @@ import numpy as np
 import torch
 import torchvision
 
-from nanwatch.scan.launcher import Launcher, tally
+from nanwatch.scan.launcher import Launcher, pack_copies, pack_scans, tally
 from nanwatch.scan.readings import F16, F32
 
 from .timing import interleave, print_overheads, spread
+
+
+LEVELS = ("step", "layer")
 
 
 def new_launcher():
@@ -35,10 +38,21 @@ def device_seconds(variants, rounds=30):
     return {name: np.array(values[2:]) for name, values in seconds.items()}
 
 
+@functools.lru_cache(maxsize=None)
+def table(sizes, kind):
+    return pack_copies(sizes) if kind is None else pack_scans(sizes, [kind] * len(sizes))
+
+
+def layout(tensors, kind=None):
+    return table(tuple([tensor.nbytes for tensor in tensors]), kind), list(map(torch.Tensor.data_ptr, tensors))
+
+
 def scan(launcher, tensors, first=0, kind=F32):
-    for slot, tensor in enumerate(tensors, first):
-        launcher.add(slot, tensor.data_ptr(), tensor.numel(), kind)
-    launcher.flush()
+    if len(tensors) > 1:
+        launcher.scan_table(*layout(tensors, kind), first)
+    else:
+        launcher.add(first, tensors[0].data_ptr(), tensors[0].numel(), kind)
+        launcher.flush()
 
 
 def bandwidth(dtype, kind):
@@ -106,11 +120,13 @@ class StandIn:
         self.slots += 1
 
     def step(self):
-        if self.level:
-            self.sheet.gather(self.saved.data_ptr(), [(buffer.data_ptr(), buffer.numel() * 4) for buffer in self.state])
+        if self.level in LEVELS:
+            self.sheet.gather(*layout(self.state), self.saved.data_ptr())
         loss = torch.nn.functional.cross_entropy(self.model(self.images), self.labels)
         loss.backward()
-        if self.level:
+        if self.level == "a bare wait":
+            loss.item()
+        elif self.level:
             sinks = [loss, *self.state, *(parameter.grad for parameter in self.parameters)]
             scan(self.sheet, sinks, self.slots)
             self.sheet.request(self.slots + len(sinks))
@@ -118,7 +134,7 @@ class StandIn:
             assert not self.weights.collect()[2]
             self.slots = 0
         self.optimizer.step()
-        if self.level:
+        if self.level in LEVELS:
             scan(self.weights, self.parameters)
             self.weights.request(len(self.parameters))
         self.optimizer.zero_grad()
@@ -133,7 +149,7 @@ def main():
     stand_in = StandIn(model)
     variants = {
         "plain": contextlib.nullcontext,
-        **{level: functools.partial(stand_in.watching, level) for level in ("step", "layer")},
+        **{level: functools.partial(stand_in.watching, level) for level in ("a bare wait", *LEVELS)},
     }
     print_overheads(
         "ResNet-50, batch 64 (stand-in)", interleave(variants, stand_in.step, 11, 8, 2, torch.cuda.synchronize)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
 import os
 import sys
@@ -22,7 +21,7 @@ class Site(NamedTuple):
 def _library_prefixes() -> tuple[str, ...]:
     paddle = importlib.util.find_spec("paddle")
     folders = [os.path.dirname(__file__), *((paddle and paddle.submodule_search_locations) or ())]
-    return (*(folder + os.sep for folder in folders), contextlib.__file__, "<decorator-gen")
+    return (*(folder + os.sep for folder in folders), "<decorator-gen", "<frozen ")
 
 
 _prefixes: tuple[str, ...] = ()
@@ -33,8 +32,9 @@ def _classify(frame: FrameType) -> bool:
     global _prefixes
     _prefixes = _prefixes or _library_prefixes()
     file = frame.f_code.co_filename
-    # Paddle 2.6 runs its in-place ops through the `decorator` package.
-    verdict = _is_users[file] = not file.startswith(_prefixes) and frame.f_globals.get("__name__") != "decorator"
+    is_standard = file.startswith(os.path.dirname(os.__file__) + os.sep) and "-packages" not in file
+    is_decorator = frame.f_globals.get("__name__") == "decorator"  # Paddle 2.6 runs its in-place ops through it
+    verdict = _is_users[file] = not (file.startswith(_prefixes) or is_standard or is_decorator)
     return verdict
 
 

@@ -48,7 +48,7 @@ def job(how=None, at=2, window=1, leave_out=None, function=spoil, evaluate=None,
             for parameter in model.parameters() if by_hand and micro != leave_out else ():
                 if not parameter.stop_gradient:
                     dist.all_reduce(parameter.grad)
-            if last:
+            if last and micro != leave_out:
                 optimizer.step()
                 optimizer.clear_grad()
             if evaluate and micro == 2 and RANK == 1:

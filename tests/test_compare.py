@@ -25,7 +25,7 @@ def test_a_healthy_model_has_no_origin_against_float64(name):
     result = nanwatch.compare(*MODELS[name](), against="float64")
     assert result.origins == []
     assert {op.op for op in result.ops if op.skipped} <= {"dropout", "empty", "uniform"}
-    assert 0 < max(op.made for op in result.ops) < 1e-2
+    assert 0 < np.median([op.made for op in result.ops if op.made]) < 1e-6
     assert {op.phase for op in result.ops} == {"forward", "backward"}
     assert "all is rounding" in str(result)
     assert os.listdir() == []

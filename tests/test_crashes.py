@@ -59,7 +59,7 @@ def latest():
 def test_a_signal(name):
     run = python(script(DEATHS[name]))
     assert run.returncode == -getattr(signal, name), run.stderr
-    assert name == "SIGKILL" or "C++ Traceback" in run.stderr  # Paddle's own handler has run
+    assert name == "SIGKILL" or "C++ Traceback" in run.stdout  # Paddle's own handler has run
     (rank,) = latest().ranks
     assert (rank.ending, rank.step, rank.running) == ("killed" if name == "SIGKILL" else name, 20, "forward")
     assert rank.layer_stack == ["Sequential", "block", "block.0"]

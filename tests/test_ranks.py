@@ -19,7 +19,7 @@ def launch(*arguments):
         probe.bind(("127.0.0.1", 0))
         master = f"127.0.0.1:{probe.getsockname()[1]}"
     options = ["--nproc_per_node", 2, "--master", master, "--host", "127.0.0.1", "--log_dir", "logs"]
-    return python("-m", "paddle.distributed.launch", *options, *arguments, env={"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""})
+    return python("-m", "paddle.distributed.launch", *options, *arguments, env={"GLOO_SOCKET_IFNAME": "lo"})
 
 
 @pytest.fixture(scope="module")

@@ -59,7 +59,7 @@ def _run_step(tracer: Tracer, model: Any, inputs: tuple, loss: Callable[[Any], A
             for root, seed in zip(roots, seeds)
         ]
         if roots:
-            paddle.autograd.backward(
+            tensors.backward_from(
                 roots, [tensors.from_host(w, tensors.device_of(root)) for root, w in zip(roots, weights)]
             )
     if tracer.broken:

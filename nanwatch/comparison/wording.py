@@ -53,7 +53,8 @@ def next_step(result: Findings) -> str:
     if result.origin is None:
         if not result.amplifiers:
             return "nothing: these differences are normal."
-        return f"nothing is broken. To shrink the difference, keep the input of {result.amplifiers[0].op} away from where it is steep."
+        steep = result.amplifiers[0].op
+        return f"nothing is broken. To shrink the difference, keep the input of {steep} away from where it is steep."
     if result.origin.cause == "tf32":
         return "set NVIDIA_TF32_OVERRIDE=0 before Python starts, to compute in full float32."
     repro = f"; send {short_path(os.path.join(result.path, 'repro.py'))} with a bug report" if result.path else ""

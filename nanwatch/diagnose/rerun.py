@@ -119,6 +119,6 @@ def _backward(call: OpCall, inputs: list[Any], outputs: list[Any], device: str) 
         return [None] * len(inputs)
     seeds = [call.seeds[index].astype(tensors.name_of_dtype(root.dtype)) for index, root in roots.items()]
     with ambient.modes(None, True):
-        paddle.autograd.backward(list(roots.values()), [tensors.from_host(seed, device) for seed in seeds])
+        tensors.backward_from(list(roots.values()), [tensors.from_host(seed, device) for seed in seeds])
     gradients = [None if tensor.stop_gradient else tensors.gradient_of(tensor) for tensor in inputs]
     return [None if gradient is None else tensors.to_host(gradient) for gradient in gradients]

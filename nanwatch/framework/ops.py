@@ -122,4 +122,4 @@ _SAVE = paddle.save
 
 
 def _may_be_patched(value: Any) -> bool:
-    return value is _SAVE or (type(value) is BuiltinFunctionType and "paddle" in (value.__module__ or "paddle"))
+    return value is _SAVE or (type(value) is BuiltinFunctionType and "paddle" in str(value.__module__ or "paddle"))

@@ -12,6 +12,7 @@ from paddle.base import core
 
 from ..arrays import FLOAT_TYPES, Array, from_bfloat16, to_bfloat16
 from ..errors import NoSuchDevice
+from .lane import routed
 
 Tensor = core.eager.Tensor
 DTYPE_CLASSES = tuple(kind for kind in (core.VarDesc.VarType, getattr(core, "DataType", None)) if kind)
@@ -145,6 +146,15 @@ def gradients_of(parameters: Sequence[Any]) -> list[Any]:
 def holds_only_tensors(items: Sequence[Any]) -> bool:
     """`None in items` would compare element by element, with Paddle's `==`."""
     return type(None) not in map(type, items)
+
+
+def backward_from(roots: Sequence[Any], seeds: Sequence[Any]) -> None:
+    """Paddle 2.6 cannot start backward from two outputs of one op, so several roots are summed into one."""
+    if len(roots) == 1:
+        return paddle.autograd.backward(list(roots), list(seeds))
+    with routed(on_op=None):
+        total = sum((root * seed).sum().astype(roots[0].dtype) for root, seed in zip(roots, seeds))
+    return paddle.autograd.backward([total])
 
 
 def allocate_bytes(size: int, gpu: int) -> Any:

@@ -129,7 +129,7 @@ def _diagnose_crash(running: Monitor, subject: Subject, error: BaseException) ->
     alarm = alarm or running.check([subject], lambda check, _: sinks.after_exception(check, error))
     if alarm:
         fault = alarm.diagnosis.fault
-        fault.notes.append(f"The step then raised {brief(error)}")
+        fault.notes.append(f"Then came {brief(error)}")
         response.file_fault(alarm, running.files)
         subject.watch.faults.append(fault)
 
@@ -167,7 +167,9 @@ def _at_exit() -> None:
     error = uncaught_exception()
     for subject in list(_finalizers):
         with contextlib.suppress(NonFiniteError):  # its report is printed; an exit handler can do no more
-            end(subject, error)
+            # sys.exit leaves no trace here. A step cut short may mean that the user's own check called it.
+            cut_short = _monitor is not None and _monitor.step().progress.calls and not _monitor.responder.held
+            end(subject, error or (SystemExit("the program ended before this step's backward") if cut_short else None))
     _aftermath.conclude(error)
 
 

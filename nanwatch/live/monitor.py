@@ -115,7 +115,7 @@ class Monitor:
         if not self._has_failed:
             self._has_failed = True
             warn(
-                f"an internal error kept it from checking a step ({brief(error)}). Training goes on; please report this."
+                f"an internal error left a step unchecked ({brief(error)}). Training goes on; please report this."
             )
 
     def safely(self, work: Callable[[], T]) -> T | None:

@@ -98,4 +98,5 @@ class Ranks:
 
 def _priority(offer: dict[str, Any]) -> tuple:
     fault = offer["fault"]
-    return (offer["dropped"], offer["received"], fault["step"], fault["verdict"] == "unknown", fault["rank"])
+    only_gradients = fault["phase"] == "backward" and fault["op"] is None  # which every rank has after an all-reduce
+    return (offer["dropped"], offer["received"], fault["step"], only_gradients, fault["rank"])

@@ -6,8 +6,12 @@ faulthandler does this in C, then passes the signal to the earlier handler: Padd
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import faulthandler
+import mmap
 import signal
+import sys
+import threading
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,6 +19,25 @@ from ..report.folder import RunFolder
 
 _NAMES = ("SIGTERM", "SIGFPE", "SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+
+
+class _SignalStack(ctypes.Structure):
+    _flags, _size = ("flags", ctypes.c_int), ("size", ctypes.c_size_t)
+    _fields_ = [("start", ctypes.c_void_p), *([_flags, _size] if sys.platform == "linux" else [_size, _flags])]
+
+
+_roomy_stacks: dict[int, mmap.mmap] = {}  # by thread; a handler may need one until the process ends
+
+
+def _enlarge_signal_stack() -> None:
+    """faulthandler runs the earlier handler on its own small stack, which lies in the heap.
+
+    Paddle's handler overflows that, and the process then dies of a corrupted heap with another signal.
+    """
+    if sys.platform != "win32":
+        memory = _roomy_stacks.setdefault(threading.get_ident(), mmap.mmap(-1, 2 << 20, mmap.MAP_PRIVATE))
+        stack = _SignalStack(start=ctypes.addressof(ctypes.c_char.from_buffer(memory)), size=len(memory), flags=0)
+        ctypes.CDLL(None).sigaltstack(ctypes.byref(stack), None)
 
 
 class StackFile:
@@ -30,6 +53,7 @@ class StackFile:
             faulthandler.enable(self._file)
         if hasattr(faulthandler, "register"):
             faulthandler.register(signal.SIGTERM, self._file, chain=True)
+        _enlarge_signal_stack()
 
     def release(self) -> None:
         """faulthandler puts back the handlers that it found, which would undo any that the user has set since."""

@@ -150,6 +150,8 @@ def after_exception(check: Check, error: BaseException) -> Alarm | None:
         return None
     check.frames = frames_of(error)
     alive = [(tensor, link) for tensor, link in progress.tape.alive() if link.entry.time >= call.time][:16]
+    if isinstance(error, SystemExit):  # it may well be a healthy end, so only what looks like a loss counts
+        alive = [(tensor, link) for tensor, link in alive if link.differentiable and math.prod(tensor.shape) == 1]
     readings, starts = (
         progress.read([], [tensor for tensor, _ in alive], log=False) if alive or progress.sheet else (None, [0])
     )
@@ -159,6 +161,8 @@ def after_exception(check: Check, error: BaseException) -> Alarm | None:
         for slot, (tensor, link) in enumerate(alive, starts[0])
         if slot in bad
     ]
+    if not sinks and isinstance(error, SystemExit):
+        return None
     if not sinks and not call.finished:
         local = [
             value for frame in check.frames[:8] for value in list(frame.f_locals.values()) if isinstance(value, Tensor)

@@ -30,7 +30,8 @@ _FAULTHANDLER_NAMES = {
 }  # fmt: skip
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _LIBRARY = re.compile(
-    r"[/\\](paddle|nanwatch[/\\](framework|live|diagnose|scan|integrations))[/\\]|decorator|contextlib\.py"
+    r"/(paddle|decorator|nanwatch/(framework|live|diagnose|scan|integrations|commands))[/.]"
+    r"|/lib/python[\d.]+/(?!\w+-packages)|<decorator-gen"
 )
 
 
@@ -146,7 +147,7 @@ def _read_signal(rank: Rank, folder: Path, history: History) -> None:
     rank.ending = _FAULTHANDLER_NAMES.get(fatal.group(1), "SIGABRT") if fatal else "SIGTERM"
     rank.time = path.stat().st_mtime
     frames = _FRAME.findall(text.rpartition("Current thread")[2].split("\n\n")[0]) or _FRAME.findall(text)
-    user = next((frame for frame in frames if not _LIBRARY.search(frame[0])), None)
+    user = next((frame for frame in frames if not _LIBRARY.search(frame[0].replace("\\", "/"))), None)
     rank.site = f"{wording.short_path(user[0])}:{user[1]} in {user[2]}" if user else None
 
 

@@ -94,9 +94,10 @@ def script(call: OpCall, target: Target, device: str, origin: str, gap: float) -
     body += ["out = written if out is None else out"] if call.writes_first_argument else []
     body.append("out = [item for item in paddle.utils.flatten(out) if item is not None]")
     if target.backward:
-        roots = ", ".join(f"out[{index}]" for index in call.seeds)
-        seeds = ", ".join(f'tensor("seed{index}", {seed.dtype!r})' for index, seed in call.seeds.items())
-        body += [f"paddle.autograd.backward([{roots}], [{seeds}])", f"result = x{target.index}.grad"]
+        pairs = [(f"out[{index}]", f'tensor("seed{index}", {seed.dtype!r})') for index, seed in call.seeds.items()]
+        weighted = " + ".join(f"({root} * {seed}).sum()" for root, seed in pairs)
+        body.append(f"({weighted}).backward()" if len(pairs) > 1 else "{}.backward({})".format(*pairs[0]))
+        body.append(f"result = x{target.index}.grad")
     else:
         body.append(f"result = out[{target.index}]")
     return _TEMPLATE.format(origin=origin, device=device, gap=gap, body="\n".join(f"    {line}" for line in body))

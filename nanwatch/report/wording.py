@@ -160,7 +160,7 @@ def _for_precision(fault: Fault) -> str:
 def _for_math(fault: Fault) -> str:
     op = fault.op or ""
     if fault.upstream:
-        return f"the slope of {op} is not finite here: move its input off that point first. Masking its output is too late."
+        return f"the slope of {op} is not finite here: move its input off that point. Masking its output is too late."
     domain = _DOMAINS.get(_SAME_DOMAIN.get(op, op))
     return (
         f"mend the input of {op}; {domain}."

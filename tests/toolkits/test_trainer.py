@@ -1,0 +1,72 @@
+"""The real Trainer of PaddleFormers or of PaddleNLP, whichever is installed, with a tiny Llama."""
+
+import importlib
+import importlib.util
+import os
+import runpy
+from pathlib import Path
+
+import paddle
+import pytest
+
+import nanwatch
+from nanwatch.cli import main
+from nanwatch.integrations.trainer import NanWatchCallback
+from tests.support import ROOT, state
+
+if not any(map(importlib.util.find_spec, ("paddleformers", "paddlenlp"))):
+    pytest.skip("needs PaddleFormers or PaddleNLP", allow_module_level=True)
+build = runpy.run_path(str(ROOT / "examples" / "with_trainer.py"))["build"]
+PLAIN_CALL = paddle.nn.Layer.__call__
+
+
+@pytest.fixture(autouse=True)
+def cleaned_up():
+    yield
+    assert paddle.nn.Layer.__call__ is PLAIN_CALL
+
+
+def test_a_healthy_run_is_silent_and_gives_the_same_numbers():
+    plain = build([], 1e-3, "plain")
+    plain.train()
+    callback = NanWatchCallback()
+    trainer = build([callback], 1e-3, "watched")
+    trainer.train()
+    assert (state(trainer.model), callback.watch.step) == (state(plain.model), 6)
+    assert trainer.evaluate()["eval_loss"] == plain.evaluate()["eval_loss"]
+    assert (callback.faults, os.path.exists("nanwatch_runs")) == ([], False)
+
+
+@pytest.mark.parametrize("way", ["constructor", "add_callback", "attach"])
+def test_no_checkpoint_is_poisoned_after_a_huge_learning_rate(way):
+    trainer = build([NanWatchCallback()] if way == "constructor" else [], 1e30, "output")
+    if way == "add_callback":
+        trainer.add_callback(NanWatchCallback())
+    watch = nanwatch.attach(trainer) if way == "attach" else None
+    with pytest.raises(nanwatch.NonFiniteError, match="global step 2") as stop:
+        trainer.train()
+    if watch:
+        watch.detach()
+    assert Path(stop.value.fault.last_checkpoint).name == "checkpoint-1"
+    assert main(["scan", "output"]) == 0
+
+
+def test_the_trainers_own_loss_check_does_not_get_in_first():
+    trainer = build([NanWatchCallback()], 1e-3, "output")
+    trainer.model.register_forward_post_hook(lambda layer, inputs, outputs: (paddle.log(-outputs[0]), *outputs[1:]))
+    with pytest.raises(nanwatch.NonFiniteError, match="log in the model"):
+        trainer.train()
+
+
+def test_evaluation_by_itself_is_covered():
+    trainer = build([NanWatchCallback()], 1e-3, "output")
+    trainer.model.lm_head.register_forward_post_hook(lambda layer, inputs, output: paddle.sqrt(output - 99))
+    with pytest.raises(nanwatch.NonFiniteError, match="sqrt in lm_head"):
+        trainer.evaluate()
+
+
+def test_someone_elses_exception_ends_the_watch():
+    trainer = build([NanWatchCallback()], 1e-3, "output")
+    trainer.compute_loss = lambda *args, **kwargs: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        trainer.train()
