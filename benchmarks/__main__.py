@@ -13,6 +13,7 @@ SECTIONS = {
     "flag": "flag",
     "memory": "memory",
     "diagnosis": "diagnosis",
+    "accuracy": "accuracy",
     "gpu": "gpu_paddle",
     "torch": "gpu_torch",
 }

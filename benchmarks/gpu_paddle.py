@@ -41,7 +41,7 @@ def variants(model, *levels):
 
 def busy(title, make, depth, shape):
     model, step = stack(make, depth, shape)
-    print_overheads(title, interleave(variants(model, "step", "layer", "op"), step, 9, 4, 3, paddle.device.synchronize))
+    print_overheads(title, interleave(variants(model, "step", "layer", "op"), step, 7, 3, 2, paddle.device.synchronize))
     with nanwatch.attach(model):
         step()
         tally.clear()
@@ -101,12 +101,14 @@ def main():
     print(paddle.device.cuda.get_device_name())
     host_time("small outputs, launched in batches", 4096)
     host_time("large outputs, one launch each", 1_100_000)
-    busy("24 Linear(4096, 4096), batch 16384", lambda: nn.Linear(4096, 4096, bias_attr=False), 24, (16384, 4096))
-    busy(
-        "24 Conv2D(256, 256, 3), 64x56x56",
-        lambda: nn.Conv2D(256, 256, 3, padding=1, bias_attr=False),
-        24,
-        (64, 256, 56, 56),
-    )
+    for depth in (24, 48):
+        busy(
+            f"{depth} Linear(4096, 4096), batch 16384",
+            lambda: nn.Linear(4096, 4096, bias_attr=False),
+            depth,
+            (16384, 4096),
+        )
+        convolution = functools.partial(nn.Conv2D, 256, 256, 3, padding=1, bias_attr=False)
+        busy(f"{depth} Conv2D(256, 256, 3), 64x56x56", convolution, depth, (64, 256, 56, 56))
     plain, watched = (in_fresh_process(__name__, "peak_memory", flag) for flag in (False, True))
     print(f"Peak memory of 24 Conv2D(64, 64, 3): {plain / 2**20:.0f} MiB plain, {watched / plain - 1:+.1%} watched")

@@ -15,7 +15,6 @@ from nanwatch.scan.readings import F16, F32
 
 from .timing import interleave, print_overheads, spread
 
-
 LEVELS = ("step", "layer")
 
 

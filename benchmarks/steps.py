@@ -1,11 +1,18 @@
 """A healthy step on the CPU, at each level and with hand-written hooks."""
 
+import collections
 import contextlib
 import functools
+import time
 
 import paddle
 
 import nanwatch
+from nanwatch.framework.patches import Patches
+from nanwatch.live.logbook import Logbook
+from nanwatch.live.step import Step
+from nanwatch.live.weights import Weights
+from nanwatch.scan.sheet import Sheet
 
 from . import workloads
 from .timing import interleave, print_overheads
@@ -27,6 +34,34 @@ def isfinite_hooks(model):
         hook.remove()
 
 
+def profile(model, step, steps):
+    """Where the overhead goes: the share of a watched step spent inside each part."""
+    parts = {
+        "scans of outputs and gradients": [(Sheet, "_scan")],
+        "the check of the updated weights": [(Weights, "after_update")],
+        "the tape and the saved state": [(Step, name) for name in ("_begin_op", "_begin_call", "_finish", "_involve")],
+        "the journal": [(Logbook, "enter"), (Logbook, "end_row")],
+    }
+    spent, patches = collections.Counter(), Patches()
+
+    def timed(part, method, *args, **kwargs):
+        start = time.perf_counter()
+        result = method(*args, **kwargs)
+        spent[part] += time.perf_counter() - start
+        return result
+
+    for part, methods in parts.items():
+        for owner, name in methods:
+            patches.wrap(owner, name, functools.partial(timed, part))
+    with nanwatch.attach(model):
+        start = time.perf_counter()
+        for _ in range(steps):
+            step()
+        total = time.perf_counter() - start
+    patches.undo()
+    print("    of a watched step:", ", ".join(f"{part} {seconds / total:.1%}" for part, seconds in spent.most_common()))
+
+
 def main():
     paddle.set_device("cpu")
     for name in workloads.TIMED:
@@ -40,5 +75,6 @@ def main():
             "op": functools.partial(attach, level="op"),
             "isfinite hooks": functools.partial(isfinite_hooks, model),
         }
-        rounds, steps, warm_up = (40, 20, 5) if name.startswith("tiny") else (16, 1, 1)
+        rounds, steps, warm_up = (40, 20, 5) if name.startswith("tiny") else (12, 1, 1)
         print_overheads(name, interleave(variants, step, rounds, steps, warm_up))
+        profile(model, step, 300 if name.startswith("tiny") else 5)

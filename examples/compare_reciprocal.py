@@ -13,7 +13,7 @@ import nanwatch
 class Net(nn.Layer):
     def __init__(self):
         super().__init__()
-        self.conv = nn.Conv2D(1, 3, 3)
+        self.conv = nn.Conv2D(3, 4, 5)
 
     def forward(self, x):
         return paddle.reciprocal(self.conv(x))
@@ -21,8 +21,8 @@ class Net(nn.Layer):
 
 def build():
     random, model = np.random.RandomState(0), Net()
-    model.conv.weight.set_value(random.uniform(-1, 1, (3, 1, 3, 3)).astype("float32"))
-    return model, paddle.to_tensor(random.randn(2, 1, 16, 16).astype("float32"))
+    model.conv.weight.set_value(random.uniform(-1, 1, (4, 3, 5, 5)).astype("float32"))
+    return model, paddle.to_tensor(random.randn(2, 3, 16, 16).astype("float32"))
 
 
 if __name__ == "__main__":

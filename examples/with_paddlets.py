@@ -8,7 +8,9 @@ from paddlets.models.forecasting import NHiTSModel
 import nanwatch
 from nanwatch.integrations.paddlets import NanWatchCallback
 
-frame = pd.DataFrame({"time": pd.date_range("2020-01-01", periods=200, freq="H"), "load": np.sin(np.arange(200, dtype="float32") / 5)})
+frame = pd.DataFrame(
+    {"time": pd.date_range("2020-01-01", periods=200, freq="H"), "load": np.sin(np.arange(200, dtype="float32") / 5)}
+)
 frame.loc[150, "load"] = np.nan
 data = TSDataset.load_from_dataframe(frame, time_col="time", target_cols="load", freq="H")
 

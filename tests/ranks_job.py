@@ -33,7 +33,9 @@ def with_collective(x, how):
     return spoil(x + total, how)
 
 
-def job(how=None, at=2, window=1, leave_out=None, function=spoil, evaluate=None, by_hand=False, ranks=(0, 1), **options):
+def job(
+    how=None, at=2, window=1, leave_out=None, function=spoil, evaluate=None, by_hand=False, ranks=(0, 1), **options
+):
     """Rank 1 alone goes wrong, in micro-batch `at`. `leave_out` makes the run that a skip should equal."""
     model = Net(function, norm=True)
     wrapped, optimizer = model if by_hand else paddle.DataParallel(model), adam(model)
@@ -44,7 +46,9 @@ def job(how=None, at=2, window=1, leave_out=None, function=spoil, evaluate=None,
             last = micro % window == window - 1
             if micro != leave_out:
                 with contextlib.nullcontext() if last or by_hand else wrapped.no_sync():
-                    wrapped(batch(micro * 2 + RANK), how if (RANK, micro) == (1, at) else None).square().mean().backward()
+                    wrapped(
+                        batch(micro * 2 + RANK), how if (RANK, micro) == (1, at) else None
+                    ).square().mean().backward()
             for parameter in model.parameters() if by_hand and micro != leave_out else ():
                 if not parameter.stop_gradient:
                     dist.all_reduce(parameter.grad)
@@ -62,8 +66,16 @@ def job(how=None, at=2, window=1, leave_out=None, function=spoil, evaluate=None,
     faults = [[fault.rank, fault.step, fault.op, fault.layer] for fault in watch.faults] if watch else []
     if watch:
         watch.detach()
-    weights = np.concatenate([parameter.numpy().ravel() for parameter in model.parameters() if not parameter.stop_gradient])
-    return {"stop": stop, "faults": faults, "finite": is_finite(model), "weights": weights.tolist(), "state": str(state(model, optimizer))}
+    weights = np.concatenate(
+        [parameter.numpy().ravel() for parameter in model.parameters() if not parameter.stop_gradient]
+    )
+    return {
+        "stop": stop,
+        "faults": faults,
+        "finite": is_finite(model),
+        "weights": weights.tolist(),
+        "state": str(state(model, optimizer)),
+    }
 
 
 def collectives_per_step():

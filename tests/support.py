@@ -3,11 +3,11 @@
 import atexit
 import functools
 import os
-import shutil
-import tempfile
 import runpy
+import shutil
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -136,4 +136,6 @@ def run_on_second_device(*tests):
     assert "skipped" not in run.stdout.splitlines()[-1]
 
 
-on_second_device = pytest.mark.skipif(paddle.get_device() != "faultydev:0", reason="run by a test that loads the plug-in")
+on_second_device = pytest.mark.skipif(
+    paddle.get_device() != "faultydev:0", reason="run by a test that loads the plug-in"
+)

@@ -13,7 +13,13 @@ from tests.support import ROOT, Apply, Net, batch, command, state, tensor
 
 MODELS = {
     "ResNet-18": lambda: (paddle.vision.models.resnet18(num_classes=5), paddle.randn([2, 3, 48, 48])),
-    "transformer": lambda: (nn.Transformer(32, 4, 2, 2, 64), paddle.randn([2, 7, 32]), paddle.randn([2, 5, 32]), None, nn.Transformer.generate_square_subsequent_mask(None, 5)),
+    "transformer": lambda: (
+        nn.Transformer(32, 4, 2, 2, 64),
+        paddle.randn([2, 7, 32]),
+        paddle.randn([2, 5, 32]),
+        None,
+        nn.Transformer.generate_square_subsequent_mask(None, 5),
+    ),
     "LSTM": lambda: (nn.LSTM(8, 16, 2), paddle.randn([3, 20, 8])),
     "MobileNetV3": lambda: (paddle.vision.models.mobilenet_v3_small(num_classes=5), paddle.randn([2, 3, 48, 48])),
 }
@@ -77,7 +83,9 @@ def test_a_recording_has_a_size_cap():
     assert os.listdir() == []
 
 
-@pytest.mark.parametrize(("keywords", "message"), [({"against": "abacus"}, "no device 'abacus'"), ({"loss": 3}, "loss must be")])
+@pytest.mark.parametrize(
+    ("keywords", "message"), [({"against": "abacus"}, "no device 'abacus'"), ({"loss": 3}, "loss must be")]
+)
 def test_bad_arguments(keywords, message):
     with pytest.raises((TypeError, ValueError), match=message):
         nanwatch.compare(Net(), batch(), **keywords)

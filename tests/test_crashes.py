@@ -37,7 +37,9 @@ TRAINING = """
     print("finished", sys.argv[1:], __name__)
 """
 ATTACH = "import nanwatch; nanwatch.attach(model, optimizer)"
-EMPTY_CTC = 'F.ctc_loss(paddle.ones([5, 1, 3]), paddle.zeros([1, 1], "int32"), paddle.to_tensor([0]), paddle.to_tensor([0]))'
+EMPTY_CTC = (
+    'F.ctc_loss(paddle.ones([5, 1, 3]), paddle.zeros([1, 1], "int32"), paddle.to_tensor([0]), paddle.to_tensor([0]))'
+)
 DEATHS = {
     "SIGFPE": EMPTY_CTC,
     "SIGSEGV": "ctypes.string_at(0)",
@@ -78,7 +80,13 @@ def test_run_prints_the_report_and_dies_as_its_child_did(name):
 
 def test_run_passes_sigterm_on():
     waiting = script("print('waiting', flush=True); time.sleep(60)", before="pass")
-    with subprocess.Popen([sys.executable, "-m", "nanwatch", "run", waiting], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment()) as run:
+    with subprocess.Popen(
+        [sys.executable, "-m", "nanwatch", "run", waiting],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=environment(),
+    ) as run:
         assert run.stdout.readline() == "waiting\n"
         assert latest().ranks[0].ending == "running"
         run.terminate()
@@ -89,7 +97,9 @@ def test_run_passes_sigterm_on():
 HANDLER = "signal.signal(signal.SIGTERM, lambda *_: (print('handled'), os._exit(7)))"
 
 
-@pytest.mark.parametrize("before", [f"{HANDLER}; {ATTACH}", f"import nanwatch; watch = nanwatch.attach(model); {HANDLER}; watch.detach()"])
+@pytest.mark.parametrize(
+    "before", [f"{HANDLER}; {ATTACH}", f"import nanwatch; watch = nanwatch.attach(model); {HANDLER}; watch.detach()"]
+)
 def test_the_users_handler_still_runs(before):
     run = python(script(DEATHS["SIGTERM"], before))
     assert (run.returncode, run.stdout) == (7, "handled\n")
@@ -132,7 +142,11 @@ WITH_BLOCK = """
 @pytest.mark.parametrize("uncaught", [False, True])
 def test_only_an_exception_that_ends_the_program_leaves_a_post_mortem(uncaught):
     run = python(write_script(WITH_BLOCK), "uncaught" if uncaught else "caught")
-    assert ("post-mortem" in run.stderr, os.path.exists("nanwatch_runs"), run.returncode) == (uncaught, uncaught, uncaught)
+    assert ("post-mortem" in run.stderr, os.path.exists("nanwatch_runs"), run.returncode) == (
+        uncaught,
+        uncaught,
+        uncaught,
+    )
 
 
 def test_run_leaves_a_healthy_script_alone():
@@ -143,7 +157,9 @@ def test_run_leaves_a_healthy_script_alone():
 @pytest.mark.parametrize("before", ["pass", "model.forward(paddle.ones([2, 4])) if (step := 0) == 0 else 0", ATTACH])
 def test_run_stops_a_script_that_was_not_edited(before):
     run = command("run", script("x = paddle.log(x - 99)", before))
-    assert (run.returncode, "NonFiniteError: NaN in forward, step 20: log in block.0" in run.stderr) == (1, True), run.stderr
+    assert (run.returncode, "NonFiniteError: NaN in forward, step 20: log in block.0" in run.stderr) == (1, True), (
+        run.stderr
+    )
 
 
 def test_run_takes_a_policy_and_a_folder():
@@ -153,7 +169,10 @@ def test_run_takes_a_policy_and_a_folder():
 
 
 def test_two_jobs_that_share_a_folder_do_not_mix():
-    names = [write_script(TRAINING.format(inside=DEATHS[name], before=ATTACH, after="pass"), f"{name}.py") for name in ("SIGABRT", "SIGSEGV")]
+    names = [
+        write_script(TRAINING.format(inside=DEATHS[name], before=ATTACH, after="pass"), f"{name}.py")
+        for name in ("SIGABRT", "SIGSEGV")
+    ]
     for job in [subprocess.Popen([sys.executable, name], stderr=subprocess.DEVNULL) for name in names]:
         job.wait(120)
     endings = [[rank.ending for rank in read_run(folder).ranks] for folder in Path("nanwatch_runs").iterdir()]

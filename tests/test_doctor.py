@@ -16,7 +16,9 @@ def problems(**facts):
     return [finding.topic for finding in assess(Machine("gpu:0", **facts)) if finding.is_problem]
 
 
-@pytest.mark.parametrize(("card", "usable"), [(60, False), (61, True), (72, True), (89, True), (90, False), (120, False)])
+@pytest.mark.parametrize(
+    ("card", "usable"), [(60, False), (61, True), (72, True), (89, True), (90, False), (120, False)]
+)
 def test_the_wheels_architectures_against_the_cards(card, usable):
     assert problems(card="X", card_architecture=card, architectures=OLD_WHEEL) == ([] if usable else ["architecture"])
     assert OLD_WHEEL._replace(ptx=frozenset({86})).can_drive(card) == (card != 60)
@@ -36,9 +38,13 @@ def test_tf32(card, override, noted):
 
 
 def test_architectures_are_read_from_a_library():
-    entries = b"".join(struct.pack("<H2xIQ12xI", kind, 32, 8, arch) + bytes(8) for kind, arch in [(2, 70), (2, 86), (1, 86)])
+    entries = b"".join(
+        struct.pack("<H2xIQ12xI", kind, 32, 8, arch) + bytes(8) for kind, arch in [(2, 70), (2, 86), (1, 86)]
+    )
     content = (struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(entries)) + entries + bytes(8)) * 2
-    Path("code.c").write_text(f'__attribute__((section(".nv_fatbin"))) const unsigned char code[] = {{{str(list(content))[1:-1]}}};')
+    Path("code.c").write_text(
+        f'__attribute__((section(".nv_fatbin"))) const unsigned char code[] = {{{str(list(content))[1:-1]}}};'
+    )
     subprocess.run(["gcc", "-shared", "-o", "library.so", "code.c"], check=True)
     assert str(architectures_in([Path("library.so")])) == "sm_70, sm_86 and PTX for compute_86"
     assert architectures_in([Path("code.c"), Path("absent.so")]) is None

@@ -61,7 +61,9 @@ def test_all_ranks_stop_together_and_name_the_one_that_began_it(seen, name, stop
         assert (rank["stop"], rank["faults"], rank["finite"]) == (stop, [[1, step, op, "middle"]], True)
 
 
-@pytest.mark.parametrize(("name", "reference"), [("skip", "without that batch"), ("skip by hand", "by hand without that batch")])
+@pytest.mark.parametrize(
+    ("name", "reference"), [("skip", "without that batch"), ("skip by hand", "by hand without that batch")]
+)
 def test_all_ranks_skip_as_if_the_batch_had_never_come(seen, name, reference):
     for rank, expected in zip(seen[name], seen[reference]):
         assert (rank["stop"], rank["faults"], rank["state"]) == (None, [[1, 2, "sqrt", "middle"]], expected["state"])
@@ -85,4 +87,10 @@ def test_nanwatch_run_under_the_launcher_names_the_rank_on_rank_zeros_console():
 def test_a_dead_rank_hangs_nothing_and_comes_first_in_the_report():
     assert launch(JOB, "die").returncode != 0
     first, second = read_run(find_run(Path("nanwatch_runs"))).ranks
-    assert (first.rank, first.ending, first.step, first.layer_stack, second.rank) == (1, "killed", 2, ["Net", "middle"], 0)
+    assert (first.rank, first.ending, first.step, first.layer_stack, second.rank) == (
+        1,
+        "killed",
+        2,
+        ["Net", "middle"],
+        0,
+    )

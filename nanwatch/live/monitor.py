@@ -114,9 +114,7 @@ class Monitor:
         self.step().progress.clear()
         if not self._has_failed:
             self._has_failed = True
-            warn(
-                f"an internal error left a step unchecked ({brief(error)}). Training goes on; please report this."
-            )
+            warn(f"an internal error left a step unchecked ({brief(error)}). Training goes on; please report this.")
 
     def safely(self, work: Callable[[], T]) -> T | None:
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from typing import Any, Callable, Protocol, Sequence
 
@@ -18,12 +19,13 @@ from ..framework.tensors import Tensor
 from ..report.journal import EVALUATION, FORWARD, IDLE, LAYER, PASS
 from ..sites import user_site
 from ..trees import leaves
-from .inventory import LayerInfo
+from .inventory import LayerInfo, size_of
 from .progress import Progress
 from .snapshot import Snapshot
 from .subject import Subject
 
 _MAX_CALLS = 16  # training calls kept without a backward
+_TRIAL_BYTES = 4 << 20  # inputs this small are copied in the first calls, in case the model overwrites them
 _MAX_SLOTS = 1 << 15
 _MAX_TRACED_OPS = 100_000
 _UNRECORDED = opnames.UNINITIALISED | {"register_hook"}
@@ -163,10 +165,9 @@ class Step:
         """Copying inputs and NumPy's random state is costly, so it is done only for models that turn out to need it."""
         try:
             random = RandomState(numpy=subject is None or learning or subject.draws_from_numpy)
-            copies = subject is not None and (learning or subject.writes_to_inputs)
-            copied = (
-                {id(tensor) for tensor in leaves((args, kwargs), Tensor) if not tensor.persistable} if copies else ()
-            )
+            limit = 0 if subject is None else math.inf if subject.writes_to_inputs else _TRIAL_BYTES * learning
+            given = leaves((args, kwargs), Tensor) if limit else ()
+            copied = {id(tensor) for tensor in given if not tensor.persistable and size_of(tensor) <= limit}
             state = Ambient(current_amp(), grad_enabled(), random)
             entry = self.progress.tape.begin(spec, args, kwargs, user_site(), state, copied)
         except Exception as error:

@@ -85,9 +85,7 @@ def _add_call(folder: Path, manifest: Manifest, fault: Fault, contents: Contents
         raise NotPortable(f"its inputs take {_size(arrays) / 2**20:.3g} MiB, more than bundle_limit allows")
     largest = max(abs(fault.output.min or 0), abs(fault.output.max or 0)) if fault.output else 0
     gap = 1e-3 + 0.01 * largest if contents.gap is None else contents.gap
-    script = repro.script(
-        call, target, fault.device, wording.headline(fault) if contents.gap is None else call.name, gap
-    )
+    script = repro.script(call, target, fault.device, wording.inert(wording.headline(fault)), gap)
     write_archive(folder / "data.npz", arrays.items())
     _write_text(folder / "repro.py", script)
     manifest.call, manifest.backward, manifest.index, manifest.mask = stored, target.backward, target.index, mask

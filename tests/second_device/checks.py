@@ -39,7 +39,12 @@ def test_verdicts(function, op, phase, verdict, specific, level):
     before = state(model)
     fault = fault_of(model, level=level)
     assert_blames(fault, op, phase=phase)
-    assert (fault.verdict, fault.device_specific, fault.device, state(model)) == (verdict, specific, "faultydev:0", before)
+    assert (fault.verdict, fault.device_specific, fault.device, state(model)) == (
+        verdict,
+        specific,
+        "faultydev:0",
+        before,
+    )
 
 
 def test_a_healthy_run_is_unchanged():
@@ -93,7 +98,9 @@ def scaled_steps(model, scaler, count, loss=lambda y: y.square().mean()):
 def scaler(monkeypatch):
     # GradScaler.update calls float() on a tensor of shape [1], which NumPy 2.4 refuses.
     monkeypatch.setattr(paddle.Tensor, "__float__", lambda tensor: float(tensor.item()))
-    return lambda scale, **keywords: paddle.amp.GradScaler(init_loss_scaling=scale, decr_every_n_nan_or_inf=1, **keywords)
+    return lambda scale, **keywords: paddle.amp.GradScaler(
+        init_loss_scaling=scale, decr_every_n_nan_or_inf=1, **keywords
+    )
 
 
 def test_overflow_that_the_scaler_skips_is_silent(scaler):
@@ -126,7 +133,10 @@ def test_doctor():
 def test_compare_finds_both_wrong_kernels():
     model = Net(lambda x: stretch(squash(x)).clip(-9, 9) + squash(x))
     result = nanwatch.compare(model, batch())
-    assert {(op.op, op.phase, op.cause) for op in result.origins} == {("linear_interp", "forward", "kernel"), ("softsign", "backward", "kernel")}
+    assert {(op.op, op.phase, op.cause) for op in result.origins} == {
+        ("linear_interp", "forward", "kernel"),
+        ("softsign", "backward", "kernel"),
+    }
     assert (result.origin.op, result.origin.layer, result.origin.file) == ("linear_interp", "middle", __file__)
     assert "Reproduced" in python(Path(result.path, "repro.py")).stdout
 

@@ -1,0 +1,67 @@
+#!/usr/bin/env bash
+# Builds an environment under .envs/ for each supported stack, installs nanwatch's wheel in it, and runs its tests.
+# Usage: bash tests/run.sh [paddle3 paddle2 paddlets paddleclas paddlenlp]
+set -euo pipefail
+cd "$(dirname "$0")/.."
+envs=$PWD/.envs
+
+[ -x "$envs/tools/bin/uv" ] || { python3 -m venv "$envs/tools" && "$envs/tools/bin/pip" install -q uv; }
+uv=$envs/tools/bin/uv
+rm -rf build "$envs/dist"
+"$uv" build -q --wheel --out-dir "$envs/dist"
+wheel=$(echo "$envs"/dist/*.whl)
+
+# An installed Python of that version; else one from conda-forge; else the bare version, which uv downloads.
+python_for() {
+    local found
+    found=$(ls -d "${PYENV_ROOT:-$HOME/.pyenv}"/versions/"$1".*/bin/python 2>/dev/null | tail -n 1) || true
+    [ -n "$found" ] || found=$("$uv" python find --system --no-python-downloads "$1" 2>/dev/null) || true
+    if [ -z "$found" ] && command -v micromamba >/dev/null; then
+        found=$envs/python$1/bin/python
+        [ -x "$found" ] || micromamba create -q -y -p "$envs/python$1" -c conda-forge "python=$1" >&2
+    fi
+    echo "${found:-$1}"
+}
+
+run_stack() {
+    local name=$1 version packages tests
+    case $name in
+    paddle3) version=3.11 packages="paddlepaddle==3.3.1 ipython nvidia-cuda-nvrtc-cu11==11.8.89" tests="tests" ;;
+    paddle2) version=3.11 packages="paddlepaddle==2.6.2 numpy<2" tests="tests" ;;
+    paddlets)
+        version=3.8 packages="paddlepaddle==2.6.2 paddlets==1.1.0"
+        tests="tests/toolkits/test_paddlets.py tests/test_cases.py tests/test_scan.py tests/test_formats.py"
+        tests+=" tests/test_examples.py::test_example[with_paddlets.py]" ;;
+    paddleclas)
+        version=3.10 packages="paddlepaddle==3.3.1 paddleclas==2.6.0 paddleformers==1.2.0 pip pyarrow<22 numpy<2"
+        tests="tests/toolkits tests/test_examples.py tests/test_real_models.py -k (paddleclas)or(trainer)or(Llama)" ;;
+    paddlenlp)
+        version=3.10 tests="tests/toolkits/test_trainer.py"
+        packages="paddlepaddle==2.6.2 paddlenlp==2.8.1 pip numpy<2 huggingface_hub<0.26 aistudio-sdk<0.3 datasets<3" ;;
+    *) echo "unknown stack $name" && return 2 ;;
+    esac
+    set -f
+    [ -x "$envs/$name/bin/python" ] || "$uv" venv -q --python "$(python_for $version)" "$envs/$name" || return
+    "$uv" pip install -q -p "$envs/$name" --reinstall-package nanwatch "nanwatch[test] @ $wheel" setuptools $packages || return
+    # Dozens of tests start Python; Paddle imports in a third of the time once it is compiled.
+    PYTHONDONTWRITEBYTECODE= "$envs/$name/bin/pytest" -p no:cacheprovider --disable-warnings -q --tb=short $tests
+}
+
+run_queue() {
+    local status=0
+    for name in "$@"; do
+        (run_stack "$name") >"$envs/$name.log" 2>&1 || status=1
+        printf '\n== %s\n%s\n' "$name" "$(cat "$envs/$name.log")"
+    done
+    return $status
+}
+
+if [ $# -gt 0 ]; then
+    run_queue "$@"
+else
+    status=0
+    run_queue paddle2 paddlets paddlenlp &
+    run_queue paddle3 paddleclas || status=1
+    wait $! || status=1
+    exit $status
+fi
