@@ -14,7 +14,7 @@ TRIALS = 18
 
 
 def under_the_flag(subject, planted):
-    """In a fork, since the flag slows with every op. The planter spoils a value with `add`, so that is the right answer."""
+    """In a fork, since the flag slows with every op. The planter spoils values by `subtract`, so that is right."""
     child = os.fork()
     if child:
         return ["silent", "stopped at the fault", "stopped elsewhere"][min(2, os.waitpid(child, 0)[1] >> 8)]
@@ -25,7 +25,7 @@ def under_the_flag(subject, planted):
             paddle.set_flags({"FLAGS_check_nan_inf": True})
             subject.step()
     except Exception as error:
-        os._exit(1 if re.search(r"op=add\]", str(error)) else 2)
+        os._exit(1 if re.search(r"op=subtract,", str(error)) else 2)
     os._exit(0)
 
 

@@ -1,4 +1,4 @@
-"""A tiny Llama under the PaddleFormers or PaddleNLP Trainer, with a learning rate that would poison every checkpoint."""
+"""A tiny Llama under the PaddleFormers or PaddleNLP Trainer, with a learning rate that would ruin every checkpoint."""
 
 import numpy as np
 import paddle

@@ -56,7 +56,7 @@ def key_of(attribute, args):
 def spoiled(tensor, share, value):
     poison = np.zeros(tensor.shape, "float32")
     poison.flat[int(share * poison.size)] = value
-    return raw.add(tensor, paddle.to_tensor(poison))
+    return raw.subtract(tensor, paddle.to_tensor(poison))
 
 
 @contextlib.contextmanager
@@ -65,12 +65,12 @@ def beneath(handler):
     originals = [
         (owner, name, getattr(owner, name)) for owner, name in targets + [(paddle.Tensor, name) for name in OPERATORS]
     ]
+
+    def wrapper(name, function):
+        return lambda *args, **kwargs: handler(name, function, args, kwargs)
+
     for owner, name, function in originals:
-        setattr(
-            owner,
-            name,
-            (lambda name, function: lambda *args, **kwargs: handler(name, function, args, kwargs))(name, function),
-        )
+        setattr(owner, name, wrapper(name, function))
     try:
         yield
     finally:

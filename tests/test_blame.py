@@ -1,6 +1,7 @@
 """The right op, in programs of many shapes."""
 
 import collections
+import copy
 import dataclasses
 import random
 
@@ -467,3 +468,70 @@ def test_ranges_and_verdict():
     )
     assert (output.nan, output.posinf, output.neginf, output.first_bad) == (0, 1, 0, [1, 1])
     assert (fault.verdict, fault.device_specific) == ("precision", False)
+
+
+def test_a_batch_cut_from_a_larger_tensor_is_described_as_the_batch():
+    model, rows = Net(), np.ones((60, 4))
+    rows[[16, 50], 1] = NAN
+    data = tensor(rows)
+    fault = fault_of(model, lambda: [model(data[start : start + 6]).sum().backward() for start in range(0, 60, 6)])
+    assert (fault.step, fault.subject, fault.output.shape, fault.output.samples) == (2, "x", [6, 4], [4])
+
+
+def test_a_target_computed_under_no_grad_before_the_model(level):
+    model = Net()
+
+    def run():
+        with paddle.no_grad():
+            target = log(batch())[:, :2]
+        F.mse_loss(model(batch()), target).backward()
+
+    assert_blames(fault_of(model, run, level=level), "log", None)
+
+
+def test_a_write_through_a_view(level):
+    def through_view(x):
+        y = x.detach() * 0
+        y.reshape([-1]).log_()  # culprit
+        return x * y
+
+    assert_blames(fault_of(Net(through_view), level=level), "log")
+
+
+def test_copies_of_tensors_on_the_way(level):
+    model = Net(lambda x: x + log(copy.deepcopy(x.detach())))
+    assert_blames(fault_of(model, lambda: model(copy.deepcopy(batch())).sum().backward(), level=level), "log")
+
+
+def test_a_second_backward_through_a_retained_graph(level):
+    model = Net()
+
+    def run():
+        output = model(batch())
+        output.sum().backward(retain_graph=True)
+        kink(output).sum().backward()
+
+    fault = fault_of(model, run, level=level)
+    assert_blames(fault, "sqrt", None, "backward")
+    assert fault.step == 1
+
+
+def test_a_cell_called_many_times_in_one_step(level):
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1D(4), Apply(lambda x: x))
+
+    def run():
+        hidden = batch()
+        for turn in range(40):
+            hidden = model(kink(hidden) if turn == 2 else hidden)
+        hidden.square().sum().backward()
+
+    before = state(model)
+    assert_blames(fault_of(model, run, level=level), "sqrt", None, "backward")
+    assert state(model) == before
+
+
+def test_an_inf_that_reaches_only_running_statistics(level):
+    model = nn.Sequential(Apply(lambda x: paddle.exp(x * 100)), nn.BatchNorm1D(4), Apply(paddle.nan_to_num))  # culprit
+    fault = fault_of(model, level=level)
+    assert_blames(fault, "exp", "0")
+    assert fault.harm == "1._mean"

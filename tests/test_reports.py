@@ -32,7 +32,7 @@ def test_the_report_is_one_plain_screen_that_ends_in_a_next_step(capfd):
     lines = capfd.readouterr().err.strip().splitlines()
     assert lines[0] == "NaN in forward, step 0: log in middle"
     assert f"test_reports.py:{fault.line}   fault = fault_of(" in lines[1]
-    assert lines[-1].startswith("  Next: mend the input of log")
+    assert lines[-1].startswith("  Next: mend the call of log")
     assert "no second device was involved" in "".join(lines)
     assert len(lines) <= 24
     assert "\x1b" not in "".join(lines)

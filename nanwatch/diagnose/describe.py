@@ -69,11 +69,14 @@ def describe_datum(culprit: Culprit, incident: Incident) -> Diagnosis:
     datum = culprit.datum
     assert datum is not None
     known = incident.identify(datum.original)
-    label = next((value.label for value in [datum, *(hop.result for hop in culprit.trail)] if value.label), None)
     is_input = known.role == "input"
+    # The datum may be a whole data set. What the user needs is the batch that was cut from it.
+    trail = [datum, *(hop.result for hop in culprit.trail)]
+    argument = next((index for index, value in enumerate(trail) if value.label and is_input), 0)
+    datum, label, uses = trail[argument], trail[argument].label, culprit.trail[argument:]
     fault = Fault(incident.step, "input" if is_input else "parameter", verdict="data", device=datum.device or "cpu")
     fault.subject = (label or known.name) if is_input else known.name
-    first = culprit.trail[0].op if culprit.trail else None
+    first = uses[0].op if uses else None
     layer = known.layer if not is_input else first.layer if first and not fault.subject else None
     locate(fault, first.site if first else None, layer)
     fault.output = summarise(datum.array() or Array.empty(), fault.subject or "")

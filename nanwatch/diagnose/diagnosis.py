@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from math import prod
 from typing import Any, Iterator
 
 from ..arrays import Array
@@ -19,6 +20,7 @@ from .replay import Replay
 from .tape import Held, Link
 from .trace import Tracer, named_arguments
 
+_MAX_BATCH_ELEMENTS = 64 << 20  # a larger tensor is the data set, not the batch
 _SEARCH_SECONDS = 20.0  # for a wrong kernel, when nothing else explains the fault
 _SECOND_LOOK_SECONDS = 0.5  # for a wrong kernel upstream of an op that is only doing its sums
 _NOT_REPRODUCED = 'it did not happen again when the step was replayed; level="op" catches such faults as they happen'
@@ -191,6 +193,8 @@ def _batch(incident: Incident) -> dict[str, Array]:
                 found.setdefault(id(source() if isinstance(source, Link) else source.tensor), (name, tensor))
     batch: dict[str, Array] = {}
     for index, (name, tensor) in enumerate(list(found.values())[:64]):
+        if prod(tensor.shape) > _MAX_BATCH_ELEMENTS:
+            continue
         name = name or incident.identify(tensor).name or "tensor"
         batch[f"{name}#{index}" if name in batch else name] = tensors.to_host(tensor)
     return batch

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import Any, Iterator
 
+import numpy as np
 import paddle
 
 from ..arrays import FLOAT_TYPES, HALF_TYPES, Array
@@ -114,10 +115,13 @@ def _run(call: OpCall, device: str, retype: dict[str, str], arrays: list[Array |
 
 
 def _backward(call: OpCall, inputs: list[Any], outputs: list[Any], device: str) -> list[Array | None]:
-    roots = {index: outputs[index] for index in call.seeds if not outputs[index].stop_gradient}
-    if not roots:
+    given = {index: seed for index, seed in call.seeds.items() if not outputs[index].stop_gradient}
+    if not given:
         return [None] * len(inputs)
-    seeds = [call.seeds[index].astype(tensors.name_of_dtype(root.dtype)) for index, root in roots.items()]
+    if 0 not in given and not outputs[0].stop_gradient:  # batch_norm's backward crashes if its main result has none
+        given[0] = Array(np.zeros(outputs[0].shape), "float64")
+    roots = {index: outputs[index] for index in given}
+    seeds = [given[index].astype(tensors.name_of_dtype(root.dtype)) for index, root in roots.items()]
     with ambient.modes(None, True):
         tensors.backward_from(list(roots.values()), [tensors.from_host(seed, device) for seed in seeds])
     gradients = [None if tensor.stop_gradient else tensors.gradient_of(tensor) for tensor in inputs]

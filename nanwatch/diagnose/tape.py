@@ -31,7 +31,7 @@ class Held:
 
     def __init__(self, tensor: Any, copy: bool = False) -> None:
         self.tensor, self.version = tensor, tensors.version(tensor)
-        small = copy and prod(tensor.shape) * tensor.element_size() <= _MAX_COPY_BYTES
+        small = copy and tensors.has_memory(tensor) and prod(tensor.shape) * tensor.element_size() <= _MAX_COPY_BYTES
         self.content = tensors.copy_of(tensor) if small else None
 
     @property

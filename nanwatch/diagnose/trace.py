@@ -49,6 +49,7 @@ class Tracer:
         self._running: list[Pass] = []
         self._pylayers: list[Op] = []
         self._due: Op | None = None  # the PyLayer whose backward runs next
+        self._latest_layer: Any = None  # whose result last got its gradient; the user's hooks on it run next
         self._stand_ins: dict[int, Any] = {}
         self._hooked: list[Value] = []
         self._leaf_hooks: list[tuple[Any, int]] = []
@@ -136,19 +137,19 @@ class Tracer:
         for path, tensor in named_arguments(layer, args, kwargs):
             value = self.values.of(tensor)
             value.label = value.label or path
+            self.values.keep(value, tensor)
 
     def _begin(self, spec: OpSpec, args: tuple, kwargs: dict) -> tuple[Op, list[Any]]:
         random = RandomState(python=False, numpy=False) if spec.random else None
         ambient = Ambient(current_amp(), grad_enabled(), random)
         op = Op(next(self._clock), spec, self.layer, user_site(self.boundary) or self.site, ambient)
         op.in_model = self._depth > 0
-        if self._running:  # under recompute, forward runs again inside backward; unlike backward, it builds a graph
-            in_hook = not self._pylayers and all(tensor.stop_gradient for tensor in leaves((args, kwargs), Tensor))
-            op.in_backward = in_hook or not ambient.gradients
+        # Under recompute, forward runs again inside backward, and with gradients on.
+        op.in_backward = bool(self._running) and not ambient.gradients
         given = []
 
         def take(tensor: Any) -> Value:
-            value = self.values.of(tensor, self._pylayers[-1] if self._pylayers else None, op.in_backward)
+            value = self.values.of(tensor, self._pylayers[-1] if self._pylayers else None, bool(self._running))
             if value not in op.inputs:
                 op.inputs.append(value)
                 op.needs_gradient.append(not tensor.stop_gradient and value.dtype.startswith(("f", "bf", "c")))
@@ -158,6 +159,8 @@ class Tracer:
             return value
 
         op.arguments = substitute((args, kwargs), Tensor, take)
+        if self._running and not self._pylayers:  # a gradient hook has gradients on too, but works on what backward made
+            op.in_backward |= any(value.opaque or (value.producer and value.producer.in_backward) for value in op.inputs)
         self.values.keep_inputs(op, given, [args[index] for index in spec.writes if index < len(args)])
         return op, given
 
@@ -168,6 +171,7 @@ class Tracer:
             self._hook(value, tensor)
         self.ops.append(op)
         if op.in_backward and not self._pylayers:
+            op.layer = op.layer or self._latest_layer
             self._running[-1].hook_ops.append(op)
 
     def _composite(self, spec: OpSpec, args: tuple, kwargs: dict) -> Any:
@@ -259,6 +263,7 @@ class Tracer:
         if not self._running or index >= len(self._hooked) or self.broken:
             return
         value = self._hooked[index]
+        self._latest_layer = value.producer and value.producer.layer
         if value.producer is not None and value.producer.spec.attribute == intercept.PYLAYER:
             self._due = value.producer
         with self._bookkeeping():

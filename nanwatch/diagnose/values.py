@@ -93,7 +93,7 @@ class Values:
         value = self._new(tensor)
         value.original = tensor
         self.leaves.append(value)
-        self._keep(value, tensor)
+        self.keep(value, tensor)
         self.bind(tensor, value)
         return value
 
@@ -128,7 +128,7 @@ class Values:
         self.bind(tensor, value)
         return value
 
-    def _keep(self, value: Value, tensor: Any) -> None:
+    def keep(self, value: Value, tensor: Any) -> None:
         if value.kept is None and value.defined:
             value.kept = tensors.detach(tensor)
             storage = tensors.storage(tensor)
@@ -139,7 +139,7 @@ class Values:
         sources = {value.source for value in op.inputs if value.bad}
         if self._keep_all or self._live or written or op.name not in opnames.LIGHT or len(sources) > 1:
             for value, tensor in zip(op.inputs, given):
-                self._keep(value, tensor)
+                self.keep(value, tensor)
         for tensor in written:
             for value in (
                 self._by_storage.pop(tensors.storage(tensor), ()) if isinstance(tensor, tensors.Tensor) else ()
@@ -165,9 +165,9 @@ class Values:
             fresh = value.bad and (not sources or not any(source.bad & NAN for source in op.inputs))
             if fresh and (not sources or value.bad & ~_kinds(op.inputs)):
                 for source, given_one in zip(op.inputs, given):
-                    self._keep(source, given_one)
+                    self.keep(source, given_one)
             if fresh or value.is_small or self._keep_all or self._live:
-                self._keep(value, tensor)
+                self.keep(value, tensor)
             for target in written:
                 if tensors.storage(target) == tensors.storage(tensor) != 0:
                     self.bind(target, value)
@@ -195,7 +195,7 @@ class Values:
             accumulated = tensors.gradient_of(tensor) if gradient else None
             if gradient and accumulated is not None:
                 gradient.kept = None
-                self._keep(gradient, accumulated)
+                self.keep(gradient, accumulated)
 
 
 def _kinds(values: list[Value]) -> int:

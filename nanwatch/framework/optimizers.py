@@ -30,7 +30,9 @@ def parameters_of(optimizer: Any) -> list[Any]:
 
 def state_of(optimizer: Any) -> dict[tuple[str, str], Any]:
     """Moments and master weights, by (what they are, Paddle's name of their parameter)."""
-    state = {(kind, name): tensor for kind, each in optimizer._accumulators.items() for name, tensor in each.items()}
+    # Adam's powers of beta cannot go wrong, and they live on the CPU, which would split the scan over two devices.
+    moments = {kind: each for kind, each in optimizer._accumulators.items() if "_pow" not in kind}
+    state = {(kind, name): tensor for kind, each in moments.items() for name, tensor in each.items()}
     if not state:  # loaded, and not yet used
         state = {("state", name): tensor for name, tensor in optimizer._accumulators_holder.items()}
     state.update(

@@ -51,6 +51,9 @@ class Accumulation:
     def drop_last(self, parameters: Iterable[Any], keep_buffers: bool = False) -> None:
         """With no earlier gradients none is left at all, and every Paddle optimizer then leaves the parameter alone."""
         with unobserved(), ambient.modes(None, True):
+            readings = scan_now([values for _, values in self._kept.values()]) if self._kept else None
+            if readings and not (readings.peaks.any() or readings.bad):  # they were zeroed by hand
+                self._kept = {}
             for parameter in parameters:
                 rows, values = self._kept.get(id(parameter), (None, None))
                 if values is not None and rows is None:

@@ -198,9 +198,7 @@ class Monitor:
             alarm = self.check(subjects, sinks.after_evaluation, entry, result)
             if alarm:
                 alarm.snapshots = list(entry.snapshots)
-            if not progress.calls and not entry.ambient.gradients:
-                progress.drop_trace()
-                progress.last_call = None
+            progress.after_evaluation(entry)
             self._respond(alarm)
         elif crowded:
             subjects = [snapshot.subject for snapshot in progress.snapshots.values()]

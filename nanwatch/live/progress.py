@@ -14,10 +14,13 @@ from .inventory import LayerInfo
 from .snapshot import Snapshot
 from .subject import Subject
 
+_MAX_EVALUATIONS = 4
+
 
 class Progress:
     def __init__(self) -> None:
         self.tape = Tape()
+        self._evaluations = 0
         self.sheet: Sheet | None = None
         self.tracer: Tracer | None = None  # only at level="op"
         self.layers: list[LayerInfo] = []  # whose output each of the sheet's first slots holds
@@ -76,7 +79,15 @@ class Progress:
 
     def end_step(self) -> None:
         self.flagged, self.calls, self.snapshots, self.scaled, self.last_call = [], [], {}, [], None
+        self._evaluations = 0
         self.drop_trace()
+
+    def after_evaluation(self, entry: Entry) -> None:
+        """With gradients on, a backward may still follow; after a few such calls it is taken for a validation loop."""
+        self._evaluations += 1
+        if not self.calls and (self._evaluations > _MAX_EVALUATIONS or not entry.ambient.gradients):
+            self.drop_trace()
+            self._evaluations = 0
 
     def make_room(self) -> None:
         """Many calls have had no backward. Those whose results are still in use live on through the tape."""

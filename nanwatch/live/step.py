@@ -62,6 +62,7 @@ class Step:
         self.closed = False
         self.entry: Entry | None = None  # the call now running
         self._subject: Subject | None = None
+        self._bookkeeping = False
         self._last_output: Callable[[], Any] = _nothing
 
     def tracer(self) -> Tracer | None:
@@ -96,12 +97,15 @@ class Step:
 
     def _begin_op(self, spec: OpSpec, args: tuple, kwargs: dict) -> Entry | None:
         written = [id(args[index]) for index in spec.writes if index < len(args)] if spec.writes else ()
-        if 0 in spec.writes and getattr(args[0], "persistable", False):
+        if 0 in spec.writes and args and getattr(args[0], "persistable", False):
             self.supervisor.on_write(args[0])
             return None
         gradients = grad_enabled()
-        # Between steps, what runs under no_grad is bookkeeping: moving averages, metrics, clipping.
-        if not (gradients or self.progress.calls) or spec.name in _UNRECORDED:
+        # Between steps, work on weights under no_grad is bookkeeping, with several ops for each weight: an EMA, say.
+        self._bookkeeping = not (gradients or self.progress.calls) and (
+            self._bookkeeping or any(tensor.persistable for tensor in leaves(args, Tensor))
+        )
+        if self._bookkeeping or spec.name in _UNRECORDED:
             return None
         if spec.random and all(tensor.stop_gradient for tensor in leaves(args, Tensor)):
             return None
@@ -194,7 +198,7 @@ class Step:
             if entry.snapshots:
                 progress.spans.append((weakref.ref(entry), start, len(progress.layers)))
         entry.finished = True
-        if entry.ambient.gradients or (entry.spec and progress.calls):
+        if entry.ambient.gradients or entry.spec:
             self._finish(entry, result)
         if entry.snapshots:
             for snapshot in entry.snapshots:

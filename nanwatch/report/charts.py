@@ -69,7 +69,7 @@ def curves(
         at, on_right = across(x), across(x) > width * 0.8
         parts.append(f'<path class="mark" d="M{at:.1f} {top}V{bottom}"/>')
         parts.append(
-            _label(at + (-4 if on_right else 4), bottom - 6 - 13 * index, name, "end" if on_right else "start", "alarm")
+            _label(at + (-4 if on_right else 4), top + 12 + 13 * index, name, "end" if on_right else "start", "alarm")
         )
     return _svg(width, bottom + 38, ", ".join(series), parts)
 

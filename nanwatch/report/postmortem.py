@@ -68,7 +68,7 @@ class Rank:
             if self.ending in ("finished", "stopped")
             else f", {'in ' * ('between' not in self.running)}{self.running}{layer}"
         )
-        return f"{what} at step {self.step}{during}"
+        return f"{what} at step {self.step}{during}" if during else what
 
 
 @dataclass

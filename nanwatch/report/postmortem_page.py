@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from ..fault import Fault
 from . import charts, html, wording
 from .journal import HAS_INF, HAS_NAN, History
@@ -14,7 +16,7 @@ def _fault(fault: Fault) -> list[str]:
     facts = "".join(html.tag("li", line) for line in ([reruns] if reruns else []) + wording.details(fault))
     return [
         html.tag("pre", location) if location else "",
-        f"<p>{html.tag('span', fault.verdict, 'verdict')} {html.text(wording.verdict(fault))}</p><ul>{facts}</ul>",
+        html.tag("p", wording.verdict(fault), "verdict") + f"<ul>{facts}</ul>",
         html.tag("p", f"Next: {wording.next_step(fault)}", "next"),
         html.section("Ranges", html.table(wording.COLUMNS, wording.range_rows(fault))),
         html.side_by_side(html.section("Where the bad values lie", where)),
@@ -30,8 +32,9 @@ def _history(history: History, fault: Fault | None) -> list[str]:
     bad = (rows["flags"] & (HAS_NAN | HAS_INF)) > 0
     marks = [(fault.step, fault.kind)] if fault and steps[0] <= fault.step <= steps[-1] else []
     losses = {"loss": rows["loss"].tolist(), "loss scale": rows["loss_scale"].tolist()}
-    peaks = {name: rows["peaks"][:, half].max(axis=1).tolist() for name, half in halves.items()}
-    maps = [charts.heat_map(layers, steps, rows["peaks"][:, half], bad[:, half], name) for name, half in halves.items()]
+    finite = np.where(bad, 0, rows["peaks"])  # what is left of an overflowed tensor would flatten every curve
+    peaks = {name: finite[:, half].max(axis=1).tolist() for name, half in halves.items()}
+    maps = [charts.heat_map(layers, steps, finite[:, half], bad[:, half], name) for name, half in halves.items()]
     return [
         html.section(
             "Lead-up", html.side_by_side(*(charts.curves(steps, each, "step", marks) for each in (losses, peaks)))

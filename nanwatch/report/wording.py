@@ -26,6 +26,7 @@ _DOMAINS = {
     "exp": "its input is too large for any type: clip it before the exp, not after",
     "multiply": "0 times Inf is NaN: select with paddle.where, or mask with a large finite number",
 }
+_DIVERGING = "training is diverging: lower the learning rate or clip the gradients."
 _SAME_DOMAIN = {"log2": "log", "log10": "log", "asin": "acos", "elementwise_pow": "pow", "log_softmax": "softmax"}
 
 
@@ -153,17 +154,19 @@ def _for_precision(fault: Fault) -> str:
     if any(tensor.dtype == "float16" for tensor in tensors):
         return f"keep {fault.op} in float32 or use bfloat16: float16 ends at 65504."
     if fault.lead_up:
-        return "training is diverging: lower the learning rate or clip the gradients."
+        return _DIVERGING
     return f"the inputs of {fault.op} are too large: normalise or clip them, or use a form of it that cannot overflow."
 
 
 def _for_math(fault: Fault) -> str:
     op = fault.op or ""
+    if op == "exp" and fault.lead_up:
+        return _DIVERGING
     if fault.upstream:
         return f"the slope of {op} is not finite here: move its input off that point. Masking its output is too late."
     domain = _DOMAINS.get(_SAME_DOMAIN.get(op, op))
     return (
-        f"mend the input of {op}; {domain}."
+        f"mend the call of {op}; {domain}."
         if domain
         else f"keep the inputs of {op} inside its domain: see the ranges above."
     )

@@ -1,4 +1,4 @@
-"""A stand-in for PaddleClas's Engine, which its wheel lacks, around the real PPLCNet. As a script it takes a YAML file."""
+"""A stand-in for PaddleClas's Engine, which its wheel lacks, around the real PPLCNet. It runs on a YAML file."""
 
 import copy
 import sys
