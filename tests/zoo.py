@@ -58,7 +58,7 @@ ZOO = {
     "SimpleRNN": recurrent(lambda: nn.SimpleRNN(8, 8, 2)),
     "LSTM": recurrent(lambda: nn.LSTM(8, 8, 2, direction="bidirect", dropout=0.2)),
     "GRU": recurrent(lambda: nn.GRU(8, 8)),
-    "cells": recurrent(lambda: nn.BiRNN(nn.GRUCell(8, 8), nn.LSTMCell(8, 8))),
+    "cells": recurrent(lambda: nn.BiRNN(nn.LSTMCell(8, 8), nn.LSTMCell(8, 8))),
     "GAN": gan,
 }
 if importlib.util.find_spec("paddleformers") or importlib.util.find_spec("paddlenlp"):

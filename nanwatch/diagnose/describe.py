@@ -105,7 +105,7 @@ def describe_unexplained(incident: Incident, reason: str, layer: Any = None) -> 
     try:
         fault.device = tensors.device_of(tensors.dense_part(sink.tensor))
         fault.output = summarise(tensors.to_host(sink.tensor), sink.description)
-    except (MemoryError, OSError, RuntimeError, AttributeError):
+    except Exception:  # out of memory, most likely: the stop must still come
         fault.output = None
     fault.kind = kind_of(fault.output)
     return Diagnosis(fault, layer)

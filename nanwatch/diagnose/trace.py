@@ -159,8 +159,12 @@ class Tracer:
             return value
 
         op.arguments = substitute((args, kwargs), Tensor, take)
-        if self._running and not self._pylayers:  # a gradient hook has gradients on too, but works on what backward made
-            op.in_backward |= any(value.opaque or (value.producer and value.producer.in_backward) for value in op.inputs)
+        if (
+            self._running and not self._pylayers
+        ):  # a gradient hook has gradients on too, but works on what backward made
+            op.in_backward |= any(
+                value.opaque or (value.producer and value.producer.in_backward) for value in op.inputs
+            )
         self.values.keep_inputs(op, given, [args[index] for index in spec.writes if index < len(args)])
         return op, given
 

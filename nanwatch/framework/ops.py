@@ -8,6 +8,7 @@ from typing import Any, Callable
 
 import paddle
 from paddle import _C_ops, _legacy_C_ops
+from paddle.base import core
 
 from .. import opnames
 from ..calls import writes_first_argument
@@ -95,6 +96,10 @@ def intercept_ops(patches: Patches) -> None:
                 patches.set(owner, attribute, wrapper)
                 if owner is not Tensor:
                     replacements[id(function)] = wrapper
+                # Where another tool has wrapped an op before us, its aliases still hold the bare one.
+                bare = getattr(core.pir.ops, attribute, None) if owner is _C_ops else None
+                if bare is not None and bare is not function:
+                    replacements[id(bare)] = observed(_describe(owner_name, attribute, bare))
     replace_aliases(patches, replacements)
 
 

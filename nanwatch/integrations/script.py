@@ -26,7 +26,7 @@ class _Discovery:
     def __call__(self, layer: Any) -> None:
         """`layer` is about to be called, and is not watched."""
         layer = distributed.unwrap(layer)
-        if not paddle.is_grad_enabled() or id(layer) in lifecycle.monitor().registry or layer in self._given_up:
+        if not paddle.is_grad_enabled() or lifecycle.monitor().roster.find(layer) or layer in self._given_up:
             return
         if all(parameter.stop_gradient for parameter in layer.parameters()):
             return

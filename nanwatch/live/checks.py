@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 from types import FrameType
@@ -76,7 +77,8 @@ class Check:
         """None if the sinks hold nothing but infinities that the program wrote on purpose."""
         if any(subject.is_ruined for subject in self.subjects):
             return None
-        sinks = self._without_older_infinities(sinks)
+        with contextlib.suppress(Exception):  # harm has been seen, so from here on no failure may lose the stop
+            sinks = self._without_older_infinities(sinks)
         if not sinks:
             return None
         try:

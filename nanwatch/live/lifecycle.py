@@ -52,7 +52,7 @@ def _as_optimizers(given: Any) -> list[Any]:
 
 def _make_way(model: Any) -> None:
     """An explicit watch, or that of a larger model, takes over from one that `nanwatch run` began."""
-    subjects: Sequence[Subject] = _monitor.subjects if _monitor else ()
+    subjects: Sequence[Subject] = _monitor.roster.subjects if _monitor else ()
     inside = {id(layer) for layer in model.sublayers(include_self=True)}
     for subject in subjects:
         info = subject.inventory.layers.get(id(model))
@@ -79,9 +79,7 @@ def begin(watch: Watch, model: Any, optimizer: Any = None) -> Subject:
         subject = Subject(model, watch, environment(device))
         for each in given:
             subject.add_optimizer(each)
-        running = monitor()
-        running.files.open(subject.logbook.journal, subject.out_dir)
-        running.add(subject)
+        monitor().add(subject)
         _finalizers[subject] = weakref.finalize(model, end, subject, None, False)
         _finalizers[subject].atexit = False
         watch.on_detach(functools.partial(end, subject))
@@ -96,7 +94,7 @@ def settle(subject: Subject) -> None:
     """Act now on whatever has been found and put off."""
     __tracebackhide__ = True
     running = monitor()
-    alarm = running.safely(lambda: running.last_look([subject]))
+    alarm = running.supervisor.last_look([subject])
     running.responder.raise_held()
     if alarm:
         running.responder.alone(alarm)
@@ -118,15 +116,15 @@ def end(subject: Subject, error: BaseException | None, look: bool = True) -> Non
         elif (
             look and isinstance(error, (Exception, SystemExit)) and not isinstance(error, (NonFiniteError, MemoryError))
         ):
-            running.safely(lambda: _diagnose_crash(running, subject, error))
+            running.supervisor.safely(_diagnose_crash, running, subject, error)
     finally:
         with _lock:
             _close(running, subject, error, len(subject.watch.faults) > known)
 
 
 def _diagnose_crash(running: Monitor, subject: Subject, error: BaseException) -> None:
-    alarm: Alarm | None = running.weights[subject].poll(True)
-    alarm = alarm or running.check([subject], lambda check, _: sinks.after_exception(check, error))
+    alarm: Alarm | None = running.roster.weights[subject].poll(True)
+    alarm = alarm or running.supervisor.check([subject], lambda check, _: sinks.after_exception(check, error))
     if alarm:
         fault = alarm.diagnosis.fault
         fault.notes.append(f"Then came {brief(error)}")
@@ -158,7 +156,7 @@ def _close(running: Monitor, subject: Subject, error: BaseException | None, new_
         _aftermath.keep(place, error, new_fault)
     elif place and not faults:
         discard(*place)
-    if not running.subjects and running.discover is None:
+    if not running.roster.subjects and running.discover is None:
         _monitor = None
         running.close()
 
@@ -168,7 +166,9 @@ def _at_exit() -> None:
     for subject in list(_finalizers):
         with contextlib.suppress(NonFiniteError):  # its report is printed; an exit handler can do no more
             # sys.exit leaves no trace here. A step cut short may mean that the user's own check called it.
-            cut_short = _monitor is not None and _monitor.step().progress.calls and not _monitor.responder.held
+            cut_short = (
+                _monitor is not None and _monitor.supervisor.step().progress.calls and not _monitor.responder.held
+            )
             end(subject, error or (SystemExit("the program ended before this step's backward") if cut_short else None))
     _aftermath.conclude(error)
 

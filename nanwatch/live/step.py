@@ -21,6 +21,7 @@ from ..sites import user_site
 from ..trees import leaves
 from .inventory import LayerInfo, size_of
 from .progress import Progress
+from .roster import Roster
 from .snapshot import Snapshot
 from .subject import Subject
 
@@ -31,16 +32,14 @@ _MAX_TRACED_OPS = 100_000
 _UNRECORDED = opnames.UNINITIALISED | {"register_hook"}
 
 
-class Supervisor(Protocol):
-    """What a step needs from the monitor. Its methods raise only what is meant for the user."""
+class Overseer(Protocol):
+    """What a step needs from the supervisor. Its methods raise only what is meant for the user."""
 
-    registry: dict[int, LayerInfo]
-    subjects: list[Subject]
-    traces_ops: bool
+    roster: Roster
 
     def own_failure(self, error: Exception) -> None: ...
 
-    def refresh(self, subject: Subject, stranger: Any = None) -> None: ...
+    def safely(self, work: Callable[..., Any], *args: Any) -> Any: ...
 
     def on_write(self, tensor: Any) -> None: ...
 
@@ -56,8 +55,8 @@ def _nothing() -> None:
 
 
 class Step:
-    def __init__(self, supervisor: Supervisor) -> None:
-        self.supervisor, self.registry = supervisor, supervisor.registry
+    def __init__(self, supervisor: Overseer) -> None:
+        self.supervisor, self.roster, self.registry = supervisor, supervisor.roster, supervisor.roster.layers
         self.progress = Progress()
         self.closed = False
         self.entry: Entry | None = None  # the call now running
@@ -69,7 +68,7 @@ class Step:
         progress = self.progress
         if progress.tracer is not None and len(progress.tracer.ops) > _MAX_TRACED_OPS and self.entry is None:
             progress.drop_trace()
-        if progress.tracer is None and self.supervisor.traces_ops:
+        if progress.tracer is None and self.roster.traces_ops:
             progress.tracer = Tracer(self.registry, live=True)
         return progress.tracer
 
@@ -85,7 +84,7 @@ class Step:
         except Exception as error:
             self.supervisor.own_failure(error)
             entry = None
-        tracer = self.tracer() if entry and self.supervisor.traces_ops else None
+        tracer = self.tracer() if entry and self.roster.traces_ops else None
         handler, lane.on_op = lane.on_op, None
         try:
             result = tracer.on_op(spec, args, kwargs) if tracer else spec.function(*args, **kwargs)
@@ -130,7 +129,7 @@ class Step:
         def run(tracer: Tracer | None) -> Any:
             __tracebackhide__ = True
             if spec.attribute == intercept.STATIC:  # it hides which models it calls
-                for subject in self.supervisor.subjects:
+                for subject in self.roster.subjects:
                     self._involve(subject, subject.inventory.model())
             return tracer.on_op(spec, args, kwargs) if tracer else spec.function(*args, **kwargs)
 
@@ -183,6 +182,8 @@ class Step:
     def _run_call(self, entry: Entry, run: Callable[[Tracer | None], Any], nested_backward: bool = False) -> Any:
         __tracebackhide__ = True
         progress, tracer = self.progress, self.tracer()
+        if progress.calls:  # an output whose scan was put off would keep the last call's whole graph alive
+            self.supervisor.safely(self._before_write)
         handlers: dict[str, Any] = {"on_op": None, "on_layer": self.on_layer, "before_write": self._before_write}
         if tracer:
             tracer.call_layer = self.on_layer
@@ -248,7 +249,7 @@ class Step:
         snapshot = Snapshot(subject, layer, sheet, layer.training)
         if subject.snapshot_shapes.setdefault(snapshot.owner[1], snapshot.shape) == snapshot.shape:
             return snapshot
-        self.supervisor.refresh(subject)
+        self.roster.refresh(subject)
         return self._snapshot(subject, layer)
 
     def on_layer(self, call: Callable[..., Any], layer: Any, args: tuple, kwargs: dict) -> Any:
@@ -257,9 +258,9 @@ class Step:
         info = self.registry.get(id(layer))
         if info is None or info.ref() is not layer:
             if self._subject is not None:
-                self.supervisor.refresh(self._subject, layer)
-            info = self.registry.get(id(layer))
-            if info is None or info.ref() is not layer:
+                self.supervisor.safely(self.roster.meet, self._subject, layer)
+            info = self.roster.find(layer)
+            if info is None:
                 return call(layer, *args, **kwargs)
         subject = info.subject
         if subject is not self._subject:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import weakref
 from dataclasses import dataclass, field
-from typing import Any, Callable
+from typing import Any, Callable, Iterable
 
 from ..diagnose.incident import Diagnosis
 from ..framework import optimizers
 from ..options import Options
+from ..report.journal import PASS
 from ..scan.readings import Counts
 from ..watch import Watch
 from .inventory import Inventory, LayerInfo
@@ -61,6 +62,11 @@ class Subject:
         """Whether a tensor holds non-finite values beyond those that are accounted for."""
         usual = self.tolerated.get(key, (0, 0, 0))
         return key not in self.known_bad and bool(counts[0] or counts[1] > usual[1] or counts[2] > usual[2])
+
+
+def set_pass(subjects: Iterable[Subject], running: int) -> None:
+    for subject in subjects:
+        subject.logbook.journal.now[PASS] = running
 
 
 @dataclass
