@@ -535,3 +535,11 @@ def test_an_inf_that_reaches_only_running_statistics(level):
     fault = fault_of(model, level=level)
     assert_blames(fault, "exp", "0")
     assert fault.harm == "1._mean"
+
+
+def test_a_layer_that_hands_on_a_sublayers_output_beside_another_tensor():
+    inner = Apply(log)
+    pair = Apply(lambda x: (inner(x), x * 2))
+    model = Net(lambda x: pair(x)[0])
+    model.middle.inner, model.middle.pair = inner, pair
+    assert_blames(fault_of(model), "log", "middle.inner")

@@ -291,7 +291,9 @@ class Step:
                     sheet.add(result)
                 progress.layers.append(info)
             return
-        for tensor in leaves(result, Tensor):
-            if tensor is not self._last_output():
-                progress.sheet_near(tensor).add(tensor)
-                progress.layers.append(info)
+        outputs = leaves(result, Tensor)
+        if len(outputs) == 1 and outputs[0] is self._last_output():
+            return
+        for tensor in outputs:  # all or none, or a replay would find bad a layer that had been called clean
+            progress.sheet_near(tensor).add(tensor)
+            progress.layers.append(info)
