@@ -92,6 +92,12 @@ def nothing_to_pool(x):
     return x + padded.max(axis=1, keepdim=True)  # culprit
 
 
+def overflow_completes_a_mask(x):
+    mask = tensor(np.where(np.arange(24).reshape(6, 4) % 4, -INF, -3e38))
+    scores = (x * 0 - 3e38) + mask  # culprit
+    return F.softmax(scores)
+
+
 def complex_division(x):
     z = paddle.complex(x, x)
     return paddle.real(z / (z - z))  # culprit
@@ -115,6 +121,7 @@ FORWARD = {
     mask_times_zero: "multiply",
     whole_row_masked: "softmax",
     nothing_to_pool: "max",
+    overflow_completes_a_mask: "add",
     complex_division: "divide",
     raw_alias: "matmul",
 }

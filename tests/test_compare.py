@@ -60,6 +60,15 @@ def test_reciprocal_is_named_as_the_amplifier():
     assert conv.gradient_absolute > 1 > 1e-3 > conv.gradient_relative
 
 
+def test_huge_gradients_are_traced_to_their_op_when_forward_agrees():
+    model = nn.Linear(1, 1, bias_attr=False)
+    model.weight.set_value(np.ones((1, 1), "float32"))
+    x = tensor(np.random.RandomState(0).choice([2.0**-12, 2.0**-5, 2.0**12, 1], (999, 1)))
+    result = nanwatch.compare(model, x, loss=lambda y: (paddle.reciprocal(y) * 1.5).sum(), against="float64")
+    assert (result.origin, [op.op for op in result.amplifiers]) == (None, ["reciprocal"])
+    assert "makes gradients 1.7e+07 times larger" in str(result)
+
+
 def test_a_slightly_wrong_kernel_is_the_origin_and_round_its_amplifier(monkeypatch):
     real = paddle._C_ops.sin
     monkeypatch.setattr(paddle._C_ops, "sin", lambda x: real(x) * (1.0005 if x.dtype == paddle.float32 else 1))

@@ -59,7 +59,9 @@ def test_a_bad_update_is_reported_at_once_or_at_the_next_call(given):
         reached.append("past the next call")
 
     fault = fault_of(model, run, optimizer if given else None)
-    assert (fault.phase, fault.step, len(reached)) == ("optimizer", 0, 0 if given else 1)
+    assert (fault.phase, fault.step) == ("optimizer", 0)
+    if paddle.get_device() == "cpu":  # a GPU's answer is taken when it is ready, and never waited for
+        assert len(reached) == (0 if given else 1)
     assert "already been applied" in fault.state
     assert "learning rate itself is not finite" in " ".join(fault.notes)
 

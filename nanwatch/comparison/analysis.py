@@ -30,6 +30,7 @@ from .rounding import distance, magnitude
 
 # An amplifier makes the difference that it inherits this many times larger, and large enough to notice.
 _GAIN, _NOTICEABLE = 50.0, 1e-3
+_SWELL = 1000.0
 
 
 def checked_reference(against: str) -> str:
@@ -117,9 +118,11 @@ class _Analysis:
             absolute = distance(found, theirs)
             if absolute > row.absolute:
                 row.absolute, row.relative = absolute, absolute / (magnitude(theirs) or 1)
+            # A sum of n terms grows by the root of n, and amplifies nothing.
+            spread = math.sqrt(rounding.terms(call, found, index if backward else None))
+            entered = max(map(magnitude, call.seeds.values()), default=0.0)
+            row.swell = max(row.swell, magnitude(found) / spread / entered if entered else 0.0)
             if 0 < row.inherited < math.inf and absolute > _NOTICEABLE * min(1, magnitude(theirs)):
-                # A sum of n terms grows an error by the root of n, and amplifies nothing.
-                spread = math.sqrt(rounding.terms(call, found, index if backward else None))
                 passed_on = absolute - distance(found, target.of(judge.exact)) - made.allowed * magnitude(theirs)
                 row.gain = max(row.gain, passed_on / spread / row.inherited if math.isfinite(passed_on) else 0.0)
 
@@ -144,6 +147,10 @@ def analyse(recording: Recording, against: str, out_dir: str | None = None) -> C
 def _amplifiers(rows: list[ComparedOp]) -> list[ComparedOp]:
     """Forward ones first: a large gain in backward mostly echoes a difference that forward has already made."""
     strong = sorted((row for row in rows if row.gain >= _GAIN), key=lambda row: (row.phase != "forward", -row.gain))
+    if not strong:
+        # With forward the same on both sides, huge gradients still make plain rounding look like whole units.
+        last = max((index for index, row in enumerate(rows) if row.absolute > _NOTICEABLE), default=-1)
+        strong = sorted((row for row in rows[: last + 1] if row.swell >= _SWELL), key=lambda row: -row.swell)
     places: dict[tuple, ComparedOp] = {}
     for row in strong:
         places.setdefault((row.op, row.layer, row.file, row.line), row)

@@ -25,6 +25,7 @@ class ComparedOp:
     relative: float = 0.0
     inherited: float = 0.0  # the largest absolute difference among its inputs
     gain: float = 0.0  # how many times larger that is after the op
+    swell: float = 0.0  # in backward: how many times larger the gradient that leaves is than the one that entered
     cause: Optional[str] = None  # for an op that errs by more than is allowed: "tf32" or "kernel"
     skipped: Optional[str] = None  # why it was not judged
 

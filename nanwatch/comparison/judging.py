@@ -51,7 +51,7 @@ class Judge:
             floor = 4 * unit * max((magnitude(array) if target.backward else 1.0 for array in elementwise), default=0)
             allowed += slack * self._sensitivity(target, exact, unit) + floor
         cause = self._cause(target, found, exact, error, allowed) if error > allowed else None
-        return Made(error / (size or 1), allowed / (size or 1), cause)
+        return Made(error / (size or 1), allowed / size if size else 0.0, cause)
 
     def _sensitivity(self, target: Target, exact: Array, unit: float) -> float:
         outcome = self._jittered(unit)

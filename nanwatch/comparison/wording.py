@@ -44,6 +44,8 @@ def sections(result: Findings) -> list[tuple[str, str | None]]:
         text = (
             f"turns a difference of {op.inherited:.2g} into {op.absolute:.2g} ({op.relative:.2g} of its largest value)"
         )
+        if op.swell > op.gain and not op.inherited:
+            text = f"makes gradients {op.swell:.2g} times larger, and their rounding with them"
         points.append((f"Amplifier: {describe(op)} {text}.", location(op)))
     unjudged = sorted({f"{op.op} ({op.skipped})" for op in result.ops if op.skipped})
     return points + ([(f"Not judged: {'; '.join(unjudged[:_SHOWN])}.", None)] if unjudged else [])

@@ -61,15 +61,14 @@ def worst(array: Array, within: Mask = None) -> Mask:
     return None if np.array_equal(candidates, bad) else candidates
 
 
+def _is_mask_like(value: Value) -> bool:
+    """A mask is -Inf, and comes from a constant or from outside."""
+    maker = value.source.producer
+    return value.bad == NEGINF and (maker is None or maker.has_non_finite_attribute())
+
+
 def _likeliest(values: list[Value]) -> Value:
-    """A mask is -Inf and comes from a constant or from outside; anything else is the better suspect."""
-
-    def rank(value: Value) -> tuple:
-        maker = value.source.producer
-        mask_like = value.bad == NEGINF and (maker is None or maker.has_non_finite_attribute())
-        return (not value.bad & NAN, mask_like, value.source.time)
-
-    return min(values, key=rank)
+    return min(values, key=lambda value: (not value.bad & NAN, _is_mask_like(value), value.source.time))
 
 
 def _cleaned(call: OpCall, spare: int | None = None) -> OpCall:
@@ -125,6 +124,12 @@ def _examine_forward(hop: Hop, tainted: list[Value]) -> Hop:
     call = hop.op.as_call()
     if hop.result.kept is not None:
         hop.mask = worst(_array(hop.result), hop.mask)
+        if hop.op.name in opnames.MASK_CARRIERS and all(map(_is_mask_like, tainted)):
+            # An infinity of the op's own can hide among the masked elements, and be what completes a masked row.
+            target = hop.target
+            own = target.bad_in(_array(hop.result)) & ~target.bad_in(target.of(rerun(_levelled(call), "cpu")))
+            if own.any():
+                return dataclasses.replace(hop, mask=own)
     if not _inputs_matter(hop, call, _cleaned(call)):
         return hop
     source = _guilty_input(hop, call, tainted)

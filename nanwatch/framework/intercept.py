@@ -31,8 +31,8 @@ def _layers(patches: Patches) -> None:
             return call(self, *args, **kwargs)
         try:
             return handler(call, self, args, kwargs)
-        except NonFiniteError as stop:
-            raise stop.with_traceback(None)  # noqa: B904  (the report says where; these frames are nanwatch's own)
+        except NonFiniteError as stop:  # the frames below here are nanwatch's own, and would only hide the user's
+            raise stop.with_traceback(None) from None
 
     patches.set(paddle.nn.Layer, "__call__", __call__)
 

@@ -32,8 +32,8 @@ class Patches:
             __tracebackhide__ = True
             try:
                 return around(original, *args, **kwargs) if self._undo else original(*args, **kwargs)
-            except NonFiniteError as stop:
-                raise stop.with_traceback(None)  # noqa: B904  (the frames below here are all nanwatch's own)
+            except NonFiniteError as stop:  # the frames below here are nanwatch's own, and would only hide the user's
+                raise stop.with_traceback(None) from None
 
         self.set(owner, name, wrapper)
 
