@@ -13,6 +13,7 @@ SECTIONS = {
     "flag": "flag",
     "memory": "memory",
     "diagnosis": "diagnosis",
+    "report": "report",
     "accuracy": "accuracy",
     "gpu": "gpu_paddle",
     "torch": "gpu_torch",

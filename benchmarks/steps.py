@@ -34,7 +34,7 @@ def isfinite_hooks(model):
         hook.remove()
 
 
-def profile(model, step, steps):
+def profile(model, step, steps, level):
     """Where the overhead goes: the share of a watched step spent inside each part."""
     parts = {
         "scans of outputs and gradients": [(Sheet, "_scan")],
@@ -53,13 +53,16 @@ def profile(model, step, steps):
     for part, methods in parts.items():
         for owner, name in methods:
             patches.wrap(owner, name, functools.partial(timed, part))
-    with nanwatch.attach(model):
+    with nanwatch.attach(model, level=level):
+        step()
+        spent.clear()
         start = time.perf_counter()
         for _ in range(steps):
             step()
         total = time.perf_counter() - start
     patches.undo()
-    print("    of a watched step:", ", ".join(f"{part} {seconds / total:.1%}" for part, seconds in spent.most_common()))
+    shares = ", ".join(f"{part} {seconds / total:.2%}" for part, seconds in spent.most_common())
+    print(f"    inside nanwatch at {level}: {sum(spent.values()) / total:.2%} of the step ({shares})")
 
 
 def main():
@@ -75,6 +78,7 @@ def main():
             "op": functools.partial(attach, level="op"),
             "isfinite hooks": functools.partial(isfinite_hooks, model),
         }
-        rounds, steps, warm_up = (40, 20, 5) if name.startswith("tiny") else (12, 1, 1)
+        rounds, steps, warm_up = (25, 15, 5) if name.startswith("tiny") else (5, 1, 1)
         print_overheads(name, interleave(variants, step, rounds, steps, warm_up))
-        profile(model, step, 300 if name.startswith("tiny") else 5)
+        for level in ("step", "layer"):
+            profile(model, step, 200 if name.startswith("tiny") else 4, level)

@@ -19,7 +19,7 @@ def encoder(width, heads):
 
 
 WORKLOADS = {
-    "ResNet-18": (lambda: paddle.vision.models.resnet18(num_classes=10), [16, 3, 96, 96]),
+    "ResNet-18": (lambda: paddle.vision.models.resnet18(num_classes=10), [8, 3, 96, 96]),
     "encoder": (lambda: encoder(256, 4), [8, 128, 256]),
     "LSTM": (lambda: Sequence(nn.LSTM(128, 256, 2), 256), [32, 100, 128]),
     "tiny encoder": (lambda: encoder(32, 2), [4, 16, 32]),

@@ -150,6 +150,20 @@ def test_skip_keeps_the_other_accumulated_gradients(position, sparse, warned):
     assert len(warned()) == 2
 
 
+def test_a_skipped_update_is_not_run_at_all(warned):
+    class Counting(paddle.optimizer.SGD):
+        def minimize(self, loss):
+            updates.append(loss)
+            return super().minimize(loss)
+
+    model, updates = Net(), []
+    optimizer = Counting(0.1, parameters=model.parameters())
+    with nanwatch.attach(model, on_fault="skip"):
+        loss = model(batch(**BAD)).sum()
+        loss.backward()
+        assert (optimizer.minimize(loss), updates, len(warned())) == (([], []), [], 1)
+
+
 def test_skip_gives_up(warned):
     model = Net()
     batches = [batch(**BAD), batch(**BAD), batch(), *[batch(**BAD)] * 5]

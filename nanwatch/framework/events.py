@@ -46,7 +46,9 @@ class Events:
 
         def around(method: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            return refuse(self._listener.on_update, optimizer, lambda: method(optimizer, *args, **kwargs))
+            result = refuse(self._listener.on_update, optimizer, lambda: method(optimizer, *args, **kwargs))
+            # The listener may leave the update out, and GradScaler unpacks what `minimize` returns.
+            return ([], []) if result is None and method.__name__ == "minimize" else result
 
         for cls in set(_family(paddle.optimizer.Optimizer)) - self._optimizer_classes:
             self._optimizer_classes.add(cls)

@@ -25,16 +25,8 @@ def is_saved_buffer(layer: Any, name: str) -> bool:
     return name not in layer._non_persistable_buffer_names_set
 
 
-def has_sublayers(layer: Any) -> bool:
-    return bool(layer._sub_layers)
-
-
 def is_builtin(layer: Any) -> bool:
     return type(layer).__module__.startswith("paddle.")
-
-
-def is_compiled(layer: Any) -> bool:
-    return type(getattr(layer, "forward", None)).__name__.endswith("StaticFunction")
 
 
 with paddle.utils.unique_name.guard():

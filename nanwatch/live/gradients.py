@@ -49,7 +49,7 @@ class Accumulation:
         self._kept = {}
 
     def drop_last(self, parameters: Iterable[Any], keep_buffers: bool = False) -> None:
-        """With no earlier gradients none is left at all, and every Paddle optimizer then leaves the parameter alone."""
+        """With no earlier gradients none is left at all, so that no optimizer moves the parameter."""
         with unobserved(), ambient.modes(None, True):
             readings = scan_now([values for _, values in self._kept.values()]) if self._kept else None
             if readings and not (readings.peaks.any() or readings.bad):  # they were zeroed by hand

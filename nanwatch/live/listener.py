@@ -8,7 +8,7 @@ from typing import Any, Callable
 
 import paddle
 
-from ..framework import optimizers
+from ..framework import optimizers, tensors
 from ..framework.lane import lane, unobserved
 from ..report.journal import IDLE, UPDATE
 from ..sites import user_site
@@ -33,7 +33,7 @@ class Listener:
         if not subjects:
             return run()
         checked = [subject for subject in subjects if optimizer in subject.optimizers]
-        if self._ranks_skip(subjects, bool(checked)):
+        if self._ranks_skip(subjects, bool(checked)) or _has_nothing_left(optimizer, subjects):
             return None
         site = user_site()
         set_pass(subjects, UPDATE)
@@ -91,3 +91,10 @@ class Listener:
             ):  # the weights, not just the moments
                 subject.logbook.note_checkpoint(path)
         return result
+
+
+def _has_nothing_left(optimizer: Any, subjects: list[Subject]) -> bool:
+    """A skip has taken all of this update's gradients. Some optimizers and clips fail when they find none."""
+    if isinstance(optimizer, paddle.optimizer.LBFGS) or not any(subject.skips_in_a_row for subject in subjects):
+        return False
+    return all(gradient is None for gradient in tensors.gradients_of(optimizers.parameters_of(optimizer)))

@@ -1,0 +1,30 @@
+"""`nanwatch report --html` on the full journals of 1,000 ranks of a model with 200 layers."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from nanwatch.report.journal import MEASURED, Journal, Meta
+
+RANKS, LAYERS = 1000, 200
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        peaks, flags = np.random.RandomState(0).rand(256, 2 * LAYERS), np.full(2 * LAYERS, MEASURED)
+        for rank in range(RANKS):
+            journal = Journal(Meta(["", *map(str, range(1, LAYERS))], "Net", rank, RANKS, host="elsewhere"))
+            for step, row in enumerate(peaks):
+                journal.append(step, 1.0, 0.1, np.nan, row, flags)
+            journal.move_to(Path(folder, f"rank{rank}-0.journal").open("w+b"))
+        start = time.perf_counter()
+        run = subprocess.run(
+            [sys.executable, "-m", "nanwatch", "report", folder, "--html", Path(folder, "page.html")],
+            capture_output=True,
+        )
+        assert run.returncode == 1, run.stderr
+        print(f"{RANKS} ranks: {time.perf_counter() - start:.1f} s")
