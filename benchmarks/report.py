@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from nanwatch.report.folder import create_private
 from nanwatch.report.journal import MEASURED, Journal, Meta
 
 RANKS, LAYERS = 1000, 200
@@ -20,7 +21,7 @@ def main():
             journal = Journal(Meta(["", *map(str, range(1, LAYERS))], "Net", rank, RANKS, host="elsewhere"))
             for step, row in enumerate(peaks):
                 journal.append(step, 1.0, 0.1, np.nan, row, flags)
-            journal.move_to(Path(folder, f"rank{rank}-0.journal").open("w+b"))
+            journal.move_to(create_private(Path(folder, f"rank{rank}-0.journal")))
         start = time.perf_counter()
         run = subprocess.run(
             [sys.executable, "-m", "nanwatch", "report", folder, "--html", Path(folder, "page.html")],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import enum
 from collections import UserDict
 from types import SimpleNamespace
 from typing import Any, Callable, Iterator
@@ -39,6 +40,13 @@ def named_leaves(node: Any, kind: Any, path: str, depth: int = _MAX_DEPTH) -> It
         attributes = not isinstance(node, dict) and _is_record(node)
         for key, item in _children(node):
             yield from named_leaves(item, kind, f"{path}.{key}" if attributes else f"{path}[{key!r}]", depth - 1)
+
+
+def holds_objects(node: Any, depth: int = _MAX_DEPTH) -> bool:
+    """Whether there is an object with attributes of its own in it, which `substitute` cannot copy."""
+    if isinstance(node, (list, tuple, dict, UserDict)) or _is_record(node):
+        return bool(depth) and any(holds_objects(item, depth - 1) for _, item in _children(node))
+    return bool(getattr(node, "__dict__", None)) and not callable(node) and not isinstance(node, enum.Enum)
 
 
 def _children(node: Any) -> Any:

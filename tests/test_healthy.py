@@ -133,3 +133,18 @@ def test_growth_is_announced_once_and_dated(warned):
         line.startswith("gradients of `") and "doubled every step since step 12" in line
         for line in stop.value.fault.lead_up
     )
+
+
+def test_a_cache_passed_to_the_model_is_never_advanced_twice():
+    class Cache:
+        def __init__(self):
+            self.length = 0
+
+    def decode(x, cache):
+        cache.length += 1
+        return MASKS["full"](x)
+
+    model, cache = Apply(decode), Cache()
+    with nanwatch.attach(model) as watch, paddle.no_grad():
+        model(batch(), cache)
+    assert (watch.faults, cache.length) == ([], 1)

@@ -35,6 +35,14 @@ def test_forward_calls_with_no_backward_cannot_poison_the_statistics():
     assert (fault.phase, is_finite(model)) == ("input", True)
 
 
+def test_statistics_of_a_layer_in_a_plain_list_are_put_back():
+    norm = nn.BatchNorm1D(4)
+    model = Net(lambda x: norm(x))
+    model.stages = [paddle.tanh, [norm]]
+    fault_of(model, lambda: model(batch(**BAD)).sum().backward())
+    assert is_finite(norm)
+
+
 def test_the_error_pickles_and_its_message_is_enough():
     model = Net(lambda x: paddle.log(x - 100))
     with pytest.raises(FloatingPointError) as stop, nanwatch.attach(model):

@@ -6,7 +6,10 @@ from typing import Any, Iterator
 
 import paddle
 
+from ..trees import named_leaves
+
 Layer = paddle.nn.Layer
+_MAX_HIDDEN = 2048  # a longer container is a vocabulary or a log, and too slow to search for layers
 
 # Each maps an attribute's name to a tensor or None, and stays the same object when an entry is rebound.
 Shelf = dict
@@ -48,14 +51,9 @@ def all_layers(model: Any) -> Iterator[tuple[str, Any, str]]:
     for name, layer, prefix in found:  # grows as hidden layers turn up
         yield name, layer, prefix
         for attribute, value in own_attributes(layer):
-            if not isinstance(value, (list, tuple, dict)):
-                continue
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                if not isinstance(item, Layer):
-                    break
-                for inner_name, inner in item.named_sublayers(include_self=True):
+            is_container = isinstance(value, (list, tuple, dict)) and len(value) <= _MAX_HIDDEN
+            for path, hidden in named_leaves(value, Layer, attribute, depth=3) if is_container else ():
+                for inner_name, inner in hidden.named_sublayers(include_self=True):
                     if id(inner) not in seen:
                         seen.add(id(inner))
-                        found.append(
-                            (name, inner, ".".join(filter(None, [prefix, f"{attribute}[{key!r}]", inner_name])))
-                        )
+                        found.append((name, inner, ".".join(filter(None, [prefix, path, inner_name]))))

@@ -19,7 +19,7 @@ from ..framework.tensors import Tensor
 from ..scan.choose import scan_now
 from ..scan.readings import Readings
 from ..sites import is_user_frame, stack_frames
-from ..trees import named_leaves
+from ..trees import holds_objects, named_leaves
 from .inventory import Item, LayerInfo
 from .progress import Progress
 from .snapshot import shelter
@@ -79,7 +79,7 @@ class Check:
             return None
         with contextlib.suppress(Exception):  # harm has been seen, so from here on no failure may lose the stop
             sinks = self._without_older_infinities(sinks)
-        if not sinks:
+        if not sinks or (kind == "evaluation" and _could_disturb(calls) and _only_negative(sinks)):
             return None
         try:
             diagnosis = diagnose(self._incident(sinks, calls, roots, seeds))
@@ -157,12 +157,17 @@ class Check:
             info.subject.usually_flagged.add(info)
             if has_nan:
                 info.subject.explained.add(info)
-        if unexplained and not unexplained[0].subject.known_bad:
+        if unexplained and not unexplained[0].subject.known_bad and not _could_disturb(calls):
             subject = unexplained[0].subject
             for place, message in swallowed_nans(self._incident([], calls, roots)).items():
                 if place not in subject.places:
                     subject.places.add(place)
                     warn(message)
+
+
+def _could_disturb(calls: Sequence[Entry]) -> bool:
+    """A replay would change an argument such as a key-value cache twice, which a run that may be healthy must not risk."""
+    return any(holds_objects(call.arguments) for call in calls)
 
 
 def _only_negative(sinks: list[Sink]) -> bool:
