@@ -166,7 +166,7 @@ class Check:
 
 
 def _could_disturb(calls: Sequence[Entry]) -> bool:
-    """A replay would change an argument such as a key-value cache twice, which a run that may be healthy must not risk."""
+    """A replay would change an argument such as a key-value cache twice. A run that may be healthy cannot risk it."""
     return any(holds_objects(call.arguments) for call in calls)
 
 
