@@ -63,6 +63,8 @@ def _respond(
     ranks = responder.ranks
     synced, ranks.will_sync, ranks.unsettled = ranks.will_sync, False, ranks.exist
     skips = [subject.skips_in_a_row for subject in subjects]
+    if ranks.exist and not synced:
+        responder.remember(snapshots)
     if synced and subjects:
         responder.meet(alarm, subjects, snapshots, after_all_reduce=True)
     elif alarm:

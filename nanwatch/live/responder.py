@@ -20,9 +20,15 @@ def trainable(subjects: Iterable[Subject]) -> list[Any]:
 class Responder:
     def __init__(self, files: Files) -> None:
         self._files = files
+        self._since_meeting: dict[Any, Any] = {}
         self.ranks = Ranks()
         self.accumulation: Accumulation | None = None  # only if a policy may skip
         self.held: Alarm | None = None  # acted on here, and not yet told to the other ranks
+
+    def remember(self, snapshots: list[Any]) -> None:
+        """If the ranks next meet at the update and drop it, all steps since the last meeting must be undone."""
+        for snapshot in snapshots:
+            self._since_meeting.setdefault(snapshot.owner, snapshot)
 
     def close(self) -> None:
         if self.accumulation:
@@ -59,6 +65,8 @@ class Responder:
         """Agree with the other ranks. Returns whether the coming update must be left out."""
         __tracebackhide__ = True
         parameters = trainable(subjects)
+        earlier, self._since_meeting = list(self._since_meeting.values()), {}
+        snapshots = snapshots if after_all_reduce else earlier
         if not self.ranks.all_watched():
             self.raise_held()
             if alarm:
@@ -81,7 +89,7 @@ class Responder:
             mine = Alarm(mine.subject if mine else subjects[0], Diagnosis(shared), "backward")
         told = mine.action is not None
         mine.action, mine.snapshots = action, snapshots + mine.snapshots
-        if action == "raise" or (action == "skip" and not already_dropped):
+        if action == "raise" or (action == "skip" and not (already_dropped and after_all_reduce)):
             response.undo_state(mine)
         if action == "skip" and after_all_reduce and not already_dropped and self.accumulation:
             self.accumulation.drop_last(parameters)
