@@ -216,7 +216,7 @@ def test_forward_calls_that_never_reach_backward_hold_few_batches(mode):
         assert sum(ref() is not None for ref in batches) <= 34
 
 
-def test_a_thousand_cycles():
+def test_a_thousand_cycles(warned):
     model = Net(norm=True)
     optimizer, inputs = adam(model), batch()
 
@@ -224,6 +224,7 @@ def test_a_thousand_cycles():
         for _ in range(count):
             with nanwatch.attach(model, optimizer):
                 train(model, optimizer, [inputs])
+        assert warned() == []  # which also lets go of Paddle's own warnings
         gc.collect()
         return len(gc.get_objects()), len(os.listdir("/proc/self/fd")), threading.active_count()
 
