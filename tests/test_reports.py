@@ -23,6 +23,7 @@ HOSTILE = "[bold red]<img src=x onerror=alert(1)>\x1b[2J'''\"\"\"\nprint('inject
 
 
 def hostile_fault():
+    paddle.seed(0)
     model = nn.Sequential(("first", nn.Linear(4, 4)), (HOSTILE, Apply(lambda x: paddle.log(x + 3))))
     return fault_of(model, lambda: train(model, adam(model), [batch(seed) * 0.1 for seed in range(5)] + [batch() * 9]))
 

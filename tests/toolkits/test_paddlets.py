@@ -45,7 +45,8 @@ def build(name="forecasting.NHiTSModel", **keywords):
 
 
 @pytest.fixture(autouse=True)
-def cleaned_up():
+def seeded_and_cleaned_up():
+    np.random.seed(0)
     yield
     assert paddle.nn.Layer.__call__ is PLAIN_CALL
 
@@ -76,7 +77,7 @@ def test_the_model_predicts_saves_and_fits_again(stopped):
     callback = NanWatchCallback()
     model = build(callbacks=[callback])
     if stopped:
-        with pytest.raises(nanwatch.NonFiniteError, match=r"\(epoch 0, batch \d\): \w+\['past_target'\]"):
+        with pytest.raises(nanwatch.NonFiniteError, match=r"\(epoch 0, batch \d\): (\w+\['past_target'\]|y), sample"):
             model.fit(series(bad=np.nan), series())
     else:
         model.fit(series(), series())
