@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import linecache
 import os
 import sys
 from types import CodeType, FrameType
@@ -16,6 +17,13 @@ class Site(NamedTuple):
     @property
     def file(self) -> str:
         return self.code.co_filename
+
+    @property
+    def source(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
 
 
 def _library_prefixes() -> tuple[str, ...]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 import sys
 from typing import Any, Callable, Sequence
 
@@ -104,11 +103,7 @@ class _Recorder:
         node = Node(op.name, [value.time for value in op.inputs], [value.time for value in op.outputs])
         node.layer, node.skipped = op.layer and op.layer.name, _why_not_judged(op)
         if op.site:
-            node.file, node.line, node.source = (
-                op.site.file,
-                op.site.line,
-                linecache.getline(op.site.file, op.site.line).strip(),
-            )
+            node.file, node.line, node.source = (op.site.file, op.site.line, op.site.source)
         if node.skipped:
             return RecordedOp(node)
         run = next((run for run in reversed(tracer.passes) if op.upstream(run)), None)

@@ -78,8 +78,7 @@ def _into_backward(gradient: Value, mask: Mask, ops: list[Op]) -> Hop | Culprit:
             seeds = [seed for seed in op.upstream(run).values() if seed.bad]
             if seeds:
                 return Hop(op, gradient, mask, seeds[0])
-            where = f" at {op.site.file}:{op.site.line}" if op.site else ""
-            return Culprit([], reason=f"it arose in a second derivative, through the paddle.grad call{where}")
+            return Culprit([], reason=f"it arose in a second derivative, through the paddle.grad call{op.at_site}")
     reason = "no single op's backward gives it when run again"
     if len(suspects) > 1 and not gradient.bad & NAN:
         reason += "; the sum of several finite gradients may have overflowed"

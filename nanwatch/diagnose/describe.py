@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 from typing import Any
 
 from ..arrays import Array, summarise
@@ -26,7 +25,7 @@ def locate(fault: Fault, site: Site | None, layer: Any) -> None:
     fault.layer = None if layer is None else layer.name
     if site:
         fault.file, fault.line = site.file, site.line
-        fault.source = linecache.getline(site.file, site.line).strip() or None
+        fault.source = site.source or None
 
 
 def _summary(array: Array | None, name: str = "") -> list[TensorSummary]:
@@ -56,8 +55,7 @@ def describe_op(hop: Hop, incident: Incident, trail: list[Hop]) -> Diagnosis:
     later = trail[trail.index(hop) + 1 :] if hop in trail else trail
     converter = next((step for step in later if step.turns_inf_into_nan), None)
     if converter and not hop.result.bad & NAN:
-        where = f" at {converter.op.site.file}:{converter.op.site.line}" if converter.op.site else ""
-        fault.notes.append(f"The Inf became NaN in {converter.op.name}{where}.")
+        fault.notes.append(f"The Inf became NaN in {converter.op.name}{converter.op.at_site}.")
     if hop.source is not None:
         fault.notes.append(
             "The Inf in its input was written on purpose, as a mask is; this op is what made it harmful."

@@ -172,10 +172,9 @@ def _describe(culprit: Culprit, incident: Incident, tracer: Tracer) -> Diagnosis
 def _look_upstream(hop: Hop, diagnosis: Diagnosis) -> None:
     wrong = audit.first_wrong(audit.lineage(hop.op.inputs), _SECOND_LOOK_SECONDS)
     if wrong:
-        where = f" at {wrong.op.site.file}:{wrong.op.site.line}" if wrong.op.site else ""
         diagnosis.fault.notes.append(
-            f"Its input descends from {wrong.op.name}{where}, whose result on {wrong.op.device} is finite but far from"
-            " the CPU's. Run nanwatch doctor."
+            f"Its input descends from {wrong.op.name}{wrong.op.at_site}, whose result on {wrong.op.device} is"
+            " finite but far from the CPU's. Run nanwatch doctor."
         )
 
 

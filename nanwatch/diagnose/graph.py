@@ -78,6 +78,11 @@ class Op:
     def device(self) -> str:
         return next((value.device for value in self.outputs + self.inputs if value.device), "cpu")
 
+    @property
+    def at_site(self) -> str:
+        """To follow the op's name in a sentence."""
+        return f" at {self.site}" if self.site else ""
+
     def upstream(self, run: Pass) -> dict[int, Value]:
         """The gradients that entered this op's backward, by output."""
         return {index: value.gradients[run] for index, value in enumerate(self.outputs) if run in value.gradients}

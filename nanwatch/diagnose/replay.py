@@ -16,6 +16,7 @@ from ..trees import leaves, substitute
 from .graph import Value
 from .tape import Entry, Held, Link
 from .trace import Tracer
+from .values import UNSEEN
 
 
 class Replay:
@@ -96,11 +97,7 @@ class Replay:
         if tensor.is_leaf:
             return values.alias(tensor)
         twin = self._twin(tensor)
-        return (
-            twin
-            if twin is not None
-            else values.alias(tensor, opaque="it was computed by code that nanwatch did not see")
-        )
+        return twin if twin is not None else values.alias(tensor, opaque=UNSEEN)
 
     def _twin(self, tensor: Any) -> Any:
         """A model can hand out a result through an attribute or a hook. The replay has then handed out an equal one."""

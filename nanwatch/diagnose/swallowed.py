@@ -11,7 +11,7 @@ from .incident import Incident
 
 def _where(op: Op) -> str:
     layer = f" in {op.layer.name}" if op.layer is not None and op.layer.name else ""
-    return op.name + layer + (f" ({op.site.file}:{op.site.line})" if op.site else "")
+    return op.name + layer + (f" ({op.site})" if op.site else "")
 
 
 def swallowed_nans(incident: Incident) -> dict[str, str]:

@@ -14,7 +14,7 @@ from ..scan.sheet import Sheet
 from .graph import NAN, NEGINF, POSINF, Op, Pass, Value
 
 _VIEW_WRITE = OpSpec("view_write", "python", "view_write", None)
-_UNSEEN = "it was computed by code that nanwatch did not see"
+UNSEEN = "it was computed by code that nanwatch did not see"
 
 
 class Values:
@@ -74,7 +74,7 @@ class Values:
         value = self._new_leaf(tensor)
         value.inside = None if tensor.persistable else inside
         if not tensor.is_leaf or (in_backward and not tensor.persistable):
-            value.opaque = _UNSEEN
+            value.opaque = UNSEEN
             self.has_gaps |= not tensor.is_leaf
         return value
 
@@ -118,7 +118,7 @@ class Values:
         writes = self._last_writes.get(tensors.storage(tensor))
         if not writes:
             value = self._new_leaf(tensor)
-            value.opaque = None if tensor.is_leaf and earlier.producer is None else _UNSEEN
+            value.opaque = None if tensor.is_leaf and earlier.producer is None else UNSEEN
             return value
         op = Op(next(self._clock), _VIEW_WRITE, None, None, Ambient(None, False, None))
         op.inputs = [*writes[::-1], earlier]

@@ -37,7 +37,7 @@ class Logbook:
     def note_site(self, site: Site | None) -> None:
         """The line that calls the model is all that can be known of the stack after SIGKILL."""
         if site is not None and site != self._site:
-            self._site, self.journal.note.site = site, f"{site.file}:{site.line} (its last call of the model)"
+            self._site, self.journal.note.site = site, f"{site} (its last call of the model)"
             self.journal.save_note()
 
     def note_checkpoint(self, path: str | None) -> None:
