@@ -12,6 +12,7 @@ from nanwatch.arrays import Array, count_bad
 from nanwatch.framework.tensors import from_host, place_key
 from nanwatch.scan import build_ptx
 from nanwatch.scan.choose import scan_now, sheet_for
+from nanwatch.scan.host import surely_finite
 from nanwatch.scan.portable import PortableSheet
 from tests.support import batch, tensor
 
@@ -70,7 +71,7 @@ def test_a_scalar_keeps_its_sign(dtype):
 def test_what_cannot_be_non_finite_reads_as_zero():
     readings = scan_now([batch(), tensor([-1], "int32"), tensor([True], "bool"), paddle.Tensor()])
     assert readings.bad == {}
-    assert readings.peaks[1:].tolist() == [0, 0, 0]
+    assert readings.peaks[1:] == [0, 0, 0]
 
 
 def test_a_tensor_on_another_device_keeps_its_slot():
@@ -103,6 +104,6 @@ def test_a_kept_layout_follows_the_tensors():
             tensors = [from_host(array, paddle.get_device()) for array in arrays]
             sheet.add_floats(tensors)
             readings = sheet.read()
-            assert not sheet.surely_finite(tensors)
+            assert not surely_finite(tensors)
             for slot, array in enumerate(arrays, 1):
                 assert_matches(readings, slot, array.data)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from typing import Any, Callable, Iterator, Optional
+from typing import Any, Callable, ContextManager, Optional
 
 Handler = Optional[Callable[..., Any]]
 
@@ -32,22 +31,35 @@ class ReplayRefused(BaseException):
     """A replay reached something that must not happen twice. User code that catches Exception cannot swallow it."""
 
 
-@contextlib.contextmanager
-def routed(**handlers: Any) -> Iterator[None]:
-    own = vars(lane)
-    earlier = dict(own)
-    own.update(handlers)
-    try:
-        yield
-    finally:
-        for name in handlers:
+class _Routed:
+    """A class, since a generator's machinery would cost more than the work."""
+
+    __slots__ = ("_earlier", "_handlers")
+
+    def __init__(self, handlers: dict[str, Any]) -> None:
+        self._handlers = handlers
+
+    def __enter__(self) -> None:
+        own = lane.__dict__
+        self._earlier = own.copy()
+        own.update(self._handlers)
+
+    def __exit__(self, *_: object) -> None:
+        own, earlier = lane.__dict__, self._earlier
+        for name in self._handlers:
             if name in earlier:
                 own[name] = earlier[name]
             else:
                 own.pop(name, None)
 
 
-def unobserved(**handlers: Any) -> contextlib.AbstractContextManager:
+_SILENT = {"on_op": None, "on_layer": None, "on_backward": None, "before_write": None, "muted": True}
+
+
+def routed(**handlers: Any) -> ContextManager[None]:
+    return _Routed(handlers)
+
+
+def unobserved(**handlers: Any) -> ContextManager[None]:
     """Nothing in this block is watched, except through the given handlers."""
-    silent = {"on_op": None, "on_layer": None, "on_backward": None, "before_write": None, "muted": True}
-    return routed(**{**silent, **handlers})
+    return _Routed({**_SILENT, **handlers} if handlers else _SILENT)

@@ -68,7 +68,10 @@ def observed(spec: OpSpec) -> Callable[..., Any]:
     def writing_op(*args: Any, **kwargs: Any) -> Any:
         if lane.before_write is not None:
             lane.before_write()
-        return op(*args, **kwargs)
+        handler = lane.on_op
+        if handler is None:
+            return function(*args, **kwargs)
+        return handler(spec, args, kwargs)
 
     wrapper: Any = writing_op if 0 in spec.writes else op
     wrapper.__name__ = wrapper.__qualname__ = spec.attribute

@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from paddle.base import core
 
 from .patches import Patches
 
-_known: dict[int, int] = {}
-_watching = Patches()
+_known: dict[int, int] | None = None  # None while a change would go unseen
 
 
 def remember_current(patches: Patches) -> None:
-    global _watching
+    known: dict[int, int] = {}
 
     def around(change: Any, *args: Any, **kwargs: Any) -> Any:
-        _known.clear()
+        known.clear()
         return change(*args, **kwargs)
 
-    _known.clear()
     patches.wrap(core, "_set_current_stream", around)
-    _watching = patches
+    patches.set(sys.modules[__name__], "_known", known)
 
 
 def current_cuda_stream(index: int) -> int:
-    if not _watching or index not in _known:
-        _known[index] = core._get_current_stream(index).cuda_stream
-    return _known[index]
+    known = {} if _known is None else _known
+    if index not in known:
+        known[index] = core._get_current_stream(index).cuda_stream
+    return known[index]

@@ -52,7 +52,7 @@ class Accumulation:
         """With no earlier gradients none is left at all, so that no optimizer moves the parameter."""
         with unobserved(), ambient.modes(None, True):
             readings = scan_now([values for _, values in self._kept.values()]) if self._kept else None
-            if readings and not (readings.peaks.any() or readings.bad):  # they were zeroed by hand
+            if readings and not (any(readings.peaks) or readings.bad):  # they were zeroed by hand
                 self._kept = {}
             for parameter in parameters:
                 rows, values = self._kept.get(id(parameter), (None, None))

@@ -94,10 +94,13 @@ class Inventory:
     def trainable(self) -> tuple[list[Item], list[Any]]:
         """The parameters that now take gradients. This runs twice a step, so its loops are all in C."""
         items, found = self.parameters, list(map(dict.get, self._shelves, self._keys))
-        if not tensors.holds_only_tensors(found):
-            items = [item for item, tensor in zip(items, found) if tensor is not None]
-            found = [tensor for tensor in found if tensor is not None]
-        chosen = list(map(operator.not_, map(tensors.needs_no_gradient, found)))
+        try:
+            frozen = list(map(tensors.needs_no_gradient, found))
+        except AttributeError:  # one has been removed
+            frozen = [tensor is None or tensor.stop_gradient for tensor in found]
+        if True not in frozen:
+            return items, found
+        chosen = list(map(operator.not_, frozen))
         return list(compress(items, chosen)), list(compress(found, chosen))
 
     def _add_tensors(self, layer: Any, info: LayerInfo, prefix: str, seen: set[int]) -> None:

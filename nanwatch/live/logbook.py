@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import socket
 import sys
@@ -13,10 +14,12 @@ import numpy as np
 from ..errors import warn
 from ..report import folder, growth
 from ..report.journal import HAS_INF, HAS_NAN, KIND_SHIFT, MEASURED, Journal, Meta
-from ..scan.readings import Readings
+from ..scan.readings import F16, F32, WIDTHS, Readings
 from ..sites import Site
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+_LARGE_PEAK, _LARGE_LOSS = growth.WORTH_A_LOOK[[F16, F32]].tolist()
+_FLAGS_BY_KIND = (*(MEASURED | kind << KIND_SHIFT for kind in range(len(WIDTHS))), 0)  # the last is NOT_MEASURED
 
 
 class Logbook:
@@ -27,9 +30,8 @@ class Logbook:
         self.journal = Journal(meta)
         self.columns = {name: column for column, name in enumerate(layers)}
         self.learning_rate = float("nan")
-        self._peaks = np.zeros(2 * len(layers))
-        self._flags = np.zeros(2 * len(layers), np.uint8)
-        self._previous = np.zeros(2 * len(layers))
+        self._peaks, self._previous = [0.0] * (2 * len(layers)), [0.0] * (2 * len(layers))
+        self._flags = bytearray(2 * len(layers))
         self._previous_loss = 0.0
         self._warned = False
         self._site: Site | None = None
@@ -50,36 +52,35 @@ class Logbook:
             name = name.rpartition(".")[0]
         return self.columns[name]
 
-    def enter(self, cells: Sequence[int], slots: slice | list[int], readings: Readings) -> None:
-        """Fold these slots into the row being built."""
-        kinds = np.array(
-            readings.kinds[slots] if isinstance(slots, slice) else [readings.kinds[slot] for slot in slots], np.int8
-        )
-        where, measured = np.array(cells, np.intp), kinds >= 0
-        np.maximum.at(self._peaks, where, readings.peaks[slots])
-        self._flags[where[measured]] |= (MEASURED | kinds[measured] << KIND_SHIFT).astype(np.uint8)
-        if readings.bad:
-            numbers = range(len(readings.kinds))[slots] if isinstance(slots, slice) else slots
-            for cell, slot in zip(cells, numbers):
-                if slot in readings.bad:
-                    self._flags[cell] |= HAS_NAN if readings.bad[slot][0] else HAS_INF
+    def enter(self, cells: Sequence[int], first_slot: int, readings: Readings) -> None:
+        """Fold a run of slots into the row being built."""
+        row, flags, end = self._peaks, self._flags, first_slot + len(cells)
+        for cell, peak, kind in zip(cells, readings.peaks[first_slot:end], readings.kinds[first_slot:end]):
+            if peak > row[cell]:
+                row[cell] = peak
+            flags[cell] |= _FLAGS_BY_KIND[kind]
+        for slot, counts in readings.bad.items():
+            if first_slot <= slot < end:
+                flags[cells[slot - first_slot]] |= HAS_NAN if counts[0] else HAS_INF
 
     def end_row(self, step: int, loss: float, scale: float | None) -> None:
-        peaks, flags, layers = self._peaks, self._flags, len(self.columns)
+        peaks, layers = self._peaks, len(self.columns)
         if scale:
-            peaks[layers:] /= scale
-        self.journal.append(step, loss, self.learning_rate, scale or np.nan, np.minimum(peaks, _FLOAT32_MAX), flags)
-        if not self._warned and (peaks.max() > growth.WORTH_A_LOOK[0] or abs(loss) > growth.WORTH_A_LOOK[2]):
+            peaks[layers:] = [peak / scale for peak in peaks[layers:]]
+        highest = max(peaks)
+        stored = peaks if highest <= _FLOAT32_MAX else [min(peak, _FLOAT32_MAX) for peak in peaks]
+        self.journal.append(step, loss, self.learning_rate, scale or math.nan, stored, self._flags)
+        if not self._warned and (highest > _LARGE_PEAK or abs(loss) > _LARGE_LOSS):
             self._look_ahead(loss, layers if scale else 2 * layers)
         self._previous, self._previous_loss = peaks, abs(loss)
-        self._peaks, self._flags = np.zeros(2 * layers), np.zeros(2 * layers, np.uint8)
+        self._peaks, self._flags = [0.0] * (2 * layers), bytearray(2 * layers)
 
     def _look_ahead(self, loss: float, watched_cells: int) -> None:
         """Scaled gradients are left out: a GradScaler pushes them towards overflow on purpose."""
-        peaks = self._peaks
-        rising = (peaks > growth.WORTH_A_LOOK[self._flags >> KIND_SHIFT]) & (peaks > self._previous)
+        peaks, kinds = np.array(self._peaks), np.frombuffer(self._flags, np.uint8) >> KIND_SHIFT
+        rising = (peaks > growth.WORTH_A_LOOK[kinds]) & (peaks > self._previous)
         cells = sorted(np.flatnonzero(rising[:watched_cells]).tolist(), key=lambda cell: -peaks[cell])[:4]
-        if abs(loss) > max(self._previous_loss, growth.WORTH_A_LOOK[2]):
+        if abs(loss) > max(self._previous_loss, _LARGE_LOSS):
             cells.append(len(peaks))
         message = growth.coming_overflow(self.journal.rows(), self.journal.meta.layers, cells) if cells else None
         if message:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import weakref
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, Sequence
 
 from ..diagnose.tape import Entry, Tape
@@ -12,9 +14,9 @@ from ..scan.readings import Readings
 from ..scan.sheet import Sheet
 from .inventory import LayerInfo
 from .snapshot import Snapshot
-from .subject import Subject
 
 _MAX_EVALUATIONS = 4
+_subject_of, _column_of = attrgetter("subject"), attrgetter("column")
 
 
 class Progress:
@@ -61,21 +63,19 @@ class Progress:
         return readings, starts
 
     def _note_layers(self, readings: Readings, layers: list[LayerInfo], spans: list[Any], log: bool) -> None:
-        bad = sorted(slot for slot in readings.bad if slot < len(layers))
-        self.flagged += [(layers[slot], bool(readings.bad[slot][0])) for slot in bad]
+        bad = sorted(slot for slot in readings.bad if slot < len(layers)) if readings.bad else ()
+        if bad:
+            self.flagged += [(layers[slot], bool(readings.bad[slot][0])) for slot in bad]
         for ref, start, end in spans:
             entry = ref()
             if entry is not None:
                 entry.scanned = layers[start:end]
-                entry.flagged = [layers[slot] for slot in bad if start <= slot < end]
-        subjects: set[Subject] = {info.subject for info in layers} if log else set()
-        for subject in subjects:
-            slots = (
-                slice(len(layers))
-                if len(subjects) == 1
-                else [i for i, info in enumerate(layers) if info.subject is subject]
-            )
-            subject.logbook.enter([info.column for info in layers if info.subject is subject], slots, readings)
+                entry.flagged = [layers[slot] for slot in bad if start <= slot < end] if bad else []
+        first = 0
+        for subject, run in groupby(layers if log else (), _subject_of):
+            cells = list(map(_column_of, run))
+            subject.logbook.enter(cells, first, readings)
+            first += len(cells)
 
     def end_step(self) -> None:
         self.flagged, self.calls, self.snapshots, self.scaled, self.last_call = [], [], {}, [], None

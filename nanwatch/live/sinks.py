@@ -46,12 +46,12 @@ def after_backward(
         return weights(False)
     readings, starts = progress.read(groups, loose)
 
-    scale = float(readings.scalars[starts[0] + len(losses)]) if scaler else None
-    loss = float(readings.scalars[starts[0]]) if losses else math.nan
+    scale = readings.scalars[starts[0] + len(losses)] if scaler else None
+    loss = readings.scalars[starts[0]] if losses else math.nan
     for subject, (items, _), start in zip(check.subjects, gradients, starts[2:]):
         logbook = subject.logbook
         offset = len(logbook.columns)
-        logbook.enter([offset + item.layer.column for item in items], slice(start, start + len(items)), readings)
+        logbook.enter([offset + item.layer.column for item in items], start, readings)
         logbook.end_row(subject.watch.step, loss, scale)
 
     sinks = [check.value_sink("the loss", loss) for slot, loss in enumerate(losses, starts[0]) if slot in readings.bad]

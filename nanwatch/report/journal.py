@@ -10,7 +10,7 @@ import struct
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, Dict, List, Optional
+from typing import Any, BinaryIO, Dict, Iterable, List, Optional
 
 import numpy as np
 
@@ -84,6 +84,7 @@ class Journal:
     def __init__(self, meta: Meta) -> None:
         self.meta, self.note = meta, Note()
         self._type = row_type(len(meta.layers))
+        self._row = struct.Struct(f"<q4d{2 * len(meta.layers)}f{2 * len(meta.layers)}s")
         self._capacity = int(np.clip((2 << 20) // self._type.itemsize, 64, 256))
         text = json.dumps(plain.to_plain(meta)).encode()
         self._rows_at = _META_AT + len(text)
@@ -115,8 +116,11 @@ class Journal:
         text = json.dumps(shortened, ensure_ascii=False).encode(errors="replace")
         self._content[_NOTE_AT:_META_AT] = text[:room].ljust(room)
 
-    def append(self, step: int, loss: float, rate: float, scale: float, peaks: np.ndarray, flags: np.ndarray) -> None:
-        self._rows[self.now[WRITTEN] % self._capacity] = (step, time.time(), loss, rate, scale, peaks, flags)
+    def append(
+        self, step: int, loss: float, rate: float, scale: float, peaks: Iterable[float], flags: bytes | bytearray
+    ) -> None:
+        at = self._rows_at + self.now[WRITTEN] % self._capacity * self._row.size
+        self._row.pack_into(self._content, at, step, time.time(), loss, rate, scale, *peaks, flags)
         self.now[WRITTEN] += 1
 
     def rows(self) -> np.ndarray:

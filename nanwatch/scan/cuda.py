@@ -8,14 +8,12 @@ from ctypes import c_size_t, c_uint64, c_void_p
 from math import prod
 from typing import Any, Callable, Sequence
 
-import numpy as np
-
 from ..framework.streams import current_cuda_stream
-from ..framework.tensors import allocate_bytes
+from ..framework.tensors import allocate_bytes, place_key
 from . import driver
 from .launcher import Launcher, pack_copies, pack_scans
-from .layout import Layout, real_strides
-from .readings import NOT_MEASURED, WIDTHS
+from .layout import Layout, kind_of, real_strides
+from .readings import F32, NOT_MEASURED, WIDTHS
 from .sheet import Sheet
 
 _idle: dict[int, list[Launcher]] = defaultdict(list)  # freeing device memory would wait for the device
@@ -29,37 +27,66 @@ class CudaSheet(Sheet):
         self._index = index
         idle = _idle[index]
         self._launcher = idle.pop() if idle else Launcher(index, functools.partial(current_cuda_stream, index))
-        self._behind: Any = None  # the last held tensor, if it need be read only when the next one is non-finite
-        self._guarded: tuple[int, int, int, int] | None = None
+        self._behind: tuple[int, int, int, int] | None = None  # slot, address, elements and kind of a scan put off
+        self._waiting: Any = None  # its tensor
         self._queued: Any = None  # such a tensor, kept alive until its scan rides on the next launch
+
+    def add(self, tensor: Any) -> None:
+        elements = prod(tensor.shape)
+        if elements <= self.hold_elements or not self._add_large(tensor, elements, False):
+            self._held.append(tensor)
+            self._held_elements += elements
+            if self._held_elements > self.hold_elements:
+                self.flush()
 
     def add_behind(self, tensor: Any) -> None:
         """Its scan is launched after the next tensor's, and the device skips it if that one was finite."""
-        if self._behind is None and prod(tensor.shape) > self.hold_elements:
-            self._behind = tensor
-            self._held.append(tensor)
-        else:
+        elements = prod(tensor.shape)
+        if elements <= self.hold_elements or self._behind or not self._add_large(tensor, elements, True):
             self.add(tensor)
 
+    def _add_large(self, tensor: Any, elements: int, put_off: bool) -> bool:
+        """The short way to a launch, for a dense, real tensor on this device. False for any other."""
+        address = tensor.data_ptr()
+        if not (address and tensor.is_contiguous() and place_key(tensor) == self.place):
+            return False
+        width = tensor.element_size()
+        kind = F32 if width == 4 and not tensor.stop_gradient else kind_of(tensor)
+        if kind is None or WIDTHS[kind] != width:
+            return False
+        if self._held:
+            self.flush()
+        kinds = self._kinds
+        if put_off:
+            self._behind, self._waiting = (len(kinds), address, elements, kind), tensor
+            kinds.append(NOT_MEASURED)
+            return True
+        self._launcher.scan(len(kinds), address, elements, kind)
+        kinds.append(kind)
+        self._queued = self._waiting
+        if self._behind:
+            self._launcher.add(*self._behind, guarded=True)
+            self._behind = self._waiting = None
+        return True
+
+    def flush(self) -> None:
+        if self._behind:  # nothing came after it that could stand guard
+            self._launcher.add(*self._behind)
+            self._launcher.flush()
+            self._kinds[self._behind[0]] = self._behind[3]
+            self._behind = self._waiting = None
+        super().flush()
+
     def _scan(self, tensors: Sequence[Any], floats: bool = False) -> None:
-        if tensors[-1] is self._behind:  # nothing came after it
-            self._behind = None
         super()._scan(tensors, floats)
         self._launcher.flush()
-        self._queued, self._behind = self._behind, None
-        if self._guarded:
-            self._launcher.add(*self._guarded, guarded=True)
-            self._guarded = None
 
     def _scan_one(self, tensor: Any, size: int, kind: int) -> int:
         slot, address = len(self._kinds), tensor.data_ptr()
-        if not tensor.is_contiguous():
-            self._launcher.scan_strided(slot, address, *real_strides(tensor, WIDTHS[kind]), kind)
-        elif tensor is self._behind:
-            self._guarded = (slot, address, size // WIDTHS[kind], kind)
-            return NOT_MEASURED
-        else:
+        if tensor.is_contiguous():
             self._launcher.add(slot, address, size // WIDTHS[kind], kind)
+        else:
+            self._launcher.scan_strided(slot, address, *real_strides(tensor, WIDTHS[kind]), kind)
         return kind
 
     def _scan_layout(self, layout: Layout, addresses: Sequence[int]) -> None:
@@ -75,7 +102,7 @@ class CudaSheet(Sheet):
     def ready(self) -> bool:
         return self._launcher.ready()
 
-    def _collect(self) -> tuple[np.ndarray, np.ndarray, dict]:
+    def _collect(self) -> tuple[list, list, dict]:
         return self._launcher.collect()
 
     def _copy_out(self, layout: Layout, addresses: Sequence[int]) -> Callable[[int, int, int], None]:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import itertools
 from math import isfinite
+from operator import itemgetter
 from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 
 from ..arrays import count_bad, from_bfloat16
+from ..framework.tensors import has_memory, only_cpu_exists, place_key
 from .layout import Layout, layout_of, real_strides
 from .readings import BF16, F16, F32, WIDTHS, Counts
 from .sheet import Sheet
@@ -19,7 +19,8 @@ from .sheet import Sheet
 _BASE = 64
 _MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(_BASE)).cast("B")
 
-_INFINITY = 0x7F800000
+_CPU = "Place(cpu)"
+_INT32, _MAGNITUDE = np.dtype("i4"), np.array(0x7FFFFFFF, "i4")
 _VIEWS = (np.dtype("u2"), np.dtype("u2"), np.dtype("f4"), np.dtype("f8"))
 # A NumPy call costs more than copying a small tensor, so those are pooled and scanned as one.
 _SMALL_BYTES, _POOL_BYTES = 32 << 10, 192 << 10
@@ -62,13 +63,17 @@ def measure(view: np.ndarray, kind: int) -> tuple[float, Counts | None]:
 
 
 class _Pool(NamedTuple):
-    slots: np.ndarray
     starts: np.ndarray
     members: list[tuple[int, int]]  # position in the list, and bytes
 
-    def gather(self, addresses: Sequence[int]) -> np.ndarray:
+    def gather(self, addresses: Sequence[int]) -> bytearray:
         pieces = [_MEMORY[(start := addresses[index] - _BASE) : start + size] for index, size in self.members]
-        return np.frombuffer(b"".join(pieces), np.float32)
+        return bytearray().join(pieces)
+
+    def peaks(self, addresses: Sequence[int]) -> list[float]:
+        """Not finite for a member that is not."""
+        bits = np.frombuffer(self.gather(addresses), _INT32)
+        return np.maximum.reduceat(np.bitwise_and(bits, _MAGNITUDE, bits), self.starts).view(_VIEWS[F32]).tolist()
 
 
 class _Plan:
@@ -79,7 +84,7 @@ class _Plan:
         groups: list[list[tuple[int, int]]] = []
         room = 0
         for index, (size, kind) in enumerate(zip(layout.sizes, layout.kinds)):
-            if kind != F32 or size > _SMALL_BYTES:
+            if kind != F32 or not 4 < size <= _SMALL_BYTES:
                 self.alone.append((index, size, kind))
                 continue
             if size > room:
@@ -89,8 +94,12 @@ class _Plan:
             room -= size
         self.pools = []
         for members in groups:
-            slots, sizes = np.array(members).T
-            self.pools.append(_Pool(slots, (np.cumsum(sizes) - sizes) // 4, members))
+            sizes = np.array(members)[:, 1]
+            self.pools.append(_Pool((np.cumsum(sizes) - sizes) // 4, members))
+        self.pooled = [member for members in groups for member in members]
+        order = [index for index, *_ in (*self.pooled, *self.alone)]
+        self.in_order = itemgetter(*np.argsort(order).tolist())
+        self.is_wide = min(layout.kinds) >= F32
 
     @classmethod
     def of(cls, layout: Layout) -> _Plan:
@@ -103,36 +112,48 @@ def _view(address: int, size: int, kind: int) -> np.ndarray:
     return np.frombuffer(_MEMORY, _VIEWS[kind], size // WIDTHS[kind], address - _BASE)
 
 
+def surely_finite(tensors: Sequence[Any]) -> bool:
+    """True if floating-point tensors are on the CPU and finite, which one pass for a sum of squares can tell.
+
+    The sum can overflow on finite values, so False only means that they need a scan.
+    """
+    may_be_here = only_cpu_exists() or (has_memory(tensors[0]) and place_key(tensors[0]) == _CPU)
+    found = layout_of(tensors, _CPU, floats=True) if may_be_here else None
+    if found is None or not found[0].all_float:
+        return False
+    plan, addresses = _Plan.of(found[0]), found[1]
+    if not plan.is_wide:
+        return False
+    total = 0.0
+    for pool in plan.pools:
+        view: np.ndarray = np.frombuffer(pool.gather(addresses), _VIEWS[F32])
+        total += float(np.vdot(view, view))
+    for index, size, kind in plan.alone:
+        view = _view(addresses[index], size, kind)
+        total += float(np.vdot(view, view))
+    return isfinite(total)
+
+
 class HostSheet(Sheet):
     hold_elements = 256 << 10
 
     def __init__(self, place: str, make_sheet: Callable[[Any], Sheet]) -> None:
         super().__init__(place, make_sheet)
-        self._results: list[tuple[Any, Any, Any]] = []  # slots, peaks, scalars
+        self._peaks: list[tuple[int, Sequence[float]]] = []  # by first slot
+        self._scalars: list[tuple[int, float]] = []
         self._bad: dict[int, Counts] = {}
-
-    def surely_finite(self, tensors: Sequence[Any]) -> bool:
-        """A sum of squares takes one pass. It can overflow on finite values, which only makes the answer unsure."""
-        found = layout_of(tensors, self.place, floats=True)
-        if found is None or not found[0].all_float or min(found[0].kinds) < F32:
-            return False
-        plan, addresses = _Plan.of(found[0]), found[1]
-        views = [_view(addresses[index], size, kind) for index, size, kind in plan.alone]
-        pools = (pool.gather(addresses) for pool in plan.pools)
-        return all(isfinite(np.vdot(view, view)) for view in itertools.chain(pools, views))
 
     def _scan_layout(self, layout: Layout, addresses: Sequence[int]) -> None:
         plan, first = _Plan.of(layout), len(self._kinds)
-        for index, size, kind in plan.alone:
-            self._measure(first + index, _view(addresses[index], size, kind), kind)
+        peaks: list[float] = []
         for pool in plan.pools:
-            values = pool.gather(addresses)
-            bits = np.maximum.reduceat(values.view(np.int32) & 0x7FFFFFFF, pool.starts)
-            peaks = bits.view(np.float32)
-            for place in np.flatnonzero(bits >= _INFINITY).tolist() if bits.item(bits.argmax()) >= _INFINITY else ():
-                index, size = pool.members[place]
+            peaks += pool.peaks(addresses)
+        for place, (index, size) in enumerate(() if isfinite(sum(peaks)) else plan.pooled):
+            if not isfinite(peaks[place]):
                 peaks[place], self._bad[first + index] = _exact(_view(addresses[index], size, F32))
-            self._results.append((pool.slots + first, peaks, values[pool.starts]))
+        for index, size, kind in plan.alone:
+            peaks.append(self._measure(first + index, _view(addresses[index], size, kind), kind))
+        self._peaks.append((first, plan.in_order(peaks)))
 
     def _scan_one(self, tensor: Any, size: int, kind: int) -> int:
         if tensor.is_contiguous():
@@ -141,21 +162,28 @@ class HostSheet(Sheet):
             shape, strides = real_strides(tensor, WIDTHS[kind])
             steps = [stride * WIDTHS[kind] for stride in strides]
             view = np.ndarray(shape, _VIEWS[kind], _MEMORY, tensor.data_ptr() - _BASE, steps).ravel("K")
-        self._measure(len(self._kinds), view, kind)
+        slot = len(self._kinds)
+        self._peaks.append((slot, [self._measure(slot, view, kind)]))
         return kind
 
-    def _measure(self, slot: int, view: np.ndarray, kind: int) -> None:
+    def _measure(self, slot: int, view: np.ndarray, kind: int) -> float:
+        if view.size == 1:
+            value = _as_floats(view, kind).item()
+            self._scalars.append((slot, value))
+            if isfinite(value):
+                return abs(value)
         peak, counts = measure(view, kind)
         if counts:
             self._bad[slot] = counts
-        self._results.append((slot, peak, _as_floats(view, kind).item() if view.size == 1 else 0.0))
+        return peak
 
-    def _collect(self) -> tuple[np.ndarray, np.ndarray, dict]:
-        results, bad, self._results, self._bad = self._results, self._bad, [], {}
-        peaks, scalars = np.zeros(len(self._kinds)), np.zeros(len(self._kinds))
-        with np.errstate(invalid="ignore") if bad else contextlib.nullcontext():  # widening a signalling NaN
-            for slots, their_peaks, their_scalars in results:
-                peaks[slots], scalars[slots] = their_peaks, their_scalars
+    def _collect(self) -> tuple[list, list, dict]:
+        peaks, scalars, bad = [0.0] * len(self._kinds), [0.0] * len(self._kinds), self._bad
+        for first, run in self._peaks:
+            peaks[first : first + len(run)] = run
+        for slot, value in self._scalars:
+            scalars[slot] = value
+        self._peaks, self._scalars, self._bad = [], [], {}
         return peaks, scalars, bad
 
     def _copy_out(self, layout: Layout, addresses: Sequence[int]) -> Callable[[int, int, int], None]:

@@ -48,6 +48,9 @@ def _packer(entries: int) -> Callable[..., None]:
     return struct.Struct("=QQ" + "QQII" * entries).pack_into
 
 
+_pack_one = _packer(1)
+
+
 def _pack(metas: Sequence[int], blocks: Sequence[int], slots: Sequence[int]) -> np.ndarray:
     """A table of entries that lacks only the addresses, so that it can be kept from step to step."""
     table = np.zeros(len(metas), _ENTRY)
@@ -98,6 +101,16 @@ class Launcher:
         if len(queue) == 4 * _MANY:
             self.flush()
 
+    def scan(self, slot: int, address: int, elements: int, kind: int) -> None:
+        """`add` and `flush` in one."""
+        if self._queue or slot + 1 >= self._capacity:
+            self.add(slot, address, elements, kind)
+            self.flush()
+        else:
+            blocks = (elements * WIDTHS[kind] + _BLOCK_BYTES - 1) // _BLOCK_BYTES
+            _pack_one(self._parameters, 0, self._slots, 1, address, elements << _FLAG_BITS | kind, blocks, slot)
+            self._launch("scan_few", blocks)
+
     def flush(self) -> None:
         queue = self._queue
         entries = len(queue) >> 2
@@ -145,18 +158,16 @@ class Launcher:
     def ready(self) -> bool:
         return driver.library().cuEventQuery(self._copied) != _NOT_READY
 
-    def collect(self) -> tuple[np.ndarray, np.ndarray, dict[int, Any]]:
+    def collect(self) -> tuple[list, list, dict[int, Any]]:
         """The peaks, scalars and bad counts that `request` asked for. This is the only wait for the device."""
         if not self.ready():
             tally["waits"] += 1
         self._call("cuEventSynchronize", self._copied)
-        raw = ctypes.string_at(self._mirror, self._requested * _SLOT_BYTES)
-        words = np.frombuffer(raw, np.uint64).reshape(-1, _SLOT_WORDS)
-        counts, reals = words[:, :3], words.view(np.float64)
-        bad = (
-            {int(slot): tuple(counts[slot].tolist()) for slot in np.unique(counts.nonzero()[0])} if counts.any() else {}
-        )
-        return reals[:, 3].copy(), reals[:, 4].copy(), bad
+        end = self._requested * _SLOT_WORDS
+        nan, posinf, neginf = (self._counts[word:end:_SLOT_WORDS].tolist() for word in range(3))
+        found = enumerate(zip(nan, posinf, neginf)) if any(nan) or any(posinf) or any(neginf) else ()
+        bad = {slot: counts for slot, counts in found if any(counts)}
+        return self._reals[3:end:_SLOT_WORDS].tolist(), self._reals[4:end:_SLOT_WORDS].tolist(), bad
 
     def _launch(self, name: str, blocks: int) -> None:
         tally["launches"] += 1
@@ -185,3 +196,5 @@ class Launcher:
                 driver.call("cuMemFree_v2", c_uint64(self._slots))
                 driver.call("cuMemFreeHost", c_void_p(self._mirror))
         self._slots, self._mirror, self._capacity = slots.value, mirror.value, capacity
+        memory = memoryview((ctypes.c_char * size.value).from_address(self._mirror)).cast("B")
+        self._counts, self._reals = memory.cast("Q"), memory.cast("d")

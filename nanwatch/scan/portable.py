@@ -26,7 +26,7 @@ class PortableSheet(Sheet):
             self._rows[len(self._kinds)] = _measure(detach(tensor), kind)
         return kind
 
-    def _collect(self) -> tuple[np.ndarray, np.ndarray, dict]:
+    def _collect(self) -> tuple[list, list, dict]:
         rows, self._rows = self._rows, {}
         table = np.zeros((len(self._kinds), 5))
         if rows:
@@ -35,7 +35,8 @@ class PortableSheet(Sheet):
                 stacked = paddle.stack([row.astype("float64") if wide else row for row in rows.values()])
             table[list(rows)] = stacked.numpy()
         flagged = np.flatnonzero(table[:, :3].any(axis=1)).tolist()
-        return table[:, 3], table[:, 4], {slot: tuple(int(n) for n in table[slot, :3]) for slot in flagged}
+        bad = {slot: tuple(int(n) for n in table[slot, :3]) for slot in flagged}
+        return table[:, 3].tolist(), table[:, 4].tolist(), bad
 
 
 def _measure(values: Any, kind: int) -> Any:

@@ -7,8 +7,6 @@ import itertools
 from math import prod
 from typing import Any, Callable, Sequence
 
-import numpy as np
-
 from ..framework.tensors import copy_of, dense_part, overwrite, place_key
 from .layout import Layout, kind_of, layout_of
 from .readings import F32, Readings
@@ -59,10 +57,6 @@ class Sheet:
             held, self._held, self._held_elements = self._held, [], 0
             self._scan(held)
 
-    def surely_finite(self, tensors: Sequence[Any]) -> bool:
-        """True if that can be told at once, with no slots and no wait."""
-        return False
-
     def request(self) -> None:
         """Start the transfer that `read` needs, without waiting for it."""
         self.flush()
@@ -83,10 +77,9 @@ class Sheet:
         for sheet, slots in others.values():
             theirs = sheet.read()
             sheet.close()
-            peaks[slots], scalars[slots] = theirs.peaks, theirs.scalars
             bad.update({slots[slot]: counts for slot, counts in theirs.bad.items()})
-            for slot, kind in zip(slots, theirs.kinds):
-                kinds[slot] = kind
+            for slot, *reading in zip(slots, theirs.peaks, theirs.scalars, theirs.kinds):
+                peaks[slot], scalars[slot], kinds[slot] = reading
         return Readings(peaks, scalars, kinds, bad)
 
     def save(self, tensors: Sequence[Any]) -> Callable[[], None]:
@@ -135,7 +128,7 @@ class Sheet:
         """Copy all into one buffer. Returns a function that copies (to address, from offset, bytes) back."""
         raise NotImplementedError
 
-    def _collect(self) -> tuple[np.ndarray, np.ndarray, dict]:
+    def _collect(self) -> tuple[list, list, dict]:
         raise NotImplementedError
 
     def _divert(self, tensor: Any) -> None:
