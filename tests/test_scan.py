@@ -14,6 +14,7 @@ from nanwatch.scan import build_ptx
 from nanwatch.scan.choose import scan_now, sheet_for
 from nanwatch.scan.host import surely_finite
 from nanwatch.scan.portable import PortableSheet
+from nanwatch.scan.readings import NOT_MEASURED
 from tests.support import batch, tensor
 
 DTYPES = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
@@ -50,6 +51,31 @@ def test_agrees_with_numpy(portable, specs):
     sheet.close()
     for slot, array in enumerate(arrays):
         assert_matches(readings, slot, array.data)
+
+
+@pytest.mark.parametrize("extreme", [7.5, -7.5, np.inf, -np.inf, np.nan, -np.nan])
+@pytest.mark.parametrize("rest", [[0.0], [-0.0], [1.0], [-1.0], [2.0, -3.0]])
+def test_a_long_tensor_of_either_sign(extreme, rest):
+    values = np.resize(np.array(rest, "float32"), 1_100_000)
+    values[200_001] = extreme
+    assert_matches(scan_now([paddle.to_tensor(values)]), 0, values)
+
+
+def test_large_small_and_put_off_tensors_keep_their_slots():
+    random, sheet = np.random.RandomState(0), sheet_for(batch())
+    arrays = [draw(seed, dtype, size) for seed, dtype in enumerate(DTYPES * 2) for size in (3, 1_100_000)]
+    tensors = [from_host(array, paddle.get_device()) for array in arrays]
+    for _ in range(20):
+        chosen, behind = random.randint(len(arrays), size=8).tolist(), (random.rand(8) < 0.4).tolist()
+        for index, put_off in zip(chosen, behind):
+            (sheet.add_behind if put_off else sheet.add)(tensors[index])
+        readings = sheet.read()
+        for slot, index in enumerate(chosen):
+            if readings.kinds[slot] == NOT_MEASURED and slot + 1 not in readings.bad:
+                assert behind[slot]
+            else:
+                assert_matches(readings, slot, arrays[index].data)
+    sheet.close()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])

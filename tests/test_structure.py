@@ -36,3 +36,9 @@ def test_private_paddle_api_stays_in_framework():
 def test_importing_nanwatch_imports_neither_paddle_nor_a_toolkit():
     run = python("-c", "import sys, nanwatch.cli; print([name for name in sys.modules if name.startswith('paddle')])")
     assert run.stdout == "[]\n"
+
+
+def test_a_healthy_run_does_not_import_rich():
+    code = "import sys, paddle; had = 'rich' in sys.modules; import nanwatch; model = paddle.nn.Linear(2, 2)"
+    code += "; nanwatch.attach(model); model(paddle.ones([2])).sum().backward(); print(had == ('rich' in sys.modules))"
+    assert python("-c", code).stdout == "True\n"

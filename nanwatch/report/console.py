@@ -1,16 +1,13 @@
-"""Reports for a terminal. Colour appears only on a terminal; user text is never read as markup."""
+"""Reports for a terminal. Colour appears only on a terminal; user text is never read as markup.
+
+rich is imported where it is used, so that a healthy run never holds it in memory.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import sys
 from typing import IO, Iterable, Iterator, Sequence, TypeVar
-
-from rich.console import Console
-from rich.padding import Padding
-from rich.progress import track
-from rich.table import Table
-from rich.text import Text
 
 from ..fault import Fault
 from . import wording
@@ -21,6 +18,8 @@ _PIPED_WIDTH = 200
 
 class Screen:
     def __init__(self, stream: IO[str] | None = None) -> None:
+        from rich.console import Console
+
         self.console = Console(
             file=stream or sys.stdout, highlight=False, markup=False, emoji=False, force_jupyter=False
         )
@@ -28,6 +27,8 @@ class Screen:
             self.console.width = _PIPED_WIDTH
 
     def line(self, text: str | None = "", style: str = "", indent: int = 2) -> None:
+        from rich.text import Text
+
         if text is not None:
             self.console.print(Text(" " * indent * bool(text) + wording.inert(text), style=style), soft_wrap=True)
 
@@ -35,6 +36,10 @@ class Screen:
         self.line(text, style, indent=0)
 
     def table(self, header: Sequence[str], rows: Iterable[Sequence[str]], numeric: range = range(0)) -> None:
+        from rich.padding import Padding
+        from rich.table import Table
+        from rich.text import Text
+
         table = Table(box=None, pad_edge=False, header_style="dim")
         for index, name in enumerate(header):
             table.add_column(name, justify="right" if index in numeric else "left", overflow="fold")
@@ -71,5 +76,8 @@ def announce(fault: Fault, ranks: bool) -> None:
 
 def progress(items: Sequence[T], description: str) -> Iterator[T]:
     """Iterate with a progress bar, if stderr is a terminal."""
+    from rich.console import Console
+    from rich.progress import track
+
     console = Console(stderr=True)
     yield from track(items, description, console=console, transient=True) if console.is_terminal else items

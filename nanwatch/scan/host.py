@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import struct
 from math import isfinite
 from operator import itemgetter
 from typing import Any, Callable, NamedTuple, Sequence
@@ -20,14 +21,16 @@ _BASE = 64
 _MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(_BASE)).cast("B")
 
 _CPU = "Place(cpu)"
-_INT32, _MAGNITUDE = np.dtype("i4"), np.array(0x7FFFFFFF, "i4")
+_INT32, _UINT32, _MAGNITUDE = np.dtype("i4"), np.dtype("u4"), np.array(0x7FFFFFFF, "i4")
 _VIEWS = (np.dtype("u2"), np.dtype("u2"), np.dtype("f4"), np.dtype("f8"))
 # A NumPy call costs more than copying a small tensor, so those are pooled and scanned as one.
 _SMALL_BYTES, _POOL_BYTES = 32 << 10, 192 << 10
-_BLOCK_BYTES = 256 << 10  # a block stays in cache between the two passes over it
+_BLOCK_BYTES = 512 << 10  # a block stays in cache between the two passes over it
 
-# argmax has the least overhead per call, but it is vectorised only from NumPy 1.23.
-_FAST_ARGMAX = np.lib.NumpyVersion(np.__version__) >= "1.23.0"
+# argmax has the least overhead per call and an integer max the most speed, but only from NumPy 1.23.
+_IS_VECTORISED = np.lib.NumpyVersion(np.__version__) >= "1.23.0"
+_LONG_BLOCK = 64 << 10
+_highest = np.maximum.reduce
 
 
 def _as_floats(view: np.ndarray, kind: int) -> np.ndarray:
@@ -38,10 +41,14 @@ def _block_peak(block: np.ndarray, kind: int) -> float:
     """The largest magnitude; not finite if any element is not."""
     if kind <= BF16:
         return float(_as_floats((block & 0x7FFF).max(keepdims=True), kind).item())
-    if _FAST_ARGMAX:
+    if not _IS_VECTORISED:
+        with np.errstate(invalid="ignore"):
+            return max(float(block.max()), -float(block.min()))
+    if kind != F32 or block.size <= _LONG_BLOCK:
         return max(block.item(block.argmax()), -block.item(block.argmin()))
-    with np.errstate(invalid="ignore"):
-        return max(float(block.max()), -float(block.min()))
+    # As signed integers the bits rank positive values by size, and as unsigned ones negative values.
+    bits = max(int(_highest(block.view(_INT32))), int(_highest(block.view(_UINT32))) & 0x7FFFFFFF)
+    return struct.unpack("f", struct.pack("i", bits))[0]
 
 
 def _exact(values: np.ndarray) -> tuple[float, Counts]:
