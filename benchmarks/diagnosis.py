@@ -11,7 +11,7 @@ from paddle import nn
 import nanwatch
 
 from . import memory, workloads
-from .timing import in_fresh_process, interleave
+from .timing import in_fresh_process, interleave, spread
 
 FAULTS = {"forward": lambda x: paddle.log(x - 1e9), "backward": lambda x: x + paddle.sqrt(x - x.detach())}
 
@@ -46,7 +46,8 @@ def resnet(phase):
 class Chain(nn.Layer):
     def __init__(self, layers, ops):
         super().__init__()
-        self.stack, self.ops, self.broken = nn.Sequential(*(nn.Linear(8, 8) for _ in range(layers))), ops, False
+        self.stack = nn.Sequential(*(nn.Linear(8, 8, bias_attr=False) for _ in range(layers)))
+        self.ops, self.broken = ops, False
 
     def forward(self, x):
         x = self.stack(FAULTS["forward"](x) if self.broken else x)
@@ -55,19 +56,28 @@ class Chain(nn.Layer):
         return x
 
 
-def growth(layers, ops):
-    model, x = Chain(layers, ops), paddle.randn([4, 8])
-    for layer in model.stack:
-        layer.weight.set_value(np.eye(8, dtype="float32"))
+class Growth:
+    """A chain's added cost in a healthy step, and the time to its report."""
 
-    def step():
-        model(x).sum().backward()
+    def __init__(self, layers, ops):
+        self.model, self.x = Chain(layers, ops), paddle.randn([4, 8])
+        self.parameters = self.model.parameters()
+        for weight in self.parameters:
+            weight.set_value(np.eye(8, dtype="float32"))
 
-    seconds = interleave({"plain": contextlib.nullcontext, "layer": lambda: nanwatch.attach(model)}, step, 9, 3, 3)
-    model.broken = True
-    with nanwatch.attach(model):
-        diagnosis = min(until_report(step)[0] for _ in range(3))
-    return np.array([np.median(seconds["layer"] - seconds["plain"]), diagnosis])
+    def step(self):
+        self.model(self.x).sum().backward()
+        for parameter in self.parameters:
+            parameter.clear_gradient(False)
+
+    def measure(self):
+        variants = {"plain": contextlib.nullcontext, "layer": lambda: nanwatch.attach(self.model)}
+        seconds = interleave(variants, self.step, 3, 3, 3)
+        with nanwatch.attach(self.model):
+            self.model.broken = True
+            diagnosis = until_report(self.step)[0]
+            self.model.broken = False
+        return [np.median(seconds["plain"]), np.median(seconds["layer"]), diagnosis]
 
 
 def main():
@@ -77,8 +87,12 @@ def main():
             f"ResNet-50, {phase} fault in {op}: step {step:.2f} s, fault to report {diagnosis:.2f} s"
             f" ({diagnosis / step:.1f} steps), peak memory {peak:.2f} times a step's"
         )
-    for what, small, large in (("layers", (200, 0), (2000, 0)), ("ops", (1, 500), (1, 5000))):
-        healthy, diagnosis = growth(*large) / growth(*small)
+    for what, *sizes in (("layers", (200, 0), (2000, 0)), ("ops", (1, 500), (1, 5000))):
+        chains = [Growth(*size) for size in sizes]
+        small, large = np.array([[chain.measure() for chain in chains] for _ in range(9)]).transpose(1, 2, 0)
+        plain, watched, diagnosis = (spread(ratios, " times") for ratios in large / small)
+        added = np.median(large[1] - large[0]) / np.median(small[1] - small[0])
         print(
-            f"Ten times the {what}: a healthy step's added cost {healthy:.1f} times, a diagnosis {diagnosis:.1f} times"
+            f"Ten times the {what}: a plain step {plain}, a watched one {watched},"
+            f" the time that the watch adds {added:.1f} times, a diagnosis {diagnosis}"
         )

@@ -1,32 +1,32 @@
-"""What FLAGS_check_nan_inf adds in its first steps. It slows with every op, so each model gets a fresh process."""
+"""What FLAGS_check_nan_inf adds in its first steps. It slows with every op, so each crew stops after three."""
 
-import subprocess
-import time
+import contextlib
+import functools
 
-import numpy as np
 import paddle
 
 from . import workloads
-from .timing import in_fresh_process, spread
+from .abreast import run_abreast
+from .timing import print_overheads
 
-LIMIT = 120
 
-
-def measure(name):
-    paddle.set_device("cpu")
-    step, seconds = workloads.build(name)[2], []
-    for flag in (False, False, False, False, True, True, True):
-        paddle.set_flags({"FLAGS_check_nan_inf": flag})
-        start = time.perf_counter()
-        step()
-        seconds.append(time.perf_counter() - start)
-    return (np.array(seconds[4:]) / np.median(seconds[1:4]) * 100 - 100).tolist()
+@contextlib.contextmanager
+def warmed_up(step, flag):
+    step()
+    step()
+    paddle.set_flags({"FLAGS_check_nan_inf": flag})
+    yield
 
 
 def main():
+    paddle.set_device("cpu")
     for name in workloads.TIMED:
+        step = workloads.build(name)[2]
+        variants = {
+            "plain": functools.partial(warmed_up, step, False),
+            "FLAGS_check_nan_inf": functools.partial(warmed_up, step, True),
+        }
         try:
-            result = spread(in_fresh_process(__name__, "measure", name, timeout=LIMIT), "%", 0, "+")
-        except subprocess.TimeoutExpired:
-            result = f"not done in {LIMIT} s"
-        print(f"{name}: FLAGS_check_nan_inf, first 3 steps {result}")
+            print_overheads(name, run_abreast(variants, step, crews=6, rounds=3, warm_up=0))
+        except TimeoutError as error:
+            print(f"{name}: {error}")

@@ -11,25 +11,8 @@ from paddle import nn
 import nanwatch
 from nanwatch.scan.launcher import tally
 
-from .timing import in_fresh_process, interleave, print_overheads, spread
-
-
-def stack(make, depth, shape):
-    model = nn.Sequential(*(make() for _ in range(depth)))
-    weight = model[0].weight
-    fan_in = weight.shape[0] if len(weight.shape) == 2 else np.prod(weight.shape[1:])
-    values = (np.random.RandomState(0).randn(*weight.shape) / np.sqrt(fan_in)).astype("float32")
-    for layer in model:
-        layer.weight.set_value(values)
-    x = paddle.to_tensor(np.random.default_rng(0).standard_normal(shape, "float32"))
-    parameters = model.parameters()
-
-    def step():
-        model(x).backward(x)
-        for parameter in parameters:
-            parameter.clear_gradient(False)
-
-    return model, step
+from .timing import interleave, print_overheads, spread
+from .workloads import stack
 
 
 def variants(model, *levels):
@@ -41,7 +24,9 @@ def variants(model, *levels):
 
 def busy(title, make, depth, shape):
     model, step = stack(make, depth, shape)
-    print_overheads(title, interleave(variants(model, "step", "layer", "op"), step, 7, 3, 2, paddle.device.synchronize))
+    controlled = {**variants(model, "step", "layer"), "plain again": contextlib.nullcontext}
+    print_overheads(title, interleave(controlled, step, 15, 4, 2, paddle.device.synchronize))
+    print_overheads(title, interleave(variants(model, "op"), step, 4, 2, 2, paddle.device.synchronize))
     with nanwatch.attach(model):
         step()
         tally.clear()
@@ -88,27 +73,12 @@ def host_time(title, elements):
     )
 
 
-def peak_memory(watched):
-    model, step = stack(lambda: nn.Conv2D(64, 64, 3, padding=1, bias_attr=False), 24, (32, 64, 56, 56))
-    if watched:
-        nanwatch.attach(model)
-    for _ in range(4):
-        step()
-    return paddle.device.cuda.max_memory_allocated()
-
-
 def main():
     print(paddle.device.cuda.get_device_name())
     host_time("small outputs, launched in batches", 4096)
     host_time("large outputs, one launch each", 1_100_000)
+    linear = functools.partial(nn.Linear, 4096, 4096, bias_attr=False)
+    convolution = functools.partial(nn.Conv2D, 256, 256, 3, padding=1, bias_attr=False)
     for depth in (24, 48):
-        busy(
-            f"{depth} Linear(4096, 4096), batch 16384",
-            lambda: nn.Linear(4096, 4096, bias_attr=False),
-            depth,
-            (16384, 4096),
-        )
-        convolution = functools.partial(nn.Conv2D, 256, 256, 3, padding=1, bias_attr=False)
+        busy(f"{depth} Linear(4096, 4096), batch 16384", linear, depth, (16384, 4096))
         busy(f"{depth} Conv2D(256, 256, 3), 64x56x56", convolution, depth, (64, 256, 56, 56))
-    plain, watched = (in_fresh_process(__name__, "peak_memory", flag) for flag in (False, True))
-    print(f"Peak memory of 24 Conv2D(64, 64, 3): {plain / 2**20:.0f} MiB plain, {watched / plain - 1:+.1%} watched")

@@ -50,8 +50,7 @@ def scan(launcher, tensors, first=0, kind=F32):
     if len(tensors) > 1:
         launcher.scan_table(*layout(tensors, kind), first)
     else:
-        launcher.add(first, tensors[0].data_ptr(), tensors[0].numel(), kind)
-        launcher.flush()
+        launcher.scan(first, tensors[0].data_ptr(), tensors[0].numel(), kind)
 
 
 def bandwidth(dtype, kind):
@@ -83,13 +82,13 @@ def gradients(model):
 
 
 class StandIn:
-    def __init__(self, model):
+    def __init__(self, model, update):
         self.model, self.level = model, None
         self.sheet, self.weights = new_launcher(), new_launcher()
         self.parameters = list(model.parameters())
         self.state = [buffer for buffer in model.buffers() if buffer.is_floating_point()]
         self.saved = torch.empty(sum(buffer.numel() for buffer in self.state), device="cuda")
-        self.optimizer = torch.optim.SGD(self.parameters, 1e-4, momentum=0.9)
+        self.optimizer = update and torch.optim.SGD(self.parameters, 1e-4, momentum=0.9, **{update: True})
         self.images, self.labels = (
             torch.randn(64, 3, 224, 224, device="cuda"),
             torch.randint(1000, (64,), device="cuda"),
@@ -132,11 +131,13 @@ class StandIn:
             assert not self.sheet.collect()[2]
             assert not self.weights.collect()[2]
             self.slots = 0
-        self.optimizer.step()
+        if self.optimizer:
+            self.optimizer.step()
         if self.level in LEVELS:
             scan(self.weights, self.parameters)
             self.weights.request(len(self.parameters))
-        self.optimizer.zero_grad()
+        for parameter in self.parameters:
+            parameter.grad = None
 
 
 def main():
@@ -145,11 +146,12 @@ def main():
     bandwidth(torch.float16, F16)
     model = torchvision.models.resnet50().cuda()
     gradients(model)
-    stand_in = StandIn(model)
-    variants = {
-        "plain": contextlib.nullcontext,
-        **{level: functools.partial(stand_in.watching, level) for level in ("a bare wait", *LEVELS)},
-    }
-    print_overheads(
-        "ResNet-50, batch 64 (stand-in)", interleave(variants, stand_in.step, 11, 8, 2, torch.cuda.synchronize)
-    )
+    for update in (None, "foreach", "fused"):
+        stand_in = StandIn(model, update)
+        variants = {
+            "plain": contextlib.nullcontext,
+            **{level: functools.partial(stand_in.watching, level) for level in ("a bare wait", *LEVELS)},
+        }
+        work = f"with a {update} update" if update else "forward and backward"
+        seconds = interleave(variants, stand_in.step, 11, 12, 2, torch.cuda.synchronize)
+        print_overheads(f"ResNet-50, batch 64, {work} (stand-in)", seconds)

@@ -2,20 +2,25 @@
 
 import collections
 import contextlib
+import ctypes
 import functools
+import math
 import time
 
+import numpy as np
 import paddle
 
 import nanwatch
 from nanwatch.framework.patches import Patches
+from nanwatch.framework.tensors import gradients_of
 from nanwatch.live.logbook import Logbook
 from nanwatch.live.step import Step
 from nanwatch.live.weights import Weights
 from nanwatch.scan.sheet import Sheet
 
 from . import workloads
-from .timing import interleave, print_overheads
+from .abreast import run_abreast
+from .timing import print_overheads
 
 
 @contextlib.contextmanager
@@ -34,35 +39,59 @@ def isfinite_hooks(model):
         hook.remove()
 
 
-def profile(model, step, steps, level):
-    """Where the overhead goes: the share of a watched step spent inside each part."""
-    parts = {
-        "scans of outputs and gradients": [(Sheet, "_scan")],
-        "the check of the updated weights": [(Weights, "after_update")],
-        "the tape and the saved state": [(Step, name) for name in ("_begin_op", "_begin_call", "_finish", "_involve")],
-        "the journal": [(Logbook, "enter"), (Logbook, "end_row")],
-    }
-    spent, patches = collections.Counter(), Patches()
+@contextlib.contextmanager
+def bare_reads(model, optimizer):
+    """The least that any check can cost: one pass over each gradient before the update, and each weight after it."""
+    parameters = [parameter for parameter in model.parameters() if not parameter.stop_gradient]
+
+    def read(tensors):
+        for tensor in tensors:
+            np.frombuffer((ctypes.c_int32 * math.prod(tensor.shape)).from_address(tensor.data_ptr()), "i4").max()
+
+    def around(update):
+        read(gradients_of(parameters))
+        update()
+        read(parameters)
+
+    optimizer.step = functools.partial(around, optimizer.step)
+    yield
+
+
+PARTS = {
+    "outputs": [(Step, "_scan"), (Sheet, "flush")],
+    "gradients": [(Sheet, "add_floats")],
+    "updated weights": [(Weights, "after_update")],
+    "tape and saved state": [(Step, name) for name in ("_begin_op", "_begin_call", "_finish", "_involve")],
+    "journal": [(Logbook, "enter"), (Logbook, "end_row")],
+}
+
+
+def profile(model, step, steps):
+    """Where the overhead goes: the time inside each part, over the rest of a watched step."""
+    spent, patches, running = collections.Counter(), Patches(), [None]
 
     def timed(part, method, *args, **kwargs):
+        running.append(part)
         start = time.perf_counter()
         result = method(*args, **kwargs)
-        spent[part] += time.perf_counter() - start
+        seconds = time.perf_counter() - start
+        spent[running.pop()] += seconds
+        spent[running[-1]] -= seconds
         return result
 
-    for part, methods in parts.items():
+    for part, methods in PARTS.items():
         for owner, name in methods:
             patches.wrap(owner, name, functools.partial(timed, part))
-    with nanwatch.attach(model, level=level):
-        step()
+    with nanwatch.attach(model):
+        for _ in range(3):
+            step()
         spent.clear()
         start = time.perf_counter()
         for _ in range(steps):
             step()
-        total = time.perf_counter() - start
+        rest = time.perf_counter() - start + spent[None]
     patches.undo()
-    shares = ", ".join(f"{part} {seconds / total:.2%}" for part, seconds in spent.most_common())
-    print(f"    inside nanwatch at {level}: {sum(spent.values()) / total:.2%} of the step ({shares})")
+    print("    inside nanwatch at layer:", ", ".join(f"{part} {spent[part] / rest:.1%}" for part in PARTS))
 
 
 def main():
@@ -72,13 +101,18 @@ def main():
         attach = functools.partial(nanwatch.attach, model)
         variants = {
             "plain": contextlib.nullcontext,
+            "plain again": contextlib.nullcontext,
+            "bare reads": functools.partial(bare_reads, model, optimizer),
             "step": functools.partial(attach, level="step"),
             "layer": attach,
             "layer+optimizer": functools.partial(attach, optimizer),
+        }
+        costly = {
+            "plain": contextlib.nullcontext,
             "op": functools.partial(attach, level="op"),
             "isfinite hooks": functools.partial(isfinite_hooks, model),
         }
-        rounds, steps, warm_up = (25, 15, 5) if name.startswith("tiny") else (5, 1, 1)
-        print_overheads(name, interleave(variants, step, rounds, steps, warm_up))
-        for level in ("step", "layer"):
-            profile(model, step, 200 if name.startswith("tiny") else 4, level)
+        steps = 20 if name.startswith("tiny") else 1
+        print_overheads(name, run_abreast(variants, step, 12, 5, steps, steps + 1))
+        print_overheads(name, run_abreast(costly, step, 4, 4, steps, steps + 1))
+        profile(model, step, 10 * steps)

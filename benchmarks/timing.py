@@ -9,7 +9,9 @@ import numpy as np
 
 
 def spread(values, unit="", digits=1, sign=""):
-    low, middle, high = (f"{value:{sign}.{digits}f}" for value in np.percentile(values, [25, 50, 75]))
+    """The median and its 95% confidence interval, from the ranks."""
+    reach = min(50, 98 / np.sqrt(len(values)))
+    low, middle, high = (f"{value:{sign}.{digits}f}" for value in np.percentile(values, [50 - reach, 50, 50 + reach]))
     return f"{middle}{unit} ({low} to {high})"
 
 
@@ -36,7 +38,9 @@ def print_overheads(title, seconds):
     print(f"{title}: plain {spread(plain * 1e3, ' ms', 2)}, {len(plain)} rounds")
     for name, values in seconds.items():
         if name != "plain":
-            print(f"    {name:16} {spread((values / plain - 1) * 100, '%', sign='+')}")
+            added = (values / plain - 1) * 100
+            low, high = np.percentile(added, [25, 75])
+            print(f"    {name:20} {spread(added, '%', sign='+'):32} quartiles {low:+.1f} and {high:+.1f}")
 
 
 def in_fresh_process(module, function, *args, timeout=None):

@@ -1,5 +1,6 @@
-"""The models that are timed. Each step is forward, backward and an update."""
+"""The models that are timed."""
 
+import numpy as np
 import paddle
 from paddle import nn
 
@@ -30,6 +31,7 @@ TIMED = list(WORKLOADS)[:4]
 
 
 def build(name):
+    """Its step is forward, backward and an update."""
     paddle.seed(0)
     make, shape = WORKLOADS[name]
     model = make()
@@ -42,3 +44,22 @@ def build(name):
         optimizer.clear_grad()
 
     return model, optimizer, step
+
+
+def stack(make, depth, shape):
+    """Its step is forward and backward."""
+    model = nn.Sequential(*(make() for _ in range(depth)))
+    weight = model[0].weight
+    fan_in = weight.shape[0] if len(weight.shape) == 2 else np.prod(weight.shape[1:])
+    values = (np.random.RandomState(0).randn(*weight.shape) / np.sqrt(fan_in)).astype("float32")
+    for layer in model:
+        layer.weight.set_value(values)
+    x = paddle.to_tensor(np.random.default_rng(0).standard_normal(shape, "float32"))
+    parameters = model.parameters()
+
+    def step():
+        model(x).backward(x)
+        for parameter in parameters:
+            parameter.clear_gradient(False)
+
+    return model, step

@@ -1,0 +1,60 @@
+"""Times variants on the CPU: a process for each, all running at once on one core.
+
+A shared machine changes speed by tens of percent within a second, so even neighbouring steps cannot be compared. The
+kernel switches between these processes every few milliseconds, so all see the same machine. Each counts its CPU time.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import time
+
+import numpy as np
+
+_LIMIT = 120
+_fork = multiprocessing.get_context("fork")
+
+
+def _serve(pipe, variant, step):
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    with variant():
+        for steps in iter(pipe.recv, None):
+            start = time.process_time()
+            for _ in range(steps):
+                step()
+            pipe.send((time.process_time() - start) / steps)
+
+
+@contextlib.contextmanager
+def _worker(variant, step):
+    ours, theirs = _fork.Pipe()
+    process = _fork.Process(target=_serve, args=(theirs, variant, step), daemon=True)
+    process.start()
+    theirs.close()
+    try:
+        yield ours
+    finally:
+        with contextlib.suppress(OSError):
+            ours.send(None)
+        process.join(10)
+        process.kill()
+
+
+def _round(pipes, steps):
+    for pipe in pipes:
+        pipe.send(steps)
+    if not all(pipe.poll(_LIMIT) for pipe in pipes):
+        raise TimeoutError(f"a round was not done in {_LIMIT} s")
+    return [pipe.recv() for pipe in pipes]
+
+
+def run_abreast(variants, step, crews, rounds, steps=1, warm_up=2):
+    """Seconds per step, by variant and round. A process can be lucky with its pages, so each crew is a new set."""
+    seconds = []
+    for _ in range(crews):
+        with contextlib.ExitStack() as stack:
+            pipes = [stack.enter_context(_worker(variant, step)) for variant in variants.values()]
+            if warm_up:
+                _round(pipes, warm_up)
+            seconds += [_round(pipes, steps) for _ in range(rounds)]
+    return dict(zip(variants, np.array(seconds).T))
