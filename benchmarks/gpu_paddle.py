@@ -3,13 +3,16 @@
 import contextlib
 import functools
 import time
+import timeit
+from unittest import mock
 
 import numpy as np
 import paddle
 from paddle import nn
 
 import nanwatch
-from nanwatch.scan.launcher import tally
+from nanwatch.scan.launcher import Launcher, tally
+from nanwatch.scan.readings import F32
 
 from .timing import interleave, print_overheads, spread
 from .workloads import stack
@@ -73,10 +76,21 @@ def host_time(title, elements):
     )
 
 
+def bare_launch():
+    """The driver's share of a launch: the call that the launcher makes, on one block of one element."""
+    data, launcher = paddle.to_tensor(np.ones(1, "float32")), Launcher(0, int)
+    with mock.patch.object(launcher, "_launch_kernel", wraps=launcher._launch_kernel) as launch:
+        launcher.scan(0, data.data_ptr(), 1, F32)
+    call = functools.partial(launcher._launch_kernel, *launch.call_args.args)
+    seconds = np.array(timeit.repeat(call, setup=paddle.device.synchronize, repeat=25, number=400)) / 400
+    print(f"Host time of a bare launch through ctypes: {spread(seconds * 1e6, ' us')}")
+
+
 def main():
     print(paddle.device.cuda.get_device_name())
     host_time("small outputs, launched in batches", 4096)
     host_time("large outputs, one launch each", 1_100_000)
+    bare_launch()
     linear = functools.partial(nn.Linear, 4096, 4096, bias_attr=False)
     convolution = functools.partial(nn.Conv2D, 256, 256, 3, padding=1, bias_attr=False)
     for depth in (24, 48):

@@ -5,6 +5,7 @@ The ResNet-50 is a stand-in. It makes the launches that a watch makes, but none 
 
 import contextlib
 import functools
+import itertools
 
 import numpy as np
 import torch
@@ -82,13 +83,13 @@ def gradients(model):
 
 
 class StandIn:
-    def __init__(self, model, update):
-        self.model, self.level = model, None
+    def __init__(self, model, updates, reads_loss):
+        self.model, self.level, self.updates, self.reads_loss = model, None, updates, reads_loss
         self.sheet, self.weights = new_launcher(), new_launcher()
         self.parameters = list(model.parameters())
         self.state = [buffer for buffer in model.buffers() if buffer.is_floating_point()]
         self.saved = torch.empty(sum(buffer.numel() for buffer in self.state), device="cuda")
-        self.optimizer = update and torch.optim.SGD(self.parameters, 1e-4, momentum=0.9, **{update: True})
+        self.optimizer = torch.optim.SGD(self.parameters, 1e-4, momentum=0.9)
         self.images, self.labels = (
             torch.randn(64, 3, 224, 224, device="cuda"),
             torch.randint(1000, (64,), device="cuda"),
@@ -131,13 +132,15 @@ class StandIn:
             assert not self.sheet.collect()[2]
             assert not self.weights.collect()[2]
             self.slots = 0
-        if self.optimizer:
+        if self.updates:
             self.optimizer.step()
         if self.level in LEVELS:
             scan(self.weights, self.parameters)
             self.weights.request(len(self.parameters))
         for parameter in self.parameters:
             parameter.grad = None
+        if self.reads_loss:
+            loss.item()
 
 
 def main():
@@ -146,12 +149,12 @@ def main():
     bandwidth(torch.float16, F16)
     model = torchvision.models.resnet50().cuda()
     gradients(model)
-    for update in (None, "foreach", "fused"):
-        stand_in = StandIn(model, update)
+    for updates, reads_loss in itertools.product((False, True), repeat=2):
+        stand_in = StandIn(model, updates, reads_loss)
         variants = {
             "plain": contextlib.nullcontext,
             **{level: functools.partial(stand_in.watching, level) for level in ("a bare wait", *LEVELS)},
         }
-        work = f"with a {update} update" if update else "forward and backward"
-        seconds = interleave(variants, stand_in.step, 11, 12, 2, torch.cuda.synchronize)
+        work = "forward, backward" + ", update" * updates + ", a read of the loss" * reads_loss
+        seconds = interleave(variants, stand_in.step, 11, 8, 2, torch.cuda.synchronize)
         print_overheads(f"ResNet-50, batch 64, {work} (stand-in)", seconds)
