@@ -66,9 +66,9 @@ class Growth:
             weight.set_value(np.eye(8, dtype="float32"))
 
     def step(self):
-        self.model(self.x).sum().backward()
         for parameter in self.parameters:
             parameter.clear_gradient(False)
+        self.model(self.x).sum().backward()
 
     def measure(self):
         variants = {"plain": contextlib.nullcontext, "layer": lambda: nanwatch.attach(self.model)}
@@ -89,7 +89,9 @@ def main():
         )
     for what, *sizes in (("layers", (200, 0), (2000, 0)), ("ops", (1, 500), (1, 5000))):
         chains = [Growth(*size) for size in sizes]
-        small, large = np.array([[chain.measure() for chain in chains] for _ in range(9)]).transpose(1, 2, 0)
+        small, large = np.array(
+            [[chain.measure() for chain in chains] for _ in range(5 if memory.on_gpu() else 15)]
+        ).transpose(1, 2, 0)
         plain, watched, diagnosis = (spread(ratios, " times") for ratios in large / small)
         added = np.median(large[1] - large[0]) / np.median(small[1] - small[0])
         print(
