@@ -361,3 +361,13 @@ def test_a_notebook():
     run = python("-c", NOTEBOOK, env={"IPYTHONDIR": "ipython"})
     assert "source: return paddle.log(super().forward(x) - 100)" in run.stdout
     assert run.stderr.count("Next:") == 1
+
+
+def test_no_output_is_held_through_backward():
+    model, outputs, alive = Net(), [], []
+    next(model.children()).register_forward_post_hook(lambda layer, inputs, output: outputs.append(weakref.ref(output)))
+    with nanwatch.attach(model):
+        loss = model(batch()).sum()
+        loss.register_hook(lambda gradient: alive.append(outputs[0]() is not None))
+        loss.backward()
+    assert alive == [False]

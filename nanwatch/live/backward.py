@@ -8,6 +8,7 @@ from ..diagnose.tape import Entry, Held, ancestors
 from ..framework.lane import plain_layer_call, unobserved
 from ..report.journal import BACKWARD, DIAGNOSIS, IDLE, STEP
 from . import gradients, sinks
+from .progress import Progress
 from .responder import Responder, trainable
 from .subject import Alarm, Subject, set_pass
 from .supervisor import Supervisor
@@ -29,7 +30,7 @@ def on_backward(
     subjects = (
         involved or roster.subjects
     )  # weights can be used with no layer call, so their gradients are checked anyway
-    supervisor.safely(_prepare, supervisor.responder, subjects)
+    supervisor.safely(_prepare, supervisor.responder, progress, subjects)
     if tracer:
         tracer.call_layer = plain_layer_call
     with unobserved(**(tracer.handlers() if tracer else {})):
@@ -46,7 +47,9 @@ def on_backward(
     return result
 
 
-def _prepare(responder: Responder, subjects: list[Subject]) -> None:
+def _prepare(responder: Responder, progress: Progress, subjects: list[Subject]) -> None:
+    if progress.sheet:  # outputs that wait for their scan would add to the step's peak memory
+        progress.sheet.flush()
     set_pass(subjects, BACKWARD)
     for subject in subjects:
         if subject.gradients_are_stale:

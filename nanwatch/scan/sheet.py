@@ -7,7 +7,7 @@ import itertools
 from math import prod
 from typing import Any, Callable, Sequence
 
-from ..framework.tensors import copy_of, dense_part, overwrite, place_key
+from ..framework.tensors import copy_of, dense_part, only_cpu_exists, overwrite, place_key
 from .layout import Layout, kind_of, layout_of
 from .readings import F32, Readings
 
@@ -107,7 +107,8 @@ class Sheet:
             self._kinds += found[0].kinds
             return
         for tensor in tensors:
-            width = tensor.element_size() if tensor.data_ptr() and place_key(tensor) == self.place else 0
+            is_here = tensor.data_ptr() and (only_cpu_exists() or place_key(tensor) == self.place)
+            width = tensor.element_size() if is_here else 0
             kind = (
                 None if not width else F32 if width == 4 and (floats or not tensor.stop_gradient) else kind_of(tensor)
             )
