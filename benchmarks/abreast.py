@@ -49,12 +49,18 @@ def _round(pipes, steps):
 
 
 def run_abreast(variants, step, crews, rounds, steps=1, warm_up=2):
-    """Seconds per step, by variant and round. A process can be lucky with its pages, so each crew is a new set."""
-    seconds = []
+    """Seconds per step, by variant and crew.
+
+    A process keeps its luck with pages and with its place in the queue. So a sample is a whole crew of new processes,
+    started in shuffled order.
+    """
+    seconds, order = {name: [] for name in variants}, np.random.RandomState(0)
     for _ in range(crews):
+        names = order.permutation(list(variants))
         with contextlib.ExitStack() as stack:
-            pipes = [stack.enter_context(_worker(variant, step)) for variant in variants.values()]
+            pipes = [stack.enter_context(_worker(variants[name], step)) for name in names]
             if warm_up:
                 _round(pipes, warm_up)
-            seconds += [_round(pipes, steps) for _ in range(rounds)]
-    return dict(zip(variants, np.array(seconds).T))
+            for name, mean in zip(names, np.mean([_round(pipes, steps) for _ in range(rounds)], axis=0)):
+                seconds[name].append(mean)
+    return {name: np.array(values) for name, values in seconds.items()}

@@ -113,6 +113,6 @@ def main():
             "isfinite hooks": functools.partial(isfinite_hooks, model),
         }
         steps = 20 if name.startswith("tiny") else 1
-        print_overheads(name, run_abreast(variants, step, 12, 5, steps, steps + 1))
-        print_overheads(name, run_abreast(costly, step, 4, 4, steps, steps + 1))
+        print_overheads(name, run_abreast(variants, step, 36, 2, steps, steps + 1))
+        print_overheads(name, run_abreast(costly, step, 8, 2, steps, steps + 1))
         profile(model, step, 10 * steps)

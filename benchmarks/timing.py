@@ -35,7 +35,7 @@ def interleave(variants, step, rounds, steps=1, warm_up=1, settle=lambda: None):
 
 def print_overheads(title, seconds):
     plain = seconds["plain"]
-    print(f"{title}: plain {spread(plain * 1e3, ' ms', 2)}, {len(plain)} rounds")
+    print(f"{title}: plain {spread(plain * 1e3, ' ms', 2)}, {len(plain)} samples")
     for name, values in seconds.items():
         if name != "plain":
             added = (values / plain - 1) * 100
