@@ -16,7 +16,7 @@ RANKS, LAYERS = 1000, 200
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        peaks, flags = np.random.RandomState(0).rand(256, 2 * LAYERS), bytes([MEASURED] * 2 * LAYERS)
+        peaks, flags = np.random.RandomState(0).rand(256, 2 * LAYERS), bytearray([MEASURED] * 2 * LAYERS)
         for rank in range(RANKS):
             journal = Journal(Meta(["", *map(str, range(1, LAYERS))], "Net", rank, RANKS, host="elsewhere"))
             for step, row in enumerate(peaks):

@@ -117,7 +117,7 @@ class Journal:
         self._content[_NOTE_AT:_META_AT] = text[:room].ljust(room)
 
     def append(
-        self, step: int, loss: float, rate: float, scale: float, peaks: Iterable[float], flags: bytes | bytearray
+        self, step: int, loss: float, rate: float, scale: float, peaks: Iterable[float], flags: bytearray
     ) -> None:
         at = self._rows_at + self.now[WRITTEN] % self._capacity * self._row.size
         self._row.pack_into(self._content, at, step, time.time(), loss, rate, scale, *peaks, flags)
