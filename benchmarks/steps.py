@@ -113,6 +113,7 @@ def main():
             "isfinite hooks": functools.partial(isfinite_hooks, model),
         }
         steps = 20 if name.startswith("tiny") else 1
-        print_overheads(name, run_abreast(variants, step, 36, 2, steps, steps + 1))
+        crews = 144 if name == "LSTM" else 36  # its processes differ the most
+        print_overheads(name, run_abreast(variants, step, crews, 2, steps, steps + 1))
         print_overheads(name, run_abreast(costly, step, 8, 2, steps, steps + 1))
         profile(model, step, 10 * steps)
