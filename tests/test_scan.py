@@ -12,7 +12,6 @@ from nanwatch.arrays import Array, count_bad
 from nanwatch.framework.tensors import from_host, place_key
 from nanwatch.scan import build_ptx
 from nanwatch.scan.choose import scan_now, sheet_for
-from nanwatch.scan.host import surely_finite
 from nanwatch.scan.portable import PortableSheet
 from nanwatch.scan.readings import NOT_MEASURED
 from tests.support import batch, tensor
@@ -130,6 +129,6 @@ def test_a_kept_layout_follows_the_tensors():
             tensors = [from_host(array, paddle.get_device()) for array in arrays]
             sheet.add_floats(tensors)
             readings = sheet.read()
-            assert not surely_finite(tensors)
+            assert not sheet.surely_finite(tensors)
             for slot, array in enumerate(arrays, 1):
                 assert_matches(readings, slot, array.data)

@@ -35,6 +35,7 @@ class Listener:
         checked = [subject for subject in subjects if optimizer in subject.optimizers]
         if self._ranks_skip(subjects, bool(checked)) or _has_nothing_left(optimizer, subjects):
             return None
+        site = user_site()
         set_pass(subjects, UPDATE)
         self._updating.add(thread)
         try:
@@ -46,7 +47,7 @@ class Listener:
         set_pass(subjects, IDLE)
         supervisor.updates, supervisor.update_is_due = supervisor.updates + 1, False
         for subject in self._roster.still_watched(subjects):
-            supervisor.safely(self._roster.weights[subject].after_update, optimizer)
+            supervisor.safely(self._roster.weights[subject].after_update, optimizer, site)
         supervisor.poll_weights(checked)
         return result
 

@@ -11,10 +11,9 @@ from ..diagnose.incident import Diagnosis
 from ..fault import Fault
 from ..framework import optimizers, tensors
 from ..scan.choose import sheet_for
-from ..scan.host import surely_finite
 from ..scan.readings import Counts
 from ..scan.sheet import Sheet
-from ..sites import Site, user_site
+from ..sites import Site
 from .inventory import Item
 from .subject import Alarm, Subject
 
@@ -66,33 +65,27 @@ class Weights:
         state = {key: value for each in subject.optimizers for key, value in optimizers.state_of(each).items()}
         self._start(inventory.parameters + [item for item in inventory.state if item.is_buffer], state, change)
 
-    def after_update(self, optimizer: Any) -> None:
-        subject, rate = self._subject, optimizers.learning_rate(optimizer)
+    def after_update(self, optimizer: Any, site: Site | None) -> None:
+        subject = self._subject
+        rate, step = optimizers.learning_rate(optimizer), max(0, subject.watch.step - 1)
+        change = Change(True, step, site, type(optimizer).__name__, rate, optimizers.epsilon(optimizer))
         subject.logbook.learning_rate = math.nan if rate is None else rate
         if self.unchecked and self.unchecked.is_update:
             self.unchecked = None
         state = optimizers.state_of(optimizer) if optimizer in subject.optimizers else {}
-        items, found = subject.inventory.trainable()
-        if not self._surely_finite(found, state):
-            step, name = max(0, subject.watch.step - 1), type(optimizer).__name__
-            self._scan(items, found, state, Change(True, step, user_site(), name, rate, optimizers.epsilon(optimizer)))
+        self._scan(*subject.inventory.trainable(), state, change)
 
     def _start(self, items: list[Item], state: dict[tuple[str, str], Any], change: Change) -> None:
         items = [item for item in items if item.fetch() is not None]
-        found = [item.fetch() for item in items]
-        if not self._surely_finite(found, state):
-            self._scan(items, found, state, change)
-
-    def _surely_finite(self, found: list[Any], state: dict[tuple[str, str], Any]) -> bool:
-        """Once harm has been let through, only a scan can tell which tensors have recovered."""
-        subject = self._subject
-        return bool(found) and not (subject.known_bad or subject.excused) and surely_finite([*found, *state.values()])
+        self._scan(items, [item.fetch() for item in items], state, change)
 
     def _scan(self, items: list[Item], found: list[Any], state: dict[tuple[str, str], Any], change: Change) -> None:
         first = next((tensor for tensor in found if tensors.has_memory(tensor)), None)
         if first is not None:
-            sheet = sheet_for(first)
-            sheet.add_floats([*found, *state.values()])
+            sheet, found = sheet_for(first), [*found, *state.values()]
+            if not (self._subject.known_bad or self._subject.excused) and sheet.surely_finite(found):
+                return
+            sheet.add_floats(found)
             sheet.request()
             self._scans.append(_Scan(sheet, items, state, change))
 

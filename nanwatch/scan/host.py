@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import struct
 from math import isfinite
 from operator import itemgetter
@@ -11,7 +12,6 @@ from typing import Any, Callable, NamedTuple, Sequence
 import numpy as np
 
 from ..arrays import count_bad, from_bfloat16
-from ..framework.tensors import has_memory, only_cpu_exists, place_key
 from .layout import Layout, layout_of, real_strides
 from .readings import BF16, F16, F32, WIDTHS, Counts
 from .sheet import Sheet
@@ -20,7 +20,6 @@ from .sheet import Sheet
 _BASE = 64
 _MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(_BASE)).cast("B")
 
-_CPU = "Place(cpu)"
 _INT32, _UINT32, _MAGNITUDE = np.dtype("i4"), np.dtype("u4"), np.array(0x7FFFFFFF, "i4")
 _VIEWS = (np.dtype("u2"), np.dtype("u2"), np.dtype("f4"), np.dtype("f8"))
 # A NumPy call costs more than copying a small tensor, so those are pooled and scanned as one.
@@ -73,13 +72,13 @@ class _Pool(NamedTuple):
     starts: np.ndarray
     members: list[tuple[int, int]]  # position in the list, and bytes
 
-    def gather(self, addresses: Sequence[int]) -> bytearray:
+    def gather(self, addresses: Sequence[int]) -> np.ndarray:
         pieces = [_MEMORY[(start := addresses[index] - _BASE) : start + size] for index, size in self.members]
-        return bytearray().join(pieces)
+        return np.frombuffer(bytearray().join(pieces), _VIEWS[F32])
 
     def peaks(self, addresses: Sequence[int]) -> list[float]:
         """Not finite for a member that is not."""
-        bits = np.frombuffer(self.gather(addresses), _INT32)
+        bits = self.gather(addresses).view(_INT32)
         return np.maximum.reduceat(np.bitwise_and(bits, _MAGNITUDE, bits), self.starts).view(_VIEWS[F32]).tolist()
 
 
@@ -106,7 +105,6 @@ class _Plan:
         self.pooled = [member for members in groups for member in members]
         order = [index for index, *_ in (*self.pooled, *self.alone)]
         self.in_order = itemgetter(*np.argsort(order).tolist())
-        self.is_wide = min(layout.kinds) >= F32
 
     @classmethod
     def of(cls, layout: Layout) -> _Plan:
@@ -119,28 +117,6 @@ def _view(address: int, size: int, kind: int) -> np.ndarray:
     return np.frombuffer(_MEMORY, _VIEWS[kind], size // WIDTHS[kind], address - _BASE)
 
 
-def surely_finite(tensors: Sequence[Any]) -> bool:
-    """True if floating-point tensors are on the CPU and finite, which one pass for a sum of squares can tell.
-
-    The sum can overflow on finite values, so False only means that they need a scan.
-    """
-    may_be_here = only_cpu_exists() or (has_memory(tensors[0]) and place_key(tensors[0]) == _CPU)
-    found = layout_of(tensors, _CPU, floats=True) if may_be_here else None
-    if found is None or not found[0].all_float:
-        return False
-    plan, addresses = _Plan.of(found[0]), found[1]
-    if not plan.is_wide:
-        return False
-    total = 0.0
-    for pool in plan.pools:
-        view: np.ndarray = np.frombuffer(pool.gather(addresses), _VIEWS[F32])
-        total += float(np.vdot(view, view))
-    for index, size, kind in plan.alone:
-        view = _view(addresses[index], size, kind)
-        total += float(np.vdot(view, view))
-    return isfinite(total)
-
-
 class HostSheet(Sheet):
     hold_elements = 256 << 10
 
@@ -149,6 +125,16 @@ class HostSheet(Sheet):
         self._peaks: list[tuple[int, Sequence[float]]] = []  # by first slot
         self._scalars: list[tuple[int, float]] = []
         self._bad: dict[int, Counts] = {}
+
+    def surely_finite(self, tensors: Sequence[Any]) -> bool:
+        """A sum of squares takes one pass. It can overflow on finite values, which only makes the answer unsure."""
+        found = layout_of(tensors, self.place, floats=True)
+        if found is None or not found[0].all_float or min(found[0].kinds) < F32:
+            return False
+        plan, addresses = _Plan.of(found[0]), found[1]
+        views = [_view(addresses[index], size, kind) for index, size, kind in plan.alone]
+        pools = (pool.gather(addresses) for pool in plan.pools)
+        return all(isfinite(np.vdot(view, view)) for view in itertools.chain(pools, views))
 
     def _scan_layout(self, layout: Layout, addresses: Sequence[int]) -> None:
         plan, first = _Plan.of(layout), len(self._kinds)

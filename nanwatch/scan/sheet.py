@@ -57,6 +57,10 @@ class Sheet:
             held, self._held, self._held_elements = self._held, [], 0
             self._scan(held)
 
+    def surely_finite(self, tensors: Sequence[Any]) -> bool:
+        """True if that can be told at once, with no slots and no wait."""
+        return False
+
     def request(self) -> None:
         """Start the transfer that `read` needs, without waiting for it."""
         self.flush()
