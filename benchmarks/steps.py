@@ -41,7 +41,7 @@ def isfinite_hooks(model):
 
 @contextlib.contextmanager
 def bare_reads(model, optimizer):
-    """The least that any check can cost: one pass over each gradient before the update, and each weight after it."""
+    """The reading alone: one NumPy pass over each gradient before the update, and each weight after it."""
     parameters = [parameter for parameter in model.parameters() if not parameter.stop_gradient]
 
     def read(tensors):

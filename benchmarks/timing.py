@@ -43,9 +43,9 @@ def print_overheads(title, seconds):
             print(f"    {name:20} {spread(added, '%', sign='+'):32} quartiles {low:+.1f} and {high:+.1f}")
 
 
-def in_fresh_process(module, function, *args, timeout=None):
+def in_fresh_process(module, function, *args):
     code = f"import json, {module} as m; print('\\n' + json.dumps(m.{function}(*{args!r})))"
-    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=timeout)
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     if run.returncode:
         raise RuntimeError(run.stderr[-2000:])
     return json.loads(run.stdout.splitlines()[-1])

@@ -14,10 +14,6 @@ class Patches:
     def __init__(self) -> None:
         self._undo: list[tuple[Any, str, Any, Any]] = []
 
-    def __bool__(self) -> bool:
-        """Whether any patch is in place."""
-        return bool(self._undo)
-
     def set(self, owner: Any, name: str, replacement: Any) -> None:
         original = vars(owner).get(name, _ABSENT)
         setattr(owner, name, replacement)

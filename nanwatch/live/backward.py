@@ -48,8 +48,7 @@ def on_backward(
 
 
 def _prepare(responder: Responder, progress: Progress, subjects: list[Subject]) -> None:
-    if progress.sheet:  # outputs that wait for their scan would add to the step's peak memory
-        progress.sheet.flush()
+    progress.flush()  # outputs that wait for their scan would add to the step's peak memory
     set_pass(subjects, BACKWARD)
     for subject in subjects:
         if subject.gradients_are_stale:

@@ -38,6 +38,11 @@ class Progress:
             self.sheet = sheet_for(tensor)
         return self.sheet
 
+    def flush(self) -> None:
+        """Scan the outputs that were put off, and let go of them."""
+        if self.sheet:
+            self.sheet.flush()
+
     def read(
         self, groups: Sequence[Sequence[Any]], loose: Sequence[Any] = (), log: bool = True
     ) -> tuple[Readings, list[int]]:
@@ -63,14 +68,13 @@ class Progress:
         return readings, starts
 
     def _note_layers(self, readings: Readings, layers: list[LayerInfo], spans: list[Any], log: bool) -> None:
-        bad = sorted(slot for slot in readings.bad if slot < len(layers)) if readings.bad else ()
-        if bad:
-            self.flagged += [(layers[slot], bool(readings.bad[slot][0])) for slot in bad]
+        bad = sorted(slot for slot in readings.bad if slot < len(layers))
+        self.flagged += [(layers[slot], bool(readings.bad[slot][0])) for slot in bad]
         for ref, start, end in spans:
             entry = ref()
             if entry is not None:
                 entry.scanned = layers[start:end]
-                entry.flagged = [layers[slot] for slot in bad if start <= slot < end] if bad else []
+                entry.flagged = [layers[slot] for slot in bad if start <= slot < end]
         first = 0
         for subject, run in groupby(layers if log else (), _subject_of):
             cells = list(map(_column_of, run))

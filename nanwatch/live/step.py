@@ -211,8 +211,7 @@ class Step:
 
     def _before_write(self) -> None:
         self._last_output = _nothing
-        if self.progress.sheet:
-            self.progress.sheet.flush()
+        self.progress.flush()
 
     def _involve(self, subject: Subject, layer: Any) -> None:
         """A watched model joins the running call: check its weights, and copy the state that it is about to change."""

@@ -84,7 +84,7 @@ class Journal:
     def __init__(self, meta: Meta) -> None:
         self.meta, self.note = meta, Note()
         self._type = row_type(len(meta.layers))
-        self._row = struct.Struct(f"<q4d{2 * len(meta.layers)}f{2 * len(meta.layers)}s")
+        self._row = struct.Struct(f"<q4d{2 * len(meta.layers)}f{2 * len(meta.layers)}s")  # mirrors row_type
         self._capacity = int(np.clip((2 << 20) // self._type.itemsize, 64, 256))
         text = json.dumps(plain.to_plain(meta)).encode()
         self._rows_at = _META_AT + len(text)
