@@ -15,7 +15,9 @@ SECTIONS = {
     "diagnosis": "diagnosis",
     "report": "report",
     "accuracy": "accuracy",
-    "gpu": "gpu_paddle",
+    "remedies": "remedies",
+    "gpu": "gpu_steps",
+    "gpu-parts": "gpu_paddle",
     "torch": "gpu_torch",
 }
 
@@ -31,7 +33,7 @@ def main():
     if set(args.sections) - set(SECTIONS):
         parser.error(f"choose from {', '.join(SECTIONS)}")
     failures = 0
-    for section in args.sections or list(SECTIONS)[: None if shutil.which("nvidia-smi") else -2]:
+    for section in args.sections or list(SECTIONS)[: None if shutil.which("nvidia-smi") else -3]:
         print(f"\n== {section}", flush=True)
         with tempfile.TemporaryDirectory() as scratch:
             env = {"OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore", "PYTHONUNBUFFERED": "1", **os.environ}

@@ -48,14 +48,15 @@ def _round(pipes, steps):
     return [pipe.recv() for pipe in pipes]
 
 
-def run_abreast(variants, step, crews, rounds, steps=1, warm_up=2):
+def run_abreast(variants, step, minutes, rounds, steps=1, warm_up=2):
     """Seconds per step, by variant and crew.
 
     A process keeps its luck with pages and with its place in the queue. So a sample is a whole crew of new processes,
-    started in shuffled order.
+    started in shuffled order. Crews follow each other for so many minutes, and there are at least six.
     """
     seconds, order = {name: [] for name in variants}, np.random.RandomState(0)
-    for _ in range(crews):
+    end = time.monotonic() + 60 * minutes
+    while len(seconds["plain"]) < 6 or time.monotonic() < end:
         names = order.permutation(list(variants))
         with contextlib.ExitStack() as stack:
             pipes = [stack.enter_context(_worker(variants[name], step)) for name in names]

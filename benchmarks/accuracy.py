@@ -48,6 +48,8 @@ def main():
     paddle.set_device("cpu")
     with multiprocessing.get_context("fork").Pool(2) as pool:
         rows = [row for rows in pool.imap_unordered(study, zoo.ZOO) for row in rows]
+        pool.close()
+        pool.join()  # or Paddle reports the signal that ends each worker
     print(f"Paddle {paddle.__version__}, {len(zoo.ZOO)} models, {len(rows)} planted faults")
     for harmful in (True, False):
         for column, tool in ((1, "nanwatch"), (2, "FLAGS_check_nan_inf")):

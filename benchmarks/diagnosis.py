@@ -80,7 +80,25 @@ class Growth:
         return [np.median(seconds["plain"]), np.median(seconds["layer"]), diagnosis]
 
 
+def many_calls(count):
+    """The time that a watch adds to a step of so many outermost calls, each with an op and a logged value after it."""
+    cell, x = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1D(8)), paddle.randn([4, 8])
+
+    def step():
+        hidden, logged = x, []
+        for _ in range(count):
+            hidden = 0.5 * hidden + cell(x)
+            logged.append(hidden.detach().mean())
+        hidden.sum().backward()
+
+    seconds = interleave({"plain": contextlib.nullcontext, "layer": lambda: nanwatch.attach(cell)}, step, 7)
+    return np.median(seconds["layer"] - seconds["plain"])
+
+
 def main():
+    print(
+        f"Eight times the outermost calls: the time that the watch adds {many_calls(4000) / many_calls(500):.1f} times"
+    )
     for phase in FAULTS:
         step, diagnosis, peak, op = in_fresh_process(__name__, "resnet", phase)
         print(

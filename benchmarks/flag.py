@@ -27,6 +27,6 @@ def main():
             "FLAGS_check_nan_inf": functools.partial(warmed_up, step, True),
         }
         try:
-            print_overheads(name, run_abreast(variants, step, crews=8, rounds=3, warm_up=0))
+            print_overheads(name, run_abreast(variants, step, minutes=0, rounds=3, warm_up=0))
         except TimeoutError as error:
             print(f"{name}: {error}")

@@ -11,8 +11,8 @@ import paddle
 from paddle import nn
 
 import nanwatch
+from nanwatch.core.arrays import F32
 from nanwatch.scan.launcher import Launcher, tally
-from nanwatch.scan.readings import F32
 
 from .timing import interleave, print_overheads, spread
 from .workloads import stack
@@ -93,6 +93,5 @@ def main():
     bare_launch()
     linear = functools.partial(nn.Linear, 4096, 4096, bias_attr=False)
     convolution = functools.partial(nn.Conv2D, 256, 256, 3, padding=1, bias_attr=False)
-    for depth in (24, 48):
-        busy(f"{depth} Linear(4096, 4096), batch 16384", linear, depth, (16384, 4096))
-        busy(f"{depth} Conv2D(256, 256, 3), 64x56x56", convolution, depth, (64, 256, 56, 56))
+    busy("24 Linear(4096, 4096), batch 16384", linear, 24, (16384, 4096))
+    busy("24 Conv2D(256, 256, 3), 64x56x56", convolution, 24, (64, 256, 56, 56))

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 import torchvision
 
+from nanwatch.core.arrays import F16, F32
 from nanwatch.scan.launcher import Launcher, pack_copies, pack_scans, tally
-from nanwatch.scan.readings import F16, F32
 
 from .timing import interleave, print_overheads, spread
 
@@ -85,7 +85,7 @@ def gradients(model):
 class StandIn:
     def __init__(self, model, updates, reads_loss):
         self.model, self.level, self.updates, self.reads_loss = model, None, updates, reads_loss
-        self.sheet, self.weights = new_launcher(), new_launcher()
+        self.scanner, self.weights = new_launcher(), new_launcher()
         self.parameters = list(model.parameters())
         self.state = [buffer for buffer in model.buffers() if buffer.is_floating_point()]
         self.saved = torch.empty(sum(buffer.numel() for buffer in self.state), device="cuda")
@@ -112,24 +112,24 @@ class StandIn:
         if isinstance(layer, torch.nn.Conv2d):
             self.behind = (self.slots, output.data_ptr(), output.numel(), F32, True)
         else:
-            scan(self.sheet, [output], self.slots)
+            scan(self.scanner, [output], self.slots)
             if self.behind:
-                self.sheet.add(*self.behind)
+                self.scanner.add(*self.behind)
             self.behind = None
         self.slots += 1
 
     def step(self):
         if self.level in LEVELS:
-            self.sheet.gather(*layout(self.state), self.saved.data_ptr())
+            self.scanner.gather(*layout(self.state), self.saved.data_ptr())
         loss = torch.nn.functional.cross_entropy(self.model(self.images), self.labels)
         loss.backward()
         if self.level == "a bare wait":
             loss.item()
         elif self.level:
             sinks = [loss, *self.state, *(parameter.grad for parameter in self.parameters)]
-            scan(self.sheet, sinks, self.slots)
-            self.sheet.request(self.slots + len(sinks))
-            assert not self.sheet.collect()[2]
+            scan(self.scanner, sinks, self.slots)
+            self.scanner.request(self.slots + len(sinks))
+            assert not self.scanner.collect()[2]
             assert not self.weights.collect()[2]
             self.slots = 0
         if self.updates:

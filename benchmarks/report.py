@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from nanwatch.report.folder import create_private
-from nanwatch.report.journal import MEASURED, Journal, Meta
+from nanwatch.storage.folder import create_private
+from nanwatch.storage.journal import MEASURED, Journal, Meta
 
 RANKS, LAYERS = 1000, 200
 

@@ -11,12 +11,14 @@ import numpy as np
 import paddle
 
 import nanwatch
+from nanwatch.capture.outputs import OutputScans
+from nanwatch.capture.recorder import Recorder
 from nanwatch.framework.patches import Patches
 from nanwatch.framework.tensors import gradients_of
-from nanwatch.live.logbook import Logbook
-from nanwatch.live.step import Step
-from nanwatch.live.weights import Weights
-from nanwatch.scan.sheet import Sheet
+from nanwatch.guard import moments
+from nanwatch.guard.history import History
+from nanwatch.guard.session import Session
+from nanwatch.guard.updates import Updates
 
 from . import workloads
 from .abreast import run_abreast
@@ -58,11 +60,11 @@ def bare_reads(model, optimizer):
 
 
 PARTS = {
-    "outputs": [(Step, "_scan"), (Sheet, "flush")],
-    "gradients": [(Sheet, "add_floats")],
-    "updated weights": [(Weights, "after_update")],
-    "tape and saved state": [(Step, name) for name in ("_begin_op", "_begin_call", "_finish", "_involve")],
-    "journal": [(Logbook, "enter"), (Logbook, "end_row")],
+    "outputs": [(OutputScans, "_scan"), (OutputScans, "flush")],
+    "gradients and judging": [(moments, "after_backward"), (Session, "judge")],
+    "updated weights": [(Updates, "_after_update")],
+    "tape and saved state": [(Recorder, name) for name in ("_begin_op", "_begin_call", "_finish_call", "_join")],
+    "journal": [(History, "_add"), (History, "end_row")],
 }
 
 
@@ -113,7 +115,6 @@ def main():
             "isfinite hooks": functools.partial(isfinite_hooks, model),
         }
         steps = 20 if name.startswith("tiny") else 1
-        crews = 144 if name == "LSTM" else 36  # its processes differ the most
-        print_overheads(name, run_abreast(variants, step, crews, 2, steps, steps + 1))
-        print_overheads(name, run_abreast(costly, step, 8, 2, steps, steps + 1))
+        print_overheads(name, run_abreast(variants, step, 5, 2, steps, steps + 1))
+        print_overheads(name, run_abreast(costly, step, 1, 2, steps, steps + 1))
         profile(model, step, 10 * steps)

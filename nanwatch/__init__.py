@@ -4,11 +4,14 @@ from . import integrations
 from .api import attach, compare, record
 from .comparison.result import ComparedOp, Comparison
 from .errors import NanWatchWarning, NonFiniteError, UnreadableFile
-from .fault import Fault, TensorSummary
+from .fault import Cause, Fault, Sample, TensorSummary, Trial
 from .version import __version__
 from .watch import Watch
 
 __all__ = [
+    "Cause",
+    "Sample",
+    "Trial",
     "ComparedOp",
     "Comparison",
     "Fault",

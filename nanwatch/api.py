@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
-from typing import Any, Callable
+from typing import Any, Callable, Sequence, TypeVar, cast
 
+from . import settings
 from .comparison.result import Comparison
+from .errors import GPU_WHEELS, brief
+from .messages import say
 from .options import Options, Policy
+from .report.notices import warn
 from .watch import Watch
+
+F = TypeVar("F", bound=Callable[..., Watch])
 
 
 def require_paddle() -> None:
@@ -18,13 +25,26 @@ def require_paddle() -> None:
         if error.name != "paddle":
             raise
         raise ModuleNotFoundError(
-            "nanwatch needs PaddlePaddle 2.6 or later. Install one of its two wheels, never both:"
-            " `pip install paddlepaddle-gpu` for an NVIDIA GPU (nanwatch's extra [gpu]),"
-            " or `pip install paddlepaddle` for the CPU (the extra [cpu]).",
+            "nanwatch needs PaddlePaddle 2.6 or later. Install one of its two wheels, never both. For the CPU:"
+            f" `pip install paddlepaddle`. For an NVIDIA GPU, {GPU_WHEELS} has the command: the paddlepaddle-gpu"
+            " on PyPI is old, and has no kernels for an H100 or any later card.",
             name="paddle",
         ) from None
 
 
+def _with_settings(attach: F) -> F:
+    """Gives a keyword that the caller left out the value that the environment or a toolkit's YAML has for it."""
+
+    @functools.wraps(attach)
+    def with_settings(model: Any, optimizer: Any = None, **given: Any) -> Watch:
+        __tracebackhide__ = True
+        keywords = settings.keywords_for(given, settings.config_of(model))
+        return Watch(Options(**given)) if keywords is None else attach(model, optimizer, **keywords)
+
+    return cast(F, with_settings)
+
+
+@_with_settings
 def attach(
     model: Any,
     optimizer: Any = None,
@@ -35,11 +55,16 @@ def attach(
     max_skips: int = Options.max_skips,
     bundle_data: bool = True,
     bundle_limit: int = Options.bundle_limit,
+    allow: Sequence[str] = (),
+    stop_at: str = "backward",
+    on_eval_fault: Policy | None = None,
+    rescue: bool = True,
+    writer: Any = None,
 ) -> Watch:
     """Watch `model`, and stop at the first NaN or Inf that does harm, before the weights are touched.
 
     Args:
-        model: A `paddle.nn.Layer`, or a PaddleTS model, PaddleClas Engine, `paddle.Model` or Trainer.
+        model: A `paddle.nn.Layer`, a `paddle.Model`, or a toolkit's model, Trainer, Engine or Solver.
         optimizer: One optimizer or several. Their state is then checked too, right after each update.
         level: "step" checks the loss, gradients and state; "layer" also each layer's outputs; "op" records every op.
         on_fault: "raise", "warn", "skip", or a callable that is given the Fault and returns one of them.
@@ -47,11 +72,24 @@ def attach(
         max_skips: How many steps in a row may be skipped before the run is stopped after all.
         bundle_data: False keeps the batch and the op's real inputs out of bundles.
         bundle_limit: The most bytes of tensors that one bundle holds.
-    """
-    options = Options(level, on_fault, out_dir, max_skips, bundle_data, bundle_limit)
-    require_paddle()
-    from .integrations.dispatch import attach_to
+        allow: Patterns for the buffers, layers and keys of the model's output that may hold NaN or Inf.
+        stop_at: "update" raises from `optimizer.step()`, with the state just as intact, and keeps a GPU busy meanwhile.
+        on_eval_fault: The policy in evaluation: "raise", "warn" or a callable. None follows `on_fault`.
+        rescue: When a stop or a crash ends the process and the state is finite, save it in the run's folder.
+        writer: Anything with `add_scalar(tag, value, step)`. It gets the loss scale, the peaks and the skips.
 
+    `NANWATCH_<KEYWORD>` sets a keyword's default, and `NANWATCH_OFF=1` makes the watch inert.
+    """
+    options = Options(
+        level, on_fault, out_dir, max_skips, bundle_data, bundle_limit, allow, stop_at, on_eval_fault, rescue, writer
+    )
+    require_paddle()
+    try:
+        from .integrations.dispatch import attach_to
+    except (AttributeError, ImportError) as error:
+        version = importlib.import_module("paddle").__version__
+        warn(say("paddle_differs", version=version, error=brief(error), loss=say("loss.everything")))
+        return Watch(options)
     return attach_to(model, optimizer, options)
 
 

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-import sys
-import warnings
 from typing import TYPE_CHECKING, Any
-
-from .sites import user_site
 
 if TYPE_CHECKING:
     from .fault import Fault
+
+GPU_WHEELS = "https://www.paddlepaddle.org.cn/en/install/quick"  # PyPI's end at 2.6.2
 
 
 class NonFiniteError(FloatingPointError):
@@ -42,20 +39,10 @@ class NoSuchDevice(ValueError):
     """A device was named that this machine, or this Paddle wheel, does not have."""
 
 
-def warn(message: str) -> None:
-    """Warn about the run. A filter that turns warnings into errors must not make nanwatch end a healthy run."""
-    site = user_site()
-    try:
-        warnings.warn_explicit(
-            f"nanwatch: {message}", NanWatchWarning, *((site.file, site.line) if site else ("nanwatch", 0))
-        )
-    except NanWatchWarning as escalated:
-        with contextlib.suppress(OSError, ValueError):
-            print(escalated, file=sys.stderr)
-
-
 def brief(error: BaseException) -> str:
     """One line about an error; Paddle's own messages run to dozens."""
     text = str(error).rpartition("Error Message Summary:")[2]
+    if "Traceback (most recent call last):" in text:  # a DataLoader worker's, whose own exception comes last
+        text = text.strip().splitlines()[-1]
     line = next((line.strip() for line in text.splitlines() if line.strip("- ")), "")
     return f"{type(error).__name__}: {line[:200]}" if line else type(error).__name__

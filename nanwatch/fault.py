@@ -2,10 +2,14 @@
 
 # These annotations are evaluated when a report is loaded, so they keep to what Python 3.8 can evaluate.
 from dataclasses import dataclass, field
-from typing import Any, Dict, List, Optional
+from typing import Any, Dict, List, Optional, Union
 
-from .plain import to_plain
+import numpy as np
 
+from .core.arrays import Array, count_bad
+from .core.plain import to_plain
+
+_MAP_ROWS, _MAP_COLUMNS, _SAMPLES = 32, 64, 8
 _DEVICE_SPECIFIC = {"device": True, "precision": False, "math": False, "data": False}
 
 
@@ -31,6 +35,35 @@ class TensorSummary:
         return self.nan + self.posinf + self.neginf
 
 
+def summarise(array: Array, name: str = "") -> TensorSummary:
+    summary = TensorSummary(list(array.data.shape), array.dtype, name=name)
+    values = array.data
+    if values.dtype.kind == "c":
+        values = np.stack([values.real, values.imag], axis=-1)
+    elif values.dtype.kind != "f":
+        values = values.astype(np.float64)
+    finite = np.isfinite(values)
+    if not finite.all():
+        summary.nan, summary.posinf, summary.neginf = count_bad(values)
+        _locate(summary, array.bad())
+        values = values[finite]
+    if values.size:
+        summary.min, summary.max = float(values.min()), float(values.max())
+        summary.abs_min = float(np.abs(values).min())
+    return summary
+
+
+def _locate(summary: TensorSummary, bad: np.ndarray) -> None:
+    summary.first_bad = [int(index) for index in np.unravel_index(int(bad.argmax()), bad.shape)] if bad.ndim else []
+    if not bad.ndim:
+        return
+    grid = bad.reshape(len(bad), -1)
+    summary.samples = np.flatnonzero(grid.any(axis=1))[:_SAMPLES].tolist()
+    columns = [part.mean(axis=1) for part in np.array_split(grid, min(_MAP_COLUMNS, grid.shape[1]), axis=1)]
+    rows = np.array_split(np.stack(columns, axis=1), min(_MAP_ROWS, len(grid)))
+    summary.bad_map = [[float(f"{share:.2g}") for share in part.mean(axis=0)] for part in rows]
+
+
 @dataclass
 class Rerun:
     """What the op gave when it ran again on the same inputs."""
@@ -38,6 +71,46 @@ class Rerun:
     where: str
     outcome: str  # "finite", "NaN", "Inf", "differs" or "failed"
     detail: str = ""
+
+
+@dataclass
+class Cause:
+    """Where the value at which the op failed came from."""
+
+    kind: str = "unknown"
+    op: Optional[str] = None
+    file: Optional[str] = None
+    line: Optional[int] = None
+    subject: Optional[str] = None  # the batch entry, weight or state
+    layer: Optional[str] = None
+    why: str = ""  # the evidence, in words
+
+
+@dataclass
+class Sample:
+    """One sample of the batch."""
+
+    position: int
+    index: Optional[int] = None  # in the data set
+    labels: Dict[str, Union[str, int]] = field(default_factory=dict)  # its strings and integer ids
+
+
+@dataclass
+class Trial:
+    """A change that was tried on the failing step, and whether the loss and all gradients were then finite."""
+
+    change: str
+    finite: bool
+
+
+@dataclass
+class ChainLink:
+    """One station on the value's way. Its role is "cause", "passed", "culprit" or "spread"."""
+
+    role: str
+    name: str
+    file: Optional[str] = None
+    line: Optional[int] = None
 
 
 @dataclass
@@ -73,6 +146,19 @@ class Fault:
     last_checkpoint: Optional[str] = None
     has_repro: bool = False
     time: float = 0.0
+    cause: Cause = field(default_factory=Cause)
+    samples: List[Sample] = field(default_factory=list)
+    trials: List[Trial] = field(default_factory=list)
+    api: Optional[str] = None  # the public function or layer on the user's line that the op is inside
+    training: bool = True
+    advice: str = ""
+    chain: List[ChainLink] = field(default_factory=list)
+    # In a job with several ranks: where the origin is, and when.
+    mesh: Dict[str, int] = field(default_factory=dict)  # its "stage", and its "tensor", "data" and "sharding" rank
+    host: Optional[str] = None
+    card: Optional[str] = None
+    update: Optional[int] = None  # like `step`, from 0 when the watch began
+    micro_batch: Optional[int] = None  # within that update
 
     @property
     def device_specific(self) -> Optional[bool]:
@@ -82,6 +168,10 @@ class Fault:
     def place(self) -> tuple:
         """What makes two faults the same one met again."""
         return (self.phase, self.layer, self.op, self.file, self.line, self.subject)
+
+    def __setstate__(self, state: Dict[str, Any]) -> None:
+        """A pickle from an earlier release lacks the later fields."""
+        vars(self).update(vars(Fault(0, "")), **state)
 
     def to_dict(self) -> Dict[str, Any]:
         return {**to_plain(self), "device_specific": self.device_specific}

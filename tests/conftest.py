@@ -2,6 +2,7 @@ import os
 import warnings
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.update(NANWATCH_DEBUG="1", NANWATCH_LANG="en")
 
 import pytest
 from hypothesis import HealthCheck, settings

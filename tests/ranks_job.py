@@ -1,6 +1,7 @@
 """One rank of the jobs in test_ranks.py. Each scenario writes what it saw to a JSON file."""
 
 import contextlib
+import gc
 import json
 import os
 import signal
@@ -22,6 +23,9 @@ def spoil(x, how):
         return paddle.log(x - 100)
     if how == "backward":
         return x + paddle.sqrt(x - x.detach())
+    if how == "raising":
+        x = paddle.log(x - 100)
+        assert not x.isnan().any()
     if how == "die":
         os.kill(os.getpid(), signal.SIGKILL)
     return x
@@ -86,6 +90,21 @@ def collectives_per_step():
     return [list(shape) for shape in calls]
 
 
+def after_a_model_alike(ranks=(0, 1), is_trained=False, is_detached=False, kept_on=()):
+    """Those ranks first watch another model of the same class. Garbage collection may take it on some ranks only."""
+    model = Net(spoil, norm=True)
+    watch = nanwatch.attach(model) if RANK in ranks else None
+    if is_trained:
+        model = paddle.DataParallel(model)
+        model(batch(), None).sum().backward()
+    if is_detached:
+        watch.detach()
+    if RANK not in kept_on:
+        del model, watch
+    gc.collect()
+    return job("forward")
+
+
 SCENARIOS = {
     "plain": lambda: job(ranks=()),
     "healthy": job,
@@ -93,6 +112,7 @@ SCENARIOS = {
     "forward": lambda: job("forward"),
     "backward": lambda: job("backward"),
     "skip": lambda: job("backward", on_fault="skip"),
+    "skip after raising": lambda: job("raising", on_fault="skip"),
     "without that batch": lambda: job(leave_out=2, ranks=()),
     "no_sync": lambda: job("forward", at=3, window=3),
     "skip under no_sync": lambda: job("forward", at=3, window=3, on_fault="skip"),
@@ -104,6 +124,10 @@ SCENARIOS = {
     "skip by hand": lambda: job("backward", by_hand=True, on_fault="skip"),
     "by hand without that batch": lambda: job(by_hand=True, leave_out=2, ranks=()),
     "one rank attached": lambda: job(ranks=(0,)),
+    "after a detached model": lambda: after_a_model_alike(is_trained=True, is_detached=True, kept_on=(0,)),
+    "after a trained model": lambda: after_a_model_alike(is_trained=True, kept_on=(1,)),
+    "after an untrained model": after_a_model_alike,
+    "beside one rank's own model": lambda: after_a_model_alike(ranks=(0,), kept_on=(0,)),
 }
 
 if __name__ == "__main__":

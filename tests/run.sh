@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Builds an environment under .envs/ for each supported stack, installs nanwatch's wheel in it, and runs its tests.
-# Usage: bash tests/run.sh [paddle3 paddle2 paddlets paddleclas paddlenlp]
+# Builds an environment under .envs/ for each supported stack, installs nanwatch in it, and runs its tests.
+# The whole suite runs twice: on Paddle 3 with the compiled core, and on Paddle 2 with the Python core.
+# Usage: bash tests/run.sh [paddle3 paddle2 paddlets paddleclas paddlenlp paddledet]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 envs=$PWD/.envs
@@ -8,8 +9,8 @@ envs=$PWD/.envs
 [ -x "$envs/tools/bin/uv" ] || { python3 -m venv "$envs/tools" && "$envs/tools/bin/pip" install -q uv; }
 uv=$envs/tools/bin/uv
 rm -rf build "$envs/dist"
-"$uv" build -q --wheel --out-dir "$envs/dist"
-wheel=$(echo "$envs"/dist/*.whl)
+"$uv" build -q --sdist --out-dir "$envs/dist"
+source=$(echo "$envs"/dist/*.tar.gz)
 
 # An installed Python of that version; else one from conda-forge; else the bare version, which uv downloads.
 python_for() {
@@ -24,10 +25,11 @@ python_for() {
 }
 
 run_stack() {
-    local name=$1 version packages tests
+    local name=$1 version packages tests bare=
+    export NANWATCH_CORE=native
     case $name in
     paddle3) version=3.11 packages="paddlepaddle==3.3.1 ipython nvidia-cuda-nvrtc-cu11==11.8.89" tests="tests" ;;
-    paddle2) version=3.11 packages="paddlepaddle==2.6.2 numpy<2" tests="tests" ;;
+    paddle2) version=3.11 NANWATCH_CORE=python packages="paddlepaddle==2.6.2 numpy<2" tests="tests" ;;
     paddlets)
         version=3.8 packages="paddlepaddle==2.6.2 paddlets==1.1.0"
         tests="tests/toolkits/test_paddlets.py tests/test_cases.py tests/test_scan.py tests/test_formats.py"
@@ -36,15 +38,28 @@ run_stack() {
         version=3.10 packages="paddlepaddle==3.3.1 paddleclas==2.6.0 paddleformers==1.2.0 pip pyarrow<22 numpy<2"
         tests="tests/toolkits tests/test_examples.py tests/test_real_models.py -k (paddleclas)or(trainer)or(Llama)" ;;
     paddlenlp)
-        version=3.10 tests="tests/toolkits/test_trainer.py"
+        version=3.10 NANWATCH_CORE=python tests="tests/toolkits/test_trainer.py"
         packages="paddlepaddle==2.6.2 paddlenlp==2.8.1 pip numpy<2 huggingface_hub<0.26 aistudio-sdk<0.3 datasets<3" ;;
+    paddledet)
+        version=3.10 bare="paddledet==2.6.0 paddleseg==2.8.0 paddlesci==1.4.0" # their own pins clash
+        packages="paddlepaddle==2.6.2 numpy<2 setuptools<70 pip opencv-python-headless<4.11 pyyaml visualdl tqdm filelock"
+        packages+=" scipy prettytable scikit-learn<1.5 shapely terminaltables pycocotools typeguard requests six packaging"
+        packages+=" colorlog einops h5py hydra-core imageio matplotlib meshio==5.3.4 pydantic pyevtk scikit-optimize"
+        packages+=" seaborn sympy wget"
+        tests="tests/toolkits tests/test_long_runs.py -k (paddledet)or(paddleseg)or(paddlescience)or(writer)" ;;
     *) echo "unknown stack $name" && return 2 ;;
     esac
     set -f
     [ -x "$envs/$name/bin/python" ] || "$uv" venv -q --python "$(python_for $version)" "$envs/$name" || return
-    "$uv" pip install -q -p "$envs/$name" --reinstall-package nanwatch "nanwatch[test] @ $wheel" setuptools $packages || return
+    "$uv" pip install -q -p "$envs/$name" --reinstall-package nanwatch "nanwatch[test] @ $source" setuptools $packages || return
+    [ -z "$bare" ] || "$uv" pip install -q -p "$envs/$name" --no-deps $bare || return
+    [ $NANWATCH_CORE = python ] || "$envs/$name/bin/python" setup.py -q build_ext --inplace --force || return
     # Dozens of tests start Python; Paddle imports in a third of the time once it is compiled.
-    PYTHONDONTWRITEBYTECODE= "$envs/$name/bin/pytest" -p no:cacheprovider --disable-warnings -q --tb=short $tests
+    local runner=("$envs/$name/bin/pytest")
+    export COVERAGE_FILE=$envs/$name.coverage
+    [ "$name" != paddle3 ] || runner=("$envs/$name/bin/coverage" run --branch --source=nanwatch -m pytest)
+    PYTHONDONTWRITEBYTECODE= "${runner[@]}" -p no:cacheprovider --disable-warnings -q --tb=short $tests || return
+    [ "$name" != paddle3 ] || "$envs/$name/bin/coverage" report --skip-covered
 }
 
 run_queue() {
@@ -60,8 +75,8 @@ if [ $# -gt 0 ]; then
     run_queue "$@"
 else
     status=0
-    run_queue paddle2 paddlets paddlenlp &
-    run_queue paddle3 paddleclas || status=1
+    run_queue paddle2 paddlets paddlenlp paddledet paddleclas &
+    run_queue paddle3 || status=1
     wait $! || status=1
     exit $status
 fi

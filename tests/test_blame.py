@@ -13,6 +13,7 @@ from paddle import nn
 from paddle.distributed.fleet.utils import recompute
 
 import nanwatch
+from nanwatch.replay.rerun import CannotRerun
 from tests.support import Apply, Net, adam, assert_blames, batch, fault_of, state, tensor
 
 INF, NAN = float("inf"), float("nan")
@@ -164,6 +165,29 @@ BACKWARD = {
 @pytest.mark.parametrize("function", BACKWARD, ids=lambda function: function.__name__)
 def test_backward(function, level):
     assert_blames(fault_of(Net(function), level=level), BACKWARD[function], phase="backward")
+
+
+def without_nan(x):
+    return paddle.where(x.isnan(), paddle.zeros_like(x), x)
+
+
+def test_a_nan_that_is_dropped_behind_a_norm_and_comes_back_in_its_backward(level):
+    norm = nn.BatchNorm1D(4, weight_attr=False, bias_attr=False)
+    assert_blames(fault_of(Net(lambda x: without_nan(norm(log(x)))), level=level), "log")
+
+
+def test_an_op_that_cannot_run_again_is_not_blamed_for_the_nan_in_its_input(monkeypatch):
+    def refuse(call, device):
+        raise CannotRerun("no kernel")
+
+    monkeypatch.setattr("nanwatch.diagnose.hops.rerun", refuse)
+    assert_blames(fault_of(Net(lambda x: without_nan(paddle.sin(log(x))))), "log")
+
+
+def test_the_backward_of_a_norm_gets_a_verdict():
+    model = Net(norm=True)
+    fault = fault_of(model, lambda: (model(batch() * 1e-3) * 1e37).mean().scale(20).backward())
+    assert (fault.op, fault.phase, fault.verdict) == ("batch_norm", "backward", "precision")
 
 
 @pytest.mark.parametrize(("function", "op", "phase"), [(log, "log", "forward"), (kink, "sqrt", "backward")])

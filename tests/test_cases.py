@@ -1,6 +1,7 @@
 """Small training programs, most modelled on public bug reports. Their EXPECT lines are model-labelled."""
 
 import os
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +39,7 @@ def test_healthy(path, level, capfd):
         with nanwatch.attach(model, optimizer if with_optimizer else None, level=level) as watch:
             losses = case["train"](model, optimizer)
         assert (losses, state(model, optimizer), paddle.rand([2]).tolist(), np.random.rand()) == expected
-        assert (watch.faults, watch.step) == ([], 8)
+        assert (watch.faults, watch.step) == ([], case.get("STEPS", 8))
     assert capfd.readouterr().err == ""
     assert os.listdir() == []
 
@@ -50,11 +51,15 @@ def test_faulty(path, level, warned):
     expect = case["EXPECT"]
     phases = set(np.atleast_1d(expect["phase"]))
     model, fault = stop(case, "optimizer" in phases, level=level)
-    assert len(warned()) == path.name.startswith("divergence")
+    assert len(warned()) == path.name.startswith(("divergence", "stateful"))
     assert fault.step == expect["step"]
     assert fault.phase in phases
-    assert fault.layer == expect["layer"] or phases & {"input", "optimizer"}
-    assert is_finite(model) or phases & {"parameter", "optimizer"}
+    if not phases & {"input", "optimizer"}:
+        assert fault.layer == expect["layer"]
+    claims_to_be_intact = "as they were before this step" in fault.state
+    assert claims_to_be_intact == expect.get("intact", fault.phase not in ("parameter", "optimizer"))
+    if claims_to_be_intact:
+        assert is_finite(model)
     if expect["op"]:
         assert fault.op in expect["op"]
         assert fault.file == str(path)
@@ -75,8 +80,9 @@ assert "nanwatch" not in sys.modules
 def test_every_op_level_case_has_a_repro_that_works_in_a_fresh_process(warned):
     scripts = []
     for path in FAULTY:
-        if "<- culprit" in path.read_text() and (paddle.__version__ >= "3" or "PADDLE" not in path.read_text()):
-            scripts.append(Path(stop(load_case(path), False)[1].path, "repro.py"))
+        case = runpy.run_path(str(path))
+        if case["EXPECT"]["op"] and paddle.__version__.startswith(case.get("PADDLE", "")):
+            scripts.append(Path(stop(case, False)[1].path, "repro.py"))
     warned()
     run = python("-c", RUN_ALL, *scripts)
     assert run.returncode == 0, run.stderr

@@ -177,3 +177,54 @@ def test_two_jobs_that_share_a_folder_do_not_mix():
         job.wait(120)
     endings = [[rank.ending for rank in read_run(folder).ranks] for folder in Path("nanwatch_runs").iterdir()]
     assert sorted(endings) == [["SIGABRT"], ["SIGSEGV"]]
+
+
+QUIET_SCRIPTS = {
+    "no model": ("paddle.ones([2]).sum()", "nothing was watched"),
+    "static graph": ("paddle.enable_static()", "static-graph mode"),
+    "evaluation": ("with paddle.no_grad(): spoiled(paddle.ones([2]))", "holds NaN or Inf in bias"),
+    "export": ("paddle.jit.save(spoiled, 'out', [paddle.static.InputSpec([2])])", "holds NaN or Inf in bias"),
+    "conversion": ("paddle.save(spoiled.state_dict(), 'out')", "being saved with NaN or Inf in bias"),
+}
+
+
+@pytest.mark.parametrize("name", QUIET_SCRIPTS)
+def test_run_says_what_it_could_not_watch(name):
+    work, words = QUIET_SCRIPTS[name]
+    start = "import paddle; spoiled = paddle.nn.Linear(2, 2); spoiled.bias.set_value(paddle.ones([2]) * float('nan'))"
+    run = command("run", write_script(f"{start}\n{work}"))
+    assert (run.returncode, words in run.stderr, os.path.exists("nanwatch_runs")) == (0, True, False), run.stderr
+
+
+UNUSUAL = """
+    import multiprocessing, sys, paddle
+
+    class Functional(paddle.nn.Linear):
+        def forward(self, x):
+            return paddle.sqrt(x @ self.weight * sign).sum()
+
+    def train():
+        global model
+        model = Functional(2, 2, paddle.nn.initializer.Constant(1))
+
+        def calling(x):
+            return model(x)
+
+        loss = {loss}
+        loss(paddle.ones([1, 2])).backward()
+        paddle.optimizer.SGD(0.1, parameters=model.parameters()).step()
+
+    sign = int(sys.argv[1])
+    child = multiprocessing.get_context("fork").Process(target=train)
+    child.start()
+    child.join()
+    sys.exit(child.exitcode)
+"""
+
+
+@pytest.mark.parametrize("loss", ["model", "model.forward", "paddle.jit.to_static(calling, full_graph=True)"])
+def test_run_watches_a_forked_child_however_it_calls_its_model(loss):
+    healthy = command("run", write_script(UNUSUAL.format(loss=loss)), 1)
+    assert (healthy.returncode, "nanwatch" in healthy.stderr, os.path.exists("nanwatch_runs")) == (0, False, False)
+    faulty = command("run", "train.py", -1)
+    assert (faulty.returncode, "NaN in forward, step 0: sqrt" in faulty.stderr) == (1, True), faulty.stderr

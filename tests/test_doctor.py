@@ -1,10 +1,12 @@
 import json
 import struct
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from nanwatch.commands import worker
 from nanwatch.doctor.fatbin import Architectures, architectures_in
 from nanwatch.doctor.findings import Machine, assess
 from tests.support import command, write_script
@@ -28,6 +30,7 @@ def test_versions_and_wheels():
     assert problems(built_cuda=(12, 3), driver_cuda=(11, 8)) == ["driver"]
     assert problems(built_cuda=(11, 8), driver_cuda=(11, 2)) == []
     assert problems(built_cudnn=(8, 9), cudnn=(8, 2)) == ["cudnn"]
+    assert problems(built_cudnn=(9, 9), cudnn=(9, 5)) == []
     assert problems(wheels=["paddlepaddle 2.6.2", "paddlepaddle-gpu 2.6.2"]) == ["wheels"]
 
 
@@ -51,7 +54,7 @@ def test_architectures_are_read_from_a_library():
 
 
 def test_a_healthy_installation():
-    run = command("doctor")
+    run = command("doctor", "--device", "CPU")
     assert (run.returncode, run.stdout.splitlines()[0]) == (0, "No problem found"), run.stdout
 
 
@@ -70,3 +73,20 @@ def test_a_crash_is_a_finding_and_so_is_a_second_wheel():
     result = json.loads(run.stdout)
     assert (run.returncode, result["ops"]["exp"], result["ops"]["add"]) == (1, "the process died of SIGSEGV", "ok")
     assert [finding["topic"] for finding in result["findings"] if finding["is_problem"]] == ["wheels", "ops"]
+
+
+def test_a_worker_is_given_up_only_when_it_falls_silent():
+    talker = "import sys, time; [(print(flush=True), time.sleep(0.1)) for _ in range(25)]; time.sleep(60)"
+    with open("channel", "w") as channel, subprocess.Popen([sys.executable, "-c", talker], stdout=channel) as process:
+        death = worker._await(process, Path("channel"), patience=2)
+        process.kill()
+    assert (death, Path("channel").read_text()) == ("gave no answer for 2 s", "\n" * 25)
+
+
+def test_code_for_one_card_alone_drives_no_later_one():
+    entry = struct.pack("<H2xIQ12xI8xQ", 2, 48, 0, 100, 0x1100011)  # as fatbinary 12.9 writes sm_100a
+    Path("code").write_bytes(struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(entry)) + entry)
+    section = ["--rename-section", ".data=.nv_fatbin"]
+    subprocess.run(["objcopy", "-I", "binary", "-O", "elf64-little", *section, "code", "a.so"], check=True)
+    held = architectures_in([Path("a.so")])
+    assert (str(held), held.can_drive(100), held.can_drive(103)) == ("sm_100a and no PTX", True, False)

@@ -1,4 +1,4 @@
-"""Files of every released format still open, and damaged ones get a message. Never change tests/samples/v1."""
+"""Files of every released format still open, and damaged ones get a message. Never change tests/samples."""
 
 import contextlib
 import io
@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from nanwatch import UnreadableFile
 from nanwatch.cli import main
 from nanwatch.comparison.recording import load_recording
-from nanwatch.report.bundle import read_bundle
 from nanwatch.report.postmortem import read_run
+from nanwatch.storage.bundle import read_bundle
 
 SAMPLES = Path(__file__).parent / "samples" / "v1"
 BUNDLE = "run/step3-rank0"
@@ -24,12 +24,37 @@ BUNDLE = "run/step3-rank0"
 def test_version_1_opens_whole(capsys):
     run = read_run(SAMPLES / "run")
     saved = json.loads((SAMPLES / BUNDLE / "report.json").read_text())
-    assert {**run.faults[0].to_dict(), "path": saved["path"], "format": "nanwatch-report", "version": 1} == saved
+    read = {**run.faults[0].to_dict(), "path": saved["path"], "format": "nanwatch-report", "version": 1}
+    assert {key: read[key] for key in saved} == saved
+    assert (run.faults[0].cause.kind, run.faults[0].trials) == ("unknown", [])
     assert (run.history.rows["step"].tolist(), run.ranks[0].ending, run.unreadable) == ([0, 1, 2, 3], "stopped", [])
     assert main(["replay", str(SAMPLES / BUNDLE)]) == 1
     assert "Math:" in capsys.readouterr().out
     assert main(["compare", str(SAMPLES / "step.rec"), "--against", "float64", "--json"]) == 0
     assert [op["skipped"] for op in json.loads(capsys.readouterr().out)["ops"]] == [None] * 6
+
+
+def test_version_2_opens_whole(capsys, monkeypatch):
+    folder = SAMPLES.with_name("v2")
+    run = read_run(folder / "run")
+    saved = json.loads((folder / BUNDLE / "report.json").read_text())
+    read = {**saved, **run.faults[0].to_dict(), "path": saved["path"]}
+    assert (read, saved["version"], set(saved) >= set(run.faults[0].to_dict())) == (saved, 2, True)
+    assert (run.skipped, run.rescues[0].files, run.unreadable) == (1, ["rescue.pdopt", "rescue.pdparams"], [])
+    monkeypatch.setenv("NANWATCH_LANG", "zh")
+    assert main(["replay", str(folder / BUNDLE)]) == 1
+    assert "log_sigmoid(-x) 代替" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["rank0-0.rescue.json", "rank0-2.faults.jsonl", "step3-rank0/report.json"])
+@settings(max_examples=100)
+@given(place=st.integers(0, 1 << 16), byte=st.sampled_from(b'"{[,:0x\n'))
+def test_damaged_files_of_version_2(name, place, byte):
+    shutil.copytree(SAMPLES.with_name("v2") / "run", "damaged", dirs_exist_ok=True)
+    content = bytearray(Path("damaged", name).read_bytes())
+    content[place % len(content)] = byte
+    Path("damaged", name).write_bytes(content)
+    assert quietly("report", "damaged")[0] in (1, 2)
 
 
 def quietly(*arguments):
@@ -106,12 +131,12 @@ def test_valid_json_with_wrong_contents(name, place, value):
 def test_newer_files_say_so():
     for name in ("report.json", "bundle.json"):
         path = Path("copy", BUNDLE, name)
-        path.write_text(json.dumps({**json.loads(path.read_text()), "version": 2}))
+        path.write_text(json.dumps({**json.loads(path.read_text()), "version": 9}))
     journal = Path("copy/run/rank0-0.journal")
-    journal.write_bytes(journal.read_bytes()[:8] + b"\x02" + journal.read_bytes()[9:])
+    journal.write_bytes(journal.read_bytes()[:8] + b"\x09" + journal.read_bytes()[9:])
     status, errors = quietly("report", "copy/run")
-    assert (status, errors.count("format 2 is newer than this nanwatch reads")) == (2, 2)
-    assert "bundle format 2 is newer" in quietly("replay", f"copy/{BUNDLE}")[1]
+    assert (status, errors.count("format 9 is newer than this nanwatch reads")) == (2, 2)
+    assert "bundle format 9 is newer" in quietly("replay", f"copy/{BUNDLE}")[1]
 
 
 def test_oversized_files_say_so():

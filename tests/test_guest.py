@@ -5,7 +5,6 @@ import faulthandler
 import gc
 import inspect
 import os
-import pickle
 import sys
 import threading
 import warnings
@@ -18,7 +17,15 @@ import pytest
 from paddle import nn
 
 import nanwatch
-from nanwatch.live.logbook import Logbook
+from nanwatch.capture.snapshot import Snapshot
+from nanwatch.capture.tape import Tape
+from nanwatch.core.objects import reachable
+from nanwatch.diagnose import diagnosis
+from nanwatch.guard import publish
+from nanwatch.guard.history import History
+from nanwatch.report import wording
+from nanwatch.report.console import Screen
+from nanwatch.scan.scanner import Scanner
 from tests.support import Net, adam, batch, fault_of, is_finite, python, state, train, write_script
 
 
@@ -90,7 +97,8 @@ def test_static_graph_mode():
 
 def test_without_paddle_attach_says_what_to_install():
     run = python("-c", "import sys; sys.modules['paddle'] = None; import nanwatch; nanwatch.attach(None)")
-    assert "pip install paddlepaddle-gpu" in run.stderr
+    assert "pip install paddlepaddle" in run.stderr
+    assert "paddlepaddle.org.cn" in run.stderr  # where the GPU wheels are
 
 
 def test_private_api_that_has_moved_costs_a_warning(monkeypatch, warned):
@@ -103,15 +111,42 @@ def test_private_api_that_has_moved_costs_a_warning(monkeypatch, warned):
     assert "differs from the versions it knows" in message
 
 
-def test_its_own_failure_ends_no_run(monkeypatch, warned):
-    monkeypatch.setattr(Logbook, "end_row", lambda *args: 1 / 0)
+BREAKABLE = {
+    "journal": (History, "end_row"),
+    "lead-up": (History, "lead_up"),
+    "scan": (Scanner, "read"),
+    "tape": (Tape, "begin"),
+    "copies": (Snapshot, "__init__"),
+    "blame": (diagnosis, "blame"),
+    "bundle": (publish, "write_bundle"),
+    "console": (Screen, "fault"),
+    "wording": (wording, "headline"),
+}
+
+
+@pytest.mark.parametrize("part", BREAKABLE)
+def test_its_own_failure_ends_no_healthy_run_and_lets_no_harm_pass(part, monkeypatch, warned, caplog):
+    monkeypatch.delenv("NANWATCH_DEBUG")
+    monkeypatch.setattr(*BREAKABLE[part], lambda *args: 1 / 0)
     plain, model = Net(), Net()
+    optimizer = adam(model)
     train(plain, adam(plain), [batch()] * 3)
     with nanwatch.attach(model):
-        train(model, adam(model), [batch()] * 3)
-    (message,) = warned()
-    assert "ZeroDivisionError" in message
+        train(model, optimizer, [batch()] * 3)
+        with pytest.raises(nanwatch.NonFiniteError):
+            train(model, optimizer, [batch(poison=np.nan)])
     assert state(model) == state(plain)
+    messages = warned()
+    assert {"ZeroDivisionError" in message for message in messages} == {True}
+    logged = [record for record in caplog.records if record.exc_info and record.name == "nanwatch"]
+    assert [record.exc_info[0] for record in logged] == [ZeroDivisionError] * len(messages)
+
+
+def test_its_own_failure_is_raised_when_debugging(monkeypatch):
+    monkeypatch.setattr(History, "end_row", lambda *args: 1 / 0)
+    model = Net()
+    with pytest.raises(ZeroDivisionError), nanwatch.attach(model):
+        train(model, adam(model), [batch()])
 
 
 def test_warnings_as_errors_end_no_run(capfd):
@@ -147,6 +182,14 @@ def test_a_full_disk_costs_one_warning():
     assert (run.stdout, run.stderr.count("cannot write")) == ("3 True []\n", 1), run.stderr
 
 
+def holds_nothing_of_nanwatch(model):
+    """Paddle 2.6 cannot pickle a layer, so this follows what a pickle would."""
+    reached = list(reachable([vars(layer) for layer in model.sublayers(include_self=True)], (nn.Layer, paddle.Tensor)))
+    assert len(reached) > 10
+    modules = [getattr(each, "__module__", None) or type(each).__module__ for each in reached]
+    return not any(module.startswith("nanwatch") for module in modules)
+
+
 def test_copies_are_unwatched_and_hold_nothing_of_nanwatch():
     model = nn.Sequential(nn.Linear(4, 2))
     optimizer = adam(model)
@@ -154,7 +197,7 @@ def test_copies_are_unwatched_and_hold_nothing_of_nanwatch():
         train(model, optimizer, [batch()])
         twin = copy.deepcopy(model)
         twin(batch(poison=np.nan)).sum().backward()
-        assert b"nanwatch" not in pickle.dumps(model if paddle.__version__ >= "3.3" else batch().numpy())
+        assert holds_nothing_of_nanwatch(model)
     assert watch.faults == []
 
 

@@ -18,6 +18,7 @@ MASKS = {
     "masked_fill": lambda x: paddle.masked_fill(x, x < 0, -INF),
     "from numpy": lambda x: x + tensor(np.triu(np.full((6, 4), -INF), 1)),
     "log of a mask": lambda x: x + paddle.log(paddle.tril(paddle.ones([6, 4]))),
+    "the lowest float under a temperature": lambda x: (x + (x < 0).astype("float32") * np.finfo("float32").min) / 0.5,
     "log_softmax": lambda x: F.log_softmax(x + paddle.triu(paddle.full([6, 4], -INF), 1)),
 }
 
@@ -58,6 +59,46 @@ def test_a_buffer_reset_to_inf_between_steps():
             model.best = paddle.zeros([2])
         paddle.save(model.state_dict(), "model.pdparams")
     assert watch.faults == []
+
+
+@pytest.mark.parametrize(
+    "reset",
+    [
+        lambda best: best.fill_(INF),
+        lambda best: best.set_value(paddle.full_like(best, INF)),
+        lambda best: best.set_value(paddle.ones([2]) * INF),
+        lambda best: best.set_value(paddle.log(tensor([0, 1]))),
+    ],
+)
+def test_an_infinity_written_to_a_buffer_between_steps_runs_no_forward_twice(reset):
+    calls = []
+    model = Net(lambda x: (calls.append(1), x)[1])
+    model.register_buffer("best", paddle.zeros([2]))
+    optimizer = adam(model)
+    with nanwatch.attach(model) as watch:
+        train(model, optimizer, [batch()])
+        reset(model.best)
+        train(model, optimizer, [batch()])
+        paddle.save(model.state_dict(), "model.pdparams")
+    assert (watch.faults, len(calls)) == ([], 2)
+
+
+@pytest.mark.parametrize(
+    "reset",
+    [
+        lambda model: setattr(model, "best", paddle.ones([2]) * INF),
+        lambda model: setattr(model, "best", tensor([INF, INF])),
+        lambda model: setattr(model, "best", tensor([INF]).tile([2])),
+        lambda model: model.best.set_value(tensor([INF, INF])),
+        lambda model: model.best.copy_(tensor([INF, INF]), False),
+    ],
+)
+def test_a_buffer_that_forward_resets_to_inf(reset):
+    model = Net(lambda x: (reset(model), x)[1])
+    model.register_buffer("best", paddle.zeros([2]))
+    with nanwatch.attach(model) as watch:
+        train(model, adam(model), [batch()] * 2)
+    assert (watch.faults, model.best.tolist()) == ([], [INF, INF])
 
 
 def test_a_mask_cached_in_a_buffer_by_forward():

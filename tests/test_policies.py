@@ -52,7 +52,7 @@ def test_the_error_pickles_and_its_message_is_enough():
     for part in ("NaN in forward, step 0: log in middle", "test_policies.py:", "paddle.log(x - 100)", "Next:"):
         assert part in str(copy)
     saved = json.loads(Path(copy.fault.path, "report.json").read_text())
-    assert saved == {"format": "nanwatch-report", "version": 1, **copy.fault.to_dict()}
+    assert saved == {"format": "nanwatch-report", "version": 2, "sentences": saved["sentences"], **copy.fault.to_dict()}
 
 
 @pytest.mark.parametrize("given", [True, False])
@@ -71,7 +71,7 @@ def test_a_bad_update_is_reported_at_once_or_at_the_next_call(given):
     if paddle.get_device() == "cpu":  # a GPU's answer is taken when it is ready, and never waited for
         assert len(reached) == (0 if given else 1)
     assert "already been applied" in fault.state
-    assert "learning rate itself is not finite" in " ".join(fault.notes)
+    assert fault.cause.why == "the learning rate itself is inf."
 
 
 def test_a_bad_last_update_is_not_lost():

@@ -52,13 +52,26 @@ def test_a_healthy_step_adds_one_small_collective(seen):
         ("backward", 2, 2, "sqrt"),
         ("no_sync", 5, 3, "log"),
         ("bad evaluation", 3, 3, "log"),
-        ("collective in forward", 2, 2, None),
+        ("collective in forward", 2, 2, "log"),
         ("by hand", 2, 2, "sqrt"),
     ],
 )
 def test_all_ranks_stop_together_and_name_the_one_that_began_it(seen, name, stop, step, op):
     for rank in seen[name]:
         assert (rank["stop"], rank["faults"], rank["finite"]) == (stop, [[1, step, op, "middle"]], True)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["after a detached model", "after a trained model", "after an untrained model", "beside one rank's own model"],
+)
+def test_another_model_of_the_same_class_does_not_split_the_ranks(seen, name):
+    assert seen[name] == seen["forward"]
+
+
+def test_all_ranks_skip_a_forward_that_raised_on_one(seen):
+    for rank, expected in zip(seen["skip after raising"], seen["without that batch"]):
+        assert (rank["stop"], rank["faults"], rank["state"]) == (None, [[1, 2, "log", "middle"]], expected["state"])
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from paddle import nn
 import nanwatch
 from nanwatch.cli import main
 from nanwatch.report.console import Screen
-from nanwatch.report.journal import FORWARD, LAYER, MEASURED, PASS, STEP, Journal, Meta, read_journal
+from nanwatch.storage.journal import FORWARD, LAYER, MEASURED, PASS, STEP, Journal, Meta, read_journal
 from tests.support import Apply, Net, adam, batch, fault_of, python, train
 
 HOSTILE = "[bold red]<img src=x onerror=alert(1)>\x1b[2J'''\"\"\"\nprint('injected')#卷积"
@@ -33,8 +33,7 @@ def test_the_report_is_one_plain_screen_that_ends_in_a_next_step(capfd):
     lines = capfd.readouterr().err.strip().splitlines()
     assert lines[0] == "NaN in forward, step 0: log in middle"
     assert f"test_reports.py:{fault.line}   fault = fault_of(" in lines[1]
-    assert lines[-1].startswith("  Next: mend the call of log")
-    assert "no second device was involved" in "".join(lines)
+    assert lines[-1].startswith("  Next: check the formula")
     assert len(lines) <= 24
     assert "\x1b" not in "".join(lines)
 

@@ -8,11 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nanwatch.arrays import Array, count_bad
+from nanwatch.core.arrays import Array, count_bad
 from nanwatch.framework.tensors import from_host, place_key
 from nanwatch.scan import build_ptx
-from nanwatch.scan.choose import scan_now, sheet_for
-from nanwatch.scan.portable import PortableSheet
+from nanwatch.scan.backup import Cuts
+from nanwatch.scan.choose import scan_now, scanner_for
+from nanwatch.scan.portable import PortableScanner
 from nanwatch.scan.readings import NOT_MEASURED
 from tests.support import batch, tensor
 
@@ -43,11 +44,11 @@ def assert_matches(readings, slot, values):
 def test_agrees_with_numpy(portable, specs):
     arrays = [draw(*spec) for spec in specs]
     tensors = [from_host(array, paddle.get_device()) for array in arrays]
-    sheet = PortableSheet(place_key(batch()), sheet_for) if portable else sheet_for(batch())
+    scanner = PortableScanner(place_key(batch()), scanner_for) if portable else scanner_for(batch())
     for each in tensors:
-        sheet.add(each)
-    readings = sheet.read()
-    sheet.close()
+        scanner.add(each)
+    readings = scanner.read()
+    scanner.close()
     for slot, array in enumerate(arrays):
         assert_matches(readings, slot, array.data)
 
@@ -61,20 +62,20 @@ def test_a_long_tensor_of_either_sign(extreme, rest):
 
 
 def test_large_small_and_put_off_tensors_keep_their_slots():
-    random, sheet = np.random.RandomState(0), sheet_for(batch())
+    random, scanner = np.random.RandomState(0), scanner_for(batch())
     arrays = [draw(seed, dtype, size) for seed, dtype in enumerate(DTYPES * 2) for size in (3, 1_100_000)]
     tensors = [from_host(array, paddle.get_device()) for array in arrays]
     for _ in range(20):
         chosen, behind = random.randint(len(arrays), size=8).tolist(), (random.rand(8) < 0.4).tolist()
         for index, put_off in zip(chosen, behind):
-            (sheet.add_behind if put_off else sheet.add)(tensors[index])
-        readings = sheet.read()
+            (scanner.add_behind if put_off else scanner.add)(tensors[index])
+        readings = scanner.read()
         for slot, index in enumerate(chosen):
             if readings.kinds[slot] == NOT_MEASURED and slot + 1 not in readings.bad:
                 assert behind[slot]
             else:
                 assert_matches(readings, slot, arrays[index].data)
-    sheet.close()
+    scanner.close()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
@@ -105,7 +106,7 @@ def test_a_tensor_on_another_device_keeps_its_slot():
 
 def test_saved_values_come_back():
     first, second = batch(), tensor([1, 2, 3], "int64")
-    restore = sheet_for(first).save([first, second])
+    restore = scanner_for(first).save([first, second])
     first.set_value(np.zeros((6, 4), "float32"))
     second.set_value(np.zeros(3, "int64"))
     restore()
@@ -121,14 +122,25 @@ def test_the_shipped_ptx_is_what_the_source_compiles_to():
 
 
 def test_a_kept_layout_follows_the_tensors():
-    sheet = sheet_for(batch())
+    scanner = scanner_for(batch())
     for dtype in DTYPES * 2:
         for size in (3, 9000, 4):
             arrays = [draw(seed, dtype, size) for seed in range(30)]
-            sheet.add(batch())
+            scanner.add(batch())
             tensors = [from_host(array, paddle.get_device()) for array in arrays]
-            sheet.add_floats(tensors)
-            readings = sheet.read()
-            assert not sheet.surely_finite(tensors)
+            scanner.add_all(tensors, floats=True)
+            readings = scanner.read()
             for slot, array in enumerate(arrays, 1):
                 assert_matches(readings, slot, array.data)
+
+
+@given(st.lists(st.integers(1, 5000), min_size=1, max_size=20), st.sampled_from([256, 1024, 1 << 20]))
+def test_a_backup_in_pieces_holds_every_byte_once(sizes, piece_bytes):
+    cuts = Cuts(sizes, piece_bytes)
+    tensors, pieces = [index << 24 for index in range(len(sizes))], np.arange(len(cuts.piece_sizes)) << 24
+    copies = cuts.copies(tensors, pieces).tolist()
+    read = [byte for source, _, size in copies for byte in range(source, source + size)]
+    written = {byte for _, target, size in copies for byte in range(target, target + size)}
+    assert read == [start + offset for start, size in zip(tensors, sizes) for offset in range(size)]
+    assert len(written) == len(read)
+    assert all(byte % (1 << 24) < cuts.piece_sizes[byte >> 24] for byte in written)

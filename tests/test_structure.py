@@ -1,6 +1,7 @@
 """Imports run one way, and only `framework` knows Paddle's private modules."""
 
 import ast
+import importlib.util
 import re
 from pathlib import Path
 
@@ -8,28 +9,50 @@ import nanwatch
 from tests.support import python
 
 PACKAGE = Path(nanwatch.__file__).parent
-# A subpackage imports only from those before it.
-ORDER = ["framework", "scan", "report", "diagnose", "doctor", "live", "comparison", "integrations", "commands"]
+# Each imports only from those after it.
+ORDER = """
+    __main__ cli commands __init__ api integrations comparison guard doctor diagnose replay capture scan framework
+    native settings report watch options storage fault core messages errors version
+""".split()  # noqa: SIM905
+
+
+def imports_in(path):
+    """Whole dotted names, relative or absolute, at the top of the file or in a function."""
+    package = ".".join(path.relative_to(PACKAGE.parent).parts[:-1])
+    pending = [ast.parse(path.read_text(encoding="utf-8"))]
+    for node in pending:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+        elif not (isinstance(node, ast.If) and getattr(node.test, "id", None) == "TYPE_CHECKING"):
+            pending += ast.iter_child_nodes(node)
 
 
 def imports():
-    for path in PACKAGE.glob("*/**/*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                yield path.relative_to(PACKAGE), node.level, node.module or ""
+    for path in PACKAGE.rglob("*.py"):
+        user = Path(path.relative_to(PACKAGE).parts[0]).stem
+        yield from ((user, name.split(".")) for name in imports_in(path))
 
 
 def test_imports_run_one_way():
-    pairs = {(path.parts[0], module.split(".")[0]) for path, level, module in imports() if level == 2}
-    assert [(user, used) for user, used in pairs if used in ORDER and ORDER.index(used) > ORDER.index(user)] == []
-    assert ("live", "diagnose") in pairs
+    pairs = {(user, name[1]) for user, name in imports() if name[0] == "nanwatch"}
+    assert [(user, used) for user, used in pairs if ORDER.index(used) < ORDER.index(user)] == []
+    assert {("guard", "diagnose"), ("api", "options")} <= pairs
+
+
+def test_nothing_from_the_reports_down_imports_paddle():
+    users = {user for user, name in imports() if name[0] == "paddle"}
+    assert max(users, key=ORDER.index) == "framework"
 
 
 def test_private_paddle_api_stays_in_framework():
-    private = re.compile(
-        r"paddle\.base|import _\w*C_ops|\bcore\.\w|\._(grad_ivar|place_str|inplace_version|buffers|accumulators)\b"
-    )
-    users = {path.relative_to(PACKAGE).parts[0] for path in PACKAGE.rglob("*.py") if private.search(path.read_text())}
+    names = "grad_ivar|place_str|inplace_version|buffers|parameters|sub_layers|accumulators"
+    private = re.compile(rf"paddle\.base|import _\w*C_ops|(?<!\.)\bcore\.\w|(?<!self)\._({names})\b")
+    users = {
+        path.relative_to(PACKAGE).parts[0] for path in PACKAGE.rglob("*.py") if private.search(path.read_text("utf-8"))
+    }
     assert users == {"framework"}
 
 

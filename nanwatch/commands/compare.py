@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ..comparison.recording import check_recording
 from ..comparison.result import Comparison
+from ..core.plain import from_plain
 from ..errors import UnreadableFile
-from ..plain import from_plain
 from . import output, worker
 
 

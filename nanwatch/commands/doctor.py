@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import time
 
+from ..core.plain import from_plain
 from ..doctor.findings import Finding
-from ..plain import from_plain
 from ..report.console import Screen
 from . import output, worker
 
-_SECONDS = 14.0
+_PATIENCE = 300.0  # seconds for one step: a first import from a network disk, or a kernel that the driver must compile
+_MAX_CRASHES = 5
 _REINSTALL = "Install a Paddle build made for this device; if it persists, report it to Paddle with this output."
 
 
@@ -21,12 +21,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def examine(device: str | None) -> tuple[dict[str, str], list[Finding], dict[str, str]]:
     """The environment, the findings, and each op's result. After a crash, a new worker takes up the remaining ops."""
-    deadline = time.monotonic() + _SECONDS
     environment: dict[str, str] = {}
     findings: list[Finding] = []
     results: dict[str, str] = {}
-    while True:
-        answer = worker.ask("doctor.ops:examine", device, list(results), timeout=deadline - time.monotonic())
+    for _ in range(_MAX_CRASHES):
+        answer = worker.ask("doctor.ops:examine", device, list(results), patience=_PATIENCE)
         if not answer.messages:
             if not environment:
                 findings.append(Finding("import", True, f"Python {answer.death} while starting Paddle.", _REINSTALL))
@@ -36,7 +35,7 @@ def examine(device: str | None) -> tuple[dict[str, str], list[Finding], dict[str
             environment, findings = first["environment"], [from_plain(Finding, item) for item in first["findings"]]
             wanted = first["ops"]
         results.update({report["op"]: report.get("result") or f"the process {answer.death}" for report in reports})
-        if not answer.death or not reports or time.monotonic() > deadline - 1:
+        if not answer.death or not reports or "no answer" in answer.death:
             break
     if environment:
         findings += _op_findings(results, wanted, environment["device"])
@@ -57,7 +56,7 @@ def _op_findings(results: dict[str, str], wanted: list[str], device: str) -> lis
         Finding("ops", False, f"{len(right)} of {len(wanted)} ops agree with {reference}, forward and backward.")
     )
     left = [op for op in wanted if op not in results]
-    return findings + ([Finding("ops", False, f"Time ran out before {', '.join(left)}.")] if left else [])
+    return findings + ([Finding("ops", False, f"After those failures, {', '.join(left)} did not run.")] if left else [])
 
 
 def main(args: argparse.Namespace) -> int:

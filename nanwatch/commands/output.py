@@ -8,8 +8,8 @@ import json
 from pathlib import Path
 from typing import Any, Iterator
 
+from ..core.plain import to_plain
 from ..errors import UnreadableFile
-from ..plain import to_plain
 
 NOTHING_WRONG, FOUND, UNUSABLE = 0, 1, 2
 

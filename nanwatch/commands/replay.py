@@ -7,11 +7,12 @@ import dataclasses
 from pathlib import Path
 from typing import Any, Iterator
 
+from ..core.plain import from_plain
 from ..errors import NoSuchDevice, UnreadableFile
 from ..fault import Fault
-from ..plain import from_plain
-from ..report.bundle import read_bundle
+from ..messages import say, table
 from ..report.console import Screen
+from ..storage.bundle import read_bundle
 from . import output, worker
 
 
@@ -32,10 +33,10 @@ def main(args: argparse.Namespace) -> int:
                 raise UnreadableFile(
                     f"Paddle {answer.death} while running its op: the bundle may not suit this version"
                 )
-            fault = from_plain(Fault, answer.messages[0])
+            fault = from_plain(Fault, table.with_sentences(answer.messages[0]))
         elif fault.verdict != "data":
             fault = dataclasses.replace(
-                fault, verdict="unknown", reruns=[], reason=f"it cannot be replayed: {bundle.manifest.no_call}"
+                fault, verdict="unknown", reruns=[], reason=say("unknown.no_call", reason=bundle.manifest.no_call)
             )
     if args.json:
         output.print_json(
@@ -63,23 +64,13 @@ def judge_here(folder: str, device: str | None) -> Iterator[Any]:
             raise
         device = paddle.get_device()
     verdict, reruns, reason = judge(call, target, device)
-    notes = [f"Recorded as {recorded.verdict}, on {recorded.device} with Paddle {manifest.environment.get('paddle')}."]
-    notes += (
-        ["The bundle holds random inputs in the real ones' ranges, so the fault may not show."]
-        if manifest.synthetic
-        else []
-    )
+    version = manifest.environment.get("paddle")
+    notes = [say("note.recorded", verdict=recorded.verdict, device=recorded.device, version=version)]
+    if manifest.synthetic:
+        notes.append(say("note.synthetic"))
     if recorded.verdict == "device" and verdict == "transient":
-        notes.append(
-            f"The op is right here, which supports that verdict: the fault is the first machine's {recorded.device}."
-        )
-    findings = instant_findings(device) if verdict == "device" else []
-    changed: dict[str, Any] = {
-        "verdict": verdict,
-        "reruns": reruns,
-        "reason": reason,
-        "notes": notes,
-        "findings": findings,
-        "device": device,
-    }
-    yield dataclasses.replace(recorded, state="", last_checkpoint=None, **changed)
+        notes.append(say("note.right_here", device=recorded.device))
+    fault = dataclasses.replace(recorded, verdict=verdict, reruns=reruns, reason=reason, notes=notes, device=device)
+    fault.findings = instant_findings(device) if verdict == "device" else []
+    fault.state, fault.last_checkpoint = "", None
+    yield {**fault.to_dict(), table.KEY: table.table_of(fault)}

@@ -6,10 +6,10 @@ import argparse
 from pathlib import Path
 
 from ..report.console import Screen
-from ..report.folder import default_out_dir
 from ..report.postmortem import find_run, read_run
 from ..report.postmortem_console import show_postmortem
 from ..report.postmortem_page import postmortem_page
+from ..storage.folder import default_out_dir
 from . import output
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import ctypes
+import dataclasses
 import json
 import os
 import signal
@@ -13,13 +14,17 @@ import sys
 import tempfile
 from pathlib import Path
 from types import FrameType
+from typing import NamedTuple
 
+from .. import settings
 from ..errors import UnreadableFile
-from ..options import ACTIONS, LEVELS, Options
-from ..report import folder
-from ..report.journal import read_journal
+from ..messages import say
+from ..options import ACTIONS, EVAL_ACTIONS, LEVELS, STOPS, Options
+from ..report.notices import tell
 from ..report.postmortem import EXIT_SUFFIX
 from ..report.postmortem_console import announce_postmortem
+from ..storage import folder
+from ..storage.journal import read_journal
 
 _FORWARDED = [
     getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)
@@ -27,28 +32,48 @@ _FORWARDED = [
 _PR_SET_PDEATHSIG = 1
 
 
+class _Notice(NamedTuple):
+    pid: int
+    event: str
+    detail: str
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--level", choices=LEVELS)
-    parser.add_argument("--on-fault", choices=ACTIONS)
+    for flag, choices in {
+        "level": LEVELS,
+        "on-fault": ACTIONS,
+        "on-eval-fault": EVAL_ACTIONS,
+        "stop-at": STOPS,
+    }.items():
+        parser.add_argument(f"--{flag}", type=str.lower, metavar="|".join(choices))
+    parser.add_argument(
+        "--no-rescue", dest="rescue", action="store_false", default=None, help="save no state at a stop"
+    )
     parser.add_argument("--out-dir", type=os.path.abspath)
     parser.add_argument("--max-skips", type=int, metavar="N")
     parser.add_argument(
         "--no-bundle-data", dest="bundle_data", action="store_false", default=None, help="keep your data out of bundles"
     )
     parser.add_argument("--bundle-limit", type=int, metavar="BYTES")
+    parser.add_argument(
+        "--allow", action="append", metavar="PATTERN", help="a buffer, layer or output that may hold NaN"
+    )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
 
 
 def main(args: argparse.Namespace) -> int:
-    names = ("level", "on_fault", "out_dir", "max_skips", "bundle_data", "bundle_limit")
-    keywords = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    names = [field.name for field in dataclasses.fields(Options)]
+    keywords = {name: getattr(args, name) for name in names if getattr(args, name, None) is not None}
     Options(**keywords)
     script = args.script[1:] if args.script[:1] == ["--"] and not args.module else args.script
     if not args.module and not script:
         raise ValueError("name the script to run")
     if not args.module and not os.path.exists(script[0]):
         raise UnreadableFile(f"{script[0]}: no such file")
+    command = [sys.executable, *(["-m", *args.module] if args.module else []), *script]
+    if settings.keywords_for(keywords) is None:
+        return _exit_like(_supervise(command, dict(os.environ)).returncode)
 
     with tempfile.TemporaryDirectory(prefix="nanwatch-") as scratch:
         notify = Path(scratch, "journals")
@@ -56,8 +81,11 @@ def main(args: argparse.Namespace) -> int:
         paths = [str(Path(__file__).with_name("bootstrap")), *filter(None, [os.environ.get("PYTHONPATH")])]
         env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "NANWATCH_OPTIONS": json.dumps(keywords)}
         env.update({folder.NOTIFY_VARIABLE: str(notify), folder.JOB_VARIABLE: folder.job_name() or ""})
-        child = _supervise([sys.executable, *(["-m", *args.module] if args.module else []), *script], env)
-        _report_deaths(notify.read_bytes(), child)
+        env[folder.START_VARIABLE] = os.getcwd()
+        child = _supervise(command, env)
+        notices = [_Notice(*json.loads(line)) for line in notify.read_text(encoding="ascii").split("\n")[:-1]]
+    _report_deaths(notices, child)
+    _say_what_was_not_watched({notice.event for notice in notices}, child)
     return _exit_like(child.returncode)
 
 
@@ -88,21 +116,27 @@ def _terminal_sends_interrupts() -> bool:
         return False
 
 
-def _report_deaths(notices: bytes, child: subprocess.Popen) -> None:
+def _report_deaths(notices: list[_Notice], child: subprocess.Popen) -> None:
     """A process that ended through Python has printed its own report."""
     runs: dict[Path, None] = {}
-    for notice in notices.split(b"\0")[:-1]:
-        pid, _, name = notice.partition(b" ")
-        path = Path(os.fsdecode(name))
+    for pid, path in [(notice.pid, Path(notice.detail)) for notice in notices if notice.event == "journal"]:
         with contextlib.suppress(UnreadableFile, OSError, ValueError):
             if read_journal(path).note.ended is not None:
                 continue
             if child.returncode:
                 runs[path.parent] = None
-            if child.returncode < 0 and int(pid) == child.pid:
+            if child.returncode < 0 and pid == child.pid:
                 path.with_suffix(EXIT_SUFFIX).write_text(signal.Signals(-child.returncode).name)
     for run in runs:
         announce_postmortem(run)
+
+
+def _say_what_was_not_watched(events: set[str], child: subprocess.Popen) -> None:
+    """A silent end must mean a healthy run, and not one that nobody looked at."""
+    if "static" in events:
+        tell(say("run.static"))
+    elif not events & {"watch", "off"} and child.returncode >= 0:
+        tell(say("run.nothing"))
 
 
 def _exit_like(status: int) -> int:

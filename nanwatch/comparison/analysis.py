@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import secrets
 import time
@@ -11,16 +12,17 @@ from typing import Any, Iterator
 
 import numpy as np
 
-from ..arrays import Array, summarise
-from ..calls import OpCall, Outcome, Target
-from ..diagnose.rerun import CannotRerun, rerun, rerun_wide
+from ..core.arrays import Array
+from ..core.calls import OpCall, Outcome, Target
 from ..doctor.installation import environment
-from ..errors import warn
-from ..fault import Fault, Rerun
+from ..fault import Fault, Rerun, summarise
 from ..framework import tensors
 from ..options import Options
-from ..report.bundle import Contents, write_bundle
+from ..replay.rerun import CannotRerun, rerun, rerun_wide
+from ..report import repro
 from ..report.console import progress
+from ..report.notices import warn
+from ..storage.bundle import Contents, write_bundle
 from . import rounding
 from .data import ComparedOp, LayerError
 from .judging import Judge
@@ -181,7 +183,8 @@ def _write_origin(result: Comparison, origin: ComparedOp, analysis: _Analysis, o
     fault.inputs, fault.output = [summarise(array) for array in call.inputs[:12] if array], summarise(found)
     fault.verdict, fault.device, fault.action, fault.time = "device", result.device, "warn", time.time()
     fault.reruns = [Rerun(result.device, "differs")]
-    contents = Contents(call, target, {}, analysis.recording.environment, origin.allowed * (magnitude(found) or 1))
+    script = functools.partial(repro.script, call, target, fault, origin.allowed * (magnitude(found) or 1))
+    contents = Contents(call, target, {}, analysis.recording.environment, script)
     options = Options(out_dir=out_dir)
     name = f"compare-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
     try:

@@ -8,20 +8,21 @@ from typing import Any, Callable, Sequence
 import numpy as np
 import paddle
 
-from .. import opnames
-from ..arrays import Array
-from ..diagnose.graph import Op, Value
-from ..diagnose.rerun import CannotRerun, rerun
-from ..diagnose.trace import Tracer
+from ..capture.inventory import Inventory
+from ..core import traits
+from ..core.arrays import Array
+from ..core.sites import user_site
+from ..core.trees import leaves, substitute
 from ..doctor.installation import environment
 from ..framework import ambient, distributed, intercept, tensors
-from ..framework.lane import unobserved
+from ..framework.observers import observing, unobserved
 from ..framework.tensors import Tensor
-from ..live.inventory import Inventory
-from ..live.snapshot import shelter
+from ..replay.graph import Op, Value
+from ..replay.rerun import CannotRerun, rerun
+from ..replay.sandbox import sandbox
+from ..replay.tracer import Tracer
+from ..replay.values import Keep
 from ..report.console import progress
-from ..sites import user_site
-from ..trees import leaves, substitute
 from .recording import Node, RecordedOp, Recording
 
 
@@ -35,10 +36,10 @@ def capture(
     if not paddle.in_dynamic_mode():
         raise RuntimeError("nanwatch compares dynamic graphs only. Call paddle.disable_static() first.")
     model = distributed.unwrap(model)
-    inventory = Inventory(model, None)
-    tracer = Tracer(inventory.layers, keep_all=True)
+    inventory = Inventory(model)
+    tracer = Tracer(inventory.layers, keep=Keep.ALL)
     tracer.site, tracer.boundary = user_site(), sys._getframe()
-    with intercept.intercepting(), unobserved(), ambient.random_state_kept(), shelter([inventory]):
+    with intercept.intercepting(), unobserved(), sandbox([inventory]):
         try:
             _run_step(tracer, model, substitute(tuple(inputs), Tensor, tracer.values.alias), loss)
             return _Recorder(limit).record(tracer)
@@ -47,7 +48,7 @@ def capture(
 
 
 def _run_step(tracer: Tracer, model: Any, inputs: tuple, loss: Callable[[Any], Any] | None) -> None:
-    with unobserved(replaying=True, **tracer.handlers()), ambient.fresh_names(), paddle.set_grad_enabled(True):
+    with observing(tracer.observer, is_replay=True), ambient.fresh_names(), paddle.set_grad_enabled(True):
         output = model(*inputs)
         roots = [root for root in leaves(loss(output) if loss else output, Tensor) if not root.stop_gradient]
         # The gradient of a plain sum vanishes behind softmax and normalisation; that of a random weighting does not.
@@ -68,9 +69,9 @@ def _run_step(tracer: Tracer, model: Any, inputs: tuple, loss: Callable[[Any], A
 def _why_not_judged(op: Op) -> str | None:
     if op.spec.owner == "python":
         return "it runs Python code; the ops inside it are judged"
-    if op.name in opnames.UNINITIALISED:
+    if op.name in traits.UNINITIALISED:
         return "its result is uninitialised memory"
-    return "it is random" if op.name in opnames.RANDOM and not _is_deterministic_rnn(op) else None
+    return "it is random" if op.name in traits.RANDOM and not _is_deterministic_rnn(op) else None
 
 
 def _is_deterministic_rnn(op: Op) -> bool:
@@ -101,7 +102,7 @@ class _Recorder:
 
     def _op(self, op: Op, tracer: Tracer) -> RecordedOp:
         node = Node(op.name, [value.time for value in op.inputs], [value.time for value in op.outputs])
-        node.layer, node.skipped = op.layer and op.layer.name, _why_not_judged(op)
+        node.layer, node.skipped = op.layer.name if op.layer else None, _why_not_judged(op)
         if op.site:
             node.file, node.line, node.source = (op.site.file, op.site.line, op.site.source)
         if node.skipped:

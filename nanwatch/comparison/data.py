@@ -4,7 +4,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Dict, List, Optional
 
-from ..plain import to_plain
+from ..core.plain import to_plain
 
 VERSION = 1
 

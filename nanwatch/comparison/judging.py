@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from typing import Callable, NamedTuple
 
-from .. import opnames
-from ..arrays import Array
-from ..calls import OpCall, Outcome, Target
-from ..diagnose.rerun import CannotRerun, rerun, rerun_wide
+from ..core import traits
+from ..core.arrays import Array
+from ..core.calls import OpCall, Outcome, Target
+from ..replay.rerun import CannotRerun, rerun, rerun_wide
 from . import rounding
 from .rounding import distance, magnitude
 
@@ -68,7 +68,7 @@ class Judge:
                 or error <= 4 * distance(theirs, exact) < float("inf")
             ):
                 return None  # the reference is no better, so this is not where the two part
-        if self._device.startswith("gpu") and self._call.name in opnames.DENSE and found.dtype == "float32":
+        if self._device.startswith("gpu") and self._call.name in traits.DENSE and found.dtype == "float32":
             unit = rounding.TF32_EPSILON
             if error <= 4 * (unit * magnitude(exact) + self._sensitivity(target, exact, unit)):
                 return "tf32"

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Dict, List, Optional, Tuple
 
-from .. import plain
-from ..arrays import Array
-from ..calls import NotPortable, OpCall
+from ..core import plain
+from ..core.arrays import Array
+from ..core.calls import NotPortable, OpCall
 from ..errors import UnreadableFile
-from ..report.archive import Stored, StoredCall, load_call, open_archive, store_call, write_archive
 from ..report.console import progress
+from ..storage.archive import Stored, StoredCall, load_call, open_archive, store_call, write_archive
 
 VERSION = 1
 _INDEX = "recording.json"

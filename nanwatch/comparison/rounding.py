@@ -7,9 +7,9 @@ import math
 
 import numpy as np
 
-from .. import opnames
-from ..arrays import FLOAT_TYPES, Array
-from ..calls import OpCall
+from ..core import traits
+from ..core.arrays import FLOAT_TYPES, Array
+from ..core.calls import OpCall
 
 TF32_EPSILON = 2.0**-10
 
@@ -53,9 +53,9 @@ def terms(call: OpCall, result: Array, own_input: int | None) -> float:
     )
     if not sizes:
         return 1.0
-    if call.name in opnames.DENSE and len(sizes) > 1:
+    if call.name in traits.DENSE and len(sizes) > 1:
         return max(1.0, math.sqrt(sizes[-1] * sizes[-2] / max(result.data.size, 1)))
-    if call.name in opnames.NORMS | opnames.SOFTMAXES:  # they sum over an axis, and keep their size
+    if call.name in traits.NORMS | traits.SOFTMAXES:  # they sum over an axis, and keep their size
         return max(1.0, sizes[-1] / max(1, min((n for n in result.data.shape if n > 1), default=1)))
     return max(1.0, sizes[-1] / max(result.data.size, 1))
 

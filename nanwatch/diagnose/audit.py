@@ -5,11 +5,11 @@ from __future__ import annotations
 import time
 from typing import Iterable, Iterator
 
-from .. import opnames
-from ..calls import Target
-from .graph import NotKept, Op, Pass, Value
+from ..core import traits
+from ..core.calls import Target
+from ..replay.graph import NotKept, Op, Pass, Value
+from ..replay.rerun import CannotRerun, rerun
 from .hops import Hop
-from .rerun import CannotRerun, rerun
 from .verdict import is_far
 
 
@@ -31,7 +31,7 @@ def first_wrong(ops: Iterable[Op], seconds: float, run: Pass | None = None) -> H
     for op in ops:
         if time.monotonic() > deadline:
             break
-        if op.device == "cpu" or op.spec.random or op.name in opnames.UNINITIALISED:
+        if op.device == "cpu" or op.spec.random or op.name in traits.UNINITIALISED:
             continue
         try:
             hop = _wrong_result(op, run)

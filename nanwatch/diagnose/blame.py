@@ -10,23 +10,28 @@ from typing import Callable
 
 import numpy as np
 
-from .. import opnames
+from ..core import traits
+from ..core.arrays import FLOAT_TYPES
 from ..framework import intercept
-from .graph import NAN, NEGINF, NotKept, Op, Value
-from .hops import Hop, Mask, backward_hop, backward_suspects, forward_hop
-from .rerun import CannotRerun
+from ..messages import say
+from ..replay.graph import NAN, NEGINF, NotKept, Op, Value
+from ..replay.rerun import CannotRerun
+from .derivatives import Derivative, singular_derivative
+from .hops import Hop, Mask, backward_hop, backward_suspects, collective_hop, forward_hop, untested_backward_hop
 
 
 @dataclass
 class Culprit:
-    """An op (`hop`), a datum (`datum`), or neither, with the `reason` and any `suspects` worth testing."""
+    """An op (`hop` or `derivative`), a datum, another rank, or none, with the `reason` and `suspects` to test."""
 
     trail: list[Hop]  # from the origin to the harm
     hop: Hop | None = None
+    derivative: Derivative | None = None
     datum: Value | None = None
+    received: Value | None = None  # the result of a collective
     reason: str | None = None
     suspects: list[Hop] = field(default_factory=list)
-    intended: bool = False  # an infinity that the program wrote on purpose, and that is still one
+    is_intended: bool = False  # an infinity that the program wrote on purpose, and that is still one
 
 
 def blame(sink: Value, mask: Mask, ops: list[Op], is_buffer: Callable[[Value], bool]) -> Culprit:
@@ -39,6 +44,8 @@ def blame(sink: Value, mask: Mask, ops: list[Op], is_buffer: Callable[[Value], b
                 value = seed
                 continue
             found = _into_backward(value, mask, ops)
+        elif value.producer and value.producer.sent is not None:
+            found = collective_hop(value, mask) or Culprit(trail, received=value)
         elif value.producer:
             found = forward_hop(value, mask)
         else:
@@ -46,6 +53,8 @@ def blame(sink: Value, mask: Mask, ops: list[Op], is_buffer: Callable[[Value], b
         if isinstance(found, Culprit):
             found.trail = trail
             return found
+        if found.op.doubt:
+            return Culprit(trail, reason=found.op.doubt)
         if found.source is None:
             return _settle_op(found, trail)
         trail.insert(0, found)
@@ -65,7 +74,7 @@ def _into_backward(gradient: Value, mask: Mask, ops: list[Op]) -> Hop | Culprit:
         if hop:
             return hop
     if len(untested) == 1:
-        return Hop(untested[0], gradient, mask)
+        return untested_backward_hop(untested[0], gradient, mask)
 
     since = min((seed.time for op in suspects for seed in op.upstream(run).values()), default=0)
     for op in reversed(run.hook_ops):
@@ -78,10 +87,10 @@ def _into_backward(gradient: Value, mask: Mask, ops: list[Op]) -> Hop | Culprit:
             seeds = [seed for seed in op.upstream(run).values() if seed.bad]
             if seeds:
                 return Hop(op, gradient, mask, seeds[0])
-            return Culprit([], reason=f"it arose in a second derivative, through the paddle.grad call{op.at_site}")
-    reason = "no single op's backward gives it when run again"
-    if len(suspects) > 1 and not gradient.bad & NAN:
-        reason += "; the sum of several finite gradients may have overflowed"
+            reason = say("unknown.derivative", op=op.at_site)
+            return Culprit([], derivative=singular_derivative(op, value), reason=reason)
+    may_be_a_sum = len(suspects) > 1 and not gradient.bad & NAN
+    reason = say("unknown.sum_of_gradients" if may_be_a_sum else "unknown.no_backward_op")
     return Culprit([], reason=reason, suspects=[Hop(op, gradient, mask) for op in suspects])
 
 
@@ -99,26 +108,29 @@ def _out_of_pylayer(leaf: Value, trail: list[Hop]) -> Hop | None:
 def _settle_leaf(leaf: Value, trail: list[Hop], is_buffer: bool) -> Culprit:
     if leaf.opaque:
         return Culprit(trail, reason=leaf.opaque)
-    if not leaf.bad & NAN and (is_buffer or _used_as_mask(leaf, trail)):
-        return _misuse_of_constant(trail) or Culprit(trail, datum=leaf, intended=True)
+    if not leaf.bad & NAN and (is_buffer or _used_as_mask(leaf, trail) or _is_only_stored(leaf, trail)):
+        return _misuse_of_constant(trail) or Culprit(trail, datum=leaf, is_intended=True)
     return Culprit(trail, datum=leaf)
 
 
 def _settle_op(hop: Hop, trail: list[Hop]) -> Culprit:
     op, result = hop.op, hop.result
-    if hop.run is not None:
+    if hop.run is not None or (result.bad & NAN and op.computes_with_infinity):
         return Culprit(trail, hop)
     written = op.has_non_finite_attribute()
-    # Outside the model and outside the graph, writing NaN into a tensor is making a batch.
+    # Outside the model and outside the graph, writing NaN into a tensor is making a batch. A bare infinity is a
+    # constant of the formula, unless it is passed to the model.
     is_batch = written and not (op.in_model or op.in_backward or result.hooked)
-    if result.bad & NAN or not (written or _is_log_of_mask(op)):
-        return Culprit(trail, datum=result) if is_batch else Culprit(trail, hop)
-    if is_batch and not _used_as_mask(result, trail):
+    if not (result.bad & NAN or result.label or any(hop.result.label for hop in trail)):
+        is_batch = is_batch and op.spec.is_in_place
+    if is_batch and (result.bad & NAN or not _used_as_mask(result, trail)):
         return Culprit(trail, datum=result)
     converter = _converter(trail)
-    if op.name not in opnames.MOVERS and not (converter and converter.op.name in opnames.SOFTMAXES):
-        return Culprit(trail, hop, intended=converter is None and result.bad == NEGINF)
-    return _misuse_of_constant(trail) or Culprit(trail, hop, intended=True)
+    if result.bad & NAN or not (written or _is_log_of_mask(op)):
+        return Culprit(trail, hop, is_intended=converter is None and result.bad == NEGINF and _has_finite_mask(op))
+    if op.name not in traits.MOVERS and not (converter and converter.op.name in traits.SOFTMAXES):
+        return Culprit(trail, hop, is_intended=converter is None and (result.bad == NEGINF or _is_a_fill(op)))
+    return _misuse_of_constant(trail) or Culprit(trail, hop, is_intended=True)
 
 
 def _converter(trail: list[Hop]) -> Hop | None:
@@ -128,24 +140,43 @@ def _converter(trail: list[Hop]) -> Hop | None:
 def _misuse_of_constant(trail: list[Hop]) -> Culprit | None:
     """An infinity written on purpose is no cause. The culprit is the op that made NaN of it, or let it through."""
     converter = _converter(trail)
-    if converter and converter.op.name not in opnames.DENSE | opnames.NORMS:
+    if converter and converter.op.name not in traits.DENSE | traits.NORMS:
         return Culprit(trail, converter)
-    user = next((hop for hop in trail if hop.op.name not in opnames.MASK_CARRIERS and not hop.op.inner), None)
-    return Culprit(trail, user or converter, intended=converter is None) if user or converter else None
+    user = next((hop for hop in trail if hop.op.name not in traits.MASK_CARRIERS and not hop.op.inner), None)
+    if user is None and converter is None:
+        return None
+    return Culprit(trail, user or converter, is_intended=converter is None)
 
 
 def _used_as_mask(value: Value, trail: list[Hop]) -> bool:
     converter = _converter(trail)
-    if converter and converter.op.name in opnames.SOFTMAXES and converter.source and converter.source.bad == NEGINF:
+    if converter and converter.op.name in traits.SOFTMAXES and converter.source and converter.source.bad == NEGINF:
         return True
-    computing = next((hop.op.name for hop in trail if hop.op.name not in opnames.MOVERS), None)
+    computing = next((hop.op.name for hop in trail if hop.op.name not in traits.MOVERS), None)
     if value.bad != NEGINF or computing not in (None, "add", "add_n", "maximum"):
         return False
     return len(_finite_levels(value)) <= 1
 
 
+def _is_only_stored(leaf: Value, trail: list[Hop]) -> bool:
+    """A constant such as `to_tensor([inf])`, which nothing computes with: a running minimum is being reset."""
+    is_argument = leaf.label or any(hop.result.label for hop in trail)
+    return not is_argument and all(hop.op.name in traits.MOVERS for hop in trail) and len(_finite_levels(leaf)) <= 1
+
+
 def _is_log_of_mask(op: Op) -> bool:
     return op.name == "log" and _finite_levels(op.inputs[0]) == [0, 1]
+
+
+def _has_finite_mask(op: Op) -> bool:
+    """Logits that are masked with `finfo.min` overflow under a temperature, and are masked all the same."""
+    limits = [(value.peak, FLOAT_TYPES[value.dtype][1]) for value in op.inputs if value.dtype in FLOAT_TYPES]
+    return op.name in traits.ARITHMETIC and any(peak >= 0.999 * limit for peak, limit in limits)
+
+
+def _is_a_fill(op: Op) -> bool:
+    """As `ones * inf` and `zeros + inf` are."""
+    return all(_finite_levels(value) in ([0], [1]) for value in op.inputs)
 
 
 def _finite_levels(value: Value) -> list[float]:
@@ -153,4 +184,6 @@ def _finite_levels(value: Value) -> list[float]:
         array = value.array()
     except NotKept:
         array = None
-    return [np.nan, np.nan] if array is None else np.unique(array.data[~array.bad()])[:3].tolist()
+    if array is None:
+        return [np.nan, np.nan]
+    return np.unique(array.data[~array.bad()])[:3].tolist()

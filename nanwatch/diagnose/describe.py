@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Sequence
 
-from ..arrays import Array, summarise
-from ..fault import Fault, TensorSummary
+from ..capture.inventory import LayerInfo
+from ..core.arrays import Array
+from ..core.calls import OpCall, Target
+from ..core.sites import Site
+from ..fault import Fault, TensorSummary, summarise
 from ..framework import tensors
-from ..sites import Site
+from ..messages import say
+from ..replay.graph import NAN, Op, Value
 from .blame import Culprit
-from .graph import NAN, Value
+from .derivatives import Derivative
 from .hops import Hop
-from .incident import Diagnosis, Incident
+from .incident import Diagnosis, Harm, Incident
 from .verdict import judge
 
 _MAX_INPUTS = 12
@@ -21,89 +25,118 @@ def kind_of(summary: TensorSummary | None) -> str:
     return "NaN" if summary is None or summary.nan else "Inf"
 
 
-def locate(fault: Fault, site: Site | None, layer: Any) -> None:
+def locate(fault: Fault, site: Site | None, layer: LayerInfo | None) -> None:
     fault.layer = None if layer is None else layer.name
     if site:
-        fault.file, fault.line = site.file, site.line
-        fault.source = site.source or None
+        fault.file, fault.line, fault.source = site.file, site.line, site.source or None
 
 
-def _summary(array: Array | None, name: str = "") -> list[TensorSummary]:
-    return [] if array is None else [summarise(array, name)]
+def show_value(fault: Fault, array: Array | None, name: str = "") -> None:
+    fault.output = summarise(array or Array.empty(), name)
+    fault.kind = kind_of(fault.output)
 
 
-def _name_of(value: Value, incident: Incident) -> str:
-    known = (
-        incident.identify(value.original).name if value.original is not None and value.original.persistable else None
-    )
-    return known or value.label or ""
+def weight_name(value: Value, incident: Incident) -> str | None:
+    """If it is a parameter or buffer. One that is not watched has only Paddle's own name."""
+    if value.original is None:
+        return None
+    item = incident.registry.item_of(value.original)
+    if item is not None:
+        return item.name
+    return value.original.name if value.original.persistable else None
 
 
-def describe_op(hop: Hop, incident: Incident, trail: list[Hop]) -> Diagnosis:
-    op, target = hop.op, hop.target
-    call = op.as_call(hop.run)
+def _describe_call(op: Op, call: OpCall, target: Target, result: Array | None, incident: Incident) -> Diagnosis:
     fault = Fault(incident.step, "backward" if target.backward or op.in_backward else "forward", op=op.name)
     locate(fault, op.site, op.layer)
-    fault.device, fault.amp = op.device, str(op.ambient.amp) if op.ambient.amp else None
+    fault.api = op.api
+    fault.device, fault.amp = op.device, op.ambient.amp and str(op.ambient.amp)
     for value, array in list(zip(op.inputs, call.inputs))[:_MAX_INPUTS]:
-        fault.inputs += _summary(array, _name_of(value, incident))
-    fault.upstream = [summarise(seed) for seed in call.seeds.values()]
-    fault.output = summarise(hop.result.array() or Array.empty())
-    fault.kind = kind_of(fault.output)
+        if array is not None:
+            fault.inputs.append(summarise(array, weight_name(value, incident) or value.label or ""))
+    show_value(fault, result)
     fault.verdict, fault.reruns, fault.reason = judge(call, target, op.device)
-
-    later = trail[trail.index(hop) + 1 :] if hop in trail else trail
-    converter = next((step for step in later if step.turns_inf_into_nan), None)
-    if converter and not hop.result.bad & NAN:
-        fault.notes.append(f"The Inf became NaN in {converter.op.name}{converter.op.at_site}.")
-    if hop.source is not None:
-        fault.notes.append(
-            "The Inf in its input was written on purpose, as a mask is; this op is what made it harmful."
-        )
     return Diagnosis(fault, op.layer, call, target)
 
 
+def describe_op(hop: Hop, incident: Incident, trail: list[Hop]) -> Diagnosis:
+    call = hop.op.as_call(hop.run)
+    diagnosis = _describe_call(hop.op, call, hop.target, hop.result.array(), incident)
+    fault = diagnosis.fault
+    fault.upstream = [summarise(seed) for seed in call.seeds.values()]
+    later = trail[trail.index(hop) + 1 :] if hop in trail else trail
+    converter = next((step for step in later if step.turns_inf_into_nan), None)
+    if converter and not hop.result.bad & NAN:
+        fault.notes.append(say("note.became_nan", op=converter.op.at_site))
+    if hop.source is not None:
+        fault.notes.append(say("note.intended_input"))
+    return diagnosis
+
+
+def describe_derivative(derivative: Derivative, incident: Incident) -> Diagnosis:
+    diagnosis = _describe_call(*derivative, incident)
+    diagnosis.fault.upstream = [summarise(seed) for seed in derivative.call.seeds.values()]
+    diagnosis.fault.notes.append(say("note.derivative", op=derivative.op.name, order=derivative.call.order))
+    return diagnosis
+
+
 def describe_datum(culprit: Culprit, incident: Incident) -> Diagnosis:
-    datum = culprit.datum
+    datum, uses = culprit.datum, culprit.trail
     assert datum is not None
-    known = incident.identify(datum.original)
-    is_input = known.role == "input"
-    # The datum may be a whole data set. What the user needs is the batch that was cut from it.
-    trail = [datum, *(hop.result for hop in culprit.trail)]
-    argument = next((index for index, value in enumerate(trail) if value.label and is_input), 0)
-    datum, label, uses = trail[argument], trail[argument].label, culprit.trail[argument:]
-    fault = Fault(incident.step, "input" if is_input else "parameter", verdict="data", device=datum.device or "cpu")
-    fault.subject = (label or known.name) if is_input else known.name
+    fault = Fault(incident.step, "parameter", verdict="data", subject=weight_name(datum, incident))
+    item = incident.registry.item_of(datum.original)
+    layer = item and item.layer
+    if fault.subject is None:
+        # The datum may be a whole data set. What the user needs is the batch that was cut from it.
+        values = [datum, *(hop.result for hop in uses)]
+        argument = next((index for index, value in enumerate(values) if value.label), 0)
+        variable = None if datum.original is None else incident.variable_holding(datum.original)
+        datum, uses = values[argument], uses[argument:]
+        fault.phase, fault.subject = "input", datum.label or variable
     first = uses[0].op if uses else None
-    layer = known.layer if not is_input else first.layer if first and not fault.subject else None
+    if first and not fault.subject:
+        layer = first.layer
     locate(fault, first.site if first else None, layer)
-    fault.output = summarise(datum.array() or Array.empty(), fault.subject or "")
-    fault.kind = kind_of(fault.output)
+    show_value(fault, datum.array(), fault.subject or "")
+    fault.device = datum.device or "cpu"
     if first:
-        fault.notes.append(f"It was first used by {first.name}, on the line shown.")
-    if culprit.trail and any(hop.run for hop in culprit.trail) and is_input:
-        fault.notes.append("The loss is finite, so the value is masked, but too late: backward multiplies it by zero.")
-    return Diagnosis(fault, layer or (first.layer if first else None))
+        fault.notes.append(say("note.first_used", op=first.name))
+    if fault.phase == "input" and any(hop.run for hop in culprit.trail):
+        fault.notes.append(say("note.masked_too_late"))
+    return Diagnosis(fault, layer or (first.layer if first else None), datum=culprit.datum and culprit.datum.original)
 
 
-def describe_unexplained(incident: Incident, reason: str, layer: Any = None) -> Diagnosis:
+def describe_received(value: Value, ranks: Sequence[int], uses: Sequence[Hop], incident: Incident) -> Diagnosis:
+    """Without `ranks`, it is not known which of them sent it."""
+    op = value.producer or (uses[0].op if uses else None)
+    is_gradient = op is not None and (op.in_backward or (value.producer is None and uses[0].run is not None))
+    fault = Fault(incident.step, "backward" if is_gradient else "forward", device=value.device or "cpu")
+    fault.reason = say("unknown.from_rank", rank=", ".join(map(str, ranks))) if ranks else say("unknown.from_ranks")
+    site, layer = (op.site, op.layer) if op else (None, None)
+    locate(fault, site, layer)
+    show_value(fault, value.array())
+    return Diagnosis(fault, layer, is_received=True)
+
+
+def describe_unexplained(incident: Incident, reason: str, layer: LayerInfo | None = None) -> Diagnosis:
     """All that the real step's own checks can say. It never names an op."""
-    sink = incident.sinks[0]
+    harm = incident.harms[0]
     layer = layer or incident.first_flagged
-    backward = sink.parameter is not None and layer is None
-    fault = Fault(incident.step, "backward" if backward else "forward", reason=reason)
+    fault = Fault(incident.step, "backward" if harm.is_from_backward and layer is None else "forward", reason=reason)
     if layer is not None:
-        fault.notes.append("This layer's output was the first seen non-finite; the cause is in it or just before it.")
-    elif sink.layer is not None:
-        layer = sink.layer
-        fault.notes.append(
-            "This layer holds the last-used of the tensors that were harmed; the cause may lie after it."
-        )
-    locate(fault, next((entry.site for entry in reversed(incident.entries) if entry.layer), None), layer)
+        fault.notes.append(say("note.first_flagged"))
+    elif harm.item is not None:
+        layer = harm.item.layer
+        fault.notes.append(say("note.last_harmed"))
+    locate(fault, next((entry.site for entry in reversed(incident.entries()) if entry.layer), None), layer)
+    show_harm(fault, harm)
+    return Diagnosis(fault, layer)
+
+
+def show_harm(fault: Fault, harm: Harm) -> None:
+    fault.kind = "NaN" if harm.counts.nan else "Inf"
     try:
-        fault.device = tensors.device_of(tensors.dense_part(sink.tensor))
-        fault.output = summarise(tensors.to_host(sink.tensor), sink.description)
+        fault.device = tensors.device_of(tensors.dense_part(harm.tensor))
+        fault.output = summarise(tensors.to_host(harm.tensor), harm.description)
     except Exception:  # out of memory, most likely: the stop must still come
         fault.output = None
-    fault.kind = kind_of(fault.output)
-    return Diagnosis(fault, layer)

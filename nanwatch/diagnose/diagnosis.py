@@ -1,199 +1,292 @@
-"""The order of a diagnosis: trace the step, check that the trace is the step that went wrong, then blame."""
+"""The order of a diagnosis: trace the step, find the harm in that trace, then walk back from it."""
 
 from __future__ import annotations
 
-import contextlib
+import time
 from math import prod
-from typing import Any, Iterator
+from typing import Iterator
 
-from ..arrays import Array
+from ..capture.record import Sink
+from ..capture.tape import Entry, Held, Link, ancestors, tensor_of
+from ..core.arrays import Array
 from ..errors import brief
-from ..framework import ambient, intercept, tensors
-from ..framework.lane import ReplayRefused, unobserved
+from ..framework import ambient, tensors
+from ..framework.observers import ReplayRefused, unobserved
+from ..framework.tensors import Tensor
+from ..messages import say
+from ..replay.graph import NAN, NotKept, Value
+from ..replay.playback import Failure, Playback, Unreplayable, replayed
+from ..replay.tracer import Tracer, named_arguments
+from ..replay.values import Keep
+from ..report.notices import contained, own_failure
 from . import audit
+from .account import account_for
 from .blame import Culprit, blame
-from .describe import describe_datum, describe_op, describe_unexplained
-from .graph import NotKept, Value
+from .describe import describe_datum, describe_derivative, describe_op, describe_received, describe_unexplained
 from .hops import Hop, worst
-from .incident import Diagnosis, Incident, Sink
-from .replay import Replay
-from .tape import Held, Link
-from .trace import Tracer, named_arguments
+from .incident import Diagnosis, Harm, Incident
+from .trials import run_trials
 
 _MAX_BATCH_ELEMENTS = 64 << 20  # a larger tensor is the data set, not the batch
+_MAX_BATCH_TENSORS = 64
+_MAX_HANDED_OVER = 3
 _SEARCH_SECONDS = 20.0  # for a wrong kernel, when nothing else explains the fault
 _SECOND_LOOK_SECONDS = 0.5  # for a wrong kernel upstream of an op that is only doing its sums
-_NOT_REPRODUCED = 'it did not happen again when the step was replayed; level="op" catches such faults as they happen'
+
+
+class _MadeEarlier(Exception):
+    """What the trace took for data is the result of an entry that was not replayed."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
 
 
 def diagnose(incident: Incident) -> Diagnosis:
-    """Never raises an Exception: where the diagnosis fails, the user still gets the stop and the layer."""
+    """Where the diagnosis fails, the user still gets the stop and the layer."""
     with unobserved():
         try:
-            diagnosis = _diagnose(incident)
+            diagnosis = _from_live_trace(incident) or _from_replays(incident)
         except ReplayRefused as refusal:
-            diagnosis = describe_unexplained(incident, str(refusal))
+            diagnosis = describe_unexplained(incident, refusal.args[0])
         except Exception as error:
-            diagnosis = describe_unexplained(incident, f"the replay failed ({brief(error)})")
-        diagnosis.fault.harm = diagnosis.fault.harm or incident.sinks[0].description
-        with contextlib.suppress(Exception):
+            if not isinstance(error, MemoryError):
+                own_failure("diagnosis", error)
+            diagnosis = describe_unexplained(incident, say("unknown.replay_failed", error=brief(error)))
+        diagnosis.fault.harm = diagnosis.fault.harm or incident.harms[0].description
+        with contained("diagnosis"):
             diagnosis.batch = _batch(incident)
+        if not incident.past.has_seen(diagnosis.fault):
+            incident.replayed = incident.replayed or incident.entries()
+            with contained("trials"):
+                run_trials(diagnosis.plans, incident, diagnosis.fault)
+        diagnosis.plans, incident.traced = (), ()
     return diagnosis
 
 
-def _diagnose(incident: Incident) -> Diagnosis:
-    if incident.live and not incident.live.broken:
-        with contextlib.suppress(NotKept), ambient.random_state_kept():
-            diagnosis = _from_trace(incident, incident.live, None)
-            if diagnosis and (diagnosis.fault.op not in (None, "run_program") or diagnosis.fault.verdict == "data"):
-                return diagnosis
+def _from_live_trace(incident: Incident) -> Diagnosis | None:
+    tracer: Tracer | None = incident.record.trace
+    if tracer is None or tracer.broken or tracer.is_closed or tracer.keep is Keep.NOTHING:
+        return None
+    if any(harm.source and harm.sink is Sink.WEIGHT for harm in incident.harms):
+        return None
+    reached = [(harm, value) for harm in incident.harms for value in _live_values(harm, tracer)]
     try:
-        return _from_replay(incident, keep_all=False)
-    except NotKept:
-        return _from_replay(incident, keep_all=True)
-
-
-@contextlib.contextmanager
-def replayed(incident: Incident, keep_all: bool = False) -> Iterator[Replay]:
-    """The step's forward pass, run again. On leaving, the program is as it was."""
-    with intercept.intercepting(), ambient.random_state_kept(), incident.shelter():
-        tracer = Tracer(incident.names, keep_all=keep_all)
-        try:
-            replay = Replay(tracer)
-            replay.run(incident.entries)
-            yield replay
-        finally:
-            tracer.close()
-
-
-def _from_replay(incident: Incident, keep_all: bool) -> Diagnosis:
-    with replayed(incident, keep_all) as replay:
-        tracer = replay.tracer
-        differing = _first_disagreement(replay)
-        backward = differing is None and all(sink.parameter is not None for sink in incident.sinks)
-        if backward:
-            replay.backward(incident.roots, incident.seeds)
-        diagnosis = None if differing else _from_trace(incident, tracer, replay)
-        if diagnosis is None:
-            diagnosis = _without_reproduction(incident, tracer, differing, keep_all)
-        if tracer.saw_compiled:
-            diagnosis.fault.notes.append(
-                "This step runs through to_static. It was watched at the region's edges, then replayed as plain Python"
-                + (
-                    " to see the ops inside."
-                    if diagnosis.fault.op
-                    else ", which did not show which op inside is at fault."
-                )
-            )
+        with ambient.random_state_kept():
+            diagnosis = _explain(incident, tracer, reached)
+    except (NotKept, _MadeEarlier):
+        return None
+    if diagnosis and (diagnosis.fault.op not in (None, "run_program") or diagnosis.fault.verdict == "data"):
         return diagnosis
-
-
-def _first_disagreement(replay: Replay) -> tuple[Any, list[Value]] | None:
-    """A NaN loss equals any other, so only the layers can tell whether this is the same fault."""
-    for entry, outputs in replay.layer_outputs.items():
-        now = {layer for layer, values in outputs if any(value.bad for value in values)}
-        then, scanned = set(entry.flagged), set(entry.scanned)
-        for layer, values in outputs:
-            if layer in scanned and (layer in now) != (layer in then):
-                return (layer if layer in then else None), values
     return None
 
 
-def _without_reproduction(incident: Incident, tracer: Tracer, differing: Any, keep_all: bool) -> Diagnosis:
-    layer, values = differing or (None, [])
-    ops = list(audit.lineage(values))[::-1] if layer else tracer.ops
-    if any(op.device != "cpu" for op in ops):
-        if not keep_all:
+def _live_values(harm: Harm, tracer: Tracer) -> list[Value]:
+    if harm.is_from_backward:
+        return _gradients_of(harm, tracer)
+    value = tracer.values.of(harm.tensor)
+    return [value] if value.producer or harm.sink is not Sink.GRADIENT else []
+
+
+def _gradients_of(harm: Harm, tracer: Tracer) -> list[Value]:
+    values = [] if harm.variable is None else tracer.values_of_parameter(harm.variable)
+    return [gradient for value in values for gradient in value.gradients.values()]
+
+
+def _from_replays(incident: Incident) -> Diagnosis:
+    """A replay may show that it needs more: values that it let go of, or entries that it left out."""
+    entries, keep = incident.entries(), Keep.NEEDED
+    if incident.partners is not None:
+        return _from_joint_replay(incident)
+    handed_over: list[Link] = []
+    while True:
+        incident.replayed, incident.handed_over = entries, handed_over
+        try:
+            with replayed(entries, incident.registry, keep, handed_over) as playback:
+                return _from_replay(incident, playback)
+        except NotKept:
+            if keep is Keep.ALL:
+                raise
+            keep = Keep.ALL
+        except _MadeEarlier as made:
+            if len(handed_over) == _MAX_HANDED_OVER or any(link is made.link for link in handed_over):
+                return describe_unexplained(incident, say("unknown.unseen"))
+            handed_over.append(made.link)
+            entries = ancestors([made.link], entries)
+
+
+def _from_joint_replay(incident: Incident) -> Diagnosis:
+    """There is no second one, so it keeps every value."""
+    incident.replayed = incident.entries()
+    try:
+        with replayed(incident.replayed, incident.registry, Keep.ALL, (), incident.partners) as playback:
+            return _from_replay(incident, playback)
+    except _MadeEarlier:
+        return describe_unexplained(incident, say("unknown.unseen"))
+
+
+def _from_replay(incident: Incident, playback: Playback) -> Diagnosis:
+    tracer, partners = playback.tracer, incident.partners
+    failure = next(iter(reversed(playback.failures.values())), None)
+    try:
+        # A backward inside an unfinished call has run already.
+        has_run = bool(tracer.passes) and any(not entry.is_finished for entry in incident.record.calls)
+        is_needed = all(harm.is_from_backward for harm in incident.harms) and not has_run
+        if is_needed if partners is None else partners.runs_backward:
+            playback.backward(incident.record.roots, incident.record.seeds)
+    except Unreplayable as error:
+        diagnosis, failure = None, error.failure
+    else:
+        incident.replay_seconds, incident.disbelieved = time.monotonic() - playback.began, set(playback.failures)
+        if partners is not None:
+            partners.leave()
+        reached = [(harm, value) for harm in incident.harms for value in _replayed_values(harm, playback)]
+        if not any(value.bad for _, value in reached):  # a reduction leaves its result on one rank
+            reached = [(incident.harms[0], value) for op in tracer.ops for value in op.sent or () if value.bad & NAN]
+        diagnosis = _explain(incident, tracer, reached)
+    call_failure = next((each for each in playback.failures.values() if each.layer), None)
+    if diagnosis is None or (call_failure and diagnosis.fault.op is None and diagnosis.fault.verdict != "data"):
+        diagnosis = _without_reproduction(incident, tracer, call_failure or _first_of_a_call(playback) or failure)
+    if tracer.saw_compiled:
+        diagnosis.fault.notes.append(say("note.to_static" if diagnosis.fault.op else "note.to_static_unknown"))
+    return diagnosis
+
+
+def _first_of_a_call(playback: Playback) -> Failure | None:
+    return next((failure for entry, failure in playback.failures.items() if entry.snapshots), None)
+
+
+def _replayed_values(harm: Harm, playback: Playback) -> list[Value]:
+    """The replay's counterparts of a harmed tensor, if they are what the scan read."""
+    tracer = playback.tracer
+    if harm.is_from_backward:
+        return _gradients_of(harm, tracer)
+    if harm.source is None and harm.item is None:
+        # The call raised before it returned anything: take the last non-finite values that it computed.
+        return [value for op in reversed(tracer.ops) for value in op.outputs[:1] if value.bad][:8]
+    try:
+        if isinstance(harm.source, Link):
+            tensor = playback.output_of(harm.source)
+        elif harm.source is not None:
+            tensor = playback.resolve(harm.source)
+        else:
+            tensor = harm.item and harm.item.fetch()
+    except Unreplayable:
+        return []
+    values = [] if tensor is None else [tracer.values.of(tracer.stand_ins.get(id(tensor), tensor))]
+    return [value for value in values if value.agrees_with(harm.peak, harm.counts)]
+
+
+def _without_reproduction(incident: Incident, tracer: Tracer, failure: Failure | None) -> Diagnosis:
+    """A kernel that returns stale memory is seldom non-finite twice, but it is always far from the CPU."""
+    layer = failure and failure.layer
+    ops = list(audit.lineage(failure.values))[::-1] if failure and layer else tracer.ops
+    if any(op.device != "cpu" for op in ops) and (failure is None or layer or failure.values):
+        if tracer.keep is not Keep.ALL:
             raise NotKept
         hop = audit.first_wrong(ops, _SEARCH_SECONDS, tracer.passes[0] if tracer.passes else None)
         diagnosis = describe_op(hop, incident, []) if hop else None
         if diagnosis and diagnosis.fault.verdict == "device":
-            diagnosis.fault.notes.append(
-                "The replay did not repeat the fault, but this op's result is far from the CPU's."
-            )
+            diagnosis.fault.notes.append(say("note.far_from_cpu"))
+            account_for(Culprit([], hop), diagnosis, incident, tracer)
             return diagnosis
-    diagnosis = describe_unexplained(incident, _NOT_REPRODUCED, layer)
-    diagnosis.clean_replay = differing is None
+    diagnosis = describe_unexplained(incident, failure.reason if failure else say("unknown.not_reproduced"), layer)
+    diagnosis.is_finite_alone = failure is None
     return diagnosis
 
 
-def _from_trace(incident: Incident, tracer: Tracer, replay: Replay | None) -> Diagnosis | None:
-    """Explain the first sink whose value is non-finite in the trace, passing over those that are so on purpose."""
-    reached = [(sink, value) for sink in incident.sinks for value in _values_of(sink, tracer, replay) if value.bad]
-    if all(sink.parameter is not None for sink, _ in reached):
+def _explain(incident: Incident, tracer: Tracer, reached: list[tuple[Harm, Value]]) -> Diagnosis | None:
+    """Explain the first harm whose value is non-finite in the trace, passing over those that are so on purpose."""
+    reached = [(harm, value) for harm, value in reached if value.bad]
+    if all(harm.is_from_backward for harm, _ in reached):
         reached = sorted(reached, key=lambda pair: pair[1].time)[:1]
+
+    def is_buffer(leaf: Value) -> bool:
+        item = incident.registry.item_of(leaf.original)
+        return item is not None and item.is_buffer
+
     first = None
-    for sink, value in reached:
-        mask = worst(value.array() or Array.empty(), sink.mask) if value.kept is not None else None
-        culprit = blame(value, mask, tracer.ops, lambda leaf: incident.identify(leaf.original).role == "buffer")
+    for harm, value in reached:
+        mask = None if value.kept is None else worst(value.array() or Array.empty(), harm.mask)
+        culprit = blame(value, mask, tracer.ops, is_buffer)
         diagnosis = _describe(culprit, incident, tracer)
-        diagnosis.intended, diagnosis.fault.harm = culprit.intended, sink.description
-        if not culprit.intended:
+        diagnosis.is_intended, diagnosis.fault.harm = culprit.is_intended, harm.description
+        if not culprit.is_intended or harm.sink in (Sink.LOSS, Sink.GRADIENT):
+            with contained("search for the cause"):
+                account_for(culprit, diagnosis, incident, tracer)
+        if not culprit.is_intended:
             return diagnosis
         first = first or diagnosis
     return first
 
 
-def _values_of(sink: Sink, tracer: Tracer, replay: Replay | None) -> list[Value]:
-    if sink.parameter is not None:
-        return [
-            gradient for value in tracer.values_of_parameter(sink.parameter) for gradient in value.gradients.values()
-        ]
-    if sink.fetch_state is not None:
-        return [tracer.values.of(sink.fetch_state())]
-    if replay is None:
-        return [tracer.values.of(sink.tensor)]
-    if sink.source is not None:
-        return [tracer.values.of(replay.resolve(sink.source))]
-    # The call raised before it returned anything: take the last non-finite values that it computed.
-    return [value for op in reversed(tracer.ops) for value in op.outputs[:1] if value.bad][:8]
-
-
 def _describe(culprit: Culprit, incident: Incident, tracer: Tracer) -> Diagnosis:
+    if culprit.received is not None and culprit.received.producer is not None:
+        return describe_received(culprit.received, list(culprit.received.producer.bad_senders or ()), (), incident)
     if culprit.datum is not None:
-        return describe_datum(culprit, incident)
+        return _describe_older_value(culprit, culprit.datum, incident)
+    if culprit.derivative is not None:
+        return describe_derivative(culprit.derivative, incident)
     if culprit.hop is not None:
         diagnosis = describe_op(culprit.hop, incident, culprit.trail)
-        if diagnosis.fault.verdict in ("math", "precision") and not culprit.intended:
+        may_have_talked = any(value.is_distributed for value in culprit.hop.op.inputs)
+        if may_have_talked and diagnosis.fault.verdict in ("transient", "unknown"):
+            return describe_received(culprit.hop.result, (), [culprit.hop], incident)
+        if diagnosis.fault.verdict in ("math", "precision") and not culprit.is_intended:
             _look_upstream(culprit.hop, diagnosis)
         return diagnosis
     for hop in culprit.suspects:
         diagnosis = describe_op(hop, incident, culprit.trail)
-        alone = len(culprit.suspects) == 1 and tracer.live and not (tracer.saw_hooks or tracer.values.has_gaps)
-        if diagnosis.fault.verdict == "device" or alone:
+        is_alone = len(culprit.suspects) == 1 and tracer.is_live and not (tracer.saw_hooks or tracer.values.has_gaps)
+        if diagnosis.fault.verdict == "device" or is_alone:
+            culprit.hop = hop
             return diagnosis
-    nearest = culprit.suspects[0] if culprit.suspects else culprit.trail[0] if culprit.trail else None
-    diagnosis = describe_unexplained(incident, culprit.reason or "", nearest.op.layer if nearest else None)
-    if nearest and nearest.run:
-        diagnosis.fault.phase, diagnosis.fault.notes = "backward", []
+    nearest = next(iter([*culprit.suspects, *culprit.trail]), None)
+    if nearest is None or nearest.run is None:
+        return describe_unexplained(incident, culprit.reason or "")
+    diagnosis = describe_unexplained(incident, culprit.reason or "", nearest.op.layer)
+    diagnosis.fault.phase, diagnosis.fault.notes = "backward", []
     return diagnosis
+
+
+def _describe_older_value(culprit: Culprit, datum: Value, incident: Incident) -> Diagnosis:
+    original, record = datum.original, incident.record
+    if original is not None and not culprit.is_intended:
+        sender = None if original.persistable else record.tape.sender_of(original)
+        if sender is not None:
+            return describe_received(datum, [] if sender.rank is None else [sender.rank], culprit.trail, incident)
+        link = record.tape.link_of(original) or record.last_write_to(original, incident.replayed)
+        if link is not None:
+            raise _MadeEarlier(link)
+    return describe_datum(culprit, incident)
 
 
 def _look_upstream(hop: Hop, diagnosis: Diagnosis) -> None:
     wrong = audit.first_wrong(audit.lineage(hop.op.inputs), _SECOND_LOOK_SECONDS)
     if wrong:
-        diagnosis.fault.notes.append(
-            f"Its input descends from {wrong.op.name}{wrong.op.at_site}, whose result on {wrong.op.device} is"
-            " finite but far from the CPU's. Run nanwatch doctor."
-        )
+        diagnosis.fault.notes.append(say("note.wrong_upstream", op=wrong.op.at_site, device=wrong.op.device))
 
 
 def _batch(incident: Incident) -> dict[str, Array]:
     """The models' arguments, and the other tensors that entered the step from outside."""
-    found: dict[int, tuple[str, Any]] = {}
-    for entry in incident.entries:
-        layer = entry.layer() if entry.layer else None
-        named = named_arguments(layer, *entry.arguments, kind=(Held, Link)) if layer is not None else ()
-        for name, source in [*named, *(("", source) for source in entry.sources if isinstance(source, Held))]:
-            tensor = (
-                source() if isinstance(source, Link) else source.tensor if source.content is None else source.content
-            )
-            if tensor is not None and not tensor.persistable and tensor.is_leaf and tensors.has_memory(tensor):
-                found.setdefault(id(source() if isinstance(source, Link) else source.tensor), (name, tensor))
+    found: dict[int, tuple[str, Tensor]] = {}
+    for entry in incident.entries():
+        for name, tensor, content in _inputs_of(entry):
+            if tensor.is_leaf and not tensor.persistable and incident.registry.item_of(tensor) is None:
+                found.setdefault(id(tensor), (name or incident.variable_holding(tensor) or "tensor", content))
+            if len(found) == _MAX_BATCH_TENSORS:
+                break
     batch: dict[str, Array] = {}
-    for index, (name, tensor) in enumerate(list(found.values())[:64]):
-        if prod(tensor.shape) > _MAX_BATCH_ELEMENTS:
-            continue
-        name = name or incident.identify(tensor).name or "tensor"
-        batch[f"{name}#{index}" if name in batch else name] = tensors.to_host(tensor)
+    for index, (name, content) in enumerate(list(found.values())[:_MAX_BATCH_TENSORS]):
+        if tensors.has_memory(content) and prod(content.shape) <= _MAX_BATCH_ELEMENTS:
+            batch[f"{name}#{index}" if name in batch else name] = tensors.to_host(content)
     return batch
+
+
+def _inputs_of(entry: Entry) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Each with its name as an argument, and its content when the entry met it."""
+    layer = entry.layer() if entry.layer else None
+    named = [] if layer is None else list(named_arguments(layer, *entry.arguments, kind=(Held, Link)))
+    for name, source in [*named, *(("", source) for source in entry.sources if isinstance(source, Held))]:
+        tensor = source.real_value() if isinstance(source, Link) else tensor_of(source)
+        if tensor is not None:
+            yield name, tensor, source.content if isinstance(source, Held) and source.content is not None else tensor

@@ -8,12 +8,12 @@ from typing import Optional
 
 import numpy as np
 
-from .. import opnames
-from ..arrays import Array
-from ..calls import OpCall, Target
+from ..core import traits
+from ..core.arrays import Array
+from ..core.calls import OpCall, Target
 from ..framework import intercept
-from .graph import NAN, NEGINF, NotKept, Op, Pass, Value
-from .rerun import CannotRerun, rerun
+from ..replay.graph import NAN, NEGINF, NotKept, Op, Pass, Value, kinds_of
+from ..replay.rerun import CannotRerun, rerun
 
 Mask = Optional[np.ndarray]  # the elements that did the harm; None stands for all the non-finite ones
 
@@ -42,6 +42,9 @@ class Hop:
     def turns_inf_into_nan(self) -> bool:
         return self.source is not None and bool(self.result.bad & NAN) and not self.source.bad & NAN
 
+    def harmful_elements(self) -> np.ndarray:
+        return _array(self.result).bad() if self.mask is None else self.mask
+
     def to(self, source: Value, mask: Mask = None) -> Hop:
         return dataclasses.replace(self, source=source, source_mask=mask)
 
@@ -53,7 +56,9 @@ class Hop:
 def worst(array: Array, within: Mask = None) -> Mask:
     """Of the non-finite elements `within`, those most likely to be accidents: NaN, else +Inf, else -Inf."""
     bad = array.bad()
-    candidates = bad & within if within is not None and within.shape == bad.shape and (bad & within).any() else bad
+    candidates = bad
+    if within is not None and within.shape == bad.shape and (bad & within).any():
+        candidates = bad & within
     for kind in (np.isnan(array.data), array.data == np.inf):
         if (candidates & kind).any():
             candidates = candidates & kind
@@ -68,7 +73,15 @@ def _is_mask_like(value: Value) -> bool:
 
 
 def _likeliest(values: list[Value]) -> Value:
-    return min(values, key=lambda value: (not value.bad & NAN, _is_mask_like(value), value.source.time))
+    return min(
+        values,
+        key=lambda value: (bool(value.source.opaque), not value.bad & NAN, _is_mask_like(value), value.source.time),
+    )
+
+
+def _surely_passes_on(op: Op, result: Value) -> bool:
+    """Whether to believe without a test that the op only passed a value on. On a small result the test is cheap."""
+    return op.name in traits.PROPAGATORS or not (result.is_small or op.name in traits.SELECTORS)
 
 
 def _cleaned(call: OpCall, spare: int | None = None) -> OpCall:
@@ -83,7 +96,9 @@ def _inputs_matter(hop: Hop, call: OpCall, cleaned: OpCall) -> bool:
     """
     if not hop.gives_bad(cleaned):
         return True
-    return not hop.gives_bad(_levelled(cleaned)) and hop.gives_bad(_levelled(call))
+    if not hop.gives_bad(_levelled(cleaned)):
+        return hop.gives_bad(_levelled(call))
+    return hop.op.name in traits.FAILS_AT_ONE_HALF  # there the test shows nothing
 
 
 def _levelled(call: OpCall) -> OpCall:
@@ -99,6 +114,17 @@ def _guilty_input(hop: Hop, call: OpCall, tainted: list[Value]) -> Value:
     return _likeliest(tainted)
 
 
+def collective_hop(value: Value, mask: Mask) -> Hop | None:
+    """None if the value is from other ranks. Where each sent a non-finite one, each follows its own."""
+    op = value.producer
+    assert op is not None
+    own = [each for each in op.sent or () if each.bad]
+    others = op.bad_senders or {}
+    if own and (kinds_of(own) & NAN or not any(kinds & NAN for kinds in others.values())):
+        return Hop(op, value, mask, _likeliest(own))
+    return Hop(op, value, mask) if op.bad_senders == {} else None
+
+
 def forward_hop(value: Value, mask: Mask) -> Hop:
     op = value.producer
     assert op is not None
@@ -111,7 +137,7 @@ def forward_hop(value: Value, mask: Mask) -> Hop:
         return hop
     likeliest = _likeliest(tainted)
     obvious = mask is None and likeliest.bad & NAN and len({source.source for source in tainted}) == 1
-    if obvious and (op.name in opnames.PROPAGATORS or not (value.is_small or op.name in opnames.SELECTORS)):
+    if obvious and _surely_passes_on(op, value):
         return hop.to(likeliest)
     try:
         return _examine_forward(hop, tainted)
@@ -124,7 +150,7 @@ def _examine_forward(hop: Hop, tainted: list[Value]) -> Hop:
     call = hop.op.as_call()
     if hop.result.kept is not None:
         hop.mask = worst(_array(hop.result), hop.mask)
-        if hop.op.name in opnames.MASK_CARRIERS and all(map(_is_mask_like, tainted)):
+        if hop.op.name in traits.MASK_CARRIERS and all(map(_is_mask_like, tainted)):
             # An infinity of the op's own can hide among the masked elements, and be what completes a masked row.
             target = hop.target
             own = target.bad_in(_array(hop.result)) & ~target.bad_in(target.of(rerun(_levelled(call), "cpu")))
@@ -147,13 +173,9 @@ def _array(value: Value) -> Array:
 def _elements_feeding(hop: Hop, call: OpCall, index: int) -> Mask:
     """Which elements of an input the harmful elements depend on: those to which they pass a gradient."""
     try:
-        harmful = hop.mask if hop.mask is not None else _array(hop.result).bad()
+        harmful = hop.harmful_elements()
         weights = np.random.RandomState(0).uniform(0.5, 1.5, harmful.shape) * harmful
-        probe = dataclasses.replace(
-            _cleaned(call),
-            needs_gradient=[position == index for position in range(len(call.inputs))],
-            seeds={hop.target.index: Array(np.asarray(weights), "float64")},
-        )
+        probe = _cleaned(call).probing(hop.target.index, Array(np.asarray(weights), "float64"))
         gradient = rerun(probe, "cpu").gradients[index]
     except (NotKept, CannotRerun):
         return None
@@ -179,11 +201,7 @@ def backward_hop(op: Op, gradient: Value, mask: Mask) -> Hop | None:
         return hop.to(returned, mask) if returned is not None and returned.bad else None
     seeds = [seed for seed in op.upstream(run).values() if seed.bad]
     tainted = [source for source in op.inputs if source.bad]
-    if (
-        seeds
-        and mask is None
-        and (op.name in opnames.PROPAGATORS or not (gradient.is_small or op.name in opnames.SELECTORS))
-    ):
+    if seeds and mask is None and _surely_passes_on(op, gradient):
         return hop.to(_likeliest(seeds))
     try:
         return _examine_backward(hop, seeds, tainted)
@@ -191,6 +209,12 @@ def backward_hop(op: Op, gradient: Value, mask: Mask) -> Hop | None:
         if not seeds:
             raise
         return hop.to(_likeliest(seeds))
+
+
+def untested_backward_hop(op: Op, gradient: Value, mask: Mask) -> Hop:
+    """For an op that cannot run again. A non-finite input is a likelier cause than a fault of its own."""
+    tainted = [source for source in op.inputs if source.bad and not _is_mask_like(source)]
+    return Hop(op, gradient, mask, _likeliest(tainted) if tainted else None)
 
 
 def _examine_backward(hop: Hop, seeds: list[Value], tainted: list[Value]) -> Hop | None:
@@ -203,6 +227,7 @@ def _examine_backward(hop: Hop, seeds: list[Value], tainted: list[Value]) -> Hop
         source = _guilty_input(hop, call, tainted)
     else:
         return hop
-    same_layout = source.shape == hop.result.shape and hop.op.name not in opnames.DENSE and hop.result.kept is not None
-    harmful = (hop.mask if hop.mask is not None else _array(hop.result).bad()) if same_layout else None
+    harmful = None
+    if source.shape == hop.result.shape and hop.op.name not in traits.DENSE and hop.result.kept is not None:
+        harmful = hop.harmful_elements()
     return hop.to(source, worst(_array(source), harmful))

@@ -2,60 +2,176 @@
 
 from __future__ import annotations
 
-import contextlib
+import time
 from dataclasses import dataclass, field
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from types import FrameType
+from typing import Any, Protocol, Sequence
 
 import numpy as np
 
-from ..arrays import Array
-from ..calls import OpCall, Target
+from ..capture.inventory import Inventory, Item, LayerInfo
+from ..capture.record import Sink, StepRecord
+from ..capture.registry import Registry
+from ..capture.tape import Entry, Held, Link, Source, ancestors, held_tensors
+from ..core.arrays import Array, Counts
+from ..core.calls import OpCall, Target
+from ..core.trees import named_leaves
 from ..fault import Fault
-from .tape import Entry, Held, Link
-from .trace import Tracer
+from ..framework.layers import Layer, buffers_of, own_attributes
+from ..framework.tensors import Tensor
+from ..messages import say
+from ..replay.graph import Op
+from ..replay.partners import Partners
 
-
-class Identity(NamedTuple):
-    """What a tensor from outside the step is to the user."""
-
-    role: str  # "input", "parameter" or "buffer"
-    name: str | None
-    layer: Any = None
+_STEPS_ALLOWED, _SECONDS_ALLOWED = 8, 1.4  # the rest is for the bundle and the report
+_STEPS_FOR_A_REPLAY = 2
 
 
 @dataclass
-class Sink:
-    """Something that a non-finite value reached: a value on the tape, a piece of state, or a parameter's gradient."""
+class Harm:
+    """A non-finite value in a tensor that must hold none."""
 
-    description: str
-    tensor: Any
-    source: Held | Link | None = None
-    fetch_state: Callable[[], Any] | None = None
-    parameter: Any = None
-    layer: Any = None
-    mask: np.ndarray | None = None
+    sink: Sink
+    name: str
+    tensor: Tensor
+    counts: Counts
+    peak: float
+    item: Item | None = None  # the parameter or buffer that it is, or belongs to
+    inventory: Inventory | None = None  # of its model; the loss has none
+    source: Source | None = None  # what made it, if that is on the tape
+    mask: np.ndarray | None = None  # the elements that are new, where the tensor had infinities before
+
+    @property
+    def description(self) -> str:
+        if self.sink is Sink.GRADIENT:
+            return say("harm.gradient", name=self.name)
+        return say("harm.output", path=self.name) if self.sink is Sink.OUTPUT else self.name
+
+    @property
+    def is_from_backward(self) -> bool:
+        return self.sink is Sink.SENT_BACK or (self.sink is Sink.GRADIENT and self.source is None)
+
+    @property
+    def variable(self) -> Tensor | None:
+        """What it is the gradient of."""
+        if isinstance(self.source, Held):
+            return self.source.tensor
+        return None if self.item is None else self.item.fetch()
+
+
+class Past(Protocol):
+    """What the steps before this one can tell."""
+
+    updates: int
+    first_call_at: float
+
+    @property
+    def is_growing(self) -> bool: ...
+
+    @property
+    def is_growing_steadily(self) -> bool: ...
+
+    @property
+    def step_seconds(self) -> float | None: ...
+
+    def growth_of(self, weight: Tensor | None, peak: float) -> float: ...
+
+    def is_new(self, tensor: Tensor | None) -> bool: ...
+
+    def was_bad_from_start(self, weight: Tensor | None) -> bool: ...
+
+    def was_received(self, tensor: Tensor | None) -> bool: ...
+
+    def has_seen(self, fault: Fault) -> bool: ...
 
 
 @dataclass
 class Incident:
+    """A step that did harm."""
+
     step: int
-    sinks: list[Sink]
-    entries: list[Entry]
-    names: Mapping[int, Any]
-    identify: Callable[[Any], Identity]
-    shelter: Callable[[], contextlib.AbstractContextManager]  # undoes what running the models again changes
-    first_flagged: Any = None  # the first layer whose output was non-finite, and is not so in healthy steps
-    roots: Sequence[Held | Link] = ()
-    seeds: Sequence[Any] = ()
-    live: Tracer | None = None
+    harms: Sequence[Harm]
+    record: StepRecord
+    registry: Registry
+    frames: Sequence[FrameType]  # the user's, innermost first
+    past: Past
+    began: float = field(default_factory=time.monotonic)
+    replay_seconds: float = 0.0
+    replayed: Sequence[Entry] = ()
+    handed_over: Sequence[Link] = ()
+    disbelieved: set[Entry] = field(default_factory=set)
+    traced: Sequence[Op] = ()
+    first_flagged: LayerInfo | None = None  # the first layer whose output was non-finite, as it is in no healthy step
+    partners: Partners | None = None  # the ranks that replay it at the same time, and just once
+
+    @property
+    def deadline(self) -> float:
+        """For the cause and the trials. A whole diagnosis is to take at most ten steps' time and two seconds."""
+        step = self.past.step_seconds or self.replay_seconds / _STEPS_FOR_A_REPLAY
+        return self.began + _STEPS_ALLOWED * min(step, self.replay_seconds or step) + _SECONDS_ALLOWED
+
+    def sources(self) -> list[Source]:
+        return [*self.record.roots, *(harm.source for harm in self.harms if harm.source is not None)]
+
+    def entries(self) -> list[Entry]:
+        """What a replay must run. Other calls matter only if they may have harmed the state or handed on a result."""
+        own = ancestors(self.sources())
+        has_gaps = not all(tensor.is_leaf for tensor in held_tensors(own)) or not own
+        is_untaped = any(isinstance(harm.source, Held) and not harm.is_from_backward for harm in self.harms)
+        if has_gaps or is_untaped or any(harm.sink is Sink.STATE for harm in self.harms):
+            own = ancestors(self.sources(), self.record.calls)
+        writes = [entry for entry in self.record.writes if own and entry.time > own[0].time and self._counts(entry)]
+        return ancestors([], [*own, *writes])
+
+    def _counts(self, write: Entry) -> bool:
+        """An update by hand is no part of the step, unless it is what did the harm."""
+        copied = [each.tensor for each in write.sources if isinstance(each, Held) and each.content is not None]
+        if any(harm.source and harm.sink in (Sink.WEIGHT, Sink.GRADIENT) for harm in self.harms):
+            return bool(copied)
+        return any(item.is_buffer or item.is_state for item in filter(None, map(self.registry.item_of, copied)))
+
+    def variable_holding(self, tensor: Tensor) -> str | None:
+        """Labels never pass through the model, so their only name is that of the user's variable."""
+        for frame in self.frames:
+            variables = {name: value for name, value in dict(frame.f_locals).items() if not name.startswith("__")}
+            paths = [path for name, value in variables.items() for path in _paths_to(tensor, name, value)]
+            if paths:
+                return min(paths, key=len)
+        return None
+
+    def containers_holding(self, tensor: Tensor | None) -> list[object]:
+        """The user's variable for the whole batch may hold names and ids that the model is not given."""
+        values = [value for frame in self.frames for value in list(frame.f_locals.values())]
+        containers: list[object] = [value for value in values if isinstance(value, (list, tuple, dict))]
+        return [value for value in containers if tensor is not None and _paths_to(tensor, "", value, depth=2)][:1]
+
+    def is_kept_by_a_layer(self, tensor: Tensor | None) -> bool:
+        """As the class weights of a loss are."""
+        values = [value for frame in self.frames for value in list(frame.f_locals.values()) if isinstance(value, Layer)]
+        layers = [each for value in values for each in value.sublayers(include_self=True)]
+        return any(each is tensor for layer in layers for each in buffers_of(layer).values())
+
+
+def _paths_to(tensor: Tensor, name: str, value: object, depth: int = 3) -> list[str]:
+    if isinstance(value, Layer):
+        held = {**own_attributes(value), **buffers_of(value), **dict(value.named_parameters())}
+        return [f"{name}.{key}" for key, each in held.items() if each is tensor]
+    if isinstance(value, Tensor) or (isinstance(value, (list, tuple, dict)) and len(value) <= 64):
+        return [path for path, found in named_leaves(value, Tensor, name, depth=depth) if found is tensor]
+    return []
 
 
 @dataclass
 class Diagnosis:
+    """A fault, and what its bundle and the policy need beside it."""
+
     fault: Fault
-    layer: Any = None
+    layer: LayerInfo | None = None
     call: OpCall | None = None
     target: Target | None = None
     batch: dict[str, Array] = field(default_factory=dict)
-    intended: bool = False  # nothing but an infinity that the program wrote on purpose
-    clean_replay: bool = False  # run again by itself, the step is finite
+    is_intended: bool = False  # nothing but an infinity that the program wrote on purpose
+    is_finite_alone: bool = False  # run again by itself, the step is finite
+    is_received: bool = False  # from another rank
+    datum: Tensor | None = None  # the tensor that held the value, if no op made it
+    plans: Sequence[Any] = ()  # the trials that its cause suggests

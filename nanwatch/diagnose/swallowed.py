@@ -1,32 +1,60 @@
-"""Finds the ops that turned a NaN into an ordinary number by accident, in a step that came to no harm."""
+"""Finds the ops that turned a non-finite value into a number: to warn of them, or as the cause of a later fault."""
 
 from __future__ import annotations
 
-from .. import opnames
-from ..framework.lane import ReplayRefused, unobserved
-from .diagnosis import replayed
-from .graph import NAN, Op
-from .incident import Incident
+import numpy as np
+
+from ..core import traits
+from ..core.arrays import FLOAT_TYPES
+from ..messages import say
+from ..replay.graph import NAN, Op, Value
+from ..replay.tracer import Tracer
+from .bench import Bench, is_real
+from .finding import Finding, Kind, described, found
+from .roles import Roles
 
 
 def _where(op: Op) -> str:
-    layer = f" in {op.layer.name}" if op.layer is not None and op.layer.name else ""
-    return op.name + layer + (f" ({op.site})" if op.site else "")
+    place = say("op_in", op=op.name, layer=op.layer.name) if op.layer is not None and op.layer.name else op.name
+    return f"{place} ({op.site})" if op.site else place
 
 
-def swallowed_nans(incident: Incident) -> dict[str, str]:
+def swallowed_nans(trace: Tracer, step: int) -> dict[str, str]:
     """A message for each place. A NaN that the program masks on purpose, with `where` say, gets none."""
-    found = {}
-    try:
-        with unobserved(), replayed(incident) as replay:
-            for op in replay.tracer.ops:
-                tainted = [value for value in op.inputs if value.bad & NAN]
-                if op.name in opnames.SWALLOWERS and tainted and not op.outputs[0].bad & NAN:
-                    maker = tainted[0].source.producer
-                    origin = f"It was made by {_where(maker)}." if maker else "It came in with the data."
-                    found[_where(op)] = (
-                        f"{_where(op)} turned a NaN into an ordinary number at step {incident.step}. {origin}"
-                    )
-    except (Exception, ReplayRefused):
-        return {}
-    return found
+    messages = {}
+    for op in trace.ops:
+        tainted = [value for value in op.inputs if value.bad & NAN]
+        if op.name in traits.SWALLOWERS and tainted and not op.outputs[0].bad & NAN:
+            maker = tainted[0].source.producer
+            if maker is None:
+                messages[_where(op)] = say("swallowed.given", op=_where(op), step=step)
+            else:
+                messages[_where(op)] = say("swallowed.made", op=_where(op), step=step, maker=_where(maker))
+    return messages
+
+
+def hidden_as_largest(value: Value, roles: Roles, bench: Bench) -> Finding | None:
+    """Some pooling makes the lowest number of NaN, and `nan_to_num` the largest of Inf. A later op then overflows."""
+    while value.producer is not None and not value.bad and is_real(value):
+        op, given = value.producer, list(filter(is_real, value.producer.inputs))
+        tainted = [source for source in given if source.bad]
+        if tainted and value.peak >= 0.999 * FLOAT_TYPES[value.dtype][1]:
+            data = bench.array(value).data.ravel()
+            return hidden_by(op, tainted[0], float(data[np.abs(data).argmax()]), roles, bench)
+        if not given:
+            break
+        value = max(given, key=lambda source: source.peak)
+    return None
+
+
+def hidden_by(op: Op, source: Value, result: float, roles: Roles, bench: Bench) -> Finding:
+    """`op` has made a number of a non-finite input, and a later op fails at that number."""
+    origin, kind = source.source, "NaN" if source.bad & NAN else "Inf"
+    if roles.starts_the_batch(origin):
+        finding = found(Kind.BATCH, "hidden_from_batch", op, roles.name_of(origin), kind_of_value=kind, result=result)
+        finding.value, finding.mask = origin, bench.array(origin).bad()
+        return finding
+    if origin.producer is not None and not any(each.bad for each in origin.producer.inputs):
+        maker = described(origin.producer)
+        return found(Kind.UNKNOWN, "hidden_from_op", op, kind_of_value=kind, result=result, maker=maker)
+    return found(Kind.UNKNOWN, "hidden", op, kind_of_value=kind, result=result)

@@ -6,11 +6,12 @@ from typing import Callable, NamedTuple
 
 import numpy as np
 
-from .. import opnames
-from ..arrays import FLOAT_TYPES, Array
-from ..calls import OpCall, Outcome, Target
+from ..core import traits
+from ..core.arrays import FLOAT_TYPES, Array
+from ..core.calls import OpCall, Outcome, Target
 from ..fault import Rerun
-from .rerun import CannotRerun, dtypes_of, rerun, rerun_wide
+from ..messages import say
+from ..replay.rerun import CannotRerun, dtypes_of, rerun, rerun_wide
 
 _FAR = 0.05  # of the largest value: well beyond TF32 and 16-bit rounding
 
@@ -43,7 +44,9 @@ def _attempt(where: str, run: Callable[[], Outcome], target: Target) -> tuple[Re
     if result is None:
         return Rerun(where, "failed", "it gave no such result"), None
     bad = target.bad_in(result)
-    return Rerun(where, "finite" if not bad.any() else "NaN" if np.isnan(result.data[bad]).any() else "Inf"), result
+    if not bad.any():
+        return Rerun(where, "finite"), result
+    return Rerun(where, "NaN" if np.isnan(result.data[bad]).any() else "Inf"), result
 
 
 def judge(call: OpCall, target: Target, device: str) -> Verdict:
@@ -51,7 +54,7 @@ def judge(call: OpCall, target: Target, device: str) -> Verdict:
     own = cpu
     if device != "cpu":
         own, result = _attempt(device, lambda: rerun(call, device), target)
-        if own.outcome == cpu.outcome == "finite" and call.name not in opnames.RANDOM and is_far(result, cpu_result):
+        if own.outcome == cpu.outcome == "finite" and call.name not in traits.RANDOM and is_far(result, cpu_result):
             own.outcome = "differs"
     reruns = [cpu] if own is cpu else [own, cpu]
     wide = cpu
@@ -61,11 +64,12 @@ def judge(call: OpCall, target: Target, device: str) -> Verdict:
             wide.where = "cpu float32"
         reruns.append(wide)
 
-    failed = next(
-        (run for run in ([cpu, own] if cpu.outcome == "finite" else [cpu, wide]) if run.outcome == "failed"), None
-    )
-    if failed:
-        return Verdict("unknown", reruns, f"the op could not run again on {failed.where} ({failed.detail})")
+    if call.attribute == "_run_custom_op" and wide.outcome == "failed":  # it is often written for one type alone
+        wide = cpu
+    deciding = own if cpu.outcome == "finite" else wide
+    for run in (cpu, deciding):
+        if run.outcome == "failed":
+            return Verdict("unknown", reruns, say("unknown.no_rerun", where=run.where, error=run.detail))
     if cpu.outcome == "finite":
         return Verdict("transient" if own.outcome == "finite" else "device", reruns)
     return Verdict("precision" if wide.outcome == "finite" else "math", reruns)

@@ -7,30 +7,47 @@ from pathlib import Path
 from typing import BinaryIO, Iterable, NamedTuple
 
 _CONTAINER_MAGIC = 0xBA55ED50
-_PTX, _CUBIN = 1, 2
+_PTX, _CUBIN, _SPECIFIC = 1, 2, -1  # the kinds of entry; the last is our own
+_SPECIFIC_FLAG = 1 << 20
 _CONTAINERS = 64  # one per source file, all built for the same architectures
 
 
 class Architectures(NamedTuple):
     machine_code: frozenset
     ptx: frozenset
+    specific: frozenset = frozenset()  # code such as sm_100a, which runs on that card and no later one
 
     def can_drive(self, card: int) -> bool:
         """Machine code runs on later cards of its own generation; the driver compiles PTX for any later card."""
         native = any(arch // 10 == card // 10 and arch <= card for arch in self.machine_code)
-        return native or any(arch <= card for arch in self.ptx)
+        return native or card in self.specific or any(arch <= card for arch in self.ptx)
 
     def __str__(self) -> str:
         ptx = ", ".join(f"compute_{arch}" for arch in sorted(self.ptx))
-        return ", ".join(f"sm_{arch}" for arch in sorted(self.machine_code)) + (
-            f" and PTX for {ptx}" if ptx else " and no PTX"
-        )
+        native = [
+            *(f"sm_{arch}" for arch in sorted(self.machine_code)),
+            *(f"sm_{arch}a" for arch in sorted(self.specific)),
+        ]
+        return ", ".join(native) + (f" and PTX for {ptx}" if ptx else " and no PTX")
 
 
-def _section(file: BinaryIO, wanted: bytes) -> tuple[int, int] | None:
+def _gpu_code(file: BinaryIO) -> tuple[int, int] | None:
+    """Where its section starts, and its size."""
     header = file.read(64)
-    if header[:6] != b"\x7fELF\x02\x01":
-        return None
+    if header[:2] == b"MZ":
+        return _windows_section(file, header, b".nv_fatb")  # names have eight letters there
+    return _elf_section(file, header, b".nv_fatbin") if header[:6] == b"\x7fELF\x02\x01" else None
+
+
+def _windows_section(file: BinaryIO, header: bytes, wanted: bytes) -> tuple[int, int] | None:
+    file.seek(struct.unpack_from("<I", header, 60)[0])
+    count, optional_bytes = struct.unpack("<6xH12xH2x", file.read(24))
+    file.seek(optional_bytes, 1)
+    sections = struct.iter_unpack("<8s8xII16x", file.read(40 * count))
+    return next(((start, size) for name, size, start in sections if name == wanted), None)
+
+
+def _elf_section(file: BinaryIO, header: bytes, wanted: bytes) -> tuple[int, int] | None:
     (table,), (entry_size, count, names_index) = (
         struct.unpack_from("<Q", header, 40),
         struct.unpack_from("<3H", header, 58),
@@ -57,20 +74,23 @@ def _entries(file: BinaryIO, start: int, size: int) -> Iterable[tuple[int, int]]
         while at < end:
             file.seek(at)
             kind, header, body, arch = struct.unpack("<H2xIQ12xI", file.read(32))
-            yield kind, arch
+            flags = struct.unpack("<8xQ", file.read(16))[0] if header >= 48 else 0
+            yield _SPECIFIC if flags & _SPECIFIC_FLAG else kind, arch
             at += max(header + body, 32)
 
 
 def architectures_in(libraries: Iterable[Path]) -> Architectures | None:
-    """None if no library shows any: it is not ELF, or holds no GPU code."""
+    """None if no library shows any: it is of another format, or holds no GPU code."""
     found: set[tuple[int, int]] = set()
     for library in libraries:
         try:
             with library.open("rb") as file:
-                section = _section(file, b".nv_fatbin")
+                section = _gpu_code(file)
                 found.update(_entries(file, *section) if section else ())
         except (OSError, struct.error, IndexError, OverflowError, ValueError):
             continue
     if not found:
         return None
-    return Architectures(*(frozenset(arch for kind, arch in found if kind == wanted) for wanted in (_CUBIN, _PTX)))
+    return Architectures(
+        *(frozenset(arch for kind, arch in found if kind == wanted) for wanted in (_CUBIN, _PTX, _SPECIFIC))
+    )

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass, field
 from typing import Iterator
 
+from ..errors import GPU_WHEELS
 from .fatbin import Architectures
 
 # The first CUDA release that can compile for each generation of card.
@@ -36,6 +38,7 @@ class Machine:
     built_cudnn: tuple[int, int] | None = None
     cudnn: tuple[int, int] | None = None
     tf32_override: str | None = None
+    tf32_ops: tuple[str, ...] = ("matmul", "convolution")  # those that Paddle's flags allow it for
 
     def facts(self) -> dict[str, str]:
         known = {
@@ -83,11 +86,9 @@ def _card(machine: Machine) -> Iterator[Finding]:
         cuda = next((release for first, release in sorted(_FIRST_CUDA.items(), reverse=True) if first <= card), None)
         needs = f", which takes CUDA {cuda} or later" if cuda and card > max(held.machine_code, default=0) else ""
         text = f"This Paddle wheel has no kernels for the {machine.card} (sm_{card}): it holds {held}."
-        yield Finding(
-            "architecture", True, text, f"Install a build for sm_{card} from paddlepaddle.org.cn/install{needs}."
-        )
-    if card >= 80 and machine.tf32_override != "0":
-        text = "TF32 is allowed: float32 matmul and convolution may keep only 10 bits of each input."
+        yield Finding("architecture", True, text, f"Install a build for sm_{card} from {GPU_WHEELS}{needs}.")
+    if card >= 80 and machine.tf32_override != "0" and machine.tf32_ops:
+        text = f"TF32 is allowed: float32 {' and '.join(machine.tf32_ops)} may keep only 10 bits of each input."
         yield Finding("tf32", False, text, "Set NVIDIA_TF32_OVERRIDE=0 to match older cards and the CPU.")
 
 
@@ -101,4 +102,8 @@ def _libraries(machine: Machine) -> Iterator[Finding]:
     built, loaded = machine.built_cudnn, machine.cudnn
     if built and loaded and (loaded[0] != built[0] or loaded < built):
         text = f"The wheel was built with cuDNN {_dotted(built)}, and cuDNN {_dotted(loaded)} is loaded."
-        yield Finding("cudnn", loaded < built, text, f"Put cuDNN {_dotted(built)} first on LD_LIBRARY_PATH.")
+        if loaded[0] == built[0] >= 9:  # Paddle's own wheels are built with 9.9, and install 9.5
+            yield Finding("cudnn", False, text)
+        else:
+            path = "PATH" if sys.platform == "win32" else "LD_LIBRARY_PATH"
+            yield Finding("cudnn", loaded < built, text, f"Put cuDNN {_dotted(built)} first on {path}.")

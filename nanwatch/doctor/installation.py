@@ -13,9 +13,11 @@ from pathlib import Path
 import numpy as np
 import paddle
 
-from ..arrays import Array
-from ..errors import warn
+from ..core.arrays import Array
 from ..framework import ambient, tensors
+from ..messages import say
+from ..native import core_in_use
+from ..report.notices import warn
 from ..scan import driver
 from ..version import __version__
 from .fatbin import Architectures, architectures_in
@@ -33,7 +35,17 @@ _FLAGS = (
 @functools.lru_cache(maxsize=None)
 def _wheel_architectures() -> Architectures | None:
     root = Path(paddle.__file__).parent
-    return architectures_in([*sorted(root.glob("libs/libphi*.so")), root / "base" / "libpaddle.so"])
+    patterns = ("libs/libphi*.so", "base/libpaddle.so", "libs/phi*.dll", "base/libpaddle.pyd")
+    return architectures_in(library for pattern in patterns for library in sorted(root.glob(pattern)))
+
+
+def _allows_tf32(library: str) -> bool:
+    """Only recent versions have these flags."""
+    flag = f"FLAGS_{library}_allow_tf32"
+    try:
+        return bool(paddle.get_flags(flag)[flag])
+    except ValueError:
+        return True
 
 
 def _paddle_wheels() -> list[str]:
@@ -69,6 +81,8 @@ def machine(device: str) -> Machine:
                 (number // 10000, number % 10000 // 100) if number >= 90000 else (number // 1000, number % 1000 // 100)
             )
         found.architectures = _wheel_architectures()
+        users = {"matmul": "cublas", "convolution": "cudnn"}
+        found.tf32_ops = tuple(op for op, library in users.items() if _allows_tf32(library))
     return found
 
 
@@ -77,6 +91,7 @@ def environment(device: str) -> dict[str, str]:
     facts = {
         "paddle": paddle.__version__,
         "nanwatch": __version__,
+        "core": core_in_use(),
         "python": platform.python_version(),
         "numpy": np.__version__,
         "system": f"{platform.system()} {platform.machine()}",
@@ -121,4 +136,4 @@ def _card_problem(device: str) -> Finding | None:
 def warn_if_card_unusable(device: str) -> None:
     problem = _card_problem(device) if device.startswith("gpu:") else None
     if problem:
-        warn(f"{problem.text} This run's numbers may be finite rubbish, with no NaN at all. {problem.advice}")
+        warn(say("card_unusable", problem=problem.text, advice=problem.advice))

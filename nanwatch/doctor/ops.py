@@ -9,11 +9,11 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 
-from ..arrays import Array
-from ..calls import Input, OpCall, Outcome
-from ..diagnose.rerun import CannotRerun, rerun, rerun_wide
+from ..core.arrays import Array
+from ..core.calls import Input, OpCall, Outcome
 from ..diagnose.verdict import is_far
 from ..framework import tensors
+from ..replay.rerun import CannotRerun, rerun, rerun_wide
 from .installation import environment, findings
 
 _MATRIX, _IMAGES = (24, 32), (2, 4, 12, 12)

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import random
 from typing import Any, Iterator, NamedTuple
 
 import numpy as np
 import paddle
 from paddle.base import core, framework
+from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
 from .tensors import place_named
 
 _O0 = core.AmpLevel.O0
 _O0_NUMBER = int(_O0)
 _MT19937_BYTES = 624 * 4 + 4
+
+_tracker = get_rng_state_tracker()  # fleet keeps streams of its own, for dropout under tensor parallelism
 
 grad_enabled = getattr(core, "_has_grad", paddle.is_grad_enabled)
 
@@ -78,34 +82,55 @@ def paddle_random_state() -> list[tuple[Any, Any]]:
     return [(generator, generator.get_state()) for generator in generators]
 
 
-def host_random_mark() -> Any:
-    """Changes when NumPy's global generator is used. Its real state costs 40 us to read; this costs one."""
+@functools.lru_cache(maxsize=1)
+def _raw_state(generator: Any) -> memoryview:
+    return memoryview((ctypes.c_char * _MT19937_BYTES).from_address(generator.ctypes.state_address)).cast("B")
+
+
+def numpy_stream_position() -> bytes:
+    """The raw state of NumPy's global generator. Asking NumPy for it costs 40 us; this costs one."""
     generator = np.random.mtrand._rand._bit_generator
     if type(generator) is np.random.MT19937:
-        return ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
-    return object()
+        return _raw_state(generator).tobytes()
+    return repr(generator.state).encode()
 
 
 class RandomState:
-    __slots__ = ("_numpy", "_paddle", "_python")
+    """The random streams that an op can draw from."""
 
-    def __init__(self, python: bool = True, numpy: bool = True) -> None:
+    def __init__(self) -> None:
         self._paddle = paddle_random_state()
-        self._python = random.getstate() if python else None
-        self._numpy = np.random.get_state(legacy=False) if numpy else None
 
     def restore(self) -> None:
         for generator, state in self._paddle:
             generator.set_state(state)
-        if self._python is not None:
-            random.setstate(self._python)
+
+
+class HostRandomState(RandomState):
+    """The streams that Python code can draw from. Only `whole_numpy` keeps a normal draw that NumPy has cached."""
+
+    def __init__(self, whole_numpy: bool = True) -> None:
+        super().__init__()
+        self.numpy_position = numpy_stream_position()
+        self._python = random.getstate()
+        self._numpy = np.random.get_state(legacy=False) if whole_numpy else None
+        self._tracked = _tracker.get_states_tracker() if _tracker.states_ else None
+
+    def restore(self) -> None:
+        if self._tracked:
+            _tracker.set_states_tracker(dict(self._tracked))
+        super().restore()
+        random.setstate(self._python)
+        generator = np.random.mtrand._rand._bit_generator
         if self._numpy is not None:
             np.random.set_state(self._numpy)
+        elif type(generator) is np.random.MT19937:
+            _raw_state(generator)[:] = self.numpy_position
 
 
 @contextlib.contextmanager
 def random_state_kept() -> Iterator[None]:
-    state = RandomState()
+    state = HostRandomState()
     try:
         yield
     finally:

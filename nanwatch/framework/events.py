@@ -1,24 +1,56 @@
-"""Tells a listener about updates, loss scaling, loading and saving."""
+"""Tells a listener about updates, loss scaling, loading, saving, and buffers that are bound to another tensor."""
 
 from __future__ import annotations
 
 from typing import Any, Callable, Iterator, Protocol
 
 import paddle
+from paddle.base import core
 
-from .intercept import install, refuse_in_replay
+from . import fleet, loaders
+from .intercept import refuse_in_replay
+from .layers import Layer, Structure, buffers_of, exported_layer, is_built
+from .observers import Observer, current, observing, unobserved
 from .ops import replace_aliases
+from .optimizers import Optimizer, unwrap
 from .patches import Patches
+from .private import install
+from .tensors import Tensor
+
+# Between them, fleet's wrappers touch every gradient and weight. That is no part of the step, so none of it is taped.
+IN_FLEET = Observer(is_watching=True)
 
 
 class Listener(Protocol):
-    def on_update(self, optimizer: Any, run: Callable[[], Any]) -> Any: ...
+    """Each method that is given `run` must call it, unless it means to leave that work out."""
 
-    def on_scale(self, scaler: Any, loss: Any) -> None: ...
+    def on_update(self, optimizer: Optimizer, run: Callable[[], Any], takes_closure: bool) -> Any: ...
 
-    def on_load(self, layer: Any) -> None: ...
+    def on_gradients_touched(self) -> None: ...
+
+    def on_scale(self, scaler: Any, loss: Tensor, scaled: Tensor) -> None: ...
+
+    def before_load(self) -> None: ...
+
+    def on_load(self, layer: Layer, given: Any) -> None: ...
+
+    def on_file_read(self, path: Any, content: Any) -> None: ...
+
+    def on_new_tensor(self, tensor: Tensor) -> None: ...
+
+    def on_optimizer_load(self, optimizer: Optimizer, given: Any) -> None: ...
 
     def on_save(self, content: Any, target: Any, run: Callable[[], Any]) -> Any: ...
+
+    def on_export(self, layer: Layer, target: Any, run: Callable[[], Any]) -> Any: ...
+
+    def on_raw_write(self) -> None: ...
+
+    def before_read(self) -> None: ...
+
+    def on_rebind(self, layer: Layer, name: str, tensor: Tensor) -> None: ...
+
+    def on_loader_error(self, error: BaseException) -> None: ...
 
 
 def _family(cls: Any) -> Iterator[type]:
@@ -27,59 +59,192 @@ def _family(cls: Any) -> Iterator[type]:
         yield from _family(child)
 
 
+def _is_watched() -> bool:
+    return current.observer.is_watching and paddle.in_dynamic_mode()
+
+
 class Events:
+    """The patches behind a listener. It hears only of what happens in watched code, in dynamic-graph mode."""
+
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
         self._patches = Patches()
         self._optimizer_classes: set[type] = set()
-        install(self._patches, self._scaling, "it takes a GradScaler's skipped steps for faults")
-        install(self._patches, self._loading, "it does not check weights as they are loaded")
-        install(self._patches, self._saving, "it does not guard paddle.save")
+        install(self._patches, self._scaling, "loss.scaler")
+        install(self._patches, self._loading, "loss.loading")
+        install(self._patches, self._saving, "loss.saving")
+        install(self._patches, self._assignments, "loss.rebinding")
+        install(self._patches, self._raw_writes, "loss.loading")
+        install(self._patches, self._writes_from_a_vector, "loss.loading")
+        install(self._patches, self._fleet_wrappers, "loss.speed")
+        install(self._patches, loaders.follow_loaders, "loss.samples")
+        loaders.follow_threads(self._patches, listener.on_loader_error)
+        self._covers_reads = False
         self.cover_optimizers()
 
     def close(self) -> None:
         self._patches.undo()
+        loaders.forget_batches()
 
     def cover_optimizers(self) -> None:
-        """Optimizers have no hook, each overrides `step`, and paddle.Model calls `minimize` instead."""
-        refuse = refuse_in_replay("updates weights")
+        """Optimizers have no hook, each overrides `step`, and paddle.Model calls `minimize` instead.
 
-        def around(method: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
-            result = refuse(self._listener.on_update, optimizer, lambda: method(optimizer, *args, **kwargs))
-            # The listener may leave the update out, and GradScaler unpacks what `minimize` returns.
-            return ([], []) if result is None and method.__name__ == "minimize" else result
-
-        for cls in set(_family(paddle.optimizer.Optimizer)) - self._optimizer_classes:
+        fleet's wrappers are left to run even in an update that is skipped, as they are when a scaler skips one.
+        """
+        for cls in set(_family(Optimizer)) - self._optimizer_classes:
             self._optimizer_classes.add(cls)
             for name in ("step", "minimize", "_apply_optimize"):
-                if name in vars(cls):
-                    self._patches.wrap(cls, name, around)
+                if name in vars(cls) and not cls.__module__.startswith("paddle.distributed."):
+                    self._patches.wrap(cls, name, self._around_update)
+
+    def _fleet_wrappers(self, patches: Patches) -> None:
+        def around(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            if not _is_watched():
+                return method(*args, **kwargs)
+            self._listener.on_gradients_touched()
+            with observing(IN_FLEET):
+                return method(*args, **kwargs)
+
+        for cls in fleet.optimizer_wrappers():
+            for name in {"step", "_step", "minimize", "clear_grad"} & set(vars(cls)):
+                patches.wrap(cls, name, around)
+
+    def cover_reads(self) -> None:
+        """Every way to bring a tensor's values to the host ends in one of these."""
+
+        def around(read: Any, /, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            if current.observer.is_watching:
+                self._listener.before_read()
+            return read(*args, **kwargs)
+
+        for name in () if self._covers_reads else ("numpy", "item"):
+            self._patches.wrap(Tensor, name, around)
+        self._covers_reads = True
+
+    def _raw_writes(self, patches: Patches) -> None:
+        """`weight.get_tensor().set(...)`, and the replay of a CUDA graph, which may hold whole steps."""
+
+        def around(write: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if _is_watched():
+                self._listener.on_raw_write()
+            return write(*args, **kwargs)
+
+        patches.wrap(getattr(core, "DenseTensor", None) or core.LoDTensor, "set", around)
+        if hasattr(getattr(core, "CUDAGraph", None), "replay"):
+            patches.wrap(core.CUDAGraph, "replay", around)
+
+    def _writes_from_a_vector(self, patches: Patches) -> None:
+        """`vector_to_parameters` gives each weight other memory, and so runs no op that writes."""
+
+        def around(write: Any, /, vec: Tensor, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            before_write = current.observer.before_write
+            if before_write is not None and isinstance(parameters, (list, tuple)):
+                for parameter in parameters:
+                    before_write(parameter)
+            return write(vec, parameters, *args, **kwargs)
+
+        original = paddle.nn.utils.vector_to_parameters
+        patches.wrap(paddle.nn.utils, "vector_to_parameters", around)
+        replace_aliases(patches, {id(original): paddle.nn.utils.vector_to_parameters})
+
+    def _around_update(self, method: Any, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        refuse_in_replay("refused.update")
+        real = unwrap(optimizer) if _is_watched() else None
+        if real is None:
+            return method(optimizer, *args, **kwargs)
+        takes_closure = any(map(callable, [*args, *kwargs.values()]))
+        result = self._listener.on_update(real, lambda: method(optimizer, *args, **kwargs), takes_closure)
+        if result is None and method.__name__ == "minimize":
+            return [], []  # the listener left the update out, and GradScaler unpacks what `minimize` returns
+        return result
 
     def _scaling(self, patches: Patches) -> None:
-        def around(scale: Any, scaler: Any, var: Any) -> Any:
+        def around(scale: Any, scaler: Any, var: Tensor) -> Tensor:
             scaled = scale(scaler, var)
-            self._listener.on_scale(scaler, var)
+            if _is_watched():
+                self._listener.on_scale(scaler, var, scaled)
             return scaled
 
         patches.wrap(paddle.amp.AmpScaler, "scale", around)
 
     def _loading(self, patches: Patches) -> None:
-        def around(load: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-            result = load(layer, *args, **kwargs)
-            self._listener.on_load(layer)
-            return result
+        def telling(listen: Callable[[Any, Any], None]) -> Callable[..., Any]:
+            def around(load: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+                if not _is_watched():
+                    return load(owner, *args, **kwargs)
+                self._listener.before_load()
+                try:
+                    with unobserved():
+                        return load(owner, *args, **kwargs)
+                finally:
+                    listen(owner, next(iter([*args, *kwargs.values()]), None))
 
+            return around
+
+        def around_read(read: Any, /, *args: Any, **kwargs: Any) -> Any:
+            content = read(*args, **kwargs)
+            if _is_watched():
+                self._listener.on_file_read(args[0] if args else kwargs["path"], content)
+            return content
+
+        patches.wrap(paddle, "load", around_read)
         for name in ("set_state_dict", "set_dict", "load_dict"):
-            patches.wrap(paddle.nn.Layer, name, around)
+            patches.wrap(Layer, name, telling(self._listener.on_load))
+        patches.wrap(Optimizer, "set_state_dict", telling(self._listener.on_optimizer_load))
 
     def _saving(self, patches: Patches) -> None:
-        refuse = refuse_in_replay("saves a file")
-
-        def around(save: Any, obj: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+        def around(save: Any, /, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            return refuse(self._listener.on_save, obj, path, lambda: save(obj, path, *args, **kwargs))
+            refuse_in_replay("refused.save")
+            given = [*args, *kwargs.values()]
+            if not _is_watched() or len(given) < 2:
+                return save(*args, **kwargs)
+            target = kwargs.get("path", given[1])
+            content = next(each for each in given if each is not target)
+            layer = exported_layer(content) if save is export else None
+            if layer is not None:
+                return self._listener.on_export(layer, target, lambda: save(*args, **kwargs))
+            return self._listener.on_save(content, target, lambda: save(*args, **kwargs))
 
-        original = paddle.save
-        patches.wrap(paddle, "save", around)
-        replace_aliases(patches, {id(original): paddle.save})
+        export, replacements = paddle.jit.save, {}
+        savers = [
+            (paddle, "save"),
+            (paddle, "async_save"),
+            (paddle.jit, "save"),
+            (paddle.distributed, "save_state_dict"),
+        ]
+        for owner, name in savers:
+            if hasattr(owner, name):
+                original = getattr(owner, name)
+                patches.wrap(owner, name, around)
+                replacements[id(original)] = getattr(owner, name)
+        replace_aliases(patches, replacements)
+
+    def _assignments(self, patches: Patches) -> None:
+        assign, listen = Layer.__setattr__, self._listener.on_rebind
+
+        def __setattr__(layer: Layer, name: str, value: Any) -> None:
+            if isinstance(value, (Layer, Tensor)) and is_built(layer):
+                if type(value) is not Tensor or buffers_of(layer).get(name) is None:
+                    Structure.changes += 1
+                    if isinstance(value, Tensor) and _is_watched():
+                        self._listener.on_new_tensor(value)
+                elif _is_watched():
+                    listen(layer, name, value)
+            assign(layer, name, value)
+
+        def counted(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+            Structure.changes += 1
+            for value in [*args, *kwargs.values()]:
+                if isinstance(value, Tensor) and _is_watched():
+                    self._listener.on_new_tensor(value)
+            return method(*args, **kwargs)
+
+        patches.set(Layer, "__setattr__", __setattr__)
+        for name in ("add_parameter", "add_sublayer", "register_buffer"):
+            patches.wrap(Layer, name, counted)
+        patches.wrap(paddle.nn.LayerList, "insert", counted)

@@ -7,7 +7,7 @@ from typing import Any
 from paddle.hapi import callbacks
 from paddle.hapi import model as model_module
 
-from ..sites import stack_frames
+from ..core.sites import stack_frames
 from .patches import Patches
 
 

@@ -1,4 +1,4 @@
-"""Routes layer calls, ops and backward calls to the thread's lane for as long as anyone needs them."""
+"""Routes layer calls, ops and backward calls to the thread's observer for as long as anyone needs them."""
 
 from __future__ import annotations
 
@@ -8,25 +8,31 @@ import threading
 from typing import Any, Callable, Iterator
 
 import paddle
+from paddle import _C_ops, _legacy_C_ops
 from paddle.base import core
 
-from ..errors import NonFiniteError, brief, warn
-from . import distributed, streams
-from .lane import ReplayRefused, lane, unobserved
-from .ops import OpSpec, intercept_ops, observed
+from ..errors import NonFiniteError
+from ..messages import say
+from . import gpu
+from .collectives import intercept_collectives
+from .layers import Layer
+from .observers import Observer, ReplayRefused, current, observing
+from .ops import OpSpec, Role, fastest, intercept_ops, observed
 from .patches import Patches
+from .private import install, warn_of_missing_names
+from .tensors import Tensor, gradient_of
 
 # Entry points that run Python code, or a whole graph, and count as one op to whoever records them.
 PYLAYER, PYLAYER_BACKWARD, GRAD, STATIC = "apply", "backward", "grad", "to_static"
 
 
 def _layers(patches: Patches) -> None:
-    call = paddle.nn.Layer.__call__
+    call = Layer.__call__
 
     @functools.wraps(call)
-    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self: Layer, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        handler = lane.on_layer
+        handler = current.observer.on_layer
         if handler is None:
             return call(self, *args, **kwargs)
         try:
@@ -34,19 +40,21 @@ def _layers(patches: Patches) -> None:
         except NonFiniteError as stop:  # the frames below here are nanwatch's own, and would only hide the user's
             raise stop.with_traceback(None) from None
 
-    patches.set(paddle.nn.Layer, "__call__", __call__)
+    patches.set(Layer, "__call__", fastest(call, __call__, Role.LAYER_CALL))
 
 
 def _backward_call(run: Callable[[], Any], roots: Any, seeds: Any, retain_graph: Any) -> Any:
     __tracebackhide__ = True
-    handler = lane.on_backward
+    handler = current.observer.on_backward
     if handler is None:
         return run()
     return handler(run, _as_list(roots), _as_list(seeds), bool(retain_graph))
 
 
-def _as_list(tensors: Any) -> list[Any]:
-    return [] if tensors is None else list(tensors) if isinstance(tensors, (list, tuple)) else [tensors]
+def _as_list(tensors: Any) -> list[Tensor]:
+    if tensors is None:
+        return []
+    return list(tensors) if isinstance(tensors, (list, tuple)) else [tensors]
 
 
 def _backward(patches: Patches) -> None:
@@ -72,6 +80,23 @@ def _grad(patches: Patches) -> None:
     patches.set(core.eager, "run_partial_grad", observed(OpSpec("grad", "python", GRAD, core.eager.run_partial_grad)))
 
 
+def _gradient_setter(patches: Patches) -> None:
+    """`weight.grad = value` copies in C++. An observer is shown the same copy as an op."""
+    descriptor, copy = vars(Tensor)["grad"], Tensor.copy_
+
+    def assign(tensor: Tensor, value: Any) -> None:
+        if current.observer.on_op is not None and isinstance(value, Tensor) and value.is_dense():
+            gradient = gradient_of(tensor)
+            if gradient is None or (gradient.shape, gradient.dtype) != (value.shape, value.dtype):
+                descriptor.__set__(tensor, value)
+                gradient = gradient_of(tensor)
+            if gradient is not None and gradient.is_dense():
+                copy(gradient, value, True)
+        descriptor.__set__(tensor, value)
+
+    patches.set(Tensor, "grad", property(descriptor.__get__, assign, doc=descriptor.__doc__))
+
+
 def _pylayers(patches: Patches) -> None:
     from paddle.autograd.py_layer import PyLayer, PyLayerBackward
 
@@ -79,10 +104,10 @@ def _pylayers(patches: Patches) -> None:
 
     def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        function = bind(None, cls)
-        if lane.on_op is None:
+        function, handler = bind(None, cls), current.observer.on_op
+        if handler is None:
             return function(*args, **kwargs)
-        return lane.on_op(OpSpec(cls.__name__, "python", PYLAYER, function), args, kwargs)
+        return handler(OpSpec(cls.__name__, "python", PYLAYER, function), args, kwargs)
 
     patches.set(PyLayer, "apply", classmethod(apply))
     backward = OpSpec("PyLayer", "python", PYLAYER_BACKWARD, PyLayerBackward.backward)
@@ -94,43 +119,41 @@ def _static_functions(patches: Patches) -> None:
 
     def around(call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
+        if not function._program_trans.enable_to_static:  # it runs as plain Python, as PaddleScience has it by default
+            return call(function, *args, **kwargs)
+        in_python = getattr(vars(Layer)["__call__"], "in_python", None)
+        # Paddle's compiler reads `Layer.__call__` as bytecode, and would split its graph at C.
+        if in_python is not None:
+            patches.set(Layer, "__call__", in_python)
 
         def run(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            if lane.replaying:  # as ordinary Python, so that the replay sees the ops inside
+            if current.is_replay:  # as ordinary Python, so that the replay sees the ops inside
                 return function._call_dygraph_function(*args, **kwargs)
-            with unobserved():
+            with observing(Observer(on_program=current.observer.on_program)):
                 return call(function, *args, **kwargs)
 
-        if lane.on_op is None:
+        handler = current.observer.on_op
+        if handler is None:
             return run(*args, **kwargs)
-        return lane.on_op(OpSpec("run_program", "python", STATIC, run), args, kwargs)
+        return handler(OpSpec("run_program", "python", STATIC, run), args, kwargs)
+
+    def around_program(run: Any, inputs: Any, parameters: Any, *rest: Any) -> Any:
+        handler = current.observer.on_program
+        if handler is not None:
+            handler(parameters or ())
+        return run(inputs, parameters, *rest)
 
     patches.wrap(StaticFunction, "__call__", around)
+    for owner in (_C_ops, _legacy_C_ops):
+        if hasattr(owner, "run_program"):
+            patches.wrap(owner, "run_program", around_program)
 
 
-def refuse_in_replay(what: str) -> Callable[..., Any]:
-    def around(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if lane.replaying:
-            raise ReplayRefused(f"the step {what}, which a replay must not do")
-        return function(*args, **kwargs)
-
-    return around
-
-
-def _collectives(patches: Patches) -> None:
-    for owner, name in distributed.collective_methods():
-        patches.wrap(owner, name, refuse_in_replay("talks to other ranks"))
-
-
-def install(patches: Patches, seam: Callable[[Patches], None], loss: str) -> bool:
-    """Private API moves between versions. Say what is lost without this piece of it, and go on."""
-    try:
-        seam(patches)
-    except (AttributeError, ImportError, KeyError, TypeError) as error:
-        warn(f"Paddle {paddle.__version__} differs from the versions it knows ({brief(error)}), so {loss}.")
-        return False
-    return True
+def refuse_in_replay(reason: str) -> None:
+    """`reason` is the id of a sentence."""
+    if current.is_replay:
+        raise ReplayRefused(say(reason))
 
 
 _patches = Patches()
@@ -144,15 +167,17 @@ def acquire() -> None:
         _users += 1
         if _users > 1:
             return
-        install(_patches, _layers, "layers are not watched")
-        if not install(_patches, _backward, "it watches only Tensor.backward and paddle.autograd.backward"):
+        warn_of_missing_names()
+        install(_patches, _layers, "loss.layers")
+        if not install(_patches, _backward, "loss.backward"):
             _public_backward(_patches)
-        install(_patches, intercept_ops, "reports name the layer and not the op")
-        install(_patches, _grad, "it cannot see into paddle.grad")
-        install(_patches, _pylayers, "it cannot see into a PyLayer")
-        install(_patches, _static_functions, "it cannot see into to_static")
-        install(_patches, streams.remember_current, "each launch looks its stream up again")
-        install(_patches, _collectives, "a replay is not kept from collectives")
+        install(_patches, intercept_ops, "loss.ops")
+        install(_patches, _grad, "loss.grad")
+        install(_patches, _gradient_setter, "loss.gradient_setter")
+        install(_patches, _pylayers, "loss.pylayer")
+        install(_patches, _static_functions, "loss.to_static")
+        install(_patches, gpu.announce_stream_changes, "loss.speed")
+        install(_patches, intercept_collectives, "loss.collectives")
 
 
 def release() -> None:
@@ -160,6 +185,7 @@ def release() -> None:
     with _lock:
         _users -= 1
         if not _users:
+            gpu.announce_change()  # from here on one would go unseen
             _patches.undo()
 
 

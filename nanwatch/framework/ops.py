@@ -1,18 +1,20 @@
-"""Finds the entry points of Paddle's ops, and wraps each so that it reports to the thread's lane."""
+"""Finds the entry points of Paddle's ops, and wraps each so that it reports to the thread's observer."""
 
 from __future__ import annotations
 
+import enum
 import sys
-from types import BuiltinFunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, Callable
 
-import paddle
 from paddle import _C_ops, _legacy_C_ops
 from paddle.base import core
 
-from .. import opnames
-from ..calls import writes_first_argument
-from .lane import lane
+from ..core import traits
+from ..core.calls import writes_first_argument
+from ..core.trees import leaves
+from ..native import compiled
+from .observers import current
 from .patches import Patches
 from .tensors import Tensor
 
@@ -33,50 +35,79 @@ class OpSpec:
 
     def __init__(self, name: str, owner: str, attribute: str, function: Any, writes: tuple[int, ...] = ()) -> None:
         self.name, self.owner, self.attribute, self.function, self.writes = name, owner, attribute, function, writes
-        self.random = name in opnames.RANDOM or owner == "python"
+        self.random = name in traits.RANDOM or owner == "python"
+
+    @property
+    def is_in_place(self) -> bool:
+        """Its result is one of its arguments. BatchNorm is not: it only updates its statistics on the side."""
+        return len(self.writes) == 1 or 0 in self.writes
+
+    def results(self, args: tuple, result: Any) -> list[Tensor]:
+        """The tensors that a call gave. Some in-place ops return None."""
+        return self.written(args) if result is None else leaves(result, Tensor)
+
+    def written(self, args: tuple) -> list[Tensor]:
+        return [args[index] for index in self.writes if index < len(args) and isinstance(args[index], Tensor)]
 
 
-def _describe(owner: str, attribute: str, function: Any) -> OpSpec:
+def describe(owner: str, attribute: str, function: Any) -> OpSpec:
     writes = _WRITTEN_ARGUMENTS.get(attribute, (0,) if writes_first_argument(attribute) else ())
     if owner == "Tensor":
-        return OpSpec(opnames.TENSOR_METHODS[attribute], owner, attribute, function, writes)
+        return OpSpec(traits.TENSOR_METHODS[attribute], owner, attribute, function, writes)
     name = attribute.rstrip("_")
     if attribute == "set_value":  # unlike the method, this op returns a new tensor
         writes = ()
-    return OpSpec(opnames.RENAMED.get(name, name), owner, attribute, function, writes)
+    return OpSpec(traits.RENAMED.get(name, name), owner, attribute, function, writes)
 
 
 def find_op(owner: str, attribute: str) -> OpSpec | None:
     """The op that a file names, if it exists here and only computes."""
     if owner == "Tensor":
-        allowed = attribute in opnames.TENSOR_METHODS and attribute != "_register_grad_hook"
+        allowed = attribute in traits.TENSOR_METHODS and attribute != "_register_grad_hook"
     else:
-        allowed = owner in _OWNERS and opnames.is_arithmetic(attribute)
+        allowed = owner in _OWNERS and traits.is_arithmetic(attribute)
     function = getattr(_OWNERS[owner], attribute, None) if allowed else None
-    return _describe(owner, attribute, function) if callable(function) else None
+    return describe(owner, attribute, function) if callable(function) else None
+
+
+class Role(enum.IntEnum):
+    """Which of the observer's handlers a wrapper is for, as in native/wrappers.c."""
+
+    OP, WRITING_OP, LAYER_CALL = range(3)
+
+
+def fastest(function: Callable[..., Any], wrapper: Any, role: Role) -> Callable[..., Any]:
+    """The wrapper of `function`, behind its compiled twin if there is one."""
+    if compiled is None:
+        return wrapper
+    twin = compiled.Wrapper(function, wrapper, current, role)
+    if role is Role.LAYER_CALL:
+        twin.in_python = wrapper
+    return twin
 
 
 def observed(spec: OpSpec) -> Callable[..., Any]:
     function = spec.function
 
     def op(*args: Any, **kwargs: Any) -> Any:
-        handler = lane.on_op
+        handler = current.observer.on_op
         if handler is None:
             return function(*args, **kwargs)
         return handler(spec, args, kwargs)
 
     def writing_op(*args: Any, **kwargs: Any) -> Any:
-        if lane.before_write is not None:
-            lane.before_write()
-        handler = lane.on_op
-        if handler is None:
+        observer = current.observer
+        if observer.before_write is not None:
+            for tensor in spec.written(args)[:1]:
+                observer.before_write(tensor)
+        if observer.on_op is None:
             return function(*args, **kwargs)
-        return handler(spec, args, kwargs)
+        return observer.on_op(spec, args, kwargs)
 
-    wrapper: Any = writing_op if 0 in spec.writes else op
+    wrapper: Any = writing_op if spec.is_in_place else op
     wrapper.__name__ = wrapper.__qualname__ = spec.attribute
     wrapper.__wrapped__ = function
-    return wrapper
+    return fastest(function, wrapper, Role.WRITING_OP if spec.is_in_place else Role.OP)
 
 
 _wrappers: dict[tuple[str, str], Any] = {}
@@ -85,7 +116,7 @@ _wrappers: dict[tuple[str, str], Any] = {}
 def _wrapper_for(owner: str, attribute: str, function: Any) -> Any:
     wrapper = _wrappers.get((owner, attribute))
     if wrapper is not function and (wrapper is None or wrapper.__wrapped__ is not function):
-        wrapper = _wrappers[owner, attribute] = observed(_describe(owner, attribute, function))
+        wrapper = _wrappers[owner, attribute] = observed(describe(owner, attribute, function))
     return wrapper
 
 
@@ -93,8 +124,9 @@ def intercept_ops(patches: Patches) -> None:
     replacements = {}
     for owner_name, owner in _OWNERS.items():
         for attribute, function in list(vars(owner).items()):
-            wanted = attribute in opnames.TENSOR_METHODS if owner is Tensor else not attribute.startswith("__")
-            if wanted and callable(function) and attribute != "run_program":
+            wanted = attribute in traits.TENSOR_METHODS if owner is Tensor else not attribute.startswith("__")
+            is_wrapped_elsewhere = attribute == "run_program" or traits.talks_to_ranks(attribute)
+            if wanted and callable(function) and not is_wrapped_elsewhere:
                 wrapper = _wrapper_for(owner_name, attribute, function)
                 patches.set(owner, attribute, wrapper)
                 if owner is not Tensor:
@@ -102,7 +134,7 @@ def intercept_ops(patches: Patches) -> None:
                 # Where another tool has wrapped an op before us, its aliases still hold the bare one.
                 bare = getattr(core.pir.ops, attribute, None) if owner is _C_ops else None
                 if bare is not None and bare is not function:
-                    replacements[id(bare)] = observed(_describe(owner_name, attribute, bare))
+                    replacements[id(bare)] = observed(describe(owner_name, attribute, bare))
     replace_aliases(patches, replacements)
 
 
@@ -126,8 +158,8 @@ def replace_aliases(patches: Patches, replacements: dict[int, Any]) -> None:
                 patches.set(module, key, replacements[id(members[key])])
 
 
-_SAVE = paddle.save
-
-
-def _may_be_patched(value: Any) -> bool:
-    return value is _SAVE or (type(value) is BuiltinFunctionType and "paddle" in str(value.__module__ or "paddle"))
+def _may_be_patched(value: object) -> bool:
+    if type(value) is FunctionType:
+        is_wanted = "save" in value.__name__ or value.__name__ == "vector_to_parameters"
+        return is_wanted and str(value.__module__).startswith("paddle.")
+    return type(value) is BuiltinFunctionType and "paddle" in str(value.__module__ or "paddle")

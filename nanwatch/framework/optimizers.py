@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import paddle
+from paddle.optimizer import Optimizer
 
 from .tensors import Tensor
-
-Optimizer = paddle.optimizer.Optimizer
 
 
 def unwrap(optimizer: Any) -> Any:
@@ -21,41 +21,135 @@ def unwrap(optimizer: Any) -> Any:
     return None
 
 
-def parameters_of(optimizer: Any) -> list[Any]:
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     entries = optimizer._parameter_list or []
     if entries and isinstance(entries[0], dict):
         return [parameter for group in optimizer._param_groups for parameter in group["params"]]
     return list(entries)
 
 
-def state_of(optimizer: Any) -> dict[tuple[str, str], Any]:
-    """Moments and master weights, by (what they are, Paddle's name of their parameter)."""
-    # Adam's powers of beta cannot go wrong, and they live on the CPU, which would split the scan over two devices.
-    moments = {kind: each for kind, each in optimizer._accumulators.items() if "_pow" not in kind}
-    state = {(kind, name): tensor for kind, each in moments.items() for name, tensor in each.items()}
-    if not state:  # loaded, and not yet used
-        state = {("state", name): tensor for name, tensor in optimizer._accumulators_holder.items()}
-    state.update(
-        {("master weight", name): tensor for name, tensor in getattr(optimizer, "_master_weights", {}).items()}
-    )
-    return {key: tensor for key, tensor in state.items() if isinstance(tensor, Tensor)}
+class StateTensor(NamedTuple):
+    """One tensor of an optimizer's state."""
+
+    kind: str
+    owner: str  # begins with Paddle's name for its parameter
+    tensor: Tensor
 
 
-def learning_rate(optimizer: Any) -> float | None:
+def state_of(optimizer: Optimizer) -> list[StateTensor]:
+    """Moments and master weights, those too that have been loaded and not yet used."""
+    found = []
+    for kind, by_owner in optimizer._accumulators.items():
+        # Adam's powers of beta cannot go wrong, and they live on the CPU, which would split the scan over two devices.
+        if "_pow" not in kind:
+            found += [StateTensor(kind, owner, tensor) for owner, tensor in by_owner.items()]
+    for name, value in () if found else optimizer._accumulators_holder.items():
+        if isinstance(value, (Tensor, np.ndarray)):
+            found.append(
+                StateTensor("state", name, paddle.to_tensor(value) if isinstance(value, np.ndarray) else value)
+            )
+    masters = getattr(optimizer, "_master_weights", {})
+    return found + [
+        StateTensor("master weight", owner, each) for owner, each in masters.items() if isinstance(each, Tensor)
+    ]
+
+
+def has_scaler(optimizer: Optimizer) -> bool:
+    return optimizer._get_auxiliary_var("found_inf") is not None
+
+
+def scaler_found_overflow(optimizer: Optimizer) -> bool:
+    """A GradScaler calls `step` even then, and the optimizer does nothing."""
+    found = optimizer._get_auxiliary_var("found_inf")
+    return bool(found.numpy().any() if isinstance(found, Tensor) else found)
+
+
+def learning_rate(optimizer: Optimizer) -> float | None:
     rate = optimizer._learning_rate
     rate = getattr(rate, "last_lr", rate)
     return None if isinstance(rate, Tensor) else float(rate)
 
 
-def epsilon(optimizer: Any) -> float | None:
+def epsilon(optimizer: Optimizer) -> float | None:
     value = getattr(optimizer, "_epsilon", None)
     return float(value) if isinstance(value, (int, float)) else None
 
 
-def active_scale(scaler: Any) -> Any:
+def scale_of(scaler: Any) -> Any:
     """The scale as a tensor, or None if the scaler is off. A scaler may turn itself off inside `scale`."""
     return scaler._scale if scaler._enable else None
 
 
 def overflows_per_decrease(scaler: Any) -> int:
     return scaler._decr_every_n_nan_or_inf
+
+
+_kinds = paddle.optimizer
+_BOUNDED = (_kinds.SGD, _kinds.Momentum, _kinds.Adam, _kinds.AdamW)
+_KNOWN = (*_BOUNDED, _kinds.Adadelta, _kinds.Adagrad, _kinds.Adamax, _kinds.Lamb, _kinds.RMSProp)
+_SCHEDULED = ("_momentum", "_beta1", "_beta2", "_epsilon", "_weight_decay", "_rescale_grad", "_grad_clip")
+_CLIPS = (paddle.nn.ClipGradByGlobalNorm, paddle.nn.ClipGradByNorm, paddle.nn.ClipGradByValue)
+
+
+class Written(NamedTuple):
+    """All that an update changes beside the weights."""
+
+    moments: list[Tensor]  # and master weights
+    powers: list[Tensor]  # of beta: single numbers, which Adam keeps on the CPU
+
+
+def written_by_update(optimizer: Optimizer, parameters: int) -> Written | None:
+    """For an update of so many parameters. None if that is not known, or not yet there."""
+    if type(optimizer) not in _KNOWN or "step" in vars(optimizer) or getattr(optimizer, "_use_multi_tensor", False):
+        return None
+    groups = optimizer._accumulators
+    if type(optimizer) is not _kinds.SGD and min(map(len, groups.values()), default=0) < parameters:
+        return None
+    written = Written(list(getattr(optimizer, "_master_weights", {}).values()), [])
+    for kind, by_owner in groups.items():
+        (written.powers if "_pow" in kind else written.moments).extend(by_owner.values())
+    return written
+
+
+class Settings(NamedTuple):
+    """The worst case of an optimizer's settings over its parameters, apart from the learning rate."""
+
+    momentum: float  # Adam's beta1
+    epsilon: float | None  # None unless it divides by the root of a second moment
+    decay: float
+    rate_factor: float
+    gradient_factor: float
+    signature: tuple
+
+
+def signature_of(optimizer: Optimizer) -> tuple:
+    """What a schedule may change between two updates."""
+    return tuple(map(vars(optimizer).get, _SCHEDULED))
+
+
+def settings_of(optimizer: Optimizer, parameters: list[Tensor]) -> Settings | None:
+    """None unless it is one of Paddle's plain optimizers, with settings in their ordinary ranges."""
+    if type(optimizer) not in _BOUNDED or "step" in vars(optimizer) or getattr(optimizer, "_lr_ratio", None):
+        return None
+    groups = [group for group in optimizer._param_groups if isinstance(group, dict)]
+
+    def values(name: str) -> list[Any]:
+        given = [getattr(optimizer, f"_{name}", None), *(group.get(name) for group in groups)]
+        return [value for value in given if value is not None]
+
+    decays = [*values("weight_decay"), *values("regularization_coeff"), optimizer.regularization]
+    decays += [getattr(parameter, "regularizer", None) for parameter in parameters]
+    decays = [getattr(decay, "_coeff", decay) for decay in decays if decay is not None]
+    rates = [(getattr(parameter, "optimize_attr", None) or {}).get("learning_rate", 1.0) for parameter in parameters]
+    momenta, epsilons, factors = values("momentum") + values("beta1"), values("epsilon"), values("rescale_grad")
+    clips = values("grad_clip")
+    limits = [getattr(clip, name) for clip in clips for name in ("clip_norm", "max") if hasattr(clip, name)]
+    numbers = [*decays, *rates, *momenta, *values("beta2"), *epsilons, *factors, *limits]
+    if not all(type(number) in (int, float) and 0 <= number < 1e6 for number in numbers):
+        return None
+    if any(type(clip) not in _CLIPS or getattr(clip, "min", 0) > 0 for clip in clips):
+        return None
+    if any(beta >= 0.999999 for beta in momenta + values("beta2")) or any(each < 1e-20 for each in epsilons + limits):
+        return None
+    worst = (max(decays, default=0.0), max(rates, default=1.0), max(factors, default=1.0))
+    return Settings(max(momenta, default=0.0), min(epsilons, default=None), *worst, signature_of(optimizer))

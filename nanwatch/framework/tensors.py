@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import functools
+from math import prod
 from operator import attrgetter
 from typing import Any, Sequence
 
 import numpy as np
 import paddle
+from paddle import Tensor
 from paddle.base import core
 
-from ..arrays import FLOAT_TYPES, Array, from_bfloat16, to_bfloat16
+from ..core.arrays import FLOAT_TYPES, Array, from_bfloat16, to_bfloat16
 from ..errors import NoSuchDevice
-from .lane import routed
+from .observers import current, observing
+from .private import private
 
-Tensor = core.eager.Tensor
 DTYPE_CLASSES = tuple(kind for kind in (core.VarDesc.VarType, getattr(core, "DataType", None)) if kind)
 PLACE_CLASSES = (core.Place, core.CPUPlace, core.CUDAPlace, core.CUDAPinnedPlace, core.CustomPlace, core.XPUPlace)
 
@@ -26,11 +28,15 @@ detach = Tensor.detach
 _clone = Tensor.clone
 _copy_into = Tensor.copy_
 clear_gradient = Tensor.clear_gradient
-add_gradient_hook = Tensor._register_grad_hook
-remove_gradient_hook = Tensor._remove_grad_hook
-has_memory = Tensor._is_initialized
 needs_no_gradient = attrgetter("stop_gradient")
-place_key = Tensor._place_str.__get__
+
+add_gradient_hook = private(Tensor, "_register_grad_hook", lambda tensor, hook: None, "loss.backward_ops")
+remove_gradient_hook = private(Tensor, "_remove_grad_hook", lambda tensor, hook: None)
+has_memory = private(Tensor, "_is_initialized", lambda tensor: bool(tensor.data_ptr()))
+_inplace_version = private(Tensor, "_inplace_version", lambda tensor: 0, "loss.ops")
+_offset = private(Tensor, "_offset", lambda tensor: 0, "loss.ops")
+_gradient = private(Tensor, "_grad_ivar", attrgetter("grad"))
+place_key = private(Tensor, "_place_str", property(lambda tensor: str(tensor.place))).__get__
 
 
 def name_of_dtype(dtype: Any) -> str:
@@ -47,26 +53,36 @@ def dtype_named(name: str) -> Any:
     return getattr(getattr(core, "DataType", core.VarDesc.VarType), name.upper())
 
 
-def is_float(tensor: Any) -> bool:
+def is_float(tensor: Tensor) -> bool:
     return name_of_dtype(tensor.dtype) in FLOAT_TYPES
 
 
-def is_defined(tensor: Any) -> bool:
+def is_defined(tensor: Tensor) -> bool:
     """False for the placeholders that some ops return. Most methods crash the process on those."""
     return has_memory(tensor) or (tensor.is_dense() and 0 in tensor.shape and len(tensor.shape) > 0)
 
 
-def version(tensor: Any) -> int:
+def version(tensor: Tensor) -> int:
     """Rises with each in-place op on the tensor's memory."""
-    return tensor._inplace_version() if tensor.is_dense() and has_memory(tensor) else 0
+    return _inplace_version(tensor) if tensor.is_dense() and has_memory(tensor) else 0
 
 
-def storage(tensor: Any) -> int:
+def storage(tensor: Tensor) -> int:
     """The same number for all views of one allocation; 0 where there is none."""
-    return tensor.data_ptr() - tensor._offset() if tensor.is_dense() and has_memory(tensor) else 0
+    return tensor.data_ptr() - _offset(tensor) if tensor.is_dense() and has_memory(tensor) else 0
 
 
-def dense_part(tensor: Any) -> Any:
+def address(tensor: Tensor) -> int:
+    """Where a dense tensor's first element lies; 0 for any other. Asking one without memory may raise."""
+    return tensor.data_ptr() if tensor.is_dense() and has_memory(tensor) else 0
+
+
+def size_of(tensor: Tensor) -> int:
+    """In bytes."""
+    return prod(tensor.shape) * tensor.element_size() if has_memory(tensor) else 0
+
+
+def dense_part(tensor: Tensor) -> Any:
     """The dense tensor that holds the values of a sparse or distributed one, or None."""
     if not has_memory(tensor):
         return None
@@ -79,17 +95,21 @@ def dense_part(tensor: Any) -> Any:
     return tensor.values() if tensor.is_sparse() else None
 
 
-def copy_of(tensor: Any) -> Any:
+def copy_of(tensor: Tensor) -> Any:
     """The same values in memory of their own, outside any graph."""
-    alias = detach(tensor)
+    alias = detach(tensor._local_value() if tensor.is_dist() and has_memory(tensor) else tensor)
     return _clone(alias) if has_memory(alias) and alias.is_dense() else alias
 
 
-def overwrite(tensor: Any, source: Any) -> None:
-    _copy_into(detach(tensor), source, True)
+def overwrite(tensor: Tensor, source: Tensor) -> None:
+    """Put earlier values back, unless the tensor has since changed its form or lost its memory."""
+    if tensor.is_dist() and has_memory(tensor):
+        tensor = tensor._local_value()
+    if has_memory(tensor) and has_memory(source) and (tensor.shape, tensor.dtype) == (source.shape, source.dtype):
+        _copy_into(detach(tensor), source, True)
 
 
-def device_of(tensor: Any) -> str:
+def device_of(tensor: Tensor) -> str:
     """A name that `paddle.set_device` accepts."""
     return device_name(tensor.place)
 
@@ -105,8 +125,11 @@ def place_named(device: str) -> Any:
 
 def checked_device(device: str) -> str:
     """The full name of a device that exists here."""
-    available = ["cpu", *paddle.device.get_available_device(), *(paddle.device.get_available_custom_device() or ())]
-    for name in (device, f"{device}:0"):
+    cards = paddle.device.cuda.device_count() if core.is_compiled_with_cuda() else 0  # Paddle lists them from 3.3
+    others = [*paddle.device.get_available_device(), *(paddle.device.get_available_custom_device() or ())]
+    available = ["cpu", *(f"gpu:{index}" for index in range(cards)), *others]
+    plain = device.strip().lower().replace("cuda", "gpu")
+    for name in (device, f"{device}:0", plain, f"{plain}:0"):
         if name in available:
             return name
     raise NoSuchDevice(f"there is no device {device!r} here; choose from {', '.join(dict.fromkeys(available))}")
@@ -117,7 +140,7 @@ def only_cpu_exists() -> bool:
     return not (core.is_compiled_with_cuda() or core.is_compiled_with_xpu() or core.get_all_custom_device_type())
 
 
-def to_host(tensor: Any) -> Array:
+def to_host(tensor: Tensor) -> Array:
     dtype = name_of_dtype(tensor.dtype)
     dense = dense_part(tensor)
     if dense is None:
@@ -132,14 +155,28 @@ def from_host(array: Array, device: str, needs_gradient: bool = False) -> Any:
     return Tensor(value=data, place=place_named(device), zero_copy=False, stop_gradient=not needs_gradient)
 
 
-def gradient_of(parameter: Any) -> Any:
-    """Some distributed and mixed-precision set-ups move the gradient to `main_grad`."""
-    gradient = parameter._grad_ivar()
-    return getattr(parameter, "main_grad", None) if gradient is None else gradient
+def gradient_of(parameter: Tensor) -> Any:
+    """Mixed precision may move the gradient to `main_grad`, and sharding stage 3 keeps a slice in `bw_storage`."""
+    gradient = _gradient(parameter)
+    if gradient is None:
+        gradient = getattr(parameter, "main_grad", None)
+    return getattr(parameter, "bw_storage", None) if gradient is None else gradient
 
 
-def gradients_of(parameters: Sequence[Any]) -> list[Any]:
-    gradients = list(map(Tensor._grad_ivar, parameters))
+def zero_gradient(parameter: Tensor, keep_buffer: bool) -> None:
+    """In place: `clear_gradient(True)` would cut a gradient loose from a fused buffer."""
+    gradient, main = _gradient(parameter), getattr(parameter, "main_grad", None)
+    if gradient is not None and not (keep_buffer and (gradient.is_dense() or gradient.is_dist())):
+        clear_gradient(parameter, False)
+        gradient = None
+    for each in (gradient, main):
+        dense = None if each is None else dense_part(each)
+        if dense is not None:
+            overwrite(dense, paddle.zeros_like(dense))
+
+
+def gradients_of(parameters: Sequence[Tensor]) -> list[Any]:
+    gradients = list(map(_gradient, parameters))
     return gradients if holds_only_tensors(gradients) else list(map(gradient_of, parameters))
 
 
@@ -148,15 +185,14 @@ def holds_only_tensors(items: Sequence[Any]) -> bool:
     return type(None) not in map(type, items)
 
 
-def backward_from(roots: Sequence[Any], seeds: Sequence[Any]) -> None:
-    """Paddle 2.6 cannot start backward from two outputs of one op, so several roots are summed into one."""
-    if len(roots) == 1:
+def backward_from(roots: Sequence[Tensor], seeds: Sequence[Tensor]) -> None:
+    """Paddle 2.6 cannot start backward from two outputs of one op, so several roots are summed into one.
+
+    Nor can it sum an empty tensor, such as the last result of `batch_norm`.
+    """
+    pairs = [(root, seed) for root, seed in zip(roots, seeds) if 0 not in root.shape]
+    if len(roots) == 1 or not pairs:
         return paddle.autograd.backward(list(roots), list(seeds))
-    with routed(on_op=None):
-        total = sum((root * seed).sum().astype(roots[0].dtype) for root, seed in zip(roots, seeds))
+    with observing(current.observer.replace(on_op=None)):
+        total = sum((root * seed).sum().astype(roots[0].dtype) for root, seed in pairs)
     return paddle.autograd.backward([total])
-
-
-def allocate_bytes(size: int, gpu: int) -> Any:
-    """Memory from Paddle's own pool, which costs no call to the driver."""
-    return core.eager.ops.empty([size], paddle.uint8, core.CUDAPlace(gpu))

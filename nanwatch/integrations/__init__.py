@@ -5,6 +5,6 @@ from types import ModuleType
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("hapi", "paddleclas", "paddlets", "trainer"):
+    if name in ("hapi", "paddleclas", "paddledet", "paddlets", "trainer"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

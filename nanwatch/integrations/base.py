@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterable, TypeVar
+from types import FrameType
+from typing import Any, Callable, Iterable, Sequence, TypeVar
 
 from ..fault import Fault
 from ..framework.patches import Patches
-from ..live import lifecycle
-from ..live.subject import Subject
+from ..guard import lifecycle
+from ..guard.loop import Loop
+from ..guard.models import WatchedModel
 from ..options import Options
+from ..settings import keywords_for
 from ..watch import Watch
 
 C = TypeVar("C", bound="ToolkitCallback")
+
+
+class _ToldLoop(Loop):
+    """Its callback is told the counters."""
+
+    def __init__(self, callback: ToolkitCallback) -> None:
+        self._callback = callback
+
+    def position(self, frames: Sequence[FrameType]) -> dict[str, int]:
+        return dict(self._callback.position)
 
 
 class ToolkitCallback:
@@ -19,10 +32,13 @@ class ToolkitCallback:
 
     def __init__(self, **keywords: Any) -> None:
         self._optimizer = keywords.pop("optimizer", None)
-        self.options = Options(**keywords)
+        self._keywords = keywords
+        self.options = Options(**(keywords_for(keywords) or keywords))
+        self.config: Any = None  # the toolkit's, which may have a section for nanwatch
+        self.loop: Loop = _ToldLoop(self)
         self.watch: Watch | None = None
         self.position: dict[str, int] = {}
-        self._subject: Subject | None = None
+        self._model: WatchedModel | None = None
         self._is_lent = False
 
     @classmethod
@@ -38,29 +54,33 @@ class ToolkitCallback:
 
     @property
     def is_running(self) -> bool:
-        return self._subject is not None and lifecycle.is_watching(self._subject)
+        return self._model is not None and lifecycle.is_watching(self._model)
 
     def start(self, network: Any, loops: Iterable[tuple[Any, Iterable[str]]] = ()) -> None:
         """No toolkit has an event for an exception, so the methods in `loops` are wrapped to end the watch on one."""
-        if self._is_lent and self._subject and self.is_running and self._subject.inventory.model() is network:
+        if self._is_lent and self._model and self.is_running and self._model.inventory.model() is network:
             return
-        if self._is_lent and self._subject:
-            lifecycle.end(self._subject, None, look=False)
+        if self._is_lent and self._model:
+            lifecycle.end(self._model, None, look=False)
         self.finish()
-        watch = self.watch = self.watch if self._is_lent and self.watch else Watch(self.options)
-        subject = self._subject = lifecycle.begin(watch, network, self._optimizer)
-        subject.adopts_optimizers, subject.position = True, self._where
         if not self._is_lent:
-            subject.after_stop = self.finish
+            keywords = keywords_for(self._keywords, self.config)
+            self.options = Options(**(keywords or self._keywords))
+            self.watch, self._model = Watch(self.options), None
+            if keywords is None:
+                return
+        watch = self.watch
+        assert watch is not None
+        model = self._model = lifecycle.begin(watch, network, self._optimizer)
+        model.adopts_optimizers, model.loop = True, self.loop
+        if not self._is_lent:
+            model.after_stop = self.finish
             patches = Patches()
             watch.on_detach(lambda _: patches.undo())
             for owner, names in loops:
                 for name in names:
                     if hasattr(owner, name):
                         patches.wrap(type(owner), name, self._ending_on_error(owner))
-
-    def _where(self) -> dict[str, int]:
-        return dict(self.position)
 
     def _ending_on_error(self, owner: Any) -> Callable[..., Any]:
         def around(method: Any, instance: Any, /, *args: Any, **kwargs: Any) -> Any:

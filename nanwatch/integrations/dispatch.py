@@ -7,10 +7,10 @@ from typing import Any
 
 import paddle
 
-from ..live import lifecycle
+from ..guard import lifecycle
 from ..options import Options
 from ..watch import Watch
-from .paddleclas import is_engine
+from .loops import loop_of
 from .trainer import is_trainer
 
 
@@ -21,18 +21,20 @@ def _toolkit_of(model: Any) -> str:
         return "paddlets"
     if is_trainer(model):
         return "trainer"
-    if is_engine(model):
-        return "paddleclas"
     raise TypeError(
-        "model must be a paddle.nn.Layer, a paddle.Model, a PaddleTS deep model, a PaddleClas Engine or a Trainer,"
+        "model must be a paddle.nn.Layer, a paddle.Model, a PaddleTS deep model, an Engine, a Solver or a Trainer,"
         f" not {model.__name__ + ' (the class itself)' if isinstance(model, type) else type(model).__name__}"
     )
 
 
 def attach_to(model: Any, optimizer: Any, options: Options) -> Watch:
     watch = Watch(options)
+    loop = loop_of(model)
     if isinstance(model, paddle.nn.Layer):
         lifecycle.begin(watch, model, optimizer)
+    elif loop is not None:
+        watched = lifecycle.begin(watch, model.model, optimizer)
+        watched.adopts_optimizers, watched.loop = True, loop
     else:
         importlib.import_module(f"{__package__}.{_toolkit_of(model)}").follow(model, watch, optimizer)
     return watch

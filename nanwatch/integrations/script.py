@@ -1,62 +1,144 @@
-"""Under `nanwatch run`: watches whatever the script trains."""
+"""Under `nanwatch run`: watches whatever the script trains, and speaks up about what it cannot watch."""
 
 from __future__ import annotations
 
 import functools
+import gc
 import json
+import multiprocessing.util
+import os
 import weakref
-from typing import Any
+from typing import Any, Sequence
 
 import paddle
 
-from ..errors import brief, warn
+from ..capture.inventory import Inventory, present
+from ..capture.record import Group, Sink
+from ..core.sites import stack_frames
+from ..errors import brief
 from ..framework import distributed
-from ..live import lifecycle
+from ..framework.layers import Layer, is_built
+from ..framework.observers import unobserved
+from ..framework.patches import Patches
+from ..framework.tensors import Tensor
+from ..guard import lifecycle, saves
+from ..guard.allowances import may_start_so
+from ..guard.harm import find_harm
+from ..messages import say
 from ..options import Options
-from ..sites import stack_frames
+from ..report.notices import contained, warn
+from ..scan.choose import scan_now
+from ..settings import keywords_for
+from ..storage import folder
 from ..watch import Watch
-from .paddleclas import is_engine, position_of
+from .loops import loop_in
+from .trainer import is_trainer, stay_ahead_of_loss_check
 
 
 class _Discovery:
+    """Is shown each layer that is about to be called, and is not watched."""
+
     def __init__(self, keywords: dict[str, Any]) -> None:
         self._keywords = keywords
-        self._given_up: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._given_up: weakref.WeakSet[Layer] = weakref.WeakSet()
+        self._searched_for: set[str] = set()  # weights, by Paddle's name for them
+        self._looked_at: weakref.WeakSet[Layer] = weakref.WeakSet()
 
-    def __call__(self, layer: Any) -> None:
-        """`layer` is about to be called, and is not watched."""
-        layer = distributed.unwrap(layer)
-        if not paddle.is_grad_enabled() or lifecycle.monitor().roster.find(layer) or layer in self._given_up:
+    def __call__(self, wrapper: Layer) -> None:
+        layer = distributed.unwrap(wrapper)
+        if lifecycle.hooks().session.registry.find(layer) or layer in self._given_up:
             return
-        if all(parameter.stop_gradient for parameter in layer.parameters()):
+        weights = layer.parameters()
+        if paddle.is_grad_enabled() and not all(weight.stop_gradient for weight in weights):
+            self._watch(wrapper, layer)
+        elif weights:
+            self._look_at_weights(layer)
+
+    def on_weights(self, weights: Sequence[Tensor]) -> None:
+        """They are in use with no layer call: in a compiled program, or in a `forward` that is called directly."""
+        registry = lifecycle.hooks().session.registry
+        new = {id(each): each for each in weights if each.persistable and each.name not in self._searched_for}
+        new = {key: each for key, each in new.items() if registry.item_of(each) is None}
+        if not new:
             return
+        self._searched_for.update(each.name for each in new.values())
+        layers = [each for each in gc.get_objects() if issubclass(type(each), Layer) and is_built(each)]
+        owners = [layer for layer in layers if not new.keys().isdisjoint(map(id, layer.parameters()))]
+        for layer in sorted(owners, key=lambda owner: -len(owner.sublayers())):
+            self(layer)
+
+    def _watch(self, wrapper: Layer, layer: Layer) -> None:
         # `model.forward(x)` is no layer call, so the model may be further up the stack than its first layer.
-        owners = [frame.f_locals.get("self") for frame in stack_frames() if frame.f_code.co_name != "__init__"]
-        holders = [
-            owner
-            for owner in owners
-            if isinstance(owner, paddle.nn.Layer) and any(inner is layer for inner in owner.sublayers())
-        ]
-        engine = next((owner for owner in owners if is_engine(owner)), None)
-        options = self._options(engine)
+        frames = list(stack_frames())
+        owners = [frame.f_locals.get("self") for frame in frames if frame.f_code.co_name != "__init__"]
+        holders = [each for each in owners if isinstance(each, Layer) and any(x is layer for x in each.sublayers())]
+        loop, config = loop_in(frames)
+        keywords = keywords_for(self._keywords, config)
+        if keywords is None:
+            folder.notify("off")
+            self._given_up.update((holders[-1] if holders else layer).sublayers(include_self=True))
+            return
         try:
-            subject = lifecycle.begin(Watch(options), holders[-1] if holders else layer)
+            model = lifecycle.begin(Watch(Options(**keywords)), holders[-1] if holders else wrapper, is_automatic=True)
         except Exception as error:
             self._given_up.add(layer)
-            warn(f"it cannot watch this {type(layer).__name__} ({brief(error)}).")
+            warn(say("run.cannot_watch", model=type(layer).__name__, error=brief(error)))
             return
-        subject.is_automatic = subject.adopts_optimizers = True
-        if engine is not None:
-            subject.position = functools.partial(position_of, weakref.proxy(engine))
+        model.loop = loop
+        trainer = next(filter(is_trainer, owners), None)
+        if trainer is not None:
+            stay_ahead_of_loss_check(trainer, model)
 
-    def _options(self, engine: Any) -> Options:
-        """The command line overrides the `NanWatch:` section of a PaddleClas configuration."""
-        section = engine.config.get("NanWatch") if engine is not None and isinstance(engine.config, dict) else None
-        try:
-            return Options(**{**(section if section not in (None, True) else {}), **self._keywords})
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"the NanWatch section of the configuration is wrong: {error}") from None
+    def _look_at_weights(self, layer: Layer) -> None:
+        """A model that is not trained is not watched, but its weights are read once."""
+        if layer not in self._looked_at:
+            self._looked_at.update(layer.sublayers(include_self=True))
+            _warn_of_bad_weights(layer)
+
+    def on_load(self, layer: Layer) -> None:
+        self._looked_at.difference_update(layer.sublayers(include_self=True))
+
+
+def _warn_of_bad_weights(layer: Layer) -> None:
+    with contained("check of the weights"), unobserved():
+        inventory = Inventory(layer)
+        items, found = present([*inventory.parameters, *(item for item in inventory.state if item.is_buffer)])
+        harms = find_harm([Group(Sink.WEIGHT, found, inventory, items)], [scan_now(found)])
+        names = [harm.name for harm in harms if not may_start_so(harm)]
+        if names:
+            warn(say("run.bad_weights", model=type(layer).__name__, name=names[0], count=len(names)))
+
+
+def _warn_of_bad_save(content: Any, layer: Layer | None) -> None:
+    """Of state that no watch covers. Only parameters are surely weights."""
+    if layer is not None:
+        _warn_of_bad_weights(layer)
+        return
+    weights = {str(key): each for key, each in saves.entries_in(content) if getattr(each, "persistable", False)}
+    group = Group(Sink.WEIGHT, list(weights.values()), names=list(weights))
+    names = [harm.name for harm in find_harm([group], [scan_now(group.tensors)]) if not may_start_so(harm)]
+    if names:
+        warn(say("run.bad_save", name=names[0], count=len(names)))
+
+
+def _note_static_graph(enable_static: Any) -> Any:
+    folder.notify("static")
+    return enable_static()
 
 
 def watch_everything(keywords: str) -> None:
-    lifecycle.monitor().discover = _Discovery(json.loads(keywords))
+    _start(json.loads(keywords))
+    Patches().wrap(paddle, "enable_static", _note_static_graph)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=functools.partial(_start, json.loads(keywords)))
+    # A process that multiprocessing has forked runs no exit handlers but its own.
+    multiprocessing.util.register_after_fork(
+        lifecycle, lambda _: multiprocessing.util.Finalize(None, lifecycle.at_exit, exitpriority=0)
+    )
+
+
+def _start(keywords: dict[str, Any]) -> None:
+    hooks, discovery = lifecycle.hooks(), _Discovery(keywords)
+    hooks.discover, hooks.session.registry.on_weights = discovery, discovery.on_weights
+    hooks.updates.on_unwatched_save, hooks.updates.on_unwatched_load = _warn_of_bad_save, discovery.on_load
+    hooks.session.thread()

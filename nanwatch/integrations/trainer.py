@@ -8,9 +8,14 @@ from __future__ import annotations
 import os
 from typing import Any, Callable
 
+import paddle
+
+from ..core.sites import stack_frames
+from ..framework.observers import unobserved
 from ..framework.patches import Patches
-from ..live import lifecycle
-from ..sites import stack_frames
+from ..framework.tensors import Tensor, has_memory
+from ..guard import lifecycle
+from ..guard.models import WatchedModel
 from ..watch import Watch
 from .base import ToolkitCallback
 
@@ -28,7 +33,33 @@ def _calling_trainer() -> Any:
     )
 
 
+def stay_ahead_of_loss_check(trainer: Any, model: WatchedModel) -> None:
+    """PaddleFormers raises on a bad loss, on that rank alone and before the update at which the ranks would vote."""
+    patches = Patches()
+    model.watch.on_detach(lambda _: patches.undo())
+
+    def around_check(check: Any, loss: Tensor) -> Any:
+        __tracebackhide__ = True
+        if lifecycle.is_watching(model) and not trainer.args.fp16:
+            lifecycle.hooks().updates.meet_early(model)
+        return check(loss)
+
+    def around_step(step: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A skipped loss would stay in the Trainer's running sum for good."""
+        __tracebackhide__ = True
+        loss = step(*args, **kwargs)
+        with unobserved():
+            return paddle.where(paddle.isfinite(loss), loss, paddle.zeros_like(loss)) if has_memory(loss) else loss
+
+    if model.options.may_skip:
+        patches.wrap(trainer, "training_step", around_step)
+    elif hasattr(trainer, "_check_loss_valid"):
+        patches.wrap(trainer, "_check_loss_valid", around_check)
+
+
 class NanWatchCallback(ToolkitCallback):
+    _prepared: WatchedModel | None = None
+
     def __getattr__(self, name: str) -> Callable[..., None]:
         """The list of events grows with each release."""
         if name.startswith("on_"):
@@ -41,25 +72,28 @@ class NanWatchCallback(ToolkitCallback):
             patches.wrap(trainer, name, self.around_run(lambda: trainer.model))
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        trainer = _calling_trainer()
         if not self.is_running:  # it was added after the Trainer was made
-            trainer = _calling_trainer()
             self.start(
                 kwargs["model"], [(trainer, _LOOPS), (trainer.callback_handler, ("call_event",))] if trainer else []
             )
+        if trainer and self._model and self._model is not self._prepared:
+            self._prepared = self._model
+            stay_ahead_of_loss_check(trainer, self._model)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.position = {"epoch": int(state.epoch or 0), "global step": state.global_step + 1}
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """Not every Trainer saves through `paddle.save`, so the latest update is settled before it does."""
-        if control.should_save and self._subject and self.is_running:
-            lifecycle.settle(self._subject)
+        if control.should_save and self._model and self.is_running:
+            lifecycle.settle(self._model)
 
     on_epoch_end = on_step_end
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._subject and self.is_running and not self._subject.known_bad:
-            self._subject.logbook.note_checkpoint(
+        if self._model and self.is_running and not self._model.allowances.reported:
+            self._model.history.note_checkpoint(
                 os.path.abspath(os.path.join(args.output_dir, f"checkpoint-{state.global_step}"))
             )
 

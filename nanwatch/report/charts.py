@@ -7,7 +7,9 @@ from typing import Mapping, Sequence
 
 import numpy as np
 
+from ..messages import say
 from .html import text
+from .wording import shown
 
 _MAX_ROWS, _MAX_COLUMNS = 120, 128
 _BAD = "#d81b3c"
@@ -64,14 +66,14 @@ def curves(
     for index, (name, line) in enumerate(item for item in points.items() if item[1]):
         path = " ".join(f"{across(x):.1f},{down(height):.1f}" for x, height in line * (2 if len(line) == 1 else 1))
         parts += [f'<polyline class="line{index}" points="{path}"/>', _label(legend, 14, name, css=f"key{index}")]
-        legend += 6.5 * len(name) + 18
+        legend += 6.5 * len(shown(name).encode("gb18030")) + 18  # a Chinese character is two letters wide
     for index, (x, name) in enumerate(marks):
         at, on_right = across(x), across(x) > width * 0.8
         parts.append(f'<path class="mark" d="M{at:.1f} {top}V{bottom}"/>')
         parts.append(
             _label(at + (-4 if on_right else 4), top + 12 + 13 * index, name, "end" if on_right else "start", "alarm")
         )
-    return _svg(width, bottom + 38, ", ".join(series), parts)
+    return _svg(width, bottom + 38, ", ".join(map(shown, series)), parts)
 
 
 def bad_map(shares: Sequence[Sequence[float]], shape: Sequence[int]) -> str:
@@ -81,13 +83,17 @@ def bad_map(shares: Sequence[Sequence[float]], shape: Sequence[int]) -> str:
     width, height = 460 / max(map(len, rows)), min(18.0, 130 / len(rows))
     parts = [_box(44, 18, 460, height * len(rows), "#e3eaf2"), _label(38, 28, 0, "end")]
     parts += [_label(38, 16 + height * len(rows), shape[0] - 1, "end")] if len(rows) > 1 else []
-    parts.append(_label(44, 12, f"axis 0 down, the other axes of {list(shape)} across"))
+    parts.append(_label(44, 12, say("chart.axes", shape=str(list(shape)))))
     for y, row in enumerate(rows):
         for x, share in enumerate(row):
             if share > 0:
                 colour = f"{_BAD}{round(140 + 115 * min(share, 1)):02x}"
-                parts.append(_box(44 + x * width, 18 + y * height, width, height, colour, f"{share:.0%} non-finite"))
-    return _svg(510, 24 + height * len(rows), "where the non-finite values lie", parts)
+                parts.append(
+                    _box(
+                        44 + x * width, 18 + y * height, width, height, colour, say("chart.share", share=f"{share:.0%}")
+                    )
+                )
+    return _svg(510, 24 + height * len(rows), say("chart.bad_map"), parts)
 
 
 def _colour(share: float) -> str:
@@ -104,7 +110,7 @@ def heat_map(names: Sequence[str], steps: Sequence[int], peaks: np.ndarray, bad:
     if not known.any():
         return ""
     weight = np.where(known, logs, -99).max(axis=0) + 100 * bad.any(axis=0)
-    shown = sorted(layer for layer in np.argsort(-weight, kind="stable")[:_MAX_ROWS] if weight[layer] > -99)
+    rows = sorted(layer for layer in np.argsort(-weight, kind="stable")[:_MAX_ROWS] if weight[layer] > -99)
     low, high = np.floor(logs[known].min()), np.floor(logs[known].max()) + 1
     left, width, height = 150, 356 / len(steps), 13
     parts = [
@@ -113,9 +119,9 @@ def heat_map(names: Sequence[str], steps: Sequence[int], peaks: np.ndarray, bad:
         _label(left + 184, 12, f"1e{high:.0f}"),
     ]
     parts += [_box(left + 80 + 10 * index, 3, 10.5, 10, _colour(index / 9)) for index in range(10)]
-    parts += [_box(left + 262, 3, 10, 10, _BAD), _label(left + 276, 12, "NaN or Inf")]
-    for row, layer in enumerate(shown):
-        y, label = 22 + row * height, names[layer] or "(model)"
+    parts += [_box(left + 262, 3, 10, 10, _BAD), _label(left + 276, 12, say("chart.bad"))]
+    for row, layer in enumerate(rows):
+        y, label = 22 + row * height, names[layer] or say("chart.model")
         parts.append(_label(left - 6, y + 10, label if len(label) < 24 else "\u2026" + label[-22:], "end"))
         for column in np.flatnonzero(known[:, layer] | bad[:, layer]).tolist():
             colour = _BAD if bad[column, layer] else _colour((logs[column, layer] - low) / (high - low))
@@ -126,9 +132,9 @@ def heat_map(names: Sequence[str], steps: Sequence[int], peaks: np.ndarray, bad:
                     width + 0.3,
                     height - 1,
                     colour,
-                    f"step {steps[column]}: {peaks[column, layer]:.3g}",
+                    say("chart.cell", step=steps[column], peak=float(peaks[column, layer])),
                 )
             )
-    bottom = 22 + len(shown) * height + 13
-    parts += [_label(left, bottom, f"step {steps[0]}"), _label(left + 356, bottom, steps[-1], "end")]
-    return _svg(510, bottom + 5, f"{name} by layer and step", parts)
+    bottom = 22 + len(rows) * height + 13
+    parts += [_label(left, bottom, say("when", step=steps[0])), _label(left + 356, bottom, steps[-1], "end")]
+    return _svg(510, bottom + 5, say("chart.heat_map", name=name), parts)

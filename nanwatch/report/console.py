@@ -10,10 +10,12 @@ import sys
 from typing import IO, Iterable, Iterator, Sequence, TypeVar
 
 from ..fault import Fault
+from ..messages import say
 from . import wording
 
 T = TypeVar("T")
 _PIPED_WIDTH = 200
+_INPUTS_SHOWN = 4
 
 
 class Screen:
@@ -30,7 +32,7 @@ class Screen:
         from rich.text import Text
 
         if text is not None:
-            self.console.print(Text(" " * indent * bool(text) + wording.inert(text), style=style), soft_wrap=True)
+            self.console.print(Text(" " * indent * bool(text) + wording.shown(text), style=style), soft_wrap=True)
 
     def title(self, text: str, style: str = "bold") -> None:
         self.line(text, style, indent=0)
@@ -42,9 +44,9 @@ class Screen:
 
         table = Table(box=None, pad_edge=False, header_style="dim")
         for index, name in enumerate(header):
-            table.add_column(name, justify="right" if index in numeric else "left", overflow="fold")
+            table.add_column(wording.shown(name), justify="right" if index in numeric else "left", overflow="fold")
         for row in rows:
-            table.add_row(*(Text(wording.inert(cell)) for cell in row))
+            table.add_row(*(Text(wording.shown(cell)) for cell in row))
         with self.console.capture() as captured:
             self.console.print(Padding(table, (0, 0, 0, 2), expand=False))
         self.console.file.write("".join(line.rstrip() + "\n" for line in captured.get().splitlines()))
@@ -52,17 +54,19 @@ class Screen:
     def fault(self, fault: Fault, ranks: bool = False) -> None:
         self.title(wording.headline(fault, ranks), "bold red")
         self.line(wording.location(fault), "cyan")
-        rows = wording.range_rows(fault)
+        self.line(wording.origin(fault))
+        rows = wording.range_rows(fault, _INPUTS_SHOWN)
         if rows:
             self.line()
-            self.table(wording.COLUMNS, rows, range(3, 9))
+            self.table(wording.range_columns(), rows, range(3, 9))
         self.line()
-        self.line(wording.reruns(fault))
-        self.line(wording.verdict(fault), "bold")
+        self.line(wording.verdict(fault))
+        for line in wording.explanation(fault):
+            self.line(line, "bold")
         for detail in wording.details(fault):
             self.line(detail)
-        self.line(fault.path and f"Report: {wording.short_path(fault.path)}", "dim")
-        self.line(f"Next: {wording.next_step(fault)}", "bold green")
+        self.line(fault.path and say("report_at", path=wording.short_path(fault.path)), "dim")
+        self.line(wording.next_step(fault), "bold green")
 
 
 def announce(fault: Fault, ranks: bool) -> None:

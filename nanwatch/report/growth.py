@@ -6,11 +6,12 @@ from typing import NamedTuple, Sequence
 
 import numpy as np
 
-from ..arrays import FLOAT_TYPES
-from ..scan.readings import KIND_NAMES
-from .journal import HAS_INF, HAS_NAN, KIND_SHIFT, MEASURED
+from ..core.arrays import FLOAT_TYPES, KIND_NAMES
+from ..messages import say
+from ..storage.journal import HAS_INF, HAS_NAN, KIND_SHIFT, MEASURED
 
 _NOTABLE_BITS = 7  # growth by less than 128 times is ordinary training
+_ONE_JUMP = 0.7  # of the whole rise
 _WARN_STEPS = 25
 _WINDOWS = (6, 16, 48)
 
@@ -23,21 +24,19 @@ class Growth(NamedTuple):
     until: int
     start: float
     end: float
+    is_steady: bool = True  # and not one jump
 
-    def __str__(self) -> str:
+    def described(self, subject: str) -> str:
         steps = self.until - self.since
-        span = f"from {self.start:.3g} to {self.end:.3g}"
+        fields = {"subject": subject, "since": self.since, "until": self.until, "start": self.start, "end": self.end}
         if steps < 3:
-            return f"jumped {span} between steps {self.since} and {self.until}"
-        factor = 2 ** ((np.log2(self.end) - np.log2(self.start)) / steps)
-        pace = (
-            "doubled"
-            if 1.85 < factor < 2.15
-            else f"grew {factor:.3g}-fold"
-            if factor > 1.5
-            else f"grew {factor - 1:.0%}"
-        )
-        return f"{pace} every step since step {self.since}, {span}"
+            return say("growth.jumped", **fields)
+        factor = float(2 ** ((np.log2(self.end) - np.log2(self.start)) / steps))
+        if 1.85 < factor < 2.15:
+            return say("growth.doubled", **fields)
+        if factor > 1.5:
+            return say("growth.fold", factor=factor, **fields)
+        return say("growth.percent", percent=f"{factor - 1:.0%}", **fields)
 
 
 def _bits(rows: np.ndarray) -> np.ndarray:
@@ -59,18 +58,23 @@ def _growth(steps: np.ndarray, bits: np.ndarray) -> Growth | None:
     bend = int(np.argmax(ramps @ (bits - bits.mean()) / (np.linalg.norm(ramps, axis=1) + 1e-9)))
     if bits[-1] - bits[bend] < _NOTABLE_BITS or bits[-1] < bits.max() - 4 or bits[-1] < _NOTABLE_BITS:
         return None
-    return Growth(int(steps[bend]), int(steps[-1]), float(2 ** bits[bend]), float(2 ** min(bits[-1], 1023)))
+    is_steady = bool(np.diff(bits[bend:]).max() < _ONE_JUMP * (bits[-1] - bits[bend]))
+    return Growth(int(steps[bend]), int(steps[-1]), float(2 ** bits[bend]), float(2 ** min(bits[-1], 1023)), is_steady)
 
 
 def _subject(cell: int, layers: Sequence[str]) -> str:
     if cell == 2 * len(layers):
-        return "the loss"
-    name = layers[cell % len(layers)]
-    return f"{'gradients' if cell >= len(layers) else 'outputs'} of {f'`{name}`' if name else 'the model'}"
+        return say("harm.loss")
+    name, what = layers[cell % len(layers)], "gradients" if cell >= len(layers) else "outputs"
+    return say(f"growth.{what}", layer=name) if name else say(f"growth.model_{what}")
 
 
 def lead_up(rows: np.ndarray, layers: Sequence[str]) -> list[str]:
-    """A sentence each for the gradients, the outputs and the loss, if they were growing: where it began, and when."""
+    return [growth.described(subject) for growth, subject in growths(rows, layers)]
+
+
+def growths(rows: np.ndarray, layers: Sequence[str]) -> list[tuple[Growth, str]]:
+    """One each for the gradients, the outputs and the loss, if they were growing, with where it began."""
     if len(rows) < 2 or not layers:
         return []
     bits, count = _bits(rows), len(layers)
@@ -84,8 +88,8 @@ def lead_up(rows: np.ndarray, layers: Sequence[str]) -> list[str]:
         if growing:
             earliest = min(growth.since for growth, _ in growing)
             growth, cell = next((growth, cell) for growth, cell in growing if growth.since <= earliest + 1)
-            found.append((growth.since, f"{_subject(cell, layers)} {growth}"))
-    return [text for _, text in sorted(found, key=lambda item: item[0])]
+            found.append((growth, _subject(cell, layers)))
+    return sorted(found, key=lambda pair: pair[0].since)
 
 
 def coming_overflow(rows: np.ndarray, layers: Sequence[str], cells: Sequence[int]) -> str | None:
@@ -105,8 +109,6 @@ def coming_overflow(rows: np.ndarray, layers: Sequence[str], cells: Sequence[int
                 growth = _growth(rows["step"], bits[:, cell]) or Growth(
                     int(steps[0]), int(steps[-1]), *2 ** series[[0, -1]]
                 )
-                return (
-                    f"{_subject(cell, layers)} {growth}. At this rate {dtype} overflows in about {max(1, round(left))}"
-                    " steps. Lower the learning rate or clip the gradients."
-                )
+                described = growth.described(_subject(cell, layers))
+                return say("growth.warning", growth=described, dtype=dtype, steps=max(1, round(left)))
     return None

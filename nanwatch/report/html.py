@@ -6,13 +6,14 @@ from html import escape
 from pathlib import Path
 from typing import Iterable, Sequence
 
-from .wording import inert
+from ..messages import language
+from .wording import shown
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 
 def text(value: object) -> str:
-    return escape(inert(value))
+    return escape(shown(value))
 
 
 def tag(name: str, content: object, css: str = "") -> str:
@@ -36,10 +37,10 @@ def side_by_side(*parts: str) -> str:
 def page(title: str, is_bad: bool, parts: Iterable[str]) -> str:
     style = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
     return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        f'<!doctype html>\n<html lang="{language()}"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        f"{tag('title', f'nanwatch: {title}')}<style>{style}</style></head><body><main>"
+        f"{tag('title', f'nanwatch: {shown(title)}')}<style>{style}</style></head><body><main>"
         f"{tag('p', 'nanwatch', 'brand')}{tag('h1', title, 'bad' if is_bad else 'good')}"
         f"{''.join(parts)}</main></body></html>\n"
     )

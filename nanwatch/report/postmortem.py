@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import signal
 import socket
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable, Iterator, TypeVar
 
 import numpy as np
 
-from .. import plain
+from ..core import plain
+from ..core.processes import is_running
 from ..errors import UnreadableFile
 from ..fault import Fault
+from ..messages import say, say_if_known
+from ..storage import ledger, rescue
+from ..storage.bundle import REPORT, read_report
+from ..storage.journal import History, read_journal
+from ..storage.rescue import RescueNote
 from . import wording
-from .bundle import REPORT, read_report
 from .growth import lead_up
-from .journal import History, read_journal
 
+T = TypeVar("T")
 VERSION = 1
+_RESCUE_LINES = 8
+BATCH_SUFFIX = ".batch.npz"  # beside a journal: the inputs of the step that raised
 EXIT_SUFFIX = ".exit"  # beside a journal: the name of the signal that `nanwatch run` saw its process die of
 
 _FAULTHANDLER_NAMES = {
@@ -30,15 +35,16 @@ _FAULTHANDLER_NAMES = {
 }  # fmt: skip
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _LIBRARY = re.compile(
-    r"/(paddle|decorator|nanwatch/(framework|live|diagnose|scan|integrations|commands))[/.]"
-    r"|/lib/python[\d.]+/(?!\w+-packages)|<decorator-gen"
+    r"(-packages|/python)/(paddle/|decorator[/.])|/nanwatch/(framework|guard|capture|replay|diagnose|scan|integrations)/"
+    r"|/lib/python[\d.]+/(?!\w+-packages)|/Lib/(?!site-packages)|<decorator-gen"
 )
 
 
 @dataclass
 class Rank:
     rank: int
-    ending: str  # "finished", "running", "stopped", "exception", "killed", "a signal", or a signal's name
+    # "finished", "running", "stopped", "exception", "killed", "a signal", or a signal's or a Windows exception's name
+    ending: str
     step: int
     running: str
     layer_stack: list[str]
@@ -49,26 +55,28 @@ class Rank:
     last_checkpoint: str | None = None
     time: float = 0.0
     lead_up: list[str] = field(default_factory=list)
+    position: dict[str, int] = field(default_factory=dict)
+    loader_exception: str | None = None
+    batch: str | None = None  # the file that holds the inputs of the step that raised
 
     @property
     def died(self) -> bool:
         return self.ending not in ("finished", "running", "stopped")
 
     def describe(self) -> str:
-        what = {
-            "finished": "finished",
-            "running": "is still running",
-            "stopped": "was stopped by nanwatch",
-            "exception": f"raised {self.exception}",
-            "killed": "ended without a word (SIGKILL, out of memory, or a lost machine)",
-        }.get(self.ending, f"died of {self.ending}")
-        layer = f" of {' > '.join(self.layer_stack)}" if self.layer_stack else ""
-        during = (
-            ""
-            if self.ending in ("finished", "stopped")
-            else f", {'in ' * ('between' not in self.running)}{self.running}{layer}"
-        )
-        return f"{what} at step {self.step}{during}" if during else what
+        if self.ending in ("finished", "stopped"):
+            return say(f"ending.{self.ending}")
+        died = say("ending.signal", signal=say("ending.some_signal") if self.ending == "a signal" else self.ending)
+        is_unseen = self.ending == "killed" and self.host not in ("", socket.gethostname())
+        id = "ending.elsewhere" if is_unseen else f"ending.{self.ending}"
+        what = say_if_known(id, died, exception=self.exception, host=self.host)
+        during = say_if_known(f"pass.{self.running}", self.running)
+        if self.layer_stack:
+            during = say("pass.of", during=during, layers=" > ".join(self.layer_stack))
+        return say("ending.at", what=what, when=wording.when(self.step, self.position), during=during)
+
+    def headline(self, many: bool) -> str:
+        return say("ending.of_rank" if many else "ending.of_run", rank=self.rank, ending=self.describe())
 
 
 @dataclass
@@ -78,6 +86,47 @@ class Postmortem:
     ranks: list[Rank]  # the likeliest cause first
     history: History | None  # of the first rank
     unreadable: list[str]
+    skipped: int = 0
+    passed: int = 0  # the other faults that the run went on after
+    rescues: list[RescueNote] = field(default_factory=list)
+
+    @property
+    def main_fault(self) -> Fault | None:
+        """The one that ended the run. One that the run went on after comes first only if the run then ended well."""
+        stop = next((fault for fault in self.faults if fault.action == "raise"), None)
+        has_died = bool(self.ranks) and self.ranks[0].died
+        return stop or (None if has_died else next(iter(self.faults), None))
+
+    @property
+    def other_faults(self) -> list[Fault]:
+        main = self.main_fault
+        return [fault for fault in self.faults if fault is not main]
+
+    def facts(self) -> list[str]:
+        """What else its reader needs, beside the faults and how it ended."""
+        first = self.ranks[0] if self.ranks else None
+        lines = [say("loader_exception", error=first.loader_exception)] if first and first.loader_exception else []
+        lines += [say("lead_up", line=line) for line in first.lead_up] if first and not self.main_fault else []
+        lines += wording.totals(self.skipped, self.passed, max((rank.step for rank in self.ranks), default=0))
+        lines += [say("crashed_batch", path=wording.short_path(first.batch))] if first and first.batch else []
+        checkpoint = next((rank.last_checkpoint for rank in self.ranks if rank.last_checkpoint), None)
+        return lines + ([say("last_checkpoint", path=wording.short_path(checkpoint))] if checkpoint else [])
+
+    def rescue_lines(self) -> list[str]:
+        return list(dict.fromkeys(line for note in self.rescues for line in note.lines))[:_RESCUE_LINES]
+
+    def next_step(self) -> str | None:
+        """It follows how the run ended. Growth before that is shown, but it is no evidence of why."""
+        if self.main_fault or not self.ranks or not self.ranks[0].died:
+            return None
+        ending = self.ranks[0].ending
+        if self.ranks[0].loader_exception:
+            id = "loader"
+        elif ending in ("killed", "SIGKILL", "SIGTERM"):
+            id = "from_outside"
+        else:
+            id = {"exception": "exception", "a signal": "some_signal"}.get(ending, "native_crash")
+        return say("next", advice=say(f"advice.{id}"))
 
     @property
     def found_something(self) -> bool:
@@ -98,6 +147,9 @@ class Postmortem:
             "steps": plain.to_plain(steps),
             "environment": self.history.meta.environment if self.history else {},
             "unreadable": self.unreadable,
+            "skipped": self.skipped,
+            "passed": self.passed,
+            "rescues": plain.to_plain(self.rescues),
         }
 
 
@@ -118,20 +170,12 @@ def find_run(path: Path) -> Path:
 
 
 def _is_alive(history: History) -> bool:
-    if history.meta.host != socket.gethostname() or sys.platform == "win32" or not 0 < history.meta.pid < 1 << 31:
-        return False
-    try:
-        os.kill(history.meta.pid, 0)
-    except OSError as error:
-        return isinstance(error, PermissionError)
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/{history.meta.pid}/stat").read_text().rpartition(") ")[2][:1] != "Z"
-    return True
+    return history.meta.host == socket.gethostname() and is_running(history.meta.pid)
 
 
 def _text_of(path: Path) -> str:
     try:
-        return plain.read_bytes(path, 4 << 20).decode(errors="replace")
+        return plain.read_bytes(path, 4 << 20).decode(errors="replace").replace("\r\n", "\n")
     except (UnreadableFile, ValueError):
         return ""
 
@@ -145,6 +189,9 @@ def _read_signal(rank: Rank, folder: Path, history: History) -> None:
         return
     fatal = re.search(r"Fatal Python error: (\w+)", text)
     rank.ending = _FAULTHANDLER_NAMES.get(fatal.group(1), "SIGABRT") if fatal else "SIGTERM"
+    on_windows = re.findall(r"Windows fatal exception: ([\w ]{1,60})", text)
+    if on_windows and not fatal:
+        rank.ending = on_windows[-1]
     rank.time = path.stat().st_mtime
     frames = _FRAME.findall(text.rpartition("Current thread")[2].split("\n\n")[0]) or _FRAME.findall(text)
     user = next((frame for frame in frames if not _LIBRARY.search(frame[0].replace("\\", "/"))), None)
@@ -158,6 +205,8 @@ def _rank(path: Path, history: History) -> Rank:
     stack = [] if history.layer is None else [meta.model or "model", *(name for name in names if name in meta.layers)]
     rank = Rank(meta.rank, note.ended or "killed", history.step, history.running, stack, meta.model, meta.host)
     rank.exception, rank.site, rank.last_checkpoint = note.exception, note.site, note.last_checkpoint
+    rank.position, rank.loader_exception = note.position, note.loader_exception
+    rank.batch = str(path.with_suffix(BATCH_SUFFIX)) if path.with_suffix(BATCH_SUFFIX).is_file() else None
     rank.time = note.ended_at or (float(history.rows["time"][-1]) if len(history.rows) else meta.started)
     if note.ended is None:
         if _is_alive(history):
@@ -176,13 +225,13 @@ def _urgency(rank: Rank) -> tuple:
 
 
 def read_run(folder: Path) -> Postmortem:
-    faults, unreadable = [], []
+    unreadable: list[str] = []
+    faults = [
+        fault
+        for pattern in (REPORT, f"*/{REPORT}")
+        for fault in _read_each(folder, pattern, lambda path: read_report(path.parent), unreadable)
+    ]
     ranks: dict[tuple[int, str, int], tuple[Rank, Path]] = {}
-    for report in [*folder.glob(REPORT), *sorted(folder.glob(f"*/{REPORT}"))]:
-        try:
-            faults.append(read_report(report.parent))
-        except UnreadableFile as error:
-            unreadable.append(f"{report.relative_to(folder)}: {error}")
     for path in sorted(folder.glob("*.journal")):
         try:
             history = read_journal(path)
@@ -201,17 +250,20 @@ def read_run(folder: Path) -> Postmortem:
     first = read_journal(ordered[0][1]) if ordered else None
     if first:
         ordered[0][0].lead_up = lead_up(first.rows, first.meta.layers)
-    return Postmortem(folder, faults, [rank for rank, _ in ordered], first, unreadable)
+    run = Postmortem(folder, faults, [rank for rank, _ in ordered], first, unreadable)
+    for lines in _read_each(folder, f"*{ledger.SUFFIX}", ledger.read_ledger, unreadable):
+        run.skipped += sum(line.action == "skip" for line in lines)
+        run.passed += sum(line.action != "skip" for line in lines)
+    run.rescues = list(_read_each(folder, f"*{rescue.SUFFIX}", rescue.read_note, unreadable))
+    return run
 
 
-def advice(rank: Rank) -> str:
-    if rank.lead_up:
-        return "training was diverging before it ended: lower the learning rate or clip the gradients."
-    if rank.ending == "exception":
-        return "read the traceback: nanwatch saw no harmful NaN or Inf in that step."
-    if rank.ending in ("killed", "SIGKILL", "SIGTERM"):
-        return "the process was ended from outside: check the scheduler's log and the machine's memory (dmesg)."
-    return "a kernel crashed: look for an empty or odd input on that line, and run nanwatch doctor."
+def _read_each(folder: Path, pattern: str, read: Callable[[Path], T], unreadable: list[str]) -> Iterator[T]:
+    for path in sorted(folder.glob(pattern)):
+        try:
+            yield read(path)
+        except UnreadableFile as error:
+            unreadable.append(f"{path.relative_to(folder)}: {error}")
 
 
 def other_ranks(ranks: list[Rank]) -> list[str]:
@@ -222,6 +274,6 @@ def other_ranks(ranks: list[Rank]) -> list[str]:
     lines = []
     for group in list(groups.values())[:8]:
         numbers = sorted(rank.rank for rank in group)
-        more = f" and {len(numbers) - 6} more" if len(numbers) > 6 else ""
-        lines.append(f"Rank{'s' * (len(group) > 1)} {', '.join(map(str, numbers[:6]))}{more}: {group[0].describe()}")
-    return lines + ([f"... and {len(groups) - 8} more groups; --json lists every rank"] if len(groups) > 8 else [])
+        id = "ranks.one" if len(numbers) == 1 else "ranks.many" if len(numbers) > 6 else "ranks.some"
+        lines.append(say(id, numbers=numbers[:6], more=len(numbers) - 6, ending=group[0].describe()))
+    return lines + ([say("ranks.more", count=len(groups) - 8)] if len(groups) > 8 else [])

@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import sys
 from pathlib import Path
 
 import numpy as np
 
+from ..messages import say
+from ..storage.journal import History
 from . import wording
 from .console import Screen
-from .journal import History
-from .postmortem import Postmortem, advice, other_ranks, read_run
+from .notices import log
+from .postmortem import Postmortem, other_ranks, read_run
 
 _RECENT_STEPS, _FURTHER_FAULTS = 5, 5
 
 
 def _largest(peaks: np.ndarray, layers: list[str]) -> str:
     index = int(np.argmax(peaks)) if len(peaks) else None
-    return "-" if index is None or not peaks[index] > 0 else f"{peaks[index]:.3g} ({layers[index] or 'model'})"
+    return (
+        "-"
+        if index is None or not peaks[index] > 0
+        else say("peak_in", peak=float(peaks[index]), layer=layers[index] or say("the_model"))
+    )
 
 
 def _recent_steps(screen: Screen, history: History) -> None:
@@ -35,42 +42,43 @@ def _recent_steps(screen: Screen, history: History) -> None:
     ]
     if rows:
         screen.line()
-        screen.table(("step", "loss", "rate", "scale", "largest output", "largest gradient"), rows, range(4))
+        names = ("step", "loss", "rate", "scale", "largest_output", "largest_gradient")
+        screen.table([say(f"column.{name}") for name in names], rows, range(4))
         screen.line()
 
 
 def show_postmortem(screen: Screen, run: Postmortem) -> None:
-    many = len(run.ranks) > 1
-    if run.faults:
-        screen.fault(run.faults[0], many)
-        for fault in run.faults[1 : 1 + _FURTHER_FAULTS]:
-            screen.line(f"Later: {wording.headline(fault, many)}")
-        if len(run.faults) > 1 + _FURTHER_FAULTS:
-            screen.line(f"... and {len(run.faults) - 1 - _FURTHER_FAULTS} more; --json lists them all")
+    many, main = len(run.ranks) > 1, run.main_fault
+    if main:
+        screen.fault(main, many)
         screen.line()
     if run.ranks:
         first = run.ranks[0]
-        screen.title(
-            f"{f'Rank {first.rank}' if many else 'The run'} {first.describe()}", "bold red" if first.died else "bold"
-        )
+        screen.title(first.headline(many), "bold red" if first.died else "bold")
         screen.line(first.site, "cyan")
         if run.history:
             _recent_steps(screen, run.history)
-        for line in [f"Lead-up: {line}." for line in first.lead_up if not run.faults] + other_ranks(run.ranks[1:]):
-            screen.line(line)
-        checkpoint = next((rank.last_checkpoint for rank in run.ranks if rank.last_checkpoint), None)
-        screen.line(checkpoint and f"Last checkpoint saved clean: {wording.short_path(checkpoint)}")
-        screen.line(f"Files: {wording.short_path(str(run.path))}", "dim")
+    others = run.other_faults
+    for fault in others[:_FURTHER_FAULTS]:
+        is_later = main is not None and fault.step >= main.step
+        screen.line(say("fault.later" if is_later else "fault.earlier", headline=wording.headline(fault, many)))
+    screen.line(say("fault.more", count=len(others) - _FURTHER_FAULTS) if len(others) > _FURTHER_FAULTS else None)
+    for line in other_ranks(run.ranks[1:]) + run.facts() + run.rescue_lines():
+        screen.line(line)
+    screen.line(say("files_at", path=wording.short_path(str(run.path))) if run.ranks else None, "dim")
     for problem in run.unreadable[:5]:
-        screen.line(f"Unreadable: {problem}", "yellow")
-    if run.ranks and run.ranks[0].died and not any(fault.action == "raise" for fault in run.faults):
-        screen.line(f"Next: {advice(run.ranks[0])}", "bold green")
+        screen.line(say("unreadable", problem=problem), "yellow")
+    screen.line(run.next_step(), "bold green")
 
 
-def announce_postmortem(folder: Path) -> None:
+def announce_postmortem(folder: Path, is_own: bool = False) -> None:
     """Print it for a run that has just died. Nothing that goes wrong here may add to the user's trouble."""
     with contextlib.suppress(OSError, ValueError):
         run, screen = read_run(folder), Screen(sys.stderr)
+        if is_own:  # this process tells its totals and its rescue itself
+            run.rescues, run.skipped, run.passed = [], 0, 0
         screen.line()
-        screen.title("nanwatch post-mortem", "dim")
+        screen.title(say("title.post_mortem"), "dim")
         show_postmortem(screen, run)
+        main = run.main_fault
+        log(logging.ERROR, wording.message(main) if main else wording.inert(run.ranks[0].headline(len(run.ranks) > 1)))

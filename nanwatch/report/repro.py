@@ -7,8 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import HALF_TYPES
-from ..calls import DType, Here, Input, NotPortable, OpCall, Target
+from ..core.arrays import HALF_TYPES
+from ..core.calls import DType, Here, Input, NotPortable, OpCall, Target
+from ..fault import Fault
+from ..messages import say
+from . import wording
 
 _TEMPLATE = '''\
 """One op, on the inputs that it had when nanwatch stopped it. Usage: python repro.py [DEVICE]"""
@@ -81,10 +84,14 @@ def _load(call: OpCall, index: int) -> str:
     return f'x{index} = tensor("input{index}", {call.compute_dtype if cast else array.dtype!r}{needs_gradient})'
 
 
-def script(call: OpCall, target: Target, device: str, origin: str, gap: float) -> str:
-    """`gap` is how far apart two devices must be to count as the fault."""
+def script(call: OpCall | None, target: Target | None, fault: Fault, gap: float | None = None) -> str:
+    """`gap` is how far apart two devices must be to count as the fault; by default, a hundredth of the result."""
+    assert call is not None and target is not None
+    if gap is None:
+        largest = max(abs(fault.output.min or 0), abs(fault.output.max or 0)) if fault.output else 0
+        gap = 1e-3 + 0.01 * largest
     if not all(name.isidentifier() for name in (call.attribute, *call.kwargs)):
-        raise NotPortable("its name is not a Python name")
+        raise NotPortable(say("no_repro.name"))
     arguments = [*map(_literal, call.args), *(f"{key}={_literal(value)}" for key, value in call.kwargs.items())]
     body = [_load(call, index) for index in range(len(call.inputs))]
     if call.writes_first_argument and arguments:
@@ -93,11 +100,16 @@ def script(call: OpCall, target: Target, device: str, origin: str, gap: float) -
     body.append(f"out = paddle.{call.owner}.{call.attribute}({', '.join(arguments)})")
     body += ["out = written if out is None else out"] if call.writes_first_argument else []
     body.append("out = [item for item in paddle.utils.flatten(out) if item is not None]")
-    if target.backward:
+    if target.backward and call.order > 1:
+        body.append("result = out[0]")
+        body += [f"(result,) = paddle.grad(result, x{target.index}, create_graph=True)"] * (call.order - 1)
+        body += ["result.backward()", f"result = x{target.index}.grad"]
+    elif target.backward:
         pairs = [(f"out[{index}]", f'tensor("seed{index}", {seed.dtype!r})') for index, seed in call.seeds.items()]
         weighted = " + ".join(f"({root} * {seed}).sum()" for root, seed in pairs)
         body.append(f"({weighted}).backward()" if len(pairs) > 1 else "{}.backward({})".format(*pairs[0]))
         body.append(f"result = x{target.index}.grad")
     else:
         body.append(f"result = out[{target.index}]")
-    return _TEMPLATE.format(origin=origin, device=device, gap=gap, body="\n".join(f"    {line}" for line in body))
+    origin = wording.inert(wording.headline(fault))
+    return _TEMPLATE.format(origin=origin, device=fault.device, gap=gap, body="\n".join(f"    {line}" for line in body))

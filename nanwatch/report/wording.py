@@ -4,30 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
+from typing import Mapping
 
-from .. import opnames
-from ..fault import Fault, TensorSummary
+from ..core.sites import Site
+from ..fault import Fault, Sample, TensorSummary
+from ..messages import localised, say, say_if_known
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-_DOMAINS = {
-    "log": "its input must be above 0: clip it, as in x.clip(min=1e-12)",
-    "log1p": "its input must be above -1: clip it, or remove placeholder values",
-    "sqrt": "its input must not be negative: clip it at 0",
-    "rsqrt": "its input must be above 0: add an epsilon",
-    "divide": "its denominator must not be 0: add an epsilon, or clip it",
-    "reciprocal": "its input must not be 0: add an epsilon",
-    "pow": "a negative base needs a whole exponent, and 0 a positive one: clip the base",
-    "acos": "its input must lie in [-1, 1]: clip it",
-    "atanh": "its input must lie inside (-1, 1): clip it",
-    "softmax": "every row needs one entry that is not masked: unmask one, or mask with a large finite number",
-    "mean": "the mean of no elements is NaN: test for an empty selection first",
-    "exp": "its input is too large for any type: clip it before the exp, not after",
-    "multiply": "0 times Inf is NaN: select with paddle.where, or mask with a large finite number",
-}
-_DIVERGING = "training is diverging: lower the learning rate or clip the gradients."
-_SAME_DOMAIN = {"log2": "log", "log10": "log", "asin": "acos", "elementwise_pow": "pow", "log_softmax": "softmax"}
+_SAMPLES_IN_HEADLINE, _SAMPLES_SHOWN = 8, 3
 
 
 def inert(text: object) -> str:
@@ -35,30 +19,50 @@ def inert(text: object) -> str:
     return _CONTROL.sub(lambda match: match.group().encode("unicode_escape").decode(), str(text))
 
 
+def shown(text: object) -> str:
+    """As a reader gets it, in a terminal or on a page."""
+    return inert(localised(text))
+
+
 def layer_name(layer: str | None) -> str:
-    return "outside the model" if layer is None else f"in {layer or 'the model'}"
+    if layer is None:
+        return say("place.outside")
+    return say("place.layer", layer=layer) if layer else say("place.model")
+
+
+def when(step: int, position: Mapping[str, int], is_training: bool = True) -> str:
+    parts = [] if is_training else [say("when.evaluation")]
+    parts += [say_if_known(f"position.{name}", f"{name} {number}", number=number) for name, number in position.items()]
+    return say("when.position", step=step, parts=parts) if parts else say("when", step=step)
+
+
+def _when(fault: Fault, ranks: bool) -> str:
+    moment = when(fault.step, fault.position, fault.training)
+    return say("when.rank", when=moment, rank=fault.rank) if ranks or fault.rank else moment
+
+
+def _positions(fault: Fault) -> list[int]:
+    """A report of format 1 has no samples, only the bad positions along the first axis."""
+    if fault.cause.why or fault.samples or fault.output is None:
+        return [sample.position for sample in fault.samples][:_SAMPLES_IN_HEADLINE]
+    return fault.output.samples
 
 
 def headline(fault: Fault, ranks: bool = False) -> str:
-    position = ", ".join(f"{name} {number}" for name, number in fault.position.items())
-    when = (
-        f"step {fault.step}"
-        + (f" ({position})" if position else "")
-        + (f", rank {fault.rank}" if ranks or fault.rank else "")
-    )
+    fields = {"kind": fault.kind, "when": _when(fault, ranks)}
     if fault.phase == "input":
-        samples = fault.output.samples if fault.output and len(fault.output.shape) else []
-        which = f", sample{'s' * (len(samples) > 1)} {', '.join(map(str, samples))}" if samples else ""
-        return f"{fault.kind} in the input, {when}: {fault.subject or 'a tensor made outside Paddle ops'}{which}"
-    if fault.phase == "parameter":
-        return f"{fault.kind} in the model's state, {when}: {fault.subject}"
-    if fault.phase == "optimizer":
-        return f"{fault.kind} from the update, {when}: {fault.subject}"
+        subject, positions = fault.subject or say("untraced_tensor"), _positions(fault)
+        if positions:
+            subject = say("with_samples" if len(positions) > 1 else "with_sample", subject=subject, positions=positions)
+        return say("headline.table" if fault.cause.kind == "initial" else "headline.input", subject=subject, **fields)
+    if fault.phase in ("parameter", "optimizer"):
+        return say(f"headline.{fault.phase}", subject=fault.subject, **fields)
+    phase = say_if_known(f"phase.{fault.phase}", fault.phase)
     if fault.op is None:
-        return f"{fault.kind} in {fault.phase}, {when}: op unknown" + (
-            f", {layer_name(fault.layer)}" if fault.layer is not None else ""
-        )
-    return f"{fault.kind} in {fault.phase}, {when}: {fault.op} {layer_name(fault.layer)}"
+        id = "headline.no_op" if fault.layer is None else "headline.no_op_in"
+        return say(id, phase=phase, place=layer_name(fault.layer), **fields)
+    id = "headline.op" if fault.api is None or fault.api.rstrip("_").lower() == fault.op else "headline.op_inside"
+    return say(id, phase=phase, op=fault.op, place=layer_name(fault.layer), api=fault.api, **fields)
 
 
 def short_path(path: str) -> str:
@@ -69,125 +73,145 @@ def short_path(path: str) -> str:
     return path if relative.startswith("..") else relative
 
 
+def short_site(site: Site) -> str:
+    return f"{short_path(site.file)}:{site.line}"
+
+
 def location(fault: Fault) -> str | None:
     return f"{short_path(fault.file)}:{fault.line}   {fault.source or ''}".rstrip() if fault.file else None
+
+
+def origin(fault: Fault) -> str | None:
+    """Where in a job of several ranks it began, and when."""
+    if fault.host is None:
+        return None
+    parts = [say_if_known(f"mesh.{axis}", f"{axis} {number}", number=number) for axis, number in fault.mesh.items()]
+    parts.append(say("origin.card" if fault.card else "origin.host", host=fault.host, card=fault.card))
+    if fault.update is not None:
+        parts.append(say("origin.update", number=fault.update))
+    if fault.micro_batch is not None:
+        parts.append(say("origin.micro_batch", number=fault.micro_batch))
+    return say("origin", rank=fault.rank, parts=parts)
 
 
 def number(value: float | None) -> str:
     return "-" if value is None else f"{value:.3g}"
 
 
-COLUMNS = ("", "shape", "dtype", "min", "max", "abs min", "NaN", "+Inf", "-Inf", "")
+def range_columns() -> tuple[str, ...]:
+    names = (say(f"column.{name}") for name in ("shape", "dtype", "min", "max", "abs_min"))
+    return ("", *names, "NaN", "+Inf", "-Inf", "")
 
 
-def range_rows(fault: Fault) -> list[tuple[str, ...]]:
+def range_rows(fault: Fault, inputs: int | None = None) -> list[tuple[str, ...]]:
+    """With at most so many of the inputs: the non-finite ones, and the first of the others."""
+
     def row(role: str, tensor: TensorSummary) -> tuple[str, ...]:
-        remark = f"first at {tensor.first_bad}" if tensor.first_bad else tensor.name if role != "value" else ""
-        values = (number(tensor.min), number(tensor.max), number(tensor.abs_min))
-        return (
-            role,
-            str(tensor.shape),
-            tensor.dtype,
-            *values,
-            str(tensor.nan),
-            str(tensor.posinf),
-            str(tensor.neginf),
-            remark,
-        )
+        remark = say("first_at", index=str(tensor.first_bad)) if tensor.first_bad else tensor.name * (role != "value")
+        ranges = map(number, (tensor.min, tensor.max, tensor.abs_min))
+        counts = map(str, (tensor.nan, tensor.posinf, tensor.neginf))
+        return (say(f"row.{role}"), str(tensor.shape), tensor.dtype, *ranges, *counts, remark)
 
-    rows = [row("input", tensor) for tensor in fault.inputs] + [row("grad in", tensor) for tensor in fault.upstream]
-    if fault.output:
-        rows.append(row("value" if not fault.op else "grad out" if fault.upstream else "output", fault.output))
+    chosen = sorted(range(len(fault.inputs)), key=lambda index: not fault.inputs[index].bad)[:inputs]
+    rows = [row("input", fault.inputs[index]) for index in sorted(chosen)]
+    rows += [row("grad_in", tensor) for tensor in fault.upstream]
+    if fault.output and not fault.op:
+        rows.append(row("value", fault.output))
+    elif fault.output:
+        rows.append(row("grad_out" if fault.upstream else "output", fault.output))
     return rows
 
 
-def reruns(fault: Fault) -> str | None:
-    return "Same inputs:  " + "   ".join(f"{run.where} {run.outcome}" for run in fault.reruns) if fault.reruns else None
-
-
 def verdict(fault: Fault) -> str:
-    alone = " The run was on the CPU, so no second device was involved." if fault.device == "cpu" else ""
-    if fault.verdict == "device":
-        return f"Device-specific: this op is wrong on {fault.device} and right on the CPU. Your inputs are fine."
-    if fault.verdict == "precision":
-        return "Precision: the result overflows its type on the CPU too, and is finite in a wider one." + alone
-    if fault.verdict == "math":
-        return "Math: the op has no finite result for these inputs, in any type." + alone
-    if fault.verdict == "data":
-        return f"Data: no op made this value. It came in with the {'batch' if fault.phase == 'input' else 'weights'}."
-    if fault.verdict == "transient":
-        return f"Transient: run again on the same inputs, the op is right everywhere, on {fault.device} too." + alone
-    return f"Unknown: {fault.reason or 'the op could not be run again'}."
-
-
-def next_step(fault: Fault) -> str:
-    bundle = shlex.quote(short_path(fault.path)) if fault.path else None
-    if fault.verdict == "device":
-        repro = (
-            f"; send {short_path(os.path.join(fault.path, 'repro.py'))} with a bug report"
-            if fault.path and fault.has_repro
-            else ""
-        )
-        return f"run nanwatch doctor{repro}."
-    if fault.phase == "input":
-        return "clean that sample in the data pipeline, or replace the value with paddle.where before any arithmetic."
-    if fault.phase == "parameter":
-        return "load an earlier checkpoint; nanwatch scan FOLDER finds the newest clean one."
-    if fault.phase == "optimizer":
-        return "mend the optimizer's settings or clip the gradients, then resume from a clean checkpoint."
-    if fault.verdict == "transient":
-        return "look for failing hardware or a race: run nanwatch doctor, and check the device's error counters."
-    if fault.op is None:
-        return 'run again with level="op", which records every op as it happens.'
+    """What the one op does on other devices and in other types."""
     if fault.verdict == "unknown":
-        return f"compare the ranges above with what {fault.op} accepts" + (
-            f"; the details are in {bundle}." if bundle else "."
-        )
-    return _for_precision(fault) if fault.verdict == "precision" else _for_math(fault)
+        sentence = say("verdict.unknown", reason=fault.reason or say("unknown.no_reason"))
+    elif fault.verdict == "data":
+        sentence = say("verdict.data")
+    elif fault.verdict in ("math", "precision") and fault.cause.kind == "kernel":
+        sentence = say("verdict.kernel")
+    else:
+        sentence = say_if_known(f"verdict.{fault.verdict}", fault.verdict, device=fault.device)
+    runs = [
+        say("rerun", where=run.where, outcome=say_if_known(f"outcome.{run.outcome}", run.outcome))
+        for run in fault.reruns
+    ]
+    return say("verdict.with_reruns", verdict=sentence, runs=tuple(runs)) if runs else sentence
 
 
-def _for_precision(fault: Fault) -> str:
-    tensors = [*fault.inputs, *([fault.output] if fault.output else [])]
-    if fault.amp and fault.op != "cast":
-        names = ", ".join(f'"{name}"' for name in opnames.AMP_NAMES.get(fault.op or "", [fault.op]))
-        return f"keep {fault.op} in float32, with auto_cast(custom_black_list={{{names}}}), or use bfloat16."
-    if any(tensor.dtype == "float16" for tensor in tensors):
-        return f"keep {fault.op} in float32 or use bfloat16: float16 ends at 65504."
-    if fault.lead_up:
-        return _DIVERGING
-    return f"the inputs of {fault.op} are too large: normalise or clip them, or use a form of it that cannot overflow."
+def why(fault: Fault) -> str | None:
+    return say("why", why=fault.cause.why) if fault.cause.why else None
 
 
-def _for_math(fault: Fault) -> str:
-    op = fault.op or ""
-    if op == "exp" and fault.lead_up:
-        return _DIVERGING
-    if fault.upstream:
-        return f"the slope of {op} is not finite here: move its input off that point. Masking its output is too late."
-    domain = _DOMAINS.get(_SAME_DOMAIN.get(op, op))
+def describe_sample(sample: Sample) -> str:
+    parts = [] if sample.index is None else [say("sample.index", index=sample.index)]
+    parts += [f"{key}={value!r}" for key, value in sample.labels.items()]
     return (
-        f"mend the call of {op}; {domain}."
-        if domain
-        else f"keep the inputs of {op} inside its domain: see the ranges above."
+        say("sample", position=sample.position, parts=parts) if parts else say("sample.bare", position=sample.position)
     )
 
 
+def samples(fault: Fault) -> list[str]:
+    """The headline of a fault in the input has their positions already."""
+    if not any(sample.labels or sample.index is not None for sample in fault.samples):
+        positions = [] if fault.phase == "input" else _positions(fault)[: len(fault.samples)]
+        lines = [say("samples", positions=positions)] if positions else []
+        count = _SAMPLES_IN_HEADLINE
+    else:
+        lines, count = list(map(describe_sample, fault.samples[:_SAMPLES_SHOWN])), _SAMPLES_SHOWN
+    return lines + ([say("samples.more", count=len(fault.samples) - count)] if len(fault.samples) > count else [])
+
+
+def trials(fault: Fault) -> str | None:
+    results = [
+        say("trial.finite" if trial.finite else "trial.not_finite", change=trial.change) for trial in fault.trials
+    ]
+    return say("trials", results=tuple(results)) if results else None
+
+
+def explanation(fault: Fault) -> list[str]:
+    return [*filter(None, [why(fault)]), *samples(fault), *filter(None, [trials(fault)])]
+
+
+def next_step(fault: Fault) -> str:
+    return say("next", advice=_advice(fault))
+
+
+def _advice(fault: Fault) -> str:
+    """Where no cause is known, it says where to look, and recommends no change."""
+    if fault.verdict == "device" and fault.path and fault.has_repro:
+        return say("advice.send_repro", path=short_path(os.path.join(fault.path, "repro.py")))
+    if fault.advice:
+        return fault.advice
+    if fault.verdict in ("device", "transient"):
+        return say(f"advice.{fault.verdict}")
+    if fault.phase in ("input", "parameter", "optimizer"):
+        return say(f"advice.{fault.phase}")
+    return say("advice.no_op") if fault.op is None else say("advice.no_cause", op=fault.op)
+
+
 def details(fault: Fault) -> list[str]:
-    lines = [f"It reached {fault.harm}."] if fault.harm else []
-    lines += fault.notes + [f"Installation: {finding}" for finding in fault.findings]
-    lines += [f"Lead-up: {line}." for line in fault.lead_up]
+    lines: list[str] = [say("reached", harm=fault.harm)] if fault.harm else []
+    lines += fault.notes + [say("installation", finding=finding) for finding in fault.findings]
+    lines += [say("lead_up", line=line) for line in fault.lead_up]
     lines += [fault.state] if fault.state else []
     if fault.last_checkpoint:
-        lines.append(f"Last checkpoint saved clean: {short_path(fault.last_checkpoint)}")
+        lines.append(say("last_checkpoint", path=short_path(fault.last_checkpoint)))
     return lines
 
 
 def message(fault: Fault, ranks: bool = False) -> str:
-    """Enough to act on by itself, for logs that keep only the exception."""
+    """Enough to act on by itself, for logs that keep only the exception. It is always in English."""
     ranges = "; ".join(
         f"{tensor.dtype}{tensor.shape} in [{number(tensor.min)}, {number(tensor.max)}]" for tensor in fault.inputs[:3]
     )
-    lines = [headline(fault, ranks), location(fault), ranges and f"Inputs: {ranges}", verdict(fault)]
-    lines += [*(fault.notes if fault.op is None else ()), fault.state, f"Next: {next_step(fault)}"]
-    lines.append(fault.path and f"Report: {short_path(fault.path)}")
+    lines = [headline(fault, ranks), location(fault), origin(fault), ranges and f"Inputs: {ranges}", verdict(fault)]
+    lines += [*explanation(fault), *(fault.notes if fault.op is None else ()), fault.state, next_step(fault)]
+    lines.append(fault.path and say("report_at", path=short_path(fault.path)))
     return "\n  ".join(inert(line) for line in lines if line)
+
+
+def totals(skipped: int, passed: int, steps: int) -> list[str]:
+    """Of the faults that a run went on after."""
+    lines = [say("totals.skipped", count=skipped, steps=steps)] if skipped else []
+    return lines + ([say("totals.passed", count=passed)] if passed else [])

@@ -2,40 +2,68 @@
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from typing import Callable, Sequence
 
-from ..errors import warn
-from ..framework.tensors import device_name, place_key
-from .cuda import CudaSheet
+from ..core.arrays import F32, Counts
+from ..fault import summarise
+from ..framework.tensors import Tensor, device_name, has_memory, only_cpu_exists, place_key, to_host
+from ..messages import say
+from ..native import compiled
+from ..report.notices import warn
+from .compiled import CompiledCudaScanner, CompiledHostScanner
+from .cuda import CudaScanner
 from .driver import CudaError
-from .host import HostSheet
-from .portable import PortableSheet
+from .host import HostScanner
+from .portable import PortableScanner
 from .readings import Readings
-from .sheet import Sheet
+from .scanner import Scanner
 
 _without_kernel: set[str] = set()
 
 
-def sheet_for(tensor: Any) -> Sheet:
-    place = place_key(tensor)
+def scanner_for(tensor: Tensor) -> Scanner:
+    place = "Place(cpu)" if only_cpu_exists() else place_key(tensor)
     device = device_name(place)
     if device == "cpu":
-        return HostSheet(place, sheet_for)
+        return (HostScanner if compiled is None else CompiledHostScanner)(place, scanner_for)
     if device.startswith("gpu:") and device not in _without_kernel:
         try:
-            return CudaSheet(place, sheet_for, int(device[4:]))
+            return (CudaScanner if compiled is None else CompiledCudaScanner)(place, scanner_for, int(device[4:]))
         except CudaError as error:
             _without_kernel.add(device)
-            warn(f"its CUDA kernel cannot run on {device} ({error}), so it checks with Paddle's slower ops.")
-    return PortableSheet(place, sheet_for)
+            warn(say("no_cuda_kernel", device=device, error=error))
+    return PortableScanner(place, scanner_for)
 
 
-def scan_now(tensors: list[Any]) -> Readings:
-    """Scan at least one tensor and wait for the answer."""
-    sheet = sheet_for(tensors[0])
+def scan_now(tensors: Sequence[Tensor]) -> Readings:
+    """Scan the tensors and wait for the answer."""
+    if not tensors:
+        return Readings([], [], [], {})
+    scanner = scanner_for(tensors[0])
     try:
-        for tensor in tensors:
-            sheet.add(tensor)
-        return sheet.read()
+        scanner.add_all(tensors)
+        return scanner.read()
     finally:
-        sheet.close()
+        scanner.close()
+
+
+def scan_copies(tensors: Sequence[Tensor]) -> Readings:
+    """The same answer by the slowest and plainest way, for when a scanner has failed."""
+    summaries = [summarise(to_host(tensor)) for tensor in tensors]
+    peaks = [max(abs(each.min or 0.0), abs(each.max or 0.0)) for each in summaries]
+    scalars = [math.nan if each.bad else each.max or 0.0 for each in summaries]
+    bad = {slot: Counts(each.nan, each.posinf, each.neginf) for slot, each in enumerate(summaries) if each.bad}
+    return Readings(peaks, scalars, [F32] * len(peaks), bad)
+
+
+def save_values(tensors: Sequence[Tensor]) -> Callable[[], None]:
+    """Copy the tensors' values without waiting. Returns the function that puts them back."""
+    usable = [tensor for tensor in tensors if has_memory(tensor)]
+    if not usable:
+        return lambda: None
+    scanner = scanner_for(usable[0])
+    try:
+        return scanner.save(usable)
+    finally:
+        scanner.close()

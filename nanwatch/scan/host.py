@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import ctypes
-import itertools
 import struct
 from math import isfinite
-from operator import itemgetter
-from typing import Any, Callable, NamedTuple, Sequence
+from operator import add, itemgetter
+from typing import Callable, NamedTuple, Sequence
 
 import numpy as np
 
-from ..arrays import count_bad, from_bfloat16
-from .layout import Layout, layout_of, real_strides
-from .readings import BF16, F16, F32, WIDTHS, Counts
-from .sheet import Sheet
+from ..core.arrays import BF16, F16, F32, Counts, count_bad, from_bfloat16
+from ..framework.tensors import Tensor, size_of
+from .layout import Layout, real_strides
+from .readings import WIDTHS
+from .scanner import Scanner
 
 # One view of the whole address space: slicing it is several times cheaper than building a view for each tensor.
 _BASE = 64
@@ -33,7 +33,9 @@ _highest = np.maximum.reduce
 
 
 def _as_floats(view: np.ndarray, kind: int) -> np.ndarray:
-    return view.view(np.float16) if kind == F16 else from_bfloat16(view) if kind == BF16 else view
+    if kind == BF16:
+        return from_bfloat16(view)
+    return view.view(np.float16) if kind == F16 else view
 
 
 def _block_peak(block: np.ndarray, kind: int) -> float:
@@ -63,7 +65,7 @@ def measure(view: np.ndarray, kind: int) -> tuple[float, Counts | None]:
         size = _block_peak(block, kind)
         if not isfinite(size):
             size, counts = _exact(_as_floats(block, kind))
-            totals = counts if totals is None else (totals[0] + counts[0], totals[1] + counts[1], totals[2] + counts[2])
+            totals = Counts(*map(add, totals or Counts(), counts))
         peak = max(peak, size)
     return peak, totals
 
@@ -117,47 +119,39 @@ def _view(address: int, size: int, kind: int) -> np.ndarray:
     return np.frombuffer(_MEMORY, _VIEWS[kind], size // WIDTHS[kind], address - _BASE)
 
 
-class HostSheet(Sheet):
+class HostScanner(Scanner):
+    """Never waits: a scan is done when it is queued."""
+
     hold_elements = 256 << 10
 
-    def __init__(self, place: str, make_sheet: Callable[[Any], Sheet]) -> None:
-        super().__init__(place, make_sheet)
+    def _start_afresh(self) -> None:
+        super()._start_afresh()
         self._peaks: list[tuple[int, Sequence[float]]] = []  # by first slot
         self._scalars: list[tuple[int, float]] = []
         self._bad: dict[int, Counts] = {}
-
-    def surely_finite(self, tensors: Sequence[Any]) -> bool:
-        """A sum of squares takes one pass. It can overflow on finite values, which only makes the answer unsure."""
-        found = layout_of(tensors, self.place, floats=True)
-        if found is None or not found[0].all_float or min(found[0].kinds) < F32:
-            return False
-        plan, addresses = _Plan.of(found[0]), found[1]
-        views = [_view(addresses[index], size, kind) for index, size, kind in plan.alone]
-        pools = (pool.gather(addresses) for pool in plan.pools)
-        return all(isfinite(np.vdot(view, view)) for view in itertools.chain(pools, views))
 
     def _scan_layout(self, layout: Layout, addresses: Sequence[int]) -> None:
         plan, first = _Plan.of(layout), len(self._kinds)
         peaks: list[float] = []
         for pool in plan.pools:
             peaks += pool.peaks(addresses)
-        for place, (index, size) in enumerate(() if isfinite(sum(peaks)) else plan.pooled):
-            if not isfinite(peaks[place]):
-                peaks[place], self._bad[first + index] = _exact(_view(addresses[index], size, F32))
+        if not isfinite(sum(peaks)):
+            for position, (index, size) in enumerate(plan.pooled):
+                if not isfinite(peaks[position]):
+                    peaks[position], self._bad[first + index] = _exact(_view(addresses[index], size, F32))
         for index, size, kind in plan.alone:
             peaks.append(self._measure(first + index, _view(addresses[index], size, kind), kind))
         self._peaks.append((first, plan.in_order(peaks)))
 
-    def _scan_one(self, tensor: Any, size: int, kind: int) -> int:
+    def _scan_dense(self, tensor: Tensor, kind: int) -> None:
         if tensor.is_contiguous():
-            view = _view(tensor.data_ptr(), size, kind)
+            view = _view(tensor.data_ptr(), size_of(tensor), kind)
         else:
             shape, strides = real_strides(tensor, WIDTHS[kind])
             steps = [stride * WIDTHS[kind] for stride in strides]
             view = np.ndarray(shape, _VIEWS[kind], _MEMORY, tensor.data_ptr() - _BASE, steps).ravel("K")
         slot = len(self._kinds)
         self._peaks.append((slot, [self._measure(slot, view, kind)]))
-        return kind
 
     def _measure(self, slot: int, view: np.ndarray, kind: int) -> float:
         if view.size == 1:
@@ -170,14 +164,17 @@ class HostSheet(Sheet):
             self._bad[slot] = counts
         return peak
 
-    def _collect(self) -> tuple[list, list, dict]:
-        peaks, scalars, bad = [0.0] * len(self._kinds), [0.0] * len(self._kinds), self._bad
+    def _collect(self) -> tuple[list[float], list[float], dict[int, Counts]]:
+        return self._collect_into([0.0] * len(self._kinds), [0.0] * len(self._kinds), {})
+
+    def _collect_into(
+        self, peaks: list[float], scalars: list[float], bad: dict[int, Counts]
+    ) -> tuple[list[float], list[float], dict[int, Counts]]:
         for first, run in self._peaks:
             peaks[first : first + len(run)] = run
         for slot, value in self._scalars:
             scalars[slot] = value
-        self._peaks, self._scalars, self._bad = [], [], {}
-        return peaks, scalars, bad
+        return peaks, scalars, {**bad, **self._bad}
 
     def _copy_out(self, layout: Layout, addresses: Sequence[int]) -> Callable[[int, int, int], None]:
         saved = b"".join(

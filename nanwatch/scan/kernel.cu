@@ -209,3 +209,39 @@ extern "C" __global__ void __launch_bounds__(THREADS) nanwatch_gather(const Tabl
   for (u64 i = (u64)share.block * THREADS + threadIdx.x; i < share.entry.meta; i += (u64)share.blocks * THREADS)
     to[i] = from[i];
 }
+
+struct Guard {
+  const Slot* slots;
+  u64 count;
+  u32* flag;
+};
+
+// Leaves on the device whether any of these slots is non-finite, for nanwatch_copy_if. One block.
+extern "C" __global__ void __launch_bounds__(THREADS) nanwatch_any_bad(const Guard guard) {
+  int bad = 0;
+  for (u64 i = threadIdx.x; i < guard.count; i += THREADS)
+    bad |= (guard.slots[i].nan | guard.slots[i].posinf | guard.slots[i].neginf) != 0;
+  bad = __syncthreads_or(bad);
+  if (threadIdx.x == 0) *guard.flag = bad;
+}
+
+struct Copy {
+  u64 from, to, bytes;
+};
+
+struct Copies {
+  const u32* flag;
+  u64 count;
+  Copy entries[168];
+};
+
+// In a healthy step each block reads the flag and ends. The blocks are dealt out to the entries in turn.
+extern "C" __global__ void __launch_bounds__(THREADS) nanwatch_copy_if(const Copies copies) {
+  if (!*copies.flag) return;
+  const u32 count = (u32)copies.count;
+  const Copy copy = copies.entries[blockIdx.x % count];
+  const u64 first = (u64)(blockIdx.x / count) * THREADS + threadIdx.x, stride = (u64)(gridDim.x / count) * THREADS;
+  const u64 words = (copy.from | copy.to) % 16 ? 0 : copy.bytes / 16;
+  for (u64 i = first; i < words; i += stride) ((uint4*)copy.to)[i] = ((const uint4*)copy.from)[i];
+  for (u64 i = words * 16 + first; i < copy.bytes; i += stride) ((char*)copy.to)[i] = ((const char*)copy.from)[i];
+}

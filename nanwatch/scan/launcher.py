@@ -10,10 +10,11 @@ import struct
 from collections import Counter
 from ctypes import c_size_t, c_uint64, c_void_p
 from pathlib import Path
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 
+from ..core.arrays import Counts
 from . import driver
 from .readings import WIDTHS
 
@@ -26,7 +27,9 @@ _MAX_RANK = 9
 _ENTRY = np.dtype([("address", "u8"), ("meta", "u8"), ("end_block", "u4"), ("slot", "u4")])
 
 _GUARDED_BLOCKS = 128  # a guarded entry is nearly always skipped, so it gets few blocks to start
+_BLOCKS_FOR_A_COPY = 4
 _FIRST_CAPACITY = 4096
+_FLAG_BYTES = 8
 _NOT_READY = 600
 _EVENT_DISABLE_TIMING = 2
 
@@ -37,7 +40,7 @@ tally: Counter[str] = Counter()  # "launches" and "waits", for tests and the ben
 def _kernels(index: int) -> dict[str, c_void_p]:
     with driver.context(index):
         module = driver.fetch(c_void_p, "cuModuleLoadData", Path(__file__).with_name("kernel.ptx").read_bytes())
-        names = ("scan_few", "scan_many", "scan_strided", "gather")
+        names = ("scan_few", "scan_many", "scan_strided", "gather", "any_bad", "copy_if")
         return {
             name: driver.fetch(c_void_p, "cuModuleGetFunction", module, f"nanwatch_{name}".encode()) for name in names
         }
@@ -71,11 +74,26 @@ def pack_copies(sizes: Sequence[int]) -> np.ndarray:
     return _pack(sizes, [-(-size // 4096) for size in sizes], [0, *itertools.accumulate(sizes[:-1])])
 
 
-class Launcher:
-    """Queues scans, launches them in batches, and keeps their results on the device until they are collected."""
+class Target(NamedTuple):
+    """Where launches go. The compiled core reads this by position."""
 
-    def __init__(self, index: int, stream: Callable[[], int]) -> None:
-        self._index, self._stream = index, stream
+    slots: int  # their address
+    capacity: int
+    stream: int
+
+
+class Launcher:
+    """Queues scans, launches them in batches, and keeps their results on the device until they are collected.
+
+    While `may_remember()`, whoever changes the stream calls `leave_stream` first.
+    """
+
+    def __init__(self, index: int, stream: Callable[[], int], may_remember: Callable[[], bool] = bool) -> None:
+        self._index, self._current_stream, self._may_remember = index, stream, may_remember
+        self.target: Target | None = None
+        self.queue: Any = None  # the compiled core's
+        self._cleared_on = 0  # the stream of the last request
+        self._elsewhere: list[c_void_p] = []  # events behind the scans on streams that are no longer current
         self._kernels = _kernels(index)
         self._launch_kernel = driver.library().cuLaunchKernel
         self._parameters = ctypes.create_string_buffer(4096)
@@ -86,7 +104,32 @@ class Launcher:
         self._slots = self._mirror = self._capacity = self._requested = 0
         with driver.context(index):
             self._copied = driver.fetch(c_void_p, "cuEventCreate", _EVENT_DISABLE_TIMING)
+            self._flag = driver.fetch(c_uint64, "cuMemAlloc_v2", c_size_t(_FLAG_BYTES)).value
+            driver.call("cuMemsetD8_v2", c_uint64(self._flag), 0, c_size_t(_FLAG_BYTES))  # kernels set its lower half
         self._grow(_FIRST_CAPACITY)
+
+    def entry_points(self) -> tuple[int, ...]:
+        """What the compiled core needs to launch by itself."""
+        cuda = driver.library()
+        functions = [ctypes.cast(each, c_void_p) for each in (cuda.cuLaunchKernel, cuda.cuPointerGetAttribute)]
+        return (
+            self._index,
+            *(each.value or 0 for each in (*functions, self._kernels["scan_few"], self._kernels["scan_many"])),
+        )
+
+    def retarget(self, slots: int = 0) -> Target:
+        """Make room for so many slots, and look up the stream."""
+        if slots + 1 >= self._capacity:
+            self._grow(2 * slots + 2)
+        stream = self._current_stream()
+        if stream != self._cleared_on:
+            self._call("cuStreamWaitEvent", c_void_p(stream), self._copied, 0)
+        target = Target(self._slots, self._capacity, stream)
+        self.target = target if self._may_remember() else None
+        return target
+
+    def _stream(self) -> c_void_p:
+        return c_void_p((self.target or self.retarget()).stream)
 
     def add(self, slot: int, address: int, elements: int, kind: int, guarded: bool = False) -> None:
         """Queue a dense run of elements. A guarded one is read only if an earlier launch found slot + 1 non-finite."""
@@ -136,6 +179,20 @@ class Launcher:
     def gather(self, table: np.ndarray, addresses: Sequence[int], target: int) -> None:
         self._launch_table("gather", table, addresses, target)
 
+    def copy(self, target: int, source: int, size: int) -> None:
+        self._call("cuMemcpyDtoDAsync_v2", c_uint64(target), c_uint64(source), c_size_t(size), self._stream())
+
+    def copy_flag(self, target: int) -> None:
+        """Whether the last `request` found a guarded slot bad, as an int64."""
+        self.copy(target, self._flag, _FLAG_BYTES)
+
+    def copy_if_bad(self, copies: np.ndarray) -> None:
+        """Each row is from, to and bytes. The device copies only if the last `request` found a guarded slot bad."""
+        for start in range(0, len(copies), _MANY):
+            part = copies[start : start + _MANY]
+            struct.pack_into(f"=QQ{part.nbytes}s", self._parameters, 0, self._flag, len(part), part.tobytes())
+            self._launch("copy_if", _BLOCKS_FOR_A_COPY * len(part))
+
     def _launch_table(self, kernel: str, table: np.ndarray, addresses: Sequence[int], target: int) -> None:
         for start in range(0, len(table), _MANY):
             part = table[start : start + _MANY]
@@ -144,37 +201,60 @@ class Launcher:
             self._addresses[:count] = addresses[start : start + count]
             self._launch(kernel, part.item(-1)[2])
 
-    def request(self, slots: int) -> None:
+    def request(self, slots: int, guard_from: int | None = None) -> None:
         """Start to bring the first `slots` results to the host, and clear them on the device."""
         self.flush()
         if slots >= self._capacity:
             self._grow(2 * slots)
-        self._requested = slots
-        stream, size = c_void_p(self._stream()), c_size_t(slots * _SLOT_BYTES)
+        stream, size = self._stream(), c_size_t(slots * _SLOT_BYTES)
+        while self._elsewhere:
+            event = self._elsewhere.pop()
+            self._call("cuStreamWaitEvent", stream, event, 0)
+            self._call("cuEventDestroy_v2", event)
+        if guard_from is not None:
+            guarded = self._slots + guard_from * _SLOT_BYTES
+            struct.pack_into("=3Q", self._parameters, 0, guarded, slots - guard_from, self._flag)
+            self._launch("any_bad", 1)
+        self._requested, self._cleared_on = slots, stream.value or 0
         self._call("cuMemcpyDtoHAsync_v2", c_void_p(self._mirror), c_uint64(self._slots), size, stream)
-        self._call("cuEventRecord", self._copied, stream)
         self._call("cuMemsetD8Async", c_uint64(self._slots), 0, size, stream)
+        self._call("cuEventRecord", self._copied, stream)
+
+    def leave_stream(self, is_capturing: bool) -> None:
+        """The current stream is about to change, and may then be destroyed. An event marks how far its scans go."""
+        if self.target is not None and not is_capturing:
+            with driver.context(self._index):
+                event = driver.fetch(c_void_p, "cuEventCreate", _EVENT_DISABLE_TIMING)
+            self._call("cuEventRecord", event, self._stream())
+            self._elsewhere.append(event)
+        self.target = None
 
     def ready(self) -> bool:
         return driver.library().cuEventQuery(self._copied) != _NOT_READY
 
-    def collect(self) -> tuple[list, list, dict[int, Any]]:
+    def collect(self) -> tuple[list[float], list[float], dict[int, Counts]]:
         """The peaks, scalars and bad counts that `request` asked for. This is the only wait for the device."""
         if not self.ready():
             tally["waits"] += 1
         self._call("cuEventSynchronize", self._copied)
         end = self._requested * _SLOT_WORDS
         nan, posinf, neginf = (self._counts[word:end:_SLOT_WORDS].tolist() for word in range(3))
-        found = enumerate(zip(nan, posinf, neginf)) if any(nan) or any(posinf) or any(neginf) else ()
-        bad = {slot: counts for slot, counts in found if any(counts)}
+        bad = {}
+        if any(nan) or any(posinf) or any(neginf):
+            bad = {slot: Counts(*counts) for slot, counts in enumerate(zip(nan, posinf, neginf)) if any(counts)}
         return self._reals[3:end:_SLOT_WORDS].tolist(), self._reals[4:end:_SLOT_WORDS].tolist(), bad
 
     def _launch(self, name: str, blocks: int) -> None:
         tally["launches"] += 1
-        args = (self._kernels[name], blocks, 1, 1, _THREADS, 1, 1, 0, c_void_p(self._stream()), self._pointers, None)
-        if self._launch_kernel(*args):
-            with driver.context(self._index):
-                driver.call("cuLaunchKernel", *args)
+        kernel = self._kernels[name]
+        if self._launch_kernel(kernel, blocks, 1, 1, _THREADS, 1, 1, 0, self._stream(), self._pointers, None):
+            self.launch_in_context(kernel.value or 0, blocks, ctypes.addressof(self._pointers))
+
+    def launch_in_context(self, kernel: int, blocks: int, parameters: int) -> None:
+        """A launch has failed, most likely because this thread has not entered the device's context."""
+        grid = (blocks, 1, 1, _THREADS, 1, 1, 0)
+        with driver.context(self._index):
+            driver.call("cuLaunchKernel", c_void_p(kernel), *grid, self._stream(), c_void_p(parameters), None)
 
     def _call(self, name: str, *args: Any) -> None:
         """The device's context is nearly always the current one already; entering it would cost two more calls."""
@@ -187,9 +267,12 @@ class Launcher:
             size = c_size_t(capacity * _SLOT_BYTES)
             slots = driver.fetch(c_uint64, "cuMemAlloc_v2", size)
             mirror = driver.fetch(c_void_p, "cuMemAllocHost_v2", size)
-            stream = c_void_p(self._stream())
+            stream = c_void_p(self._current_stream())
             driver.call("cuMemsetD8Async", slots, 0, size, stream)
+            driver.call("cuEventRecord", self._copied, stream)
+            self._cleared_on, self.target = stream.value or 0, None
             if self._slots:
+                driver.call("cuCtxSynchronize")
                 used = c_size_t(self._capacity * _SLOT_BYTES)
                 driver.call("cuMemcpyDtoDAsync_v2", slots, c_uint64(self._slots), used, stream)
                 driver.call("cuStreamSynchronize", stream)
@@ -197,4 +280,5 @@ class Launcher:
                 driver.call("cuMemFreeHost", c_void_p(self._mirror))
         self._slots, self._mirror, self._capacity = slots.value, mirror.value, capacity
         memory = memoryview((ctypes.c_char * size.value).from_address(self._mirror)).cast("B")
-        self._counts, self._reals = memory.cast("Q"), memory.cast("d")
+        self._counts = memory.cast("Q")
+        self._reals: Any = memory.cast("d")

@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
+import weakref
 from math import prod
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any, Sequence
 
-from ..framework.tensors import Tensor, name_of_dtype, needs_no_gradient, only_cpu_exists, place_key
-from .readings import BF16, F16, F32, F64
+from ..core.arrays import BF16, F16, F32, F64
+from ..framework.tensors import Tensor, name_of_dtype, only_cpu_exists, place_key
 
 _KINDS = {"float16": F16, "bfloat16": BF16, "float32": F32, "float64": F64, "complex64": F32, "complex128": F64}
 _MAX_LENGTHS, _MAX_SIMILAR = 64, 5
 
-_kinds_by_dtype: dict[Any, int | None] = {}
-_shape_of = attrgetter("shape")
+_kinds_by_type: dict[int, int | None] = {}
+_shape_of, _dtype_of = attrgetter("shape"), attrgetter("dtype")
 
 
-def kind_of(tensor: Any) -> int | None:
+def kind_of(tensor: Tensor) -> int | None:
     """None for a type that cannot be non-finite."""
-    dtype = tensor.dtype
-    try:
-        return _kinds_by_dtype[dtype]
-    except KeyError:
-        return _kinds_by_dtype.setdefault(dtype, _KINDS.get(name_of_dtype(dtype)))
+    number = int(tensor.dtype)  # several times faster than hashing the type
+    if number not in _kinds_by_type:
+        _kinds_by_type[number] = _KINDS.get(name_of_dtype(tensor.dtype))
+    return _kinds_by_type[number]
 
 
-def real_strides(tensor: Any, width: int) -> tuple[list[int], list[int]]:
+def real_strides(tensor: Tensor, width: int) -> tuple[list[int], list[int]]:
     """Shape and strides in real numbers of `width` bytes: a complex tensor gains an axis of two."""
     shape, strides = list(tensor.shape), list(tensor.get_strides())
     if tensor.element_size() == width:
@@ -36,32 +36,36 @@ def real_strides(tensor: Any, width: int) -> tuple[list[int], list[int]]:
 class Layout:
     """The sizes and types of some dense, contiguous tensors on one device."""
 
-    def __init__(self, tensors: Sequence[Any], form: tuple) -> None:
+    def __init__(self, tensors: Sequence[Tensor], form: tuple) -> None:
         self.form = form
         self.sizes = [prod(tensor.shape) * tensor.element_size() for tensor in tensors]
-        kinds = [F32 if form[1] and tensor.element_size() == 4 else kind_of(tensor) for tensor in tensors]
+        kinds = list(map(kind_of, tensors))
         self.kinds = [kind for kind in kinds if kind is not None]
         self.all_float = len(self.kinds) == len(kinds)
         self.plans: dict[str, Any] = {}  # what a scan has worked out from the above
         self.checked: Sequence[int] = ()  # the last addresses that were seen to be on the device
+        self.copied: Sequence[weakref.ref[Tensor]] = ()  # the last tensors that it was used to copy
 
 
 _layouts: dict[int, list[Layout]] = {}
 
 
-def layout_of(tensors: Sequence[Any], place: str, floats: bool = False) -> tuple[Layout, Sequence[int]] | None:
+def layout_of(tensors: Sequence[Tensor], place: str, floats: bool = False) -> tuple[Layout, Sequence[int]] | None:
     """The layout and the addresses; None if a tensor is empty, sparse, strided or elsewhere.
 
-    `floats` promises floating-point tensors, whose type then follows from their width.
+    `floats` promises floating-point tensors, as gradients and weights are.
     """
-    addresses = tuple(map(Tensor.data_ptr, tensors))
-    if not (addresses and all(addresses) and all(map(Tensor.is_contiguous, tensors))):
+    if not tensors or not all(map(Tensor.is_dense, tensors)):
         return None
-    widths, floats = list(map(Tensor.element_size, tensors)), floats or not any(map(needs_no_gradient, tensors))
-    usual = floats and widths.count(4) == len(widths)
-    dtypes = None if usual else [tensor.dtype for tensor, width in zip(tensors, widths) if width != 4 or not floats]
-    form = (place, floats, widths, dtypes, list(map(_shape_of, tensors)))
-    similar = _layouts.get(len(widths), [])
+    addresses = tuple(map(Tensor.data_ptr, tensors))
+    if not (all(addresses) and all(map(Tensor.is_contiguous, tensors))):
+        return None
+    if floats and set(map(Tensor.element_size, tensors)) == {4}:
+        dtypes = None  # all are float32, and asking each for its type would cost more
+    else:
+        dtypes = list(map(int, map(_dtype_of, tensors)))
+    form = (place, dtypes, list(map(_shape_of, tensors)))
+    similar = _layouts.get(len(tensors), [])
     for layout in similar:
         if layout.form == form:
             break
@@ -69,9 +73,21 @@ def layout_of(tensors: Sequence[Any], place: str, floats: bool = False) -> tuple
         layout = Layout(tensors, form)
         if len(_layouts) > _MAX_LENGTHS:
             _layouts.clear()
-        _layouts[len(widths)] = [layout, *similar[:_MAX_SIMILAR]]
+        _layouts[len(tensors)] = [layout, *similar[:_MAX_SIMILAR]]
     if layout.checked != addresses:
         if 0 in layout.sizes or not (only_cpu_exists() or set(map(place_key, tensors)) == {place}):
             return None
         layout.checked = addresses
     return layout, addresses
+
+
+def layout_to_copy(tensors: Sequence[Tensor], place: str) -> tuple[Layout, Sequence[int]] | None:
+    """Quicker for tensors that come again: the very same ones at the same addresses still own the same bytes."""
+    for layout in _layouts.get(len(tensors), ()):
+        is_known = layout.copied and all(map(is_, map(weakref.ref.__call__, layout.copied), tensors))
+        if is_known and layout.form[0] == place and layout.checked == tuple(map(Tensor.data_ptr, tensors)):
+            return layout, layout.checked
+    found = layout_of(tensors, place)
+    if found is not None:
+        found[0].copied = list(map(weakref.ref, tensors))
+    return found

@@ -1,33 +1,36 @@
-"""The scan for XPUs, NPUs and plug-in devices: Paddle's own ops, with one transfer per sheet."""
+"""The scan for XPUs, NPUs and plug-in devices: Paddle's own ops, with one transfer per scanner."""
 
 from __future__ import annotations
-
-from typing import Any, Callable
 
 import numpy as np
 import paddle
 
+from ..core.arrays import F32, F64, Counts
 from ..framework.ambient import modes, on_device
-from ..framework.lane import unobserved
-from ..framework.tensors import detach, device_of
-from .readings import F32, F64
-from .sheet import Sheet
+from ..framework.observers import unobserved
+from ..framework.tensors import Tensor, detach, device_of
+from .scanner import Scanner
 
 
-class PortableSheet(Sheet):
+class PortableScanner(Scanner):
+    """Each tensor costs a dozen small ops."""
+
     reads_memory = False
 
-    def __init__(self, place: str, make_sheet: Callable[[Any], Sheet]) -> None:
-        super().__init__(place, make_sheet)
-        self._rows: dict[int, Any] = {}
+    def _start_afresh(self) -> None:
+        super()._start_afresh()
+        self._rows: dict[int, Tensor] = {}
 
-    def _scan_one(self, tensor: Any, size: int, kind: int) -> int:
+    def _scan_dense(self, tensor: Tensor, kind: int) -> None:
         with unobserved(), modes(None, False), on_device(device_of(tensor)):
             self._rows[len(self._kinds)] = _measure(detach(tensor), kind)
-        return kind
 
-    def _collect(self) -> tuple[list, list, dict]:
-        rows, self._rows = self._rows, {}
+    def flag(self) -> Tensor | None:
+        rows = [row[:3].astype("float32") for slot, row in self._rows.items() if slot >= self._guard_from]
+        return None if self._others or not rows else (paddle.concat(rows).sum(keepdim=True) > 0).astype("int64")
+
+    def _collect(self) -> tuple[list[float], list[float], dict[int, Counts]]:
+        rows = self._rows
         table = np.zeros((len(self._kinds), 5))
         if rows:
             with unobserved(), modes(None, False):
@@ -35,11 +38,11 @@ class PortableSheet(Sheet):
                 stacked = paddle.stack([row.astype("float64") if wide else row for row in rows.values()])
             table[list(rows)] = stacked.numpy()
         flagged = np.flatnonzero(table[:, :3].any(axis=1)).tolist()
-        bad = {slot: tuple(int(n) for n in table[slot, :3]) for slot in flagged}
+        bad = {slot: Counts(*map(int, table[slot, :3])) for slot in flagged}
         return table[:, 3].tolist(), table[:, 4].tolist(), bad
 
 
-def _measure(values: Any, kind: int) -> Any:
+def _measure(values: Tensor, kind: int) -> Tensor:
     if values.is_complex():
         values = paddle.as_real(values)
     if kind < F32:

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Tuple
+from typing import NamedTuple
 
-# The element types that are scanned, numbered as in kernel.cu. A complex number counts as two reals.
-F16, BF16, F32, F64 = range(4)
+from ..core.arrays import Counts
+
 NOT_MEASURED = -1  # the kind of a slot whose peak is known only if it is bad
-KIND_NAMES = ("float16", "bfloat16", "float32", "float64")
-WIDTHS = (2, 2, 4, 8)
-
-Counts = Tuple[int, int, int]  # NaN, +Inf, -Inf
+WIDTHS = (2, 2, 4, 8)  # bytes, by kind
 
 
 class Readings(NamedTuple):
     """One entry per slot. Lists, since a NumPy call that runs once a step finds its code cold and costs 10 us."""
 
-    peaks: list  # the largest finite magnitude
-    scalars: list  # the value itself, for a tensor of one element
-    kinds: list
-    bad: dict  # slot -> Counts, for the slots that hold a non-finite value
+    peaks: list[float]  # the largest finite magnitude
+    scalars: list[float]  # the value itself, for a tensor of one element
+    kinds: list[int]
+    bad: dict[int, Counts]  # for the slots that hold a non-finite value
+
+    def part(self, start: int, end: int) -> Readings:
+        """The slots from `start` to `end`, numbered from 0."""
+        bad = self.bad
+        if len(bad) > end - start:
+            bad = {slot: bad[slot] for slot in range(start, end) if slot in bad}
+        bad = {slot - start: counts for slot, counts in bad.items() if start <= slot < end}
+        return Readings(self.peaks[start:end], self.scalars[start:end], self.kinds[start:end], bad)

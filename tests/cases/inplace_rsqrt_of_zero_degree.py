@@ -7,6 +7,7 @@ import paddle.nn.functional as F
 from paddle import nn
 
 EXPECT = {"phase": "forward", "layer": "conv", "op": ["rsqrt", "rsqrt_"], "step": 2}
+CAUSE = ["batch"]
 
 
 class GraphConv(nn.Layer):

@@ -7,6 +7,7 @@ import paddle.nn.functional as F
 from paddle import nn
 
 EXPECT = {"phase": "forward", "layer": "timing", "op": ["log"], "step": 5}
+CAUSE = ["batch"]
 
 
 class Attention(nn.Layer):

@@ -7,6 +7,7 @@ import paddle.nn.functional as F
 from paddle import nn
 
 EXPECT = {"phase": "forward", "layer": "encoder", "op": ["log1p"], "step": 3}
+CAUSE = ["batch"]
 
 
 class Encoder(nn.Layer):

@@ -7,6 +7,7 @@ import paddle.nn.functional as F
 from paddle import nn
 
 EXPECT = {"phase": "forward", "layer": "attn", "op": ["softmax"], "step": 4}
+CAUSE = ["batch"]
 
 
 class Attention(nn.Layer):

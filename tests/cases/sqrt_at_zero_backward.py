@@ -7,6 +7,7 @@ import paddle.nn.functional as F
 from paddle import nn
 
 EXPECT = {"phase": "backward", "layer": "distance", "op": ["sqrt"], "step": 4}
+CAUSE = ["batch"]
 
 
 class Distance(nn.Layer):

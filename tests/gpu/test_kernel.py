@@ -6,9 +6,9 @@ from ctypes import c_size_t, c_uint64, c_void_p
 import numpy as np
 import pytest
 
-from nanwatch.arrays import count_bad, from_bfloat16, to_bfloat16
+from nanwatch.core.arrays import BF16, F16, F32, F64, count_bad, from_bfloat16, to_bfloat16
 from nanwatch.scan import driver, launcher
-from nanwatch.scan.readings import BF16, F16, F32, F64, WIDTHS
+from nanwatch.scan.readings import WIDTHS
 
 SIZES = [1, 2, 7, 8, 9, 255, 256, 4097, 8191, 8192, 16385, 100_003, 1_000_001]
 
@@ -145,3 +145,22 @@ def test_packed_tables_can_be_launched_again(device):
             upload(address, raw)
         scanner.scan_table(table, addresses, 3)
         expect(scanner, [np.zeros(1)] * 3 + [values for _, values in drawn])
+
+
+@pytest.mark.parametrize(("bad_slot", "is_copied"), [(None, False), (0, False), (1, True), (700, True)])
+def test_a_backup_is_made_only_behind_a_bad_guarded_slot(device, bad_slot, is_copied):
+    random, scanner, values = np.random.RandomState(0), launcher.Launcher(0, int), np.array([1, np.nan], "f4")
+    scanned = device(8)
+    upload(scanned, values)
+    for slot in range(701):
+        scanner.add(slot, scanned, 2 if slot == bad_slot else 1, F32)
+    scanner.request(701, guard_from=1)
+    pieces = [random.randint(1, 256, size).astype("u1") for size in [1, 15, 16, 17, *random.randint(1, 90_000, 200)]]
+    sources = [device(piece.size + index % 3) + index % 3 for index, piece in enumerate(pieces)]
+    targets = [device(piece.size) for piece in pieces]
+    for source, target, piece in zip(sources, targets, pieces):
+        upload(source, piece)
+        upload(target, piece * 0)
+    scanner.copy_if_bad(np.column_stack([sources, targets, [piece.size for piece in pieces]]))
+    scanner.collect()
+    assert all(download(at, piece.size) == (piece * is_copied).tobytes() for at, piece in zip(targets, pieces))

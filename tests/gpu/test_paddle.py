@@ -14,9 +14,11 @@ import pytest
 from paddle import nn
 
 import nanwatch
+from nanwatch.capture.record import Group, Scans, Sink
+from nanwatch.framework.tensors import checked_device
 from nanwatch.scan import launcher
-from nanwatch.scan.choose import sheet_for
-from nanwatch.scan.cuda import CudaSheet
+from nanwatch.scan.choose import scanner_for
+from nanwatch.scan.cuda import CudaScanner
 from tests.support import ROOT, Net, adam, batch, command, fault_of, python, state, tensor, train, write_script
 
 pytestmark = pytest.mark.skipif(not paddle.get_device().startswith("gpu"), reason="no GPU")
@@ -25,11 +27,12 @@ switchable = pytest.mark.skipif(not KERNELS, reason="needs a wheel whose kernels
 
 
 def test_gpu_tensors_get_the_fused_kernel():
-    sheet = sheet_for(batch())
+    scanner = scanner_for(batch())
     before = launcher.tally["launches"]
-    sheet.add_floats([batch(seed) for seed in range(160)] + [batch(poison=np.inf)])
-    assert isinstance(sheet, CudaSheet)
-    assert sheet.read().bad == {160: (0, 1, 0)}
+    scanner.add_all([batch(seed) for seed in range(160)] + [batch(poison=np.inf)], floats=True)
+    assert isinstance(scanner, CudaScanner)
+    assert scanner.read().bad == {160: (0, 1, 0)}
+    scanner.close()
     assert launcher.tally["launches"] - before == 1
 
 
@@ -63,6 +66,21 @@ def test_a_convolution_scanned_behind_its_batch_norm_is_still_blamed():
     assert (fault.step, fault.layer, fault.op, fault.verdict) == (3, "0", "conv2d", "precision")
 
 
+@pytest.mark.parametrize("culprit", [0, 1, 2])
+def test_a_layer_scanned_behind_the_next_linear_is_still_blamed(culprit):
+    model = nn.Sequential(*(nn.Linear(8, 8, bias_attr=False) for _ in range(4)))
+    inputs = tensor(np.full((1 << 18, 8), 2))
+
+    def run():
+        for value in (1, 1, 1, 3e38):
+            for index, layer in enumerate(model):
+                layer.weight.set_value(np.eye(8, dtype="float32") * np.float32(value if index == culprit else 1))
+            model(inputs).backward(inputs)
+
+    fault = fault_of(model, run)
+    assert (fault.step, fault.layer, fault.op) == (3, str(culprit), "matmul")
+
+
 def half_model(weight):
     model = nn.Sequential(nn.Linear(8, 8, bias_attr=False), nn.Linear(8, 8, bias_attr=False))
     for layer in model:
@@ -92,13 +110,13 @@ def test_float16_overflow_that_the_scaler_skips_is_silent():
     assert watch.faults == []
 
 
-@pytest.mark.parametrize("level", ["O1", "O2"])
-def test_float16_forward_overflow_names_the_op_to_keep_in_float32(level):
+# Under O2 the weights' own gradients are float16, and overflow wherever the op runs.
+@pytest.mark.parametrize(("level", "float32_mends_it"), [("O1", True), ("O2", False)])
+def test_float16_forward_overflow_names_the_op_to_keep_in_float32(level, float32_mends_it):
     model = half_model(100)
-    with pytest.raises(
-        nanwatch.NonFiniteError, match='custom_black_list={"matmul", "matmul_v2"}'
-    ) as stop, nanwatch.attach(model):
+    with pytest.raises(nanwatch.NonFiniteError) as stop, nanwatch.attach(model):
         scaled_steps(model, 1, level=level)
+    assert ('custom_black_list={"matmul", "matmul_v2"}' in str(stop.value)) == float32_mends_it
     fault = stop.value.fault
     assert (fault.layer, fault.op, fault.verdict, fault.amp) == ("1", "matmul", "precision", f"{level} float16")
     assert "Reproduced" in python(os.path.join(fault.path, "repro.py")).stdout
@@ -186,3 +204,131 @@ def test_tf32_is_recognised():
     assert "NVIDIA_TF32_OVERRIDE=0" in str(result)
     run = python(ROOT / "examples" / "compare_rounding.py", env={"NVIDIA_TF32_OVERRIDE": "0"})
     assert "all is rounding" in run.stdout, run.stdout + run.stderr
+
+
+def busy_stack():
+    """Its backward keeps the card busy for far longer than the host needs to issue an update."""
+    model = nn.Sequential(*(nn.Linear(1024, 1024, bias_attr=False) for _ in range(4)))
+    for layer in model:
+        layer.weight.set_value(np.eye(1024, dtype="float32"))
+    return model, paddle.optimizer.AdamW(1e-6, parameters=model.parameters())
+
+
+def busy_steps(model, optimizer, seeds):
+    for seed in seeds:
+        model(seeds[0]).backward(seed)
+        optimizer.step()
+        optimizer.clear_grad(False)
+
+
+def test_a_late_stop_leaves_the_weights_and_moments_of_a_twin(monkeypatch):
+    values = np.random.RandomState(0).rand(1 << 17, 1024).astype("float32")
+    good = paddle.to_tensor(values)
+    values[5, 5] = np.nan
+    bad, backups, save = paddle.to_tensor(values), [], CudaScanner.save_if_bad
+    monkeypatch.setattr(CudaScanner, "save_if_bad", lambda *args: (backups.append(save(*args)), backups[-1])[1])
+    job, twin = busy_stack(), busy_stack()
+    busy_steps(*twin, [good] * 3)
+    with pytest.raises(nanwatch.NonFiniteError) as stop, nanwatch.attach(job[0], stop_at="update"):
+        busy_steps(*job, [good, good, good, bad])
+    assert stop.value.fault.step == 3
+    assert backups and backups[-1] is not None
+    assert state(*job) == state(*twin)
+
+
+OWN_CHECK = """
+    import numpy as np, paddle
+    from tests.support import Net, adam, batch
+
+    model = Net()
+    optimizer = adam(model)
+    for step in range(4):
+        loss = model(batch(poison=np.nan if step == 3 else None)).sum()
+        loss.backward()
+        print("backward", step, flush=True)
+        assert np.isfinite(float(loss)) if READS else True, "the script's own check"
+        optimizer.step()
+        optimizer.clear_grad()
+"""
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_run_stops_late_and_still_ahead_of_the_scripts_own_check(reads):
+    run = command("run", write_script(OWN_CHECK.replace("READS", str(reads))))
+    assert "backward 3" in run.stdout
+    assert "NonFiniteError" in run.stderr
+    assert "AssertionError" not in run.stderr
+
+
+STREAMS = """
+    import numpy as np, paddle, nanwatch
+
+    model = paddle.nn.Sequential(*(paddle.nn.Linear(8, 8, bias_attr=False) for _ in range(2)))
+    inputs, side = paddle.to_tensor(np.ones((1 << 22, 8), "float32")), paddle.device.Stream()
+    model[0].weight.set_value(np.ones((8, 8), "float32"))
+    nanwatch.attach(model)
+    for value in (1, 1, 3e38):
+        model[1].weight.set_value(np.full((8, 8), value, "float32"))
+        with paddle.device.stream_guard(side):
+            output = model(inputs)
+        side.synchronize()
+        with paddle.device.stream_guard(side):
+            output.backward(inputs)
+"""
+
+
+def test_outputs_made_on_another_stream_are_scanned():
+    """In a process of its own: Paddle 2.6 leaves cuBLAS for good on the stream where it is first used."""
+    assert "Inf in forward, step 2: matmul in 1" in python(write_script(STREAMS)).stderr
+
+
+GRAPH = """
+    import numpy as np, paddle, nanwatch
+    from paddle.device.cuda.graphs import CUDAGraph
+
+    model = paddle.nn.Linear(8, 8, bias_attr=False)
+    x = paddle.to_tensor(np.ones((4, 8), "float32"))
+    nanwatch.attach(model)
+    model(x).backward(x)
+    expected, graph = model(x).numpy(), CUDAGraph()
+    graph.capture_begin()
+    y = model(x)
+    graph.capture_end()
+    graph.replay()
+    assert (y.numpy() == expected).all()
+    print("replayed")
+    model(paddle.to_tensor(np.full((4, 8), np.nan, "float32"))).backward(x)
+"""
+
+
+def test_a_graph_is_captured_untouched_and_the_watch_goes_on():
+    run = python(write_script(GRAPH))
+    assert "replayed" in run.stdout, run.stderr
+    assert "NonFiniteError" in run.stderr
+
+
+@pytest.mark.parametrize("poison", [None, np.nan])
+def test_the_flag_that_ranks_vote_with_stays_on_the_card(poison):
+    scans, waits = Scans([Group(Sink.LOSS, [batch(), batch(poison=poison)])]), launcher.tally["waits"]
+    assert scans.flag().numpy().tolist() == [poison is not None]
+    assert launcher.tally["waits"] == waits
+    scans.discard()
+
+
+@pytest.mark.parametrize("name", ["gpu", "gpu:0", "CUDA:0"])
+def test_each_name_of_the_card(name):
+    assert checked_device(name) == "gpu:0"
+    with pytest.raises(ValueError, match="choose from cpu, gpu:0"):
+        checked_device("gpu:99")
+
+
+def test_the_commands_take_the_card():
+    paddle.set_device("cpu")
+    try:
+        bundle = fault_of(Net(paddle.log)).path
+        nanwatch.record("step.rec", nn.Linear(4, 4), batch())
+    finally:
+        paddle.set_device("gpu")
+    assert json.loads(command("replay", bundle, "--device", "gpu", "--json").stdout)["device"] == "gpu:0"
+    assert json.loads(command("compare", "step.rec", "--against", "gpu:0", "--json").stdout)["ops"]
+    assert json.loads(command("doctor", "--device", "gpu", "--json").stdout)["environment"]["device"] == "gpu:0"

@@ -153,3 +153,15 @@ def test_record_here_and_compare_on_a_machine_without_the_device():
     assert result["environment"]["device"] == ["faultydev:0", "cpu"]
     assert "starts at softsign (backward) in middle" in Path("page.html").read_text()
     assert np.isfinite(result["ops"][0]["made"])
+
+
+def test_a_writer_gets_the_loss_scale_and_unscaled_gradients():
+    class Writer(dict):
+        def add_scalar(self, tag, value, step):
+            self[tag] = value
+
+    model, writer, scaler = Net(), Writer(), paddle.amp.GradScaler(init_loss_scaling=64)
+    with nanwatch.attach(model, writer=writer):
+        scaler.scale(model(batch()).sum()).backward()
+    largest = max(weight.grad.abs().max().item() for weight in model.parameters())
+    assert (writer["nanwatch/loss_scale"], writer["nanwatch/largest_gradient"]) == (64, pytest.approx(largest / 64))

@@ -25,7 +25,7 @@ def test_one_nan_pixel_stops_the_run_with_all_state_finite(attached):
             NanWatchCallback().install(engine)
             engine.train()
     assert (len(engine.model.state_dict()), is_finite(engine.model)) == (146, True)
-    assert stop.value.fault.last_checkpoint == os.path.abspath("output/latest.pdparams")
+    assert stop.value.fault.last_checkpoint == os.path.abspath("output/latest")
     assert paddle.nn.Layer.__call__ is PLAIN_CALL
 
 

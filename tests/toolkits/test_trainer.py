@@ -6,12 +6,14 @@ import os
 import runpy
 from pathlib import Path
 
+import numpy as np
 import paddle
 import pytest
 
 import nanwatch
 from nanwatch.cli import main
 from nanwatch.integrations.trainer import NanWatchCallback
+from tests.fleet.launch import HERE, launch
 from tests.support import ROOT, state
 
 if not any(map(importlib.util.find_spec, ("paddleformers", "paddlenlp"))):
@@ -70,3 +72,32 @@ def test_someone_elses_exception_ends_the_watch():
     trainer.compute_loss = lambda *args, **kwargs: 1 / 0
     with pytest.raises(ZeroDivisionError):
         trainer.train()
+
+
+def test_a_skipped_batch_does_not_trip_the_trainers_own_loss_check(warned):
+    callback = NanWatchCallback(on_fault="skip")
+    trainer = build([callback], 1e-3, "output")
+    trainer.model.register_forward_post_hook(
+        lambda layer, inputs, outputs: (
+            (paddle.log(-outputs[0]), *outputs[1:]) if trainer.state.global_step == 2 else None
+        )
+    )
+    assert np.isfinite(trainer.train().training_loss)
+    assert ([fault.action for fault in callback.faults], trainer.state.global_step) == (["skip"], 6)
+    warned()
+
+
+@pytest.mark.skipif(
+    not importlib.util.find_spec("paddleformers"), reason="PaddleNLP needs Paddle 2, which cannot shard here"
+)
+def test_two_ranks_with_the_default_sharding(tmp_path):
+    first, second = launch([HERE / "trainer_job.py"], 2, tmp_path)
+    assert first == second
+    assert first["healthy"] == first["plain"]
+    assert first["plain"]["optimizer"] == "DygraphShardingOptimizerV2"
+    for name, action, steps in (("stop", "raise", 2), ("skip", "skip", 4)):
+        assert (first[name]["faults"], first[name]["steps"], first[name]["is_finite"]) == (
+            [[1, "log", action]],
+            steps,
+            True,
+        )

@@ -1,4 +1,4 @@
-"""Starts nanwatch in every Python process under `nanwatch run`, at its first layer call.
+"""Starts nanwatch in every Python process under `nanwatch run`, as soon as that has imported Paddle.
 
 It must not import Paddle itself: scripts set CUDA_VISIBLE_DEVICES and FLAGS_* before they do.
 """
@@ -12,27 +12,13 @@ from types import ModuleType
 from typing import Any, Optional
 
 
-def _arm(paddle: Any) -> None:
-    layer_class, call = paddle.nn.Layer, paddle.nn.Layer.__call__
-    started = False
-
-    def first_call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        nonlocal started
-        if started:
-            return call(self, *args, **kwargs)
-        started = True
-        is_outermost = vars(layer_class)["__call__"] is first_call
-        if is_outermost:
-            layer_class.__call__ = call
-        try:
-            script = importlib.import_module("nanwatch.integrations.script")
-        except ImportError as error:
-            print(f"nanwatch: this process is not watched: {error}", file=sys.stderr)
-        else:
-            script.watch_everything(os.environ.get("NANWATCH_OPTIONS", "{}"))
-        return (layer_class.__call__ if is_outermost else call)(self, *args, **kwargs)
-
-    layer_class.__call__ = first_call
+def _start_watching() -> None:
+    try:
+        script = importlib.import_module("nanwatch.integrations.script")
+    except (ImportError, AttributeError) as error:
+        print(f"nanwatch: this process is not watched: {error}", file=sys.stderr)
+    else:
+        script.watch_everything(os.environ.get("NANWATCH_OPTIONS", "{}"))
 
 
 class _AfterPaddleImport:
@@ -48,11 +34,11 @@ class _AfterPaddleImport:
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 
-            def execute_and_arm(module: ModuleType) -> None:
+            def execute_and_watch(module: ModuleType) -> None:
                 execute(module)
-                _arm(module)
+                _start_watching()
 
-            spec.loader.exec_module = execute_and_arm
+            spec.loader.exec_module = execute_and_watch
         return spec
 
 

@@ -1,0 +1,1 @@
+"""The hot path. It records and queues scans; it decides nothing and never waits for the device."""

@@ -1,0 +1,205 @@
+"""A watched model's layers and tensors. Nothing is stored on the model, so it copies and pickles as before."""
+
+from __future__ import annotations
+
+import math
+import operator
+import threading
+import weakref
+from itertools import chain, compress
+from typing import Any, Iterable, NamedTuple, Sequence
+
+from paddle import nn
+
+from ..core.objects import CONTAINERS, GENERATORS
+from ..framework import layers, tensors
+from ..framework.layers import Layer
+from ..framework.tensors import Tensor, size_of
+
+# The output of these is finite whenever their input is, so scanning it would show nothing new.
+_HARMLESS = frozenset(
+    {nn.ReLU, nn.ReLU6, nn.MaxPool1D, nn.MaxPool2D, nn.MaxPool3D, nn.Flatten, nn.Identity, nn.Dropout}
+)
+_CONVOLUTIONS = frozenset({nn.Conv1D, nn.Conv2D, nn.Conv3D})
+_BATCH_NORMS = frozenset({nn.BatchNorm1D, nn.BatchNorm2D, nn.BatchNorm3D})
+_ARITHMETIC = _CONVOLUTIONS | _BATCH_NORMS | {nn.Linear, nn.LayerNorm, nn.GroupNorm, nn.GELU, nn.Silu, nn.Softmax}
+# The output of these is non-finite whenever their input is.
+_GUARDS = _BATCH_NORMS | {nn.Linear}
+
+_DOUBTS_FOR_A_LOOK = 64
+_STATISTIC_BYTES = 64 << 10  # BatchNorm's statistics are frozen parameters; a larger frozen one is taken for a weight
+_COPY_BYTES = 4 << 20  # state is copied at each call up to this much, or a hundredth of the weights if that is more
+
+
+class LayerInfo:
+    """What the hot path needs to know of one layer."""
+
+    __slots__ = ("column", "gives_floats", "inventory", "is_guarded", "is_scanned", "may_guard", "name", "ref")
+
+    def __init__(self, name: str, layer: Layer, inventory: Inventory) -> None:
+        self.name, self.ref, self.inventory = name, weakref.ref(layer), inventory
+        self.column = inventory.column_of(name)
+        self.is_scanned = inventory.scans_layers and type(layer) not in _HARMLESS
+        self.gives_floats = type(layer) in _ARITHMETIC and not layers.hooks_of(layer)
+        self.may_guard = self.is_scanned and self.gives_floats and type(layer) in _GUARDS  # until its first call
+        self.is_guarded = False  # its output need be read only if the next layer's is non-finite
+
+    def guard(self, earlier: LayerInfo) -> None:
+        """This layer has been given the other's output. A norm hides its size too, so it guards only a convolution."""
+        earlier.is_guarded = type(self.ref()) is nn.Linear or type(earlier.ref()) in _CONVOLUTIONS
+
+
+class Item(NamedTuple):
+    """A parameter or buffer by where it is kept, since the attribute may be bound to another tensor later."""
+
+    name: str
+    layer: LayerInfo
+    holder: dict[str, Tensor]
+    key: str
+    is_buffer: bool
+    is_state: bool  # forward may change it, and a checkpoint holds it
+
+    def fetch(self) -> Tensor:
+        return self.holder.get(self.key)
+
+
+class Scope:
+    """One layer and all below it: what a call of it can change, and how to tell that it has changed shape."""
+
+    def __init__(self, layer: Layer, inventory: Inventory) -> None:
+        inside = [each.layer for each in layers.all_layers(layer)]
+        infos = {inventory.layers.get(id(each)) for each in inside}
+        self._refs = list(map(weakref.ref, inside))
+        self._outline, self._changes, self._doubts = self._present_outline(), layers.Structure.changes, 0
+        self.copied = [item for item in inventory.copied if item.layer in infos]
+        self.has_buffers = any(item.is_buffer for item in self.copied)
+        self.stateful = list({item.layer: item.layer.ref for item in self.copied}.values())
+        # Layers that are not Paddle's own may keep state in their attributes.
+        self.authored = [
+            (weakref.ref(each), _mutable_attributes(each)) for each in inside if not layers.is_builtin(each)
+        ]
+
+    def _present_outline(self) -> tuple[list[int], list[int]] | None:
+        inside = list(map(weakref.ref.__call__, self._refs))
+        if None in inside:
+            return None
+        holders = chain(map(layers.sublayers_of, inside), map(layers.parameters_of, inside))
+        buffers = chain.from_iterable(map(dict.values, map(layers.buffers_of, inside)))
+        return list(map(id, chain.from_iterable(map(dict.values, holders)))), list(map(id, map(type, buffers)))
+
+    def is_stale(self, surely: bool) -> bool:
+        """Paddle's private containers can be edited unseen, so now and then it looks though it has seen no change."""
+        self._doubts += 1
+        if self._changes == layers.Structure.changes and self._doubts < _DOUBTS_FOR_A_LOOK and not surely:
+            return False
+        self._changes, self._doubts = layers.Structure.changes, 0
+        return self._present_outline() != self._outline
+
+
+def _mutable_attributes(layer: Layer) -> list[str]:
+    return [name for name, value in layers.own_attributes(layer).items() if isinstance(value, CONTAINERS + GENERATORS)]
+
+
+class Inventory:
+    """The layers and tensors of one model, and what the recorder has learned of its habits."""
+
+    def __init__(self, model: Layer, scans_layers: bool = False) -> None:
+        self.model = weakref.ref(model)
+        self.scans_layers = scans_layers
+        names = dict.fromkeys(each.name for each in layers.all_layers(model))
+        self.columns = {name: column for column, name in enumerate(names)}  # the journal's, fixed from the start
+        self.now: Any = [0] * 4  # the journal's words for what is running
+        self.calls = 0
+        self.trains_in: int | None = None  # the thread of its last training call, until a backward follows
+        self.first_call_at = math.inf  # on the tape's clock
+        self.written: set[str] = set()  # the buffers that the program has changed under the watch
+        self.writes_to_inputs = self.draws_from_numpy = False
+        self.layers: dict[int, LayerInfo] = {}  # by the id of the layer
+        self._adopted: dict[str, Tensor] = {}
+        self.refresh()
+
+    @property
+    def was_called_elsewhere(self) -> bool:
+        """Each thread has a tape of its own, so this one's shows nothing of that call."""
+        return self.trains_in not in (None, threading.get_ident())
+
+    def column_of(self, name: str) -> int:
+        """A layer added after the watch began shares the column of its nearest older parent."""
+        while name not in self.columns:
+            name = name.rpartition(".")[0]
+        return self.columns[name]
+
+    def refresh(self) -> None:
+        model, known = self.model(), self.layers
+        self.layers = {}
+        self._scopes: dict[int, Scope] = {}
+        items: dict[int, Item] = {}
+        for name, layer, path in layers.all_layers(model) if model is not None else ():
+            info = known.get(id(layer))
+            if info is None or info.ref() is not layer or info.name != name:
+                info = LayerInfo(name, layer, self)
+            self.layers[id(layer)] = info
+            for item in _items_of(layer, info, path):
+                items.setdefault(id(item.fetch()), item)
+        if model is not None:
+            for name, tensor in self._adopted.items():
+                items.setdefault(id(tensor), Item(name, self.layers[id(model)], self._adopted, name, False, False))
+        self.items = list(items.values())
+        self.parameters = [item for item in self.items if not item.is_buffer]
+        self.state = [item for item in self.items if item.is_state]
+        self._holders = [item.holder for item in self.parameters]
+        self._keys = [item.key for item in self.parameters]
+        self.copy_limit = max(_COPY_BYTES, sum(size_of(item.fetch()) for item in self.parameters) // 100)
+        self.copied = self._choose_copies()
+        if model is not None:
+            self.scope_of(model)
+
+    def _choose_copies(self) -> list[Item]:
+        """State first, then other buffers; small before large."""
+        candidates = [item for item in self.items if item.is_state or (item.is_buffer and item.fetch().is_leaf)]
+        chosen, room = [], self.copy_limit
+        for item in sorted(candidates, key=lambda item: (not item.is_state, size_of(item.fetch()))):
+            size = size_of(item.fetch())
+            if 0 < size <= room:
+                room -= size
+                chosen.append(item)
+        return chosen
+
+    def adopt(self, parameters: Iterable[Tensor]) -> None:
+        """From the next refresh, also watch what an optimizer trains beside the model, such as a loss's own weights."""
+        self._adopted.update({each.name: each for each in parameters if tensors.is_float(each)})
+
+    def scope_of(self, layer: Layer) -> Scope:
+        if id(layer) not in self._scopes:
+            self._scopes[id(layer)] = Scope(layer, self)
+        return self._scopes[id(layer)]
+
+    def trainable(self) -> tuple[Sequence[Item], list[Tensor]]:
+        """The parameters that now take gradients. This runs twice a step, so its loops are all in C."""
+        found = list(map(dict.get, self._holders, self._keys))
+        try:
+            frozen = list(map(tensors.needs_no_gradient, found))
+        except AttributeError:  # one has been removed
+            frozen = [tensor is None or tensor.stop_gradient for tensor in found]
+        if True not in frozen:
+            return self.parameters, found
+        chosen = list(map(operator.not_, frozen))
+        return list(compress(self.parameters, chosen)), list(compress(found, chosen))
+
+
+def _items_of(layer: Layer, info: LayerInfo, path: str) -> Iterable[Item]:
+    prefix = f"{path}." if path else ""
+    parameters, buffers = layers.parameters_of(layer), layers.buffers_of(layer)
+    for key, tensor in parameters.items():
+        if isinstance(tensor, Tensor) and tensors.is_float(tensor):
+            is_statistic = tensor.stop_gradient and size_of(tensor) <= _STATISTIC_BYTES
+            yield Item(prefix + key, info, parameters, key, False, is_statistic)
+    for key, tensor in buffers.items():
+        if isinstance(tensor, Tensor):
+            yield Item(prefix + key, info, buffers, key, True, layers.is_saved_buffer(layer, key))
+
+
+def present(items: Iterable[Item]) -> tuple[list[Item], list[Tensor]]:
+    """Those of the items that are bound to a tensor now, and their tensors."""
+    bound = [item for item in items if item.holder.get(item.key) is not None]
+    return bound, [item.holder[item.key] for item in bound]

@@ -1,0 +1,145 @@
+"""Queues a scan of each layer's output. This runs once for every layer call, so it does nothing else."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from typing import Any, Callable
+
+from ..core.trees import leaves
+from ..framework.layers import Layer
+from ..framework.tensors import Tensor
+from ..native import compiled
+from ..report.notices import own_failure
+from ..scan.choose import scanner_for
+from ..scan.scanner import Scanner
+from ..storage.journal import LAYER
+from .inventory import Inventory, LayerInfo
+from .registry import Registry
+
+_DEEP = 24  # layer calls within each other; from here on, the frames that watching adds must not count as the user's
+_FRAMES_FOR_ONE = 3
+
+
+def _nothing() -> None:
+    return None
+
+
+class OutputScans:
+    """The layer outputs of one thread since its step was last sealed: slot i of `scanner` is that of `layers[i]`."""
+
+    def __init__(
+        self, registry: Registry, join: Callable[[Inventory, Layer], None], call_stranger: Callable[..., Any]
+    ) -> None:
+        self.scanner: Scanner | None = None
+        self.layers: list[LayerInfo] = []
+        self._registry, self._known, self._join = registry, registry.layers, join
+        self._call_stranger = call_stranger
+        self._inventory: Inventory | None = None
+        self._depth = 0
+        self._last_output: Callable[[], Tensor | None] = _nothing
+        self._is_last_scanned = False
+
+    def handler(self) -> Callable[..., Any]:
+        """`on_layer`, behind its twin in native/layers.c if there is one. That works on these same attributes."""
+        return self.on_layer if compiled is None else compiled.LayerHandler(self, self._known, Tensor, LAYER, _DEEP)
+
+    def begin_call(self) -> None:
+        self._inventory, self._depth, self._last_output = None, 0, _nothing
+
+    def on_layer(self, call: Callable[..., Any], layer: Layer, args: tuple, kwargs: dict) -> Any:
+        __tracebackhide__ = True
+        info = self._known.get(id(layer))
+        if info is None or info.ref() is not layer:
+            info = self._find_new(layer)
+            if info is None:
+                return self._call_stranger(call, layer, args, kwargs)
+        if info.inventory is not self._inventory:
+            self._inventory = info.inventory
+            self._join(info.inventory, layer)
+        if info.may_guard and args:
+            self._note_guard(info, args[0])
+        now, depth = info.inventory.now, self._depth
+        outer, now[LAYER], self._depth = now[LAYER], info.column, depth + 1
+        result = _with_more_stack(call, layer, args, kwargs) if depth == _DEEP else call(layer, *args, **kwargs)
+        now[LAYER], self._depth = outer, depth
+        if depth and result is not self._last_output():
+            try:
+                self._scan(info, result)
+            except Exception as error:
+                self._fail(error)
+        return result
+
+    def _note_guard(self, info: LayerInfo, given: Any) -> None:
+        info.may_guard = False
+        if self._is_last_scanned and self._last_output() is given:
+            info.guard(self.layers[-1])
+
+    def _find_new(self, layer: Layer) -> LayerInfo | None:
+        try:
+            return self._registry.find_new(layer, self._inventory)
+        except Exception as error:
+            own_failure("recorder", error)
+            return None
+
+    def _scan(self, info: LayerInfo, result: Any) -> None:
+        if type(result) is Tensor:
+            self._last_output, self._is_last_scanned = weakref.ref(result), info.is_scanned
+            if info.is_scanned:
+                self._add(info, result)
+        elif info.is_scanned:
+            outputs = leaves(result, Tensor)
+            if len(outputs) != 1 or outputs[0] is not self._last_output():
+                self._is_last_scanned = False
+                for tensor in outputs:  # all or none, or a replay would find bad a layer that had been called clean
+                    self._add(info, tensor)
+
+    def _add(self, info: LayerInfo, tensor: Tensor) -> None:
+        if self.scanner is None:
+            self.scanner = scanner_for(tensor)
+        if info.is_guarded:
+            self.scanner.add_behind(tensor, info.gives_floats)
+        else:
+            self.scanner.add(tensor, info.gives_floats)
+        self.layers.append(info)
+
+    def scan_result(self, info: LayerInfo, outputs: list[Tensor]) -> list[int]:
+        """The outermost call's own outputs are scanned at every level. Returns their slots."""
+        if len(outputs) == 1 and self._is_last_scanned and outputs[0] is self._last_output():
+            return [len(self.layers) - 1]
+        try:
+            for tensor in outputs:
+                self._add(info, tensor)
+        except Exception as error:
+            self._fail(error)
+            return []
+        return list(range(len(self.layers) - len(outputs), len(self.layers)))
+
+    def flush(self) -> None:
+        """Scan the outputs that were put off, and let go of them: their memory is about to change."""
+        self._last_output = _nothing
+        try:
+            if self.scanner is not None:
+                self.scanner.flush()
+        except Exception as error:
+            self._fail(error)
+
+    def take(self) -> tuple[Scanner | None, list[LayerInfo]]:
+        taken = self.scanner, self.layers
+        self.scanner, self.layers, self._is_last_scanned = None, [], False
+        return taken
+
+    def _fail(self, error: Exception) -> None:
+        self.take()
+        own_failure("scan", error)
+
+
+def _with_more_stack(call: Callable[..., Any], layer: Layer, args: tuple, kwargs: dict) -> Any:
+    __tracebackhide__ = True
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(limit * _FRAMES_FOR_ONE)
+    try:
+        return call(layer, *args, **kwargs)
+    finally:
+        if sys.getrecursionlimit() == limit * _FRAMES_FOR_ONE:
+            sys.setrecursionlimit(limit)

@@ -1,0 +1,361 @@
+"""Records one thread's open step: layer calls and ops go on the tape, and state is copied before it changes."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import deque
+from typing import Any, Callable, Sequence
+
+import numpy as np
+
+from ..core.calls import GROUP
+from ..core.sites import user_call, user_site
+from ..core.trees import leaves, named_leaves
+from ..framework import ambient, intercept, tensors
+from ..framework.ambient import Ambient, HostRandomState, RandomState, current_amp, grad_enabled
+from ..framework.collectives import Collective
+from ..framework.layers import Layer
+from ..framework.observers import SILENT, Observer, observing
+from ..framework.ops import OpSpec
+from ..framework.tensors import Tensor, size_of
+from ..messages import say
+from ..report.notices import contained, own_failure
+from ..storage.journal import EVALUATION, FORWARD, IDLE, LAYER, PASS
+from .inventory import Inventory, Item, LayerInfo
+from .outputs import OutputScans
+from .record import Group, Moment, Scans, Sink, Span, StepRecord
+from .registry import Registry
+from .snapshot import Saved, SavedItem, Snapshot
+from .strangers import Strangers, StrangerState
+from .tape import OBJECT_LEVELS, Entry, Held, Link, Source, Tape, clock
+
+_MAX_WRITES = 4096
+_MAX_SENT = 256  # tensors on their way through a pipeline
+_WRITE_BYTES = 64 << 20  # of tensors that are overwritten in one step, so much is copied first
+_WEIGHT_WRITE_BYTES = 4 << 20  # and so much of weights, which a hand-written update overwrites in every step
+_TRIAL_CALLS, _TRIAL_BYTES = 2, 4 << 20  # in its first calls a model's small inputs are copied, in case it writes there
+
+
+class Recorder:
+    """Only appends. `keep` is handed each copy of a model's state, and `on_backward` any backward inside a call."""
+
+    def __init__(self, registry: Registry, keep: Callable[[Saved], None], on_backward: Callable[..., Any]) -> None:
+        self.tape = Tape()
+        self.calls: list[Entry] = []  # of watched models, with gradients on, since the last backward
+        self.writes: deque[Entry] = deque(maxlen=_MAX_WRITES)
+        self.last_call: Entry | None = None
+        self.running: Entry | None = None
+        self.trace: Any = None  # a Tracer, while every op is to be recorded
+        self._registry, self._keep = registry, keep
+        self.strangers = Strangers(registry, self._keep_strangers_state)
+        self._outputs = OutputScans(registry, self._join, self.strangers.call)
+        self._spans: list[Span] = []
+        self._first_slot = 0  # of the running call
+        self._bytes_copied = 0
+        self._in_call = Observer(None, self._outputs.handler(), on_backward, self._before_write, self._on_program, True)
+        self._in_call = self._in_call.replace(on_collective=self._on_collective)
+        self._sent: deque[Scans] = deque()
+
+    @property
+    def unread_slots(self) -> int:
+        return len(self._outputs.layers) + len(self._spans)
+
+    def record_op(self, spec: OpSpec, args: tuple, kwargs: dict) -> Any:
+        """An op outside any layer call."""
+        __tracebackhide__ = True
+        try:
+            entry = self._begin_op(spec, args, kwargs)
+        except Exception as error:
+            own_failure("recorder", error)
+            entry = None
+        if self.trace is not None:
+            result = self.trace.on_op(spec, args, kwargs)
+        elif spec.writes:  # `set_value` is Python code, and runs ops of its own
+            with observing(SILENT):
+                result = spec.function(*args, **kwargs)
+        else:
+            result = spec.function(*args, **kwargs)
+        if entry is not None:
+            try:
+                self.tape.finish(entry, self._outputs_of(spec, args, result))
+            except Exception as error:
+                own_failure("recorder", error)
+        return result
+
+    def record_collective(self, spec: Collective, args: tuple, kwargs: dict) -> Any:
+        """Outside any layer call. It is taped if it carries the step's work on, and can be run again."""
+        __tracebackhide__ = True
+        links = list(map(self.tape.link_of, spec.sent(args)))
+        is_steps_work = any(link is not None and not link.entry.is_released for link in links)
+        if spec.owner != GROUP or (is_steps_work and not spec.is_between_two):
+            return self.record_op(spec, args, kwargs)
+        with contained("recorder"), observing(SILENT):
+            for tensor in spec.written(args):
+                self.tape.note_received(tensor, spec.source)
+            for link in links:
+                if link is not None and link.is_differentiable:
+                    self._sent.append(Scans([Group(Sink.SENT, [link()], names=[say("harm.sent")], sources=[link])]))
+            while len(self._sent) > _MAX_SENT:
+                self._sent.popleft().discard()
+        return spec.function(*args, **kwargs)
+
+    def take_sent(self, roots: Sequence[Source]) -> list[Scans]:
+        """The scans of those of the roots that went to another rank. Their memory may have been freed since."""
+        taken = [scans for scans in self._sent if any(scans.groups[0].sources[0] is root for root in roots)]
+        for scans in taken:
+            self._sent.remove(scans)
+        return taken
+
+    def _on_collective(self, spec: Collective, args: tuple) -> None:
+        for tensor in spec.written(args) or [None]:
+            self._before_write(tensor)
+        if self.running is not None:
+            self.running.ranks = self.running.ranks.union(spec.ranks)
+
+    def _outputs_of(self, spec: OpSpec, args: tuple, result: Any) -> list[Tensor | None]:
+        """A model's buffer is known by its owner, and not as the result of all the writes that it has had."""
+        if spec.is_in_place:
+            return [None if self._registry.item_of(each) else each for each in spec.results(args, result)]
+        return [result] if type(result) is Tensor else leaves(result, Tensor)
+
+    def _begin_op(self, spec: OpSpec, args: tuple, kwargs: dict) -> Entry | None:
+        written = spec.written(args) if spec.writes else ()
+        if spec.name == "register_hook" or (spec.is_in_place and self._is_strangers_weight(written)):
+            return None
+        state = Ambient(current_amp(), grad_enabled(), RandomState() if spec.random else None)
+        site, entrance = user_call()
+        entry = self.tape.begin(spec, args, kwargs, site, state)
+        entry.entrance = entrance
+        if type(spec) is Collective:
+            entry.ranks = frozenset(spec.ranks)
+        for tensor in written:
+            self._note_write(entry, tensor, is_load=any(isinstance(each, np.ndarray) for each in args))
+        return entry
+
+    def _is_strangers_weight(self, written: Sequence[Tensor]) -> bool:
+        """As in an EMA, which writes to each in every step."""
+        return any(tensor.persistable and self._registry.item_of(tensor) is None for tensor in written)
+
+    def _note_write(self, entry: Entry, tensor: Tensor, is_load: bool) -> None:
+        item = self._registry.item_of(tensor)
+        source = entry.source_for(tensor)
+        self.tape.unlink(tensor)
+        if isinstance(source, Held):
+            source.content = self._copy_within_limit(tensor)
+        if not is_load:
+            self.writes.append(entry)
+        if item is not None and (item.is_buffer or tensor.stop_gradient):
+            content = source.content if isinstance(source, Held) else self._copy_within_limit(tensor)
+            saved = SavedItem(item, entry.time, content, [each for each in entry.sources if each is not source])
+            saved.uncopied = [item] if content is None else []
+            self._keep(saved)
+            item.layer.inventory.written.add(item.name)
+            entry.writes_to_state = item.is_state
+
+    def _copy_within_limit(self, tensor: Tensor) -> Tensor | None:
+        size = size_of(tensor)
+        if not size or self._bytes_copied + size > (_WEIGHT_WRITE_BYTES if tensor.persistable else _WRITE_BYTES):
+            return None
+        self._bytes_copied += size
+        return tensors.copy_of(tensor)
+
+    def record_rebinding(self, item: Item, tensor: Tensor) -> None:
+        """A buffer is about to be bound to `tensor`."""
+        item.layer.inventory.written.add(item.name)
+        if self.running is None:
+            source = self.tape.source_of(tensor)
+            self._keep(SavedItem(item, next(clock), None, [source]))
+            if isinstance(source, Link) and item.is_state and tensor.stop_gradient:
+                source.state_name = item.name
+
+    def record_layer(
+        self, info: LayerInfo | None, call: Callable[..., Any], layer: Layer, args: tuple, kwargs: dict
+    ) -> tuple[Entry | None, Any]:
+        """The outermost call of a layer; without `info`, of one that is not watched. Returns its entry and result."""
+        __tracebackhide__ = True
+        entry = self._begin_call(None, info.inventory if info else None, args, kwargs)
+        if entry is None:
+            return None, call(layer, *args, **kwargs)
+        entry.layer = weakref.ref(layer)
+        model = info.inventory.model() if info else None
+        entry.is_training = entry.ambient.gradients and (layer.training or (model is not None and model.training))
+        observer = self._call_observer()
+        try:
+            result = self._run(entry, observer, lambda: observer.on_layer(call, layer, args, kwargs), info)
+        finally:
+            if info is not None:
+                self._learn(info.inventory, entry)
+        return entry, result
+
+    def record_composite(self, spec: OpSpec, args: tuple, kwargs: dict) -> tuple[Entry | None, Any]:
+        """A PyLayer, `paddle.grad` or a compiled function, outside any layer call. It may call watched layers."""
+        __tracebackhide__ = True
+        entry = self._begin_call(spec, None, args, kwargs)
+        if entry is None:
+            return None, spec.function(*args, **kwargs)
+        entry.is_training = entry.ambient.gradients
+        observer = self._call_observer()
+        if spec.attribute == intercept.GRAD:  # a backward inside it is part of it
+            observer = observer.replace(on_backward=self.trace and self.trace.on_backward)
+
+        def run() -> Any:
+            __tracebackhide__ = True
+            return self.trace.on_op(spec, args, kwargs) if self.trace else spec.function(*args, **kwargs)
+
+        return entry, self._run(entry, observer, run, None)
+
+    def _begin_call(self, spec: OpSpec | None, inventory: Inventory | None, args: tuple, kwargs: dict) -> Entry | None:
+        """Copying inputs and NumPy's whole state is costly, so it is done only for models that turn out to need it."""
+        with contained("recorder"):
+            is_new = inventory is not None and inventory.calls < _TRIAL_CALLS
+            random = HostRandomState(whole_numpy=is_new or (inventory is not None and inventory.draws_from_numpy))
+            entry = self.tape.begin(spec, args, kwargs, user_site(), Ambient(current_amp(), grad_enabled(), random))
+            if inventory is not None and (is_new or inventory.writes_to_inputs):
+                _copy_inputs(entry, _WRITE_BYTES if inventory.writes_to_inputs else _TRIAL_BYTES)
+            return entry
+        return None
+
+    def _learn(self, inventory: Inventory, entry: Entry) -> None:
+        inventory.first_call_at = min(inventory.first_call_at, entry.time)
+        inventory.calls += 1
+        assert isinstance(entry.ambient.random, HostRandomState)
+        inventory.draws_from_numpy |= entry.ambient.random.numpy_position != ambient.numpy_stream_position()
+        inventory.writes_to_inputs |= any(type(source) is Held and source.has_changed for source in entry.sources)
+
+    def _call_observer(self) -> Any:
+        if self.trace is None:
+            return self._in_call
+        self.trace.call_layer = self._outputs.on_layer
+        return self._in_call.replace(on_op=self.trace.on_op, on_layer=self.trace.on_layer)
+
+    def _run(self, entry: Entry, observer: Observer, run: Callable[[], Any], info: LayerInfo | None) -> Any:
+        __tracebackhide__ = True
+        self.running, self._first_slot = entry, len(self._outputs.layers)
+        self._outputs.begin_call()
+        try:
+            with observing(observer):
+                result = run()
+            with contained("recorder"):
+                self._finish_call(entry, result, info)
+        finally:
+            self._outputs.flush()  # an output whose scan was put off would add to the step's peak memory
+            self._close_span()
+            self.running = None
+        for snapshot in entry.snapshots:
+            snapshot.inventory.now[PASS], snapshot.inventory.now[LAYER] = IDLE, -1
+        return result
+
+    def _finish_call(self, entry: Entry, result: Any, info: LayerInfo | None) -> None:
+        named = [("", result)] if type(result) is Tensor else list(named_leaves(result, Tensor, "", OBJECT_LEVELS))
+        outputs = [tensor for _, tensor in named]
+        if info is not None and entry.is_training:
+            slots = self._outputs.scan_result(info, outputs)
+            entry.output_paths = {slot - self._first_slot: path for slot, (path, _) in zip(slots, named)}
+        self.tape.finish(entry, [None if is_handed_back(entry, each) else each for each in outputs])
+
+    def _close_span(self) -> None:
+        if self.running is not None and self.running.snapshots and self.running.readings is None:
+            self._spans.append(Span(weakref.ref(self.running), self._first_slot, len(self._outputs.layers)))
+
+    def _join(self, inventory: Inventory, layer: Layer) -> None:
+        """A watched model joins the running call: copy the state that it is about to change."""
+        entry = self.running
+        if entry is None or any(snapshot.inventory is inventory for snapshot in entry.snapshots):
+            return
+        with contained("recorder"):
+            if entry.layer is None or entry.layer() is not layer:  # more of this model than the one layer may follow
+                layer = inventory.model()
+            self._registry.refresh_if_stale(inventory, layer)
+            snapshot = Snapshot(inventory, layer, entry.time)
+            if entry.ambient.gradients and not entry.snapshots:
+                self.calls.append(entry)
+            if entry.is_training:
+                inventory.trains_in = threading.get_ident()
+            entry.snapshots = [*entry.snapshots, snapshot]
+            self.last_call = entry
+            self._keep(snapshot)
+            inventory.now[PASS] = FORWARD if entry.is_training else EVALUATION
+
+    def _keep_strangers_state(self, state: StrangerState, result: Any) -> None:
+        if self.running is not None:
+            entries = {self.running}
+        else:
+            links = map(self.tape.link_of, leaves(result, Tensor, OBJECT_LEVELS))
+            entries = {link.entry for link in links if link is not None and not link.entry.is_released}
+        for entry in entries:
+            if all(earlier.key != state.key for earlier in entry.strangers):
+                entry.strangers = [*entry.strangers, state]
+
+    def _on_program(self, parameters: Sequence[Tensor]) -> None:
+        """A compiled program hides which models it runs, but not their weights."""
+        self._registry.on_weights(parameters)
+        for inventory in self._registry.owners_of(parameters):
+            self._join(inventory, inventory.model())
+
+    def _before_write(self, tensor: Tensor | None) -> None:
+        self._outputs.flush()
+        item = self._registry.item_of(tensor)
+        if item is not None and self.running is not None:
+            item.layer.inventory.written.add(item.name)
+            self._join(item.layer.inventory, item.layer.ref())
+            with contained("recorder"):
+                for snapshot in self.running.snapshots:
+                    if snapshot.inventory is item.layer.inventory:
+                        snapshot.before_write(item)
+
+    def seal(
+        self,
+        moment: Moment,
+        groups: Sequence[Group],
+        roots: Sequence[Source] = (),
+        seeds: Sequence[Tensor | None] = (),
+        calls: Sequence[Entry] | None = None,
+    ) -> StepRecord:
+        """Queue the scans of `groups` behind those of the layer outputs, and hand over the step as it stands."""
+        self._close_span()
+        spans, self._spans, self._first_slot = self._spans, [], 0
+        scans = Scans(groups, *self._outputs.take(), spans)
+        calls = tuple(self.calls if calls is None else calls)
+        return StepRecord(moment, scans, self.tape, calls, tuple(self.writes), roots, seeds, self.trace)
+
+    def end_update(self) -> None:
+        """The check after an update covers the weights, so writes to the state wait for the next backward."""
+        if self.writes:
+            self.writes = deque((entry for entry in self.writes if entry.writes_to_state), _MAX_WRITES)
+        self._bytes_copied = 0
+
+    def end_step(self) -> None:
+        self.calls, self.last_call = [], None
+        self.writes.clear()
+        self._bytes_copied = 0
+
+    def let_go(self, spent: Sequence[Entry], trace: Any) -> None:
+        """A backward has been judged."""
+        self.tape.after_backward(spent)
+        if trace is not None and trace is not self.trace:
+            trace.close()
+
+    def clear(self) -> None:
+        self.end_step()
+        self._spans = []
+        while self._sent:
+            self._sent.pop().discard()
+        self.tape.clear()
+        if self.trace is not None:
+            self.trace.close()
+        scanner, _ = self._outputs.take()
+        if scanner is not None:
+            scanner.close()
+
+
+def _copy_inputs(entry: Entry, limit: int) -> None:
+    for source in entry.sources:
+        if isinstance(source, Held) and not source.tensor.persistable and 0 < size_of(source.tensor) <= limit:
+            source.content = tensors.copy_of(source.tensor)
+
+
+def is_handed_back(entry: Entry, tensor: Tensor) -> bool:
+    """Whether a result of a call is one of its arguments, untouched, and so none of its work."""
+    source = entry.source_for(tensor) if tensor.stop_gradient else None
+    return source is not None and source.version == tensors.version(tensor)

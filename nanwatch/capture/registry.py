@@ -1,0 +1,113 @@
+"""Which watched model each layer and tensor belongs to."""
+
+from __future__ import annotations
+
+import weakref
+from types import CodeType
+from typing import Callable, Iterable, Sequence
+
+from ..framework import layers
+from ..framework.layers import Layer
+from ..framework.tensors import Tensor
+from .inventory import Inventory, Item, LayerInfo
+
+
+class Registry:
+    """An index of the inventories by id. Ids are reused, so every hit is checked against the object itself."""
+
+    def __init__(self) -> None:
+        self.inventories: list[Inventory] = []  # replaced and never changed: a finalizer may end a watch at any moment
+        self.layers: dict[int, LayerInfo] = {}
+        self.version = 0  # rises with each change
+        self.on_weights: Callable[[Sequence[Tensor]], None] = lambda weights: None  # used with no layer call
+        self._items: dict[int, Item] = {}
+        self._forwards: dict[CodeType, LayerInfo] = {}
+        self._strangers: weakref.WeakKeyDictionary[Layer, bool] = weakref.WeakKeyDictionary()
+        self._rebindings = 0
+
+    def add(self, inventory: Inventory) -> None:
+        self.inventories = [*self.inventories, inventory]
+        self._index(inventory)
+
+    def remove(self, inventory: Inventory) -> None:
+        self.inventories = [other for other in self.inventories if other is not inventory]
+        self._index_afresh()
+
+    def refresh(self, inventory: Inventory) -> None:
+        inventory.refresh()
+        self._index_afresh()
+
+    def refresh_if_stale(self, inventory: Inventory, layer: Layer | None = None, surely: bool = False) -> None:
+        """Take in the layers and tensors that `layer`, or else the whole model, has gained or lost."""
+        layer = inventory.model() if layer is None else layer
+        if layer is not None and inventory.scope_of(layer).is_stale(surely):
+            self.refresh(inventory)
+
+    def find(self, layer: Layer) -> LayerInfo | None:
+        info = self.layers.get(id(layer))
+        return info if info is not None and info.ref() is layer else None
+
+    def find_new(self, layer: Layer, caller: Inventory | None = None) -> LayerInfo | None:
+        """Look once for an unknown layer: a model may have gained it, or `caller` may keep it in a plain list."""
+        if layer in self._strangers or (layers.is_builtin(layer) and not layer.parameters()):
+            return None
+        if caller is not None and (layer.parameters() or type(layer) not in self._strangers):
+            self._strangers[type(layer)] = False  # one that is made anew at each call would cost a refresh each time
+            self.refresh(caller)
+        for inventory in self.inventories:
+            self.refresh_if_stale(inventory, surely=True)
+        info = self.find(layer)
+        if info is None:
+            self._strangers[layer] = any(map(self.find, layer.sublayers()))
+        return info
+
+    def holds_watched_layers(self, stranger: Layer) -> bool:
+        return self._strangers.get(stranger, False)
+
+    def model_running(self, code: CodeType) -> LayerInfo | None:
+        """`model.forward(x)` is no layer call, so its ops are known by their code."""
+        return self._forwards.get(code)
+
+    def item_of(self, tensor: Tensor) -> Item | None:
+        item = self._items.get(id(tensor))
+        return item if item is not None and item.fetch() is tensor else None
+
+    def owners_of(self, tensors: Iterable[Tensor]) -> list[Inventory]:
+        return list({item.layer.inventory: None for item in map(self.item_of, tensors) if item is not None})
+
+    def rebind(self, earlier: Tensor, later: Tensor) -> Item | None:
+        """A buffer is about to be bound to another tensor. Returns it, if it is a watched model's."""
+        item = self.item_of(earlier)
+        if item is not None:
+            self._rebindings += 1
+            if self._rebindings > len(self._items):
+                self.index_tensors()
+            self._items[id(later)] = item
+        return item
+
+    def _index(self, inventory: Inventory) -> None:
+        """A model inside another stays its own watch's."""
+        self.version += 1
+        self._strangers.clear()
+        self.layers.update({key: info for key, info in inventory.layers.items() if not self.find(info.ref())})
+        self._index_tensors(inventory)
+        model = inventory.model()
+        if model is not None and not layers.is_builtin(model) and hasattr(type(model).forward, "__code__"):
+            self._forwards[type(model).forward.__code__] = inventory.layers[id(model)]
+
+    def _index_tensors(self, inventory: Inventory) -> None:
+        self._items.update({id(item.fetch()): item for item in inventory.items if not self.item_of(item.fetch())})
+
+    def index_tensors(self) -> None:
+        """Afresh, as after an undo that has bound buffers to their earlier tensors."""
+        self._items, self._rebindings = {}, 0
+        for inventory in self.inventories:
+            self._index_tensors(inventory)
+
+    def _index_afresh(self) -> None:
+        strangers = dict(self._strangers)
+        self.layers.clear()
+        self._items, self._forwards = {}, {}
+        for inventory in self.inventories:
+            self._index(inventory)
+        self._strangers.update({layer: holds for layer, holds in strangers.items() if not self.find(layer)})

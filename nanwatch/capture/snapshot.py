@@ -1,0 +1,136 @@
+"""Copies of what a step is about to change: to replay it from, and to undo it."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import TYPE_CHECKING, Hashable
+
+from ..core import objects
+from ..framework import layers, tensors
+from ..framework.layers import Layer
+from ..framework.observers import unobserved
+from ..framework.tensors import Tensor
+from ..scan.choose import save_values
+from .inventory import Inventory, Item, present
+
+if TYPE_CHECKING:
+    from .tape import Source
+
+_STASH_BYTES = 1 << 20  # holding a larger tensor that forward stashed on a layer would double its memory
+_MAX_CONTAINER = 256  # a longer one is a vocabulary or a log
+
+
+class Saved:
+    """Part of a model's state as it was at `time` on the tape. Two with the same `key` hold the same part."""
+
+    def __init__(self, inventory: Inventory, key: Hashable, time: int) -> None:
+        self.inventory, self.key, self.time = inventory, key, time
+        self.uncopied: list[Item] = []  # written to, and too large to copy
+
+    def restore(self) -> None:
+        raise NotImplementedError
+
+    def targets(self) -> list[Tensor]:
+        """Those that `restore` writes to."""
+        raise NotImplementedError
+
+
+class SavedItem(Saved):
+    """One buffer or statistic, from before a write outside any layer call. `sources` are what was written."""
+
+    def __init__(self, item: Item, time: int, content: Tensor | None, sources: list[Source]) -> None:
+        super().__init__(item.layer.inventory, item.name, time)
+        self._item, self.tensor, self._content, self.sources = item, item.fetch(), content, sources
+
+    def restore(self) -> None:
+        self._item.holder[self._item.key] = self.tensor
+        if self._content is not None:
+            tensors.overwrite(self.tensor, self._content)
+
+    def targets(self) -> list[Tensor]:
+        return [] if self._content is None else [self.tensor]
+
+
+class Snapshot(Saved):
+    """A layer and all below it, from just before a call."""
+
+    def __init__(self, inventory: Inventory, layer: Layer, time: int) -> None:
+        super().__init__(inventory, id(layer), time)
+        scope = inventory.scope_of(layer)
+        self._attributes: list[objects.Restore] = []
+        self._bindings: list[objects.Restore] = []
+        for ref, mutable in scope.authored:
+            if (inner := ref()) is not None:
+                self._save_attributes(inner, mutable)
+        self._scope, self._layer, self._was_training = scope, weakref.ref(layer), layer.training
+        self.may_change = scope.has_buffers or any(getattr(ref(), "training", False) for ref in scope.stateful)
+        self._items, self._tensors = present(scope.copied if self.may_change else ())
+        self._restore_values = save_values(self._tensors)
+        self.weights: dict[str, tuple[Tensor, Tensor]] = {}  # those that the call wrote to, and their earlier values
+        self.written: list[Item] = []
+        self._room = inventory.copy_limit
+
+    def _save_attributes(self, layer: Layer, mutable: list[str]) -> None:
+        attributes, buffers = vars(layer), layers.buffers_of(layer)
+        self._attributes.append(functools.partial(objects.refill, attributes, attributes.copy()))
+        for value in map(attributes.get, mutable):
+            is_long = isinstance(value, objects.CONTAINERS) and len(value) > _MAX_CONTAINER
+            restore = None if is_long else objects.saved(value)
+            if restore is not None:
+                self._attributes.append(restore)
+        small = {key: each for key, each in buffers.items() if each is None or tensors.size_of(each) <= _STASH_BYTES}
+        self._bindings.append(functools.partial(_rebind, buffers, small, set(buffers)))
+
+    def before_write(self, item: Item) -> None:
+        """Weights and large buffers are copied only when a call turns out to write to them."""
+        if any(item is known for known in (*self._items, *self.written)):
+            return
+        self.written.append(item)
+        self.may_change = True
+        tensor = item.fetch()
+        if tensors.size_of(tensor) <= self._room:
+            self._room -= tensors.size_of(tensor)
+            self.weights[item.name] = (tensor, tensors.copy_of(tensor))
+        else:
+            self.uncopied.append(item)
+
+    def rewind_attributes(self) -> None:
+        for restore in self._attributes:
+            restore()
+
+    def prepare_for_replay(self) -> None:
+        layer = self._layer()
+        if layer is not None and layer.training != self._was_training:
+            layer.train() if self._was_training else layer.eval()
+        self.rewind_attributes()
+        for each in self._authored():
+            layers.use_original_methods(each)
+
+    def present_tensors(self) -> list[Tensor]:
+        """What its buffers and statistics are bound to now."""
+        buffers = [tensor for layer in self._authored() for tensor in layers.buffers_of(layer).values()]
+        return present(self._scope.copied)[1] + [tensor for tensor in buffers if tensor is not None]
+
+    def targets(self) -> list[Tensor]:
+        return [*self._tensors, *(tensor for tensor, _ in self.weights.values())]
+
+    def _authored(self) -> list[Layer]:
+        return [layer for layer in (ref() for ref, _ in self._scope.authored) if layer is not None]
+
+    def restore(self) -> None:
+        for restore in self._bindings:
+            restore()
+        for item, tensor in zip(self._items, self._tensors):
+            if item.key in item.holder:
+                item.holder[item.key] = tensor
+        with unobserved():
+            self._restore_values()
+            for tensor, content in self.weights.values():
+                tensors.overwrite(tensor, content)
+
+
+def _rebind(buffers: dict[str, Tensor], earlier: dict[str, Tensor], keys: set[str]) -> None:
+    for key in set(buffers) - keys:
+        del buffers[key]
+    buffers.update(earlier)

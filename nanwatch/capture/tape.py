@@ -1,0 +1,321 @@
+"""What the healthy path keeps so that a step can be replayed: layer calls, and the few ops outside them.
+
+An entry lives only while a live tensor descends from it, so work whose result is dropped costs no memory. One that
+has served its turn, or would hold too much, is released: it then says where a tensor was made, and no more.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from typing import TYPE_CHECKING, Any, Callable, Iterable, NamedTuple, Sequence, Union
+
+import numpy as np
+
+from ..core.entrances import NO_ENTRANCE
+from ..core.sites import Site
+from ..core.trees import substitute
+from ..framework import tensors
+from ..framework.ambient import Ambient
+from ..framework.ops import OpSpec
+from ..framework.tensors import Tensor, size_of
+
+if TYPE_CHECKING:
+    from .record import LayerReadings
+    from .snapshot import Snapshot
+    from .strangers import StrangerState
+
+OBJECT_LEVELS = 2  # how deep a call's arguments and results are searched in ordinary objects
+
+_SMALL_BYTES = 64 << 10  # a value this small is kept, to check a replay against
+_ARRAY_BYTES = 4 << 20  # a NumPy argument this small is copied; a loader may fill the same buffer again
+_MAX_AGE = 64  # backward calls that an unused graph is kept for, as a pipeline keeps its micro-batches'
+# Work that needs no gradient is kept up to these limits.
+_MAX_ENTRIES, _MAX_CALLS, _MAX_BYTES, _MAX_BYTES_BETWEEN_STEPS = 4096, 32, 128 << 20, 16 << 20
+
+clock = itertools.count()
+
+
+class Held:
+    """A tensor that came from outside the tape. `content` is its earlier value, if the entry writes to it."""
+
+    __slots__ = ("content", "tensor", "version")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.version = tensor, tensors.version(tensor)
+        self.content: Tensor | None = None
+
+    @property
+    def has_changed(self) -> bool:
+        return tensors.version(self.tensor) != self.version
+
+
+class Link(weakref.ref):
+    """A tensor that is output `index` of `entry`. `value` shares its memory, and outlives it."""
+
+    __slots__ = ("entry", "index", "is_differentiable", "key", "state_name", "value", "version")
+    entry: Entry
+    index: int
+    is_differentiable: bool
+    key: int
+    state_name: str | None  # of a buffer that was bound to it; later steps that read it do not descend from its entry
+    value: Tensor | None
+    version: int
+
+    def real_value(self) -> Tensor | None:
+        """What the step really computed, if that is still to be had."""
+        tensor = self() if self.value is None else self.value
+        is_intact = tensor is not None and tensors.is_defined(tensor) and tensors.version(tensor) == self.version
+        return tensor if is_intact else None
+
+
+class HeldArray:
+    """A NumPy argument of a layer call. Of a large one only some elements are copied, to tell whether it changes."""
+
+    __slots__ = ("_array", "_sample")
+
+    def __init__(self, array: np.ndarray) -> None:
+        self._array = array.copy() if array.nbytes <= _ARRAY_BYTES else array
+        self._sample = self._present_sample()
+
+    def _present_sample(self) -> bytes:
+        return self._array.flat[:: self._array.size // 1021 + 1].tobytes()
+
+    def as_it_was(self) -> np.ndarray | None:
+        return self._array.copy() if self._present_sample() == self._sample else None
+
+
+Source = Union[Held, Link]
+
+
+def tensor_of(source: Source) -> Tensor | None:
+    return source() if isinstance(source, Link) else source.tensor
+
+
+class Scaling(NamedTuple):
+    """A GradScaler, and the loss before it was scaled."""
+
+    scaler: Any
+    loss: Tensor
+    source: Source
+
+
+class Sender(NamedTuple):
+    """Where a tensor that a collective wrote has come from."""
+
+    rank: int | None  # None for several
+    tensor: weakref.ref[Tensor]
+
+
+class Entry:
+    """One op (`spec`), or one call that runs user code: a layer (`layer`), a PyLayer or a compiled function."""
+
+    layer: weakref.ref | None = None
+    is_training = False
+    is_finished = False
+    is_released = False
+    is_differentiable = False
+    writes_to_state = False
+    snapshots: Sequence[Snapshot] = ()  # the watched models' state from just before the call
+    strangers: Sequence[StrangerState] = ()  # the same for unwatched layers that had a part in its result
+    readings: LayerReadings | None = None  # what the scans read of its layers' outputs
+    output_paths: dict[int, str] = {}  # which of those are the call's own outputs
+    scaling: Scaling | None = None
+    entrance = NO_ENTRANCE  # of an op
+    ranks: frozenset[int] = frozenset()  # those that it talked to
+
+    def __init__(self, spec: OpSpec | None, site: Site | None, ambient: Ambient, generation: int) -> None:
+        self.time = next(clock)
+        self.spec, self.site, self.ambient, self.generation = spec, site, ambient, generation
+        self.sources: list[Source] = []
+        self.arguments: tuple[Any, Any] = ((), {})
+
+    @property
+    def is_call(self) -> bool:
+        return self.spec is None or self.spec.owner == "python"
+
+    def source_for(self, tensor: Tensor) -> Source | None:
+        """The source that stands for one of its arguments."""
+        return next((each for each in self.sources if tensor_of(each) is tensor), None)
+
+    def release(self) -> None:
+        self.is_released = True
+        self.sources, self.arguments = [], ((), {})
+        self.snapshots = self.strangers = ()
+        self.readings = self.scaling = None
+
+
+class Tape:
+    """Knows which entry made each live tensor of one thread."""
+
+    def __init__(self) -> None:
+        links: dict[int, Link] = {}
+        self._links = links
+        self._constants: list[weakref.ref[Entry]] = []  # entries whose results need no gradient
+        self._graph: list[weakref.ref[Entry]] = []  # the others
+        self._senders: dict[int, Sender] = {}
+        self._generation = 0
+        self._prune_at = _MAX_ENTRIES
+        self._calls = self._bytes = 0  # since the last sweep
+
+        def expire(link: Link) -> None:
+            if links.get(link.key) is link:
+                del links[link.key]
+
+        self._expire = expire
+
+    def link_of(self, tensor: Tensor) -> Link | None:
+        """A pipeline frees the memory of what it has sent on, and with that goes its version."""
+        link = self._links.get(id(tensor))
+        if link is None or link.version == tensors.version(tensor) or not tensors.has_memory(tensor):
+            return link
+        return None
+
+    def note_received(self, tensor: Tensor, rank: int | None) -> None:
+        """A stage's ranks may each receive a part and then gather the parts. The whole is still from that stage."""
+        key, senders = id(tensor), self._senders
+        if rank is not None or key not in senders:
+            self.unlink(tensor)
+            senders[key] = Sender(rank, weakref.ref(tensor, lambda _: senders.pop(key, None)))
+
+    def sender_of(self, tensor: Tensor) -> Sender | None:
+        return self._senders.get(id(tensor))
+
+    def unlink(self, tensor: Tensor) -> None:
+        """It is about to be overwritten, and not every write raises its version."""
+        self._senders.pop(id(tensor), None)
+        link = self._links.pop(id(tensor), None)
+        if link is not None:
+            link.version = -1
+
+    def source_of(self, tensor: Tensor) -> Source:
+        link = self.link_of(tensor)
+        if link is None or link.state_name is not None:
+            if not tensor.persistable:
+                self._bytes += size_of(tensor)
+            return Held(tensor)
+        if link.value is None and (link.entry.is_call or size_of(tensor) <= _SMALL_BYTES):
+            self._keep_value(link, tensor)
+        return link
+
+    def _keep_value(self, link: Link, tensor: Tensor) -> None:
+        size = size_of(tensor)
+        if size and (size <= _SMALL_BYTES or not link.is_differentiable):
+            link.value = tensors.detach(tensor)
+            self._bytes += size
+
+    def begin(self, spec: OpSpec | None, args: tuple, kwargs: dict, site: Site | None, ambient: Ambient) -> Entry:
+        if len(self._constants) > _MAX_ENTRIES or self._calls > _MAX_CALLS // 2 or self._bytes > _MAX_BYTES:
+            self._sweep(_MAX_BYTES)
+        entry = Entry(spec, site, ambient, self._generation)
+
+        def take(argument: Any) -> Source | HeldArray:
+            if isinstance(argument, np.ndarray):
+                return HeldArray(argument)
+            entry.sources.append(self.source_of(argument))
+            return entry.sources[-1]
+
+        if spec is None:
+            entry.arguments = substitute((args, kwargs), (Tensor, np.ndarray), take, OBJECT_LEVELS)
+        else:
+            entry.arguments = (substitute(args, Tensor, take), substitute(kwargs, Tensor, take) if kwargs else {})
+        return entry
+
+    def finish(self, entry: Entry, outputs: Sequence[Tensor | None]) -> None:
+        """`outputs` are in the order in which a replay will find them; None stands for one that is not to be linked."""
+        entry.is_finished = True
+        for index, tensor in enumerate(outputs):
+            if tensor is not None and not tensor.persistable:
+                link = self._links[id(tensor)] = new_link(tensor, entry, index, self._expire)
+                entry.is_differentiable |= link.is_differentiable
+        if entry.is_differentiable:
+            self._graph.append(weakref.ref(entry))
+            if len(self._graph) > self._prune_at:
+                self._prune_graph()
+        else:
+            self._constants.append(weakref.ref(entry))
+            self._calls += _holds_a_call(entry)
+        if entry.is_differentiable or entry.is_call:  # a replay can start from these, whatever became of their past
+            for source in entry.sources:
+                if type(source) is Link and source.value is None and source.real_value() is not None:
+                    self._keep_value(source, source())
+
+    def alive(self) -> list[tuple[Tensor, Link]]:
+        """The taped tensors that the program still holds, newest first."""
+        links = sorted(self._links.copy().values(), key=lambda link: -link.entry.time)
+        return [(tensor, link) for tensor, link in ((link(), link) for link in links) if tensor is not None]
+
+    def after_backward(self, spent: Iterable[Entry]) -> None:
+        self._generation += 1
+        for entry in spent:
+            entry.release()
+        if self._bytes > _MAX_BYTES_BETWEEN_STEPS:
+            self._sweep(_MAX_BYTES_BETWEEN_STEPS)
+
+    def _sweep(self, byte_limit: int) -> None:
+        """Release the oldest work until the rest fits. The largest tensor is free: it may be the whole data set."""
+        constants = _unreleased(self._constants)
+        seen: set[int] = set()
+        calls = total = largest = 0
+        for count, entry in enumerate(reversed(constants)):
+            for tensor in _tensors_held_by(entry):
+                if id(tensor) not in seen:
+                    seen.add(id(tensor))
+                    total, largest = total + size_of(tensor), max(largest, size_of(tensor))
+            calls += _holds_a_call(entry)
+            if count > _MAX_ENTRIES // 2 or calls > _MAX_CALLS // 2 or total - largest > byte_limit:
+                entry.release()
+        self._constants = [weakref.ref(entry) for entry in constants if not entry.is_released]
+        self._calls = self._bytes = 0
+
+    def _prune_graph(self) -> None:
+        for entry in _unreleased(self._graph):
+            if entry.generation < self._generation - _MAX_AGE:
+                entry.release()
+        self._graph = list(map(weakref.ref, _unreleased(self._graph)))
+        self._prune_at = max(_MAX_ENTRIES, 2 * len(self._graph))
+
+    def clear(self) -> None:
+        self._links.clear()
+        self._constants, self._graph = [], []
+
+
+def new_link(tensor: Tensor, entry: Entry, index: int, expire: Callable[[Link], None] | None = None) -> Link:
+    link = Link(tensor, expire)
+    link.entry, link.index, link.key = entry, index, id(tensor)
+    link.value = link.state_name = None
+    link.is_differentiable, link.version = not tensor.stop_gradient, tensors.version(tensor)
+    return link
+
+
+def _unreleased(refs: Iterable[weakref.ref[Entry]]) -> list[Entry]:
+    return [entry for entry in map(weakref.ref.__call__, refs) if entry is not None and not entry.is_released]
+
+
+def _holds_a_call(entry: Entry) -> bool:
+    """A call holds its batch, and a detached result the calls behind it."""
+    links = (source for source in entry.sources if type(source) is Link)
+    return entry.is_call or any(link.is_differentiable and not link.entry.is_released for link in links)
+
+
+def _tensors_held_by(entry: Entry) -> Iterable[Tensor]:
+    for source in entry.sources:
+        held = (source.value,) if isinstance(source, Link) else (source.tensor, source.content)
+        yield from (tensor for tensor in held if tensor is not None and not tensor.persistable)
+
+
+def ancestors(sources: Iterable[Source], entries: Iterable[Entry] = (), through_gradients: bool = False) -> list[Entry]:
+    """The given entries and all that they and `sources` descend from, oldest first."""
+    found = set(entries)
+    pending = [*sources, *(source for entry in found for source in entry.sources)]
+    while pending:
+        source = pending.pop()
+        if type(source) is Link and source.entry not in found and (source.is_differentiable or not through_gradients):
+            found.add(source.entry)
+            pending += source.entry.sources
+    return sorted(found, key=lambda entry: entry.time)
+
+
+def held_tensors(entries: Iterable[Entry]) -> list[Tensor]:
+    """What these entries took from outside the tape."""
+    return [source.tensor for entry in entries for source in entry.sources if type(source) is Held]

@@ -1,0 +1,1 @@
+"""Arrays, op calls and their traits, call sites and trees: plain Python and NumPy."""

@@ -1,0 +1,126 @@
+"""Tells a wrong kernel from a true singularity: whether the true result is well defined where Paddle gave none."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Callable, Sequence
+
+import numpy as np
+
+from ..core import traits
+from ..core.arrays import FLOAT_TYPES, Array
+from ..core.entrances import outermost
+from ..replay.graph import NAN, Op, Value
+from .bench import Bench, can_rerun, is_real, narrowed
+from .hops import Hop
+
+_ORDINARY = 1e6  # beyond this, or below its inverse, the input is to blame and not the kernel
+_FAR = 1e30  # stands in for an infinity
+_DIRECTIONS = 12
+
+
+def true_result(bench: Bench, hop: Hop, ops: Sequence[Op]) -> float | None:
+    """At one of the elements where the op failed. None if it has none that its type could hold."""
+    op = hop.op
+    if hop.result.dtype not in ("float32", "float64") or op.ambient.amp or op.in_backward or not can_rerun(op):
+        return None
+    if op.name in traits.REMAINDERS:
+        return None
+    if hop.run is not None:
+        result = None if op.name in traits.ARITHMETIC else _slope(bench, hop)
+    else:
+        result = _value(bench, hop, _same_call(op, ops))
+    return result if result is not None and (np.isinf(result) or abs(result) < _ORDINARY) else None
+
+
+def _is_ordinary(elements: np.ndarray) -> bool:
+    sizes = np.abs(elements[np.isfinite(elements) & (elements != 0)])
+    return not sizes.size or 1 / _ORDINARY < sizes.max() < _ORDINARY
+
+
+def _slope(bench: Bench, hop: Hop) -> float | None:
+    """By finite differences in float64. They must agree from both sides and at two step sizes, which a kink fails."""
+    op, index = hop.op, hop.target.index
+    call, bad = bench.call(op, hop.run), hop.target.bad_in(bench.array(hop.result))
+    given = bench.array(op.inputs[index]).data.astype("float64")
+    seeds, where = call.seeds, np.unravel_index(bad.argmax(), bad.shape)
+    if any(value.bad or value.peak > _ORDINARY for value in op.inputs) or any(
+        each.bad().any() for each in seeds.values()
+    ):
+        return None
+    if not _is_ordinary(np.asarray(given[where])) or any(op.outputs[output].bad for output in seeds):
+        return None
+
+    def results(step: float) -> list[np.ndarray]:
+        moved = given.copy()
+        moved[where] += step
+        inputs = [Array(moved, "float64") if position == index else each for position, each in enumerate(call.inputs)]
+        outputs = bench.run(dataclasses.replace(call, inputs=inputs, seeds={}), is_wide=True).outputs
+        return [(outputs[output] or Array.empty()).data for output in seeds]
+
+    here, size = results(0.0), max(1.0, abs(float(given[where])))
+    with np.errstate(all="ignore"):
+        steps = [sign * share * size for share in (1e-5, 1e-7) for sign in (1, -1)]
+        slopes = [[(there - base) / step for there, base in zip(results(step), here)] for step in steps]
+        if not all(np.allclose(one, other, 1e-2, 1e-4) for each in slopes for one, other in zip(each, slopes[-1])):
+            return None
+        return float(sum((slope * seed.data).sum() for slope, seed in zip(slopes[-1], seeds.values())))
+
+
+def _same_call(op: Op, ops: Sequence[Op]) -> list[Op]:
+    """The ops of the public function that this one is part of. One that a layer runs stands alone."""
+    if op.api is None or not op.api.rpartition(".")[2].islower():
+        return [op]
+    first = last = list(ops).index(op)
+
+    def belongs(other: Op) -> bool:
+        return other.site == op.site and outermost(other.entrance) == outermost(op.entrance)
+
+    while first > 0 and belongs(ops[first - 1]):
+        first -= 1
+    while last + 1 < len(ops) and belongs(ops[last + 1]):
+        last += 1
+    return list(ops[first : last + 1])
+
+
+def _value(bench: Bench, hop: Hop, ops: list[Op]) -> float | None:
+    """The limit, as the inputs approach their values from several directions. Every NaN must have one."""
+    computing = [op for op in ops if op.inputs and op.name not in traits.MOVERS]
+    result = hop.result if len(computing) == 1 else ops[-1].outputs[0]
+    if not result.bad or not all(map(can_rerun, ops)) or (len(computing) == 1 and hop.op.name in traits.ARITHMETIC):
+        return None
+    inside = [op for op in ops if op.inputs]
+    made = {value for op in ops for value in op.outputs if value.producer is op}
+    given = {value for op in inside for value in op.inputs if value not in made and is_real(value)}
+    bad = bench.array(result).bad()
+    if any(value.bad & NAN or not _is_ordinary(bench.at(value, narrowed(bad, value.shape))) for value in given):
+        return None
+    where = np.unravel_index(
+        np.isnan(bench.array(result).data).argmax() if result.bad & NAN else bad.argmax(), bad.shape
+    )
+    wide = float(bench.shadow([result], inside)[0].data[where])
+    if np.isfinite(wide):
+        return wide if len(computing) == 1 and abs(wide) < FLOAT_TYPES[result.dtype][1] else None
+    if not result.bad & NAN:
+        return None
+    nans = np.isnan(bench.array(result).data)
+    tries = np.array(
+        [bench.shadow([result], inside, _approach(bench, given))[0].data[nans] for _ in range(_DIRECTIONS)]
+    )
+    limits = np.where(np.abs(tries) > _FAR / 100, np.sign(tries) * np.inf, tries)
+    if np.isinf(limits).any() and not any(value.bad for value in given):  # finite inputs at a true singularity
+        return None
+    return float(np.round(limits[0, 0], 9)) if np.allclose(limits, limits[0], 1e-5, 1e-9) else None
+
+
+def _approach(bench: Bench, given: set[Value]) -> Callable[[Value, Array], Array]:
+    """Zeros become tiny and infinities huge, each by a factor of its own."""
+
+    def change(value: Value, array: Array) -> Array:
+        if value not in given:
+            return array
+        factors, data = 10 ** bench.random.uniform(-1, 1, array.data.shape), array.data
+        moved = np.where(data == 0, factors / _FAR, data * (1 + 1e-12 * factors))
+        return Array(np.where(np.isinf(data), np.sign(data) * _FAR * factors, moved), "float64")
+
+    return change

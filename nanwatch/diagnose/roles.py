@@ -1,0 +1,125 @@
+"""What each value from before a traced step is to it: part of the batch, a weight, carried state or a table."""
+
+from __future__ import annotations
+
+import enum
+import weakref
+from collections import Counter, defaultdict
+from typing import Sequence
+
+from ..capture.tape import Link, ancestors
+from ..core import traits
+from ..core.trees import leaves
+from ..framework import loaders
+from ..replay.graph import Op, Value
+from .incident import Incident
+
+
+class Role(enum.Flag):
+    """Of a value that the step has made, the roles of all that it descends from."""
+
+    CONSTANT = 0
+    BATCH = enum.auto()
+    WEIGHT = enum.auto()
+    CARRIED = enum.auto()  # an earlier step made it, or another rank
+    TABLE = enum.auto()
+    RANDOM = enum.auto()
+
+
+class Roles:
+    """Of the values in one trace."""
+
+    def __init__(self, ops: Sequence[Op], incident: Incident) -> None:
+        self._incident = incident
+        self._roles: dict[Value, Role] = defaultdict(lambda: Role.CONSTANT)
+        values = list(dict.fromkeys(value for op in ops for value in op.inputs))
+        self.arguments = [value for value in values if value.label and value.shape and not value.opaque]
+        self._leaves = [value for value in values if value.producer is None and value.gradient_of is None]
+        self.loaded = self._loaded_batch()
+        self.batch_size = self._batch_size()
+        self._lengths = {self.batch_size, *(_uncut(value).shape[0] for value in self.arguments if _uncut(value).shape)}
+        self._roles.update({leaf: self._of_leaf(leaf) for leaf in self._leaves})
+        for op in ops:
+            self._pass_on(op)
+
+    def __getitem__(self, value: Value) -> Role:
+        return self._roles[value]
+
+    def starts_the_batch(self, value: Value) -> bool:
+        """A leaf of the batch, or an argument of the model that ops have made from no data at all."""
+        if self._roles[value] != Role.BATCH:
+            return False
+        return value.producer is None or not any(self._roles[each] & Role.BATCH for each in value.producer.inputs)
+
+    def name_of(self, value: Value) -> str | None:
+        """As the user's program has it."""
+        original, incident = value.original, self._incident
+        if original is None:
+            return value.label
+        item = incident.registry.item_of(original)
+        if item is not None:
+            return item.name
+        link = incident.record.tape.link_of(original)
+        if link is not None and link.state_name is not None:
+            return link.state_name
+        return value.label or incident.variable_holding(original) or (original.name if original.persistable else None)
+
+    def _loaded_batch(self) -> loaders.Batch | None:
+        ids = {id(leaf.original) for leaf in self._leaves}
+        for batch in reversed(loaders.recent):
+            if any(ref() is not None and id(ref()) in ids for ref in leaves(batch.content, weakref.ref)):
+                return batch
+        return None
+
+    def _batch_size(self) -> int | None:
+        data = [leaf for leaf in self._leaves if leaf.shape and not _is_weight(leaf) and not leaf.opaque]
+        lengths = Counter(value.shape[0] for value in self.arguments or data)
+        if self.loaded and self.loaded.indices and len(self.loaded.indices) in lengths:
+            return len(self.loaded.indices)
+        return lengths.most_common(1)[0][0] if lengths else None
+
+    def _of_leaf(self, leaf: Value) -> Role:
+        original, incident = leaf.original, self._incident
+        item = None if original is None else incident.registry.item_of(original)
+        if item is not None and item.is_buffer:
+            return Role.CARRIED if item.name in item.layer.inventory.written else Role.TABLE
+        if _is_weight(leaf):
+            return Role.WEIGHT
+        tape = incident.record.tape
+        if leaf.opaque or (
+            original is not None and (tape.sender_of(original) or _is_models_work(tape.link_of(original)))
+        ):
+            return Role.CARRIED
+        if leaf.label or any(_uncut(value) is leaf for value in self.arguments):
+            return Role.BATCH
+        is_loaded = self.loaded and any(ref() is original for ref in leaves(self.loaded.content, weakref.ref))
+        has_samples = bool(leaf.shape) and leaf.shape[0] in self._lengths and not incident.is_kept_by_a_layer(original)
+        return Role.BATCH if is_loaded or has_samples else Role.TABLE
+
+    def _pass_on(self, op: Op) -> None:
+        role = Role.RANDOM if op.name in traits.RANDOM and op.name != "rnn" else Role.CONSTANT
+        for value in [*op.inputs, *op.inner.values()]:
+            role |= self._roles[value]
+        for value in op.outputs:
+            if value.producer is op:
+                is_made_up = value.label and not op.in_model and not role & ~(Role.RANDOM | Role.TABLE)
+                self._roles[value] = Role.BATCH if is_made_up else role
+
+
+def _is_models_work(link: Link | None) -> bool:
+    """A batch may have been through ops before the trace began, but through no layer."""
+    behind = [] if link is None else ancestors([link])
+    return any(entry.is_call or entry.is_differentiable or entry.is_released for entry in behind)
+
+
+def _is_weight(leaf: Value) -> bool:
+    return leaf.original is not None and leaf.original.persistable
+
+
+def _uncut(value: Value) -> Value:
+    """What a model's argument was cut from."""
+    while (
+        value.producer is not None and value.producer.name in traits.MOVERS | traits.PICKERS and value.producer.inputs
+    ):
+        value = value.producer.inputs[0]
+    return value

@@ -1,0 +1,118 @@
+"""Whether rounding made the failing value: a float64 shadow of the ops behind it does not have it."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from ..core import traits
+from ..core.arrays import Array
+from ..replay.graph import Op, Value
+from .bench import Bench, can_rerun, is_real, ops_behind
+from .failing import Failing
+from .finding import Finding, Kind, found
+from .hops import Hop
+
+_SHADOW_ELEMENTS = 20e6
+_SHADOW_OPS = 60
+_SHRINKS = 40  # each by the root of two
+
+
+def rounding_behind(bench: Bench, hop: Hop, failing: Failing) -> Finding | None:
+    value, mask = failing.value, failing.mask
+    ops = ops_behind([value], _SHADOW_ELEMENTS)[:_SHADOW_OPS]
+    if not ops or value.dtype == "float64" or np.isinf(failing.elements).any():
+        return None
+    (wide,) = bench.shadow([value], ops)
+    edges = np.round(failing.elements)
+    narrow_gap, gap = np.abs(failing.elements - edges), np.abs(wide.data[mask] - edges)
+    is_on_edge = bool(narrow_gap.any()) and (gap <= 1e-3 * narrow_gap)[narrow_gap > 0].all()
+    if not is_on_edge:
+        if still_fails(bench, hop, value, wide):
+            return None
+        # Where the true value is on the edge, float64 leaves only its own noise, which any small change reshuffles.
+        (again,) = bench.shadow([value], ops, _scaled_a_little)
+        if not (np.abs(again.data[mask] - wide.data[mask]) < 0.1 * gap).any():
+            return None
+    return _locate(bench, value, mask, ops)
+
+
+def _scaled_a_little(value: Value, array: Array) -> Array:
+    is_generic = is_real(value) and value.producer is not None or (is_real(value) and (array.data % 1).any())
+    return Array(array.data * (1 + 3e-13), "float64") if is_generic else array
+
+
+def still_fails(bench: Bench, hop: Hop, value: Value, wide: Array) -> bool:
+    call = bench.call(hop.op, hop.run)
+    inputs = [wide if each is value else array for each, array in zip(hop.op.inputs, call.inputs)]
+    result = hop.target.of(bench.run(dataclasses.replace(call, inputs=inputs), is_wide=True))
+    was_bad = hop.target.bad_in(bench.array(hop.result))
+    return result is None or result.data.shape != was_bad.shape or bool((result.bad() & was_bad).sum() == was_bad.sum())
+
+
+def is_round(elements: np.ndarray) -> bool:
+    """Values that ops round or saturate to."""
+    return bool(elements.size) and bool(np.isin(np.abs(elements), (0, 1, np.inf)).all())
+
+
+def _locate(bench: Bench, value: Value, mask: np.ndarray, ops: list[Op]) -> Finding | None:
+    """Go back through round values, to the op that first made one."""
+    path: list[Op] = []
+    while value.producer is not None:
+        op = value.producer
+        if value in op.inner:
+            value = op.inner[value]
+            continue
+        supports = bench.supports(value, mask) if can_rerun(op) else {}
+        made = {source: support for source, support in supports.items() if source.producer in ops and is_real(source)}
+        earlier = [source for source, support in made.items() if is_round(bench.at(source, support))]
+        if op.name in traits.MOVERS | traits.PICKERS and op.name != "cast":
+            earlier = list(made)
+        if not earlier:
+            return _describe(bench, value, mask, ops, supports, path)
+        path.insert(0, op)
+        value, mask = earlier[0], supports[earlier[0]]
+    return None
+
+
+def _describe(
+    bench: Bench, value: Value, mask: np.ndarray, ops: list[Op], supports: dict[Value, np.ndarray], path: list[Op]
+) -> Finding | None:
+    """None unless float64 gives something else at one of the elements."""
+    narrow = bench.at(value, mask)
+    if len(supports) == 1 and is_round(narrow):
+        finding = saturated(bench, value, mask, *next(iter(supports.items())))
+    else:
+        wide = bench.shadow([value], [op for op in ops if op.time <= value.time])[0].data[mask]
+        differing = np.flatnonzero(np.isfinite(wide) & (wide != narrow))
+        if not differing.size:
+            return None
+        numbers = {"narrow": f"{narrow[differing[0]]:.9g}", "wide": f"{wide[differing[0]]:.12g}"}
+        finding = found(Kind.ROUNDING, "cancelled", value.producer, dtype=value.dtype, **numbers)
+    finding.path = path
+    return finding
+
+
+def saturated(bench: Bench, value: Value, mask: np.ndarray, source: Value, support: np.ndarray) -> Finding:
+    given = bench.at(source, mask if source.shape == value.shape else support)
+    result, largest = float(bench.at(value, mask)[0].real), float(given[np.abs(given).argmax()].real)
+    digits = 8 if f"{largest:.3g}" == f"{result:.3g}" else 3  # or a cast would seem to round 1 to 1
+    shown = f"{largest:.{digits}g}"
+    return found(Kind.ROUNDING, "saturated", value.producer, dtype=value.dtype, result=result, input=shown)
+
+
+def is_saturated(bench: Bench, value: Value, mask: np.ndarray, source: Value) -> bool:
+    """An op that saturates lets go of its limit sooner in float64, as its input shrinks. One that clips does not."""
+    op = value.producer
+    assert op is not None
+    call, index, stuck = bench.call(op), op.outputs.index(value), bench.at(value, mask)
+    for power in range(_SHRINKS):
+        array = bench.array(source)
+        shrunk = Array(np.asarray(array.data * 0.5 ** (power / 2)), "float64").astype(array.dtype)
+        inputs = [shrunk if each is source else given for each, given in zip(op.inputs, call.inputs)]
+        results = (bench.run(dataclasses.replace(call, inputs=inputs), is_wide) for is_wide in (False, True))
+        narrow, wide = ((each.outputs[index] or Array.empty()).data[mask] == stuck for each in results)
+        if (narrow & ~wide).any() or not narrow.any():
+            return bool((narrow & ~wide).any())
+    return False

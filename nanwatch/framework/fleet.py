@@ -1,0 +1,122 @@
+"""fleet's parallel modes: this rank's place in the mesh, the wrappers around an optimizer, and sharded weights."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+import sys
+from typing import Any, Iterable, Iterator, Sequence
+
+import paddle
+import paddle.distributed as dist
+from paddle.distributed import fleet
+
+from .layers import Layer
+from .tensors import Tensor, has_memory
+
+_AXES = {"stage": "pipe", "tensor": "model", "data": "data", "sharding": "sharding", "sequence": "sep"}
+_OPTIMIZERS = "paddle.distributed.fleet.meta_optimizers.dygraph_optimizer"
+# These reduce the gradients, call the real optimizer, and send the weights round.
+_WRAPPERS = {
+    f"{_OPTIMIZERS}.hybrid_parallel_optimizer": ("HybridParallelOptimizer",),
+    f"{_OPTIMIZERS}.dygraph_sharding_optimizer": ("DygraphShardingOptimizer", "DygraphShardingOptimizerV2"),
+    "paddle.distributed.fleet.utils.mix_precision_utils": ("MixPrecisionOptimizer",),
+    "paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2": ("GroupShardedOptimizerStage2",),
+}
+
+
+def _sizes() -> dict[str, int]:
+    """Of the mesh's axes, by fleet's names for them; empty before `fleet.init`."""
+    groups = getattr(fleet.fleet, "_hcg", None)
+    topology = groups and groups.topology()
+    return {name: topology.get_dim(name) for name in topology.get_hybrid_group_names()} if topology else {}
+
+
+def splits_models() -> bool:
+    """Whether the job uses more of fleet than data parallelism."""
+    return any(size > 1 for name, size in _sizes().items() if name != "data")
+
+
+def place_in_mesh() -> dict[str, int]:
+    """Along the axes that have more than one rank."""
+    sizes = _sizes()
+    if not splits_models():
+        return {}
+    place = fleet.fleet._hcg.topology().get_coord(dist.get_rank())
+    return {word: getattr(place, name) for word, name in _AXES.items() if sizes.get(name, 1) > 1}
+
+
+def card() -> str | None:
+    """The device's number on its host, where the launcher has hidden the others too."""
+    kind, _, index = paddle.get_device().partition(":")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if kind == "gpu" else []
+    if not index:
+        return None
+    return f"{kind}:{visible[int(index)].strip()}" if int(index) < len(visible) and visible[0] else f"{kind}:{index}"
+
+
+def tensor_parallel_ranks() -> list[int]:
+    return list(fleet.fleet._hcg.get_model_parallel_group().ranks) if _sizes().get("model", 1) > 1 else []
+
+
+def mesh_ranks(tensors: Iterable[Tensor]) -> set[int]:
+    """Any op on a distributed tensor may talk to these, from C++."""
+    return {rank for tensor in tensors if tensor.is_dist() for rank in tensor.process_mesh.process_ids}
+
+
+def optimizer_wrappers() -> list[type]:
+    found = [getattr(sys.modules.get(module), name, None) for module, names in _WRAPPERS.items() for name in names]
+    return [cls for cls in found if cls is not None]
+
+
+def name_of_whole(part: Tensor) -> str:
+    """Sharding hands the optimizer slices that are named after their parameter."""
+    return part.name.rpartition("slice@")[2]
+
+
+def held_part(weight: Tensor) -> Tensor:
+    """Under sharding stage 3 a weight is empty between uses, and this rank keeps a slice of it."""
+    part = None if has_memory(weight) else getattr(weight, "fw_storage", None)
+    return weight if part is None else part
+
+
+def _is_stage3_hook(hook: Any) -> bool:
+    return getattr(hook, "__qualname__", "").startswith("GroupShardedStage3.")
+
+
+def stage3_group(layers: Iterable[Layer]) -> Any:
+    """The group over which sharding stage 3 has spread these layers' weights; None if it has not."""
+    hook = next((each for layer in layers for each in layer._forward_pre_hooks.values() if _is_stage3_hook(each)), None)
+    return hook and inspect.getclosurevars(hook).nonlocals["self"]._group
+
+
+class WholeWeights:
+    """Gathers the weights of sharding stage 3. Its own hooks keep books on a real step, and must not see a replay."""
+
+    def __init__(self, layers: Sequence[Layer], group: Any) -> None:
+        """Only allocates, so that a rank which lacks the memory fails before any other waits for it."""
+        self._layers, self._group = layers, group
+        weights = {id(each): each for layer in layers for each in layer.parameters(include_sublayers=False)}
+        self._parts = [(each, held_part(each)) for each in weights.values() if held_part(each) is not each]
+        self._wholes = [paddle.empty([part.shape[0] * group.nranks], each.dtype) for each, part in self._parts]
+
+    @contextlib.contextmanager
+    def in_place(self) -> Iterator[None]:
+        for (_, part), whole in zip(self._parts, self._wholes):
+            dist.stream.all_gather(whole, part.to(whole.place).astype(whole.dtype), self._group)
+        holders = [hooks for layer in self._layers for hooks in (layer._forward_pre_hooks, layer._forward_post_hooks)]
+        earlier = [dict(hooks) for hooks in holders]
+        try:
+            for hooks in holders:
+                for key in [key for key, hook in hooks.items() if _is_stage3_hook(hook)]:
+                    del hooks[key]
+            for (weight, _), whole in zip(self._parts, self._wholes):
+                whole._slice(0, weight._numel())._share_buffer_to(weight)
+            yield
+        finally:
+            for weight, _ in self._parts:
+                weight._clear_data()
+            for hooks, content in zip(holders, earlier):
+                hooks.clear()
+                hooks.update(content)

@@ -1,0 +1,67 @@
+"""Who is told of the ops, layer calls and backward calls of each thread: the observer on top of its stack."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from typing import Any, Callable, Optional
+
+Handler = Optional[Callable[..., Any]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Observer:
+    """The handlers for a block of code. Each runs the call that it is given; None lets that call through."""
+
+    on_op: Handler = None  # (spec, args, kwargs)
+    on_layer: Handler = None  # (call, layer, args, kwargs)
+    on_backward: Handler = None  # (run, roots, seeds, retain_graph)
+    before_write: Handler = None  # (tensor), ahead of an in-place op; (None), ahead of a change of stream
+    on_program: Handler = None  # (parameters), ahead of a compiled program
+    is_watching: bool = False  # the code is part of a watched step, so its updates, loads and saves count
+    on_collective: Handler = None  # (spec, args), ahead of a collective, which `on_op` then runs
+
+    def replace(self, **handlers: Any) -> Observer:
+        return dataclasses.replace(self, **handlers)
+
+
+SILENT = Observer()
+
+
+class Current(threading.local):
+    """Class attributes are what a thread has while its stack is empty."""
+
+    observer = SILENT
+    is_replay = False  # user code is running a second time: no collective, update or save may happen
+
+
+current = Current()
+
+
+class ReplayRefused(BaseException):
+    """A replay reached something that must not happen twice. User code that catches Exception cannot swallow it."""
+
+
+class observing:
+    """Puts an observer on top for a block. A class, since a generator's machinery would cost more than the work."""
+
+    __slots__ = ("_earlier", "_is_replay", "_observer")
+
+    def __init__(self, observer: Observer, is_replay: bool = False) -> None:
+        self._observer, self._is_replay = observer, is_replay
+
+    def __enter__(self) -> None:
+        own = current.__dict__
+        self._earlier = own.copy()
+        own["observer"] = self._observer
+        if self._is_replay:
+            own["is_replay"] = True
+
+    def __exit__(self, *_: object) -> None:
+        own = current.__dict__
+        own.clear()
+        own.update(self._earlier)
+
+
+def unobserved() -> observing:
+    return observing(SILENT)

@@ -1,0 +1,1 @@
+"""Decides whether a step did harm, and acts on it."""

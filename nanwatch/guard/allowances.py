@@ -1,0 +1,124 @@
+"""Which non-finite values one model may hold, and why."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from fnmatch import fnmatchcase
+from math import prod
+from typing import Hashable, Iterable, Sequence
+
+from ..capture.inventory import LayerInfo
+from ..capture.record import Group, Sink
+from ..capture.tape import Entry
+from ..core.arrays import Counts, is_accepted_start
+from ..diagnose.incident import Harm
+from ..replay.graph import kinds_in
+from ..scan.readings import Readings
+
+_TRACES_FOR_A_SIGHTING, _MAX_SIGHTINGS = 4, 4
+
+
+class Allowances:
+    """A value is allowed if the user says so, if it was there from the start, or if it has been seen to do no harm."""
+
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self._patterns = patterns
+        self._from_the_start: dict[str, Counts] = {}  # by the name of a weight or buffer
+        self._harmless_outputs: dict[str, int] = {}  # the kinds of value, by the output's key
+        self._sightings: Counter[LayerInfo] = Counter()  # of NaN in a healthy step
+        self.masks: set[Hashable] = set()  # evaluations whose infinities a replay has shown to be meant
+        self.usual_layers: set[LayerInfo] = set()  # non-finite in a healthy step: masks, missing data
+        self.reported: dict[str, Harm] = {}  # let through under "warn"
+        self.expects_bad_update = False  # because bad gradients were let through
+        self.traces_due = 0  # steps to trace, to see where a harmless NaN goes
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether a scan that finds nothing would change nothing here."""
+        return not (self._from_the_start or self.reported or self.expects_bad_update)
+
+    @property
+    def is_ruined(self) -> bool:
+        """Every later step is non-finite, and there is nothing more to learn from them."""
+        return any(_is_trained(harm) for harm in self.reported.values())
+
+    def names_layer(self, layer: LayerInfo | None) -> bool:
+        """Whether `allow` names the layer, or one that holds it."""
+        parts = layer.name.split(".") if layer is not None and layer.name else []
+        return self._names_any(".".join(parts[: end + 1]) for end in range(len(parts)))
+
+    def names_buffer(self, harm: Harm) -> bool:
+        item = harm.item
+        if item is None or harm.sink is Sink.OPTIMIZER or not (item.is_buffer or item.is_state):
+            return False
+        return self._names_any([item.name]) or self.names_layer(item.layer)
+
+    def _names_any(self, names: Iterable[str]) -> bool:
+        return any(fnmatchcase(name, pattern) for name in names for pattern in self._patterns)
+
+    def covers_output(self, path: str, counts: Counts) -> bool:
+        """`path` is as in "['metrics']['iou']"."""
+        parts = _parts_of(path)
+        if self._names_any([".".join(parts), *parts]):
+            return True
+        return not kinds_in(counts) & ~self._harmless_outputs.get(_key_of(path), 0)
+
+    def covers_state(self, harm: Harm, is_start: bool) -> bool:
+        """`is_start`: the program has built, loaded or set the tensor so, and no step or update has made it so."""
+        if harm.name in self.reported or self.names_buffer(harm):
+            return True
+        usual = self._from_the_start.get(harm.name, Counts())
+        if all(count <= limit for count, limit in zip(harm.counts, usual)) or (is_start and may_start_so(harm)):
+            self.accept(harm)
+            return True
+        return False
+
+    def covers_saved(self, harm: Harm) -> bool:
+        return self.names_buffer(harm) or (harm.name not in self.reported and may_start_so(harm))
+
+    def began_bad(self, name: str) -> bool:
+        return name in self._from_the_start
+
+    def accept(self, harm: Harm) -> None:
+        self._from_the_start[harm.name] = harm.counts
+
+    def forget_mended(self, group: Group, readings: Readings) -> None:
+        if self._from_the_start or self.reported:
+            for slot in set(range(len(group.tensors))) - set(readings.bad):
+                self._from_the_start.pop(group.name_at(slot), None)
+                self.reported.pop(group.name_at(slot), None)
+
+    def learn_from_healthy(self, entry: Entry, was_trained_on: bool, was_traced: bool) -> None:
+        """What a call gave out did no harm. Whether a NaN was masked or swallowed, the next calls will show."""
+        assert entry.readings is not None
+        for slot, counts in entry.readings.readings.bad.items():
+            layer = entry.readings.layers[slot]
+            self.usual_layers.add(layer)
+            if was_trained_on and slot in entry.output_paths:
+                key = _key_of(entry.output_paths[slot])
+                self._harmless_outputs[key] = self._harmless_outputs.get(key, 0) | kinds_in(counts)
+            if counts.nan and was_traced:
+                self._sightings[layer], self.traces_due = _MAX_SIGHTINGS, 0
+            elif counts.nan and self._sightings[layer] < _MAX_SIGHTINGS and not self.names_layer(layer):
+                self._sightings[layer] += 1
+                self.traces_due = _TRACES_FOR_A_SIGHTING
+
+
+def _is_trained(harm: Harm) -> bool:
+    return harm.item is not None and not harm.item.is_buffer and not harm.tensor.stop_gradient
+
+
+def may_start_so(harm: Harm) -> bool:
+    is_buffer = harm.item is not None and harm.item.is_buffer
+    return is_accepted_start(harm.counts, prod(harm.tensor.shape), is_buffer)
+
+
+def _parts_of(path: str) -> list[str]:
+    return re.findall(r"""[^][.'"]+""", path)
+
+
+def _key_of(path: str) -> str:
+    """A model may return the same named output elsewhere in its result when it evaluates."""
+    parts = _parts_of(path)
+    return parts[-1] if parts and not parts[-1].isdigit() else path

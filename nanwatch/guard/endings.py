@@ -1,0 +1,86 @@
+"""A watch that ends in an exception cannot know whether someone will catch it, so what it leaves waits for exit."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from ..framework.observers import unobserved
+from ..report.notices import contained, tell
+from ..report.postmortem import BATCH_SUFFIX
+from ..report.postmortem_console import announce_postmortem
+from ..storage.archive import write_archive
+from ..storage.folder import RunFolder
+from .crash import is_interactive
+from .files import discard
+from .rescue import Rescue
+
+_MARK = "_nanwatch_post_mortem"
+_MAX_CHAIN = 20
+
+
+@dataclass
+class Ending:
+    """Of one watch."""
+
+    folder: RunFolder
+    journal: Path
+    is_crash: bool  # and not a stop, whose report has been printed
+    has_new_fault: bool  # one that the crash brought to light
+    has_faults: bool
+    rescue: Rescue | None = None
+    batch: dict[str, np.ndarray] = field(default_factory=dict)
+
+
+class Endings:
+    """Holds those of the latest exception."""
+
+    def __init__(self) -> None:
+        self._waiting: list[Ending] = []
+        self._token = object()
+        self._pid = os.getpid()
+
+    def keep(self, ending: Ending, error: BaseException) -> None:
+        if getattr(error, _MARK, None) != id(self._token):
+            self.conclude(None)
+            self._token = object()
+            with contextlib.suppress(AttributeError):
+                setattr(error, _MARK, id(self._token))
+        self._waiting.append(ending)
+        self._pid = os.getpid()
+        if ending.has_new_fault and is_interactive():
+            self.conclude(None)
+
+    def conclude(self, uncaught: BaseException | None) -> None:
+        """At exit this comes after Python has printed the user's traceback."""
+        waiting, self._waiting = self._waiting, []
+        if not waiting or self._pid != os.getpid():
+            return
+        is_fatal = any(getattr(error, _MARK, None) == id(self._token) for error in _chain(uncaught))
+        lines = []
+        for number, ending in enumerate(waiting if is_fatal else (), 1):
+            with contained("rescue"), unobserved():
+                lines += ending.rescue.write(ending.journal, number) if ending.rescue else []
+            with contextlib.suppress(OSError):
+                if ending.batch:
+                    write_archive(ending.journal.with_suffix(BATCH_SUFFIX), ending.batch.items())
+        is_shown = any(ending.has_new_fault or (is_fatal and ending.is_crash) for ending in waiting)
+        if is_shown:
+            announce_postmortem(waiting[0].folder.path, is_own=True)
+        for line in lines:
+            tell(line)
+        for ending in waiting:
+            if not (is_fatal or is_shown or ending.has_faults):
+                discard(ending.folder, ending.journal)
+
+
+def _chain(error: BaseException | None) -> list[BaseException]:
+    chain: list[BaseException] = []
+    while error is not None and len(chain) < _MAX_CHAIN:
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return chain

@@ -1,0 +1,230 @@
+"""Has a harmed step diagnosed, or dismisses it if its infinities turn out to be the program's own."""
+
+from __future__ import annotations
+
+import dataclasses
+from types import FrameType
+from typing import Hashable, Iterable, Sequence
+
+from ..capture.inventory import LayerInfo, present
+from ..capture.record import Group, Moment, Scans, Sink
+from ..capture.registry import Registry
+from ..capture.tape import Link
+from ..core.sites import is_user_frame, stack_frames
+from ..diagnose.describe import locate, show_harm
+from ..diagnose.diagnosis import diagnose
+from ..diagnose.incident import Diagnosis, Harm, Incident
+from ..fault import Fault
+from ..framework import fleet, tensors
+from ..messages import say
+from ..replay.sandbox import leaves_no_trace
+from ..report.notices import contained
+from .allowances import may_start_so
+from .case import Case
+from .harm import find_harm
+from .past import Past
+from .provenance import Provenance
+from .undo import UndoLog
+from .weights import Change, ChangeKind, describe_weights, explain_state
+
+_MAX_FRAMES = 12
+
+
+def inquire(case: Case, registry: Registry, undo: UndoLog, provenance: Provenance) -> Diagnosis | None:
+    """Harm has been seen, so from here on no failure may lose the stop."""
+    with contained("diagnosis"):
+        diagnosis = _inquire(case, registry, undo)
+        if diagnosis is not None:
+            diagnosis.fault.training = case.moment is not Moment.EVALUATION
+            explain_state(diagnosis, provenance, Past(case.models, registry, case.record), registry)
+        return diagnosis
+    fault = Fault(case.step, "forward", reason=say("unknown.own_failure"), harm=case.harms[0].description)
+    show_harm(fault, case.harms[0])
+    return Diagnosis(fault)
+
+
+def _inquire(case: Case, registry: Registry, undo: UndoLog) -> Diagnosis | None:
+    if case.moment is Moment.SAVE:
+        return _before_save(case)
+    if case.moment in (Moment.WEIGHTS, Moment.UPDATE) and case.harms[0].sink is not Sink.GRADIENT:
+        return _after_write_to_weights(case, registry)
+    if case.moment is Moment.UPDATE:
+        return _after_write_to_gradients(case, registry)
+    if case.partners is not None or case.evidence:
+        return _with_unseen_write(case, diagnose(incident_of(case, _nearest(case.harms), registry)))
+    for harm in case.harms:
+        if harm.sink is Sink.STATE:
+            harm.source = case.record.tape.link_of(harm.tensor)  # a buffer that was bound to an op's result
+    older = _older_infinities(case, undo)
+    for harm in older:
+        diagnosis = _accident_behind(case, harm, registry)
+        if diagnosis is not None:
+            return diagnosis
+        case.model_of(harm.inventory).allowances.accept(harm)
+        case.harms = [each for each in case.harms if each is not harm]
+    gradients = [harm for harm in case.harms if harm.sink is Sink.GRADIENT]
+    results = [harm for harm in case.harms if harm.sink is not Sink.GRADIENT]
+    for harms in filter(None, [results, gradients]):
+        diagnosis = _diagnose_unless_meant(case, harms, registry)
+        if diagnosis is not None:
+            return _with_unseen_write(case, diagnosis)
+    return None
+
+
+def _nearest(harms: Sequence[Harm]) -> Sequence[Harm]:
+    return [harm for harm in harms if not harm.is_from_backward] or harms
+
+
+def _before_save(case: Case) -> Diagnosis:
+    diagnosis = describe_weights(case.harms[:1], Change(ChangeKind.WRITTEN, case.step, case.site), case.step, None)
+    diagnosis.fault.harm = say("harm.save", path=case.target) if case.target else say("harm.stream")
+    return diagnosis
+
+
+def incident_of(case: Case, harms: Sequence[Harm], registry: Registry, frames: Iterable[FrameType] = ()) -> Incident:
+    users = [frame for frame in frames or stack_frames() if is_user_frame(frame)][:_MAX_FRAMES]
+    past = Past(case.models, registry, case.record)
+    incident = Incident(case.step, harms, case.record, registry, users, past, partners=case.partners)
+    flagged = [pair for entry in incident.entries() if entry.readings for pair in entry.readings.flagged()]
+    unusual = [layer for layer, _ in flagged if not any(layer in each.allowances.usual_layers for each in case.models)]
+    incident.first_flagged = next(iter(unusual + [layer for layer, counts in flagged if counts.nan]), None)
+    return incident
+
+
+def _diagnose_unless_meant(case: Case, harms: list[Harm], registry: Registry) -> Diagnosis | None:
+    """Only a replay tells whether an output's or a buffer's infinity is meant, and a healthy run must not feel it."""
+    incident = incident_of(case, harms, registry)
+    if any(harm.sink not in (Sink.OUTPUT, Sink.STATE) for harm in harms):
+        return diagnose(incident)
+    allowances, signature = case.models[0].allowances, _signature(case, harms)
+    only_outputs = all(harm.sink is Sink.OUTPUT for harm in harms)
+    if only_outputs and (signature in allowances.masks or allowances.names_layer(_first_flagged(case))):
+        return None
+    only_neginf = all(harm.counts.only_neginf for harm in harms)
+    if not only_neginf or leaves_no_trace(incident.entries()):
+        diagnosis = diagnose(incident)
+        is_unexplained = diagnosis.fault.op is None and diagnosis.fault.verdict == "unknown"
+        is_allowed = only_outputs and allowances.names_layer(diagnosis.layer)
+        if not (diagnosis.is_intended or is_allowed or (only_neginf and is_unexplained)):
+            return diagnosis
+    if not any(harm.counts.nan for harm in harms):
+        allowances.masks.add(signature)
+    for harm in harms:
+        if harm.sink is Sink.STATE:
+            case.model_of(harm.inventory).allowances.accept(harm)
+    return None
+
+
+def _flagged_in_last_call(case: Case) -> list[LayerInfo]:
+    readings = case.record.calls[-1].readings if case.record.calls else None
+    return [layer for layer, _ in readings.flagged()] if readings else []
+
+
+def _first_flagged(case: Case) -> LayerInfo | None:
+    return next(iter(_flagged_in_last_call(case)), None)
+
+
+def _signature(case: Case, harms: Sequence[Harm]) -> Hashable:
+    """Masked logits are as non-finite in every batch as in the first."""
+    kinds = tuple((harm.name, bool(harm.counts.nan), bool(harm.counts.posinf)) for harm in harms)
+    return case.site, kinds, frozenset(_flagged_in_last_call(case))
+
+
+def _older_infinities(case: Case, undo: UndoLog) -> list[Harm]:
+    """Those that state held before the step. Where the step has added to them, the harm's mask marks the new ones."""
+    older = []
+    for harm in case.harms:
+        if harm.sink is not Sink.STATE or harm.item is None or harm.inventory is None:
+            continue
+        now = tensors.to_host(harm.tensor)
+        with undo.peek_before(harm.inventory, case.own_entries() or case.record.calls) as restored:
+            earlier = harm.item.fetch()
+            before = None if earlier is None else tensors.to_host(earlier)
+        is_known = not any(harm.item is item for saved in restored for item in saved.uncopied)
+        if before is not None and before.data.shape == now.data.shape and (now.bad() & ~before.bad()).any():
+            harm.mask = now.bad() & ~before.bad()
+        elif is_known and may_start_so(harm):
+            older.append(harm)
+    return older
+
+
+def _accident_behind(case: Case, harm: Harm, registry: Registry) -> Diagnosis | None:
+    """Between two steps a program may reset a running minimum to Inf, or take the log of a mask. It may also overflow.
+
+    The run may be healthy, so only the write and the work behind it are replayed.
+    """
+    write = harm.source or case.record.last_write_to(harm.tensor)
+    if write is None or not case.step:
+        return None
+    alone = dataclasses.replace(case, record=case.record._replace(calls=(), roots=(), seeds=(), trace=None))
+    incident = incident_of(alone, [dataclasses.replace(harm, source=write)], registry)
+    if not leaves_no_trace(incident.entries()):
+        return None
+    diagnosis = diagnose(incident)
+    is_mask = harm.counts.only_neginf and diagnosis.fault.verdict == "math"
+    return None if diagnosis.fault.op is None or diagnosis.is_intended or is_mask else diagnosis
+
+
+def _with_unseen_write(case: Case, diagnosis: Diagnosis) -> Diagnosis:
+    """Bad weights explain all that follows, and some ways of writing to them go unseen."""
+    written = {harm.name for harm in case.harms if harm.sink is Sink.STATE}
+    for model in case.models:
+        items, found = present(item for item in model.inventory.parameters if not item.is_state)
+        scans = Scans([Group(Sink.WEIGHT, list(map(fleet.held_part, found)), model.inventory, items)])
+        harms = [harm for harm in find_harm(scans.groups, scans.read()) if harm.name not in written]
+        harms = [harm for harm in harms if not model.allowances.covers_state(harm, is_start=True)]
+        if harms:
+            case.harms += harms
+            since = model.unread_since()
+            change = (
+                Change(ChangeKind.WRITTEN, case.step)
+                if since is None
+                else model.last_update._replace(unread_since=since)
+            )
+            return describe_weights(harms, change, case.step, None)
+    return diagnosis
+
+
+def _op_behind_write(case: Case, registry: Registry) -> Diagnosis | None:
+    """The op that made a value which the program then wrote over the harmed tensor."""
+    for harm in case.harms:
+        harm.source = case.record.last_write_to(harm.tensor)
+    written = sorted((harm for harm in case.harms if isinstance(harm.source, Link)), key=_time_of_write)
+    if not written:
+        return None
+    diagnosis = diagnose(incident_of(case, written[:1], registry))
+    if diagnosis.fault.op is None:
+        return None
+    diagnosis.fault.step = max(0, case.step - 1)
+    return diagnosis
+
+
+def _time_of_write(harm: Harm) -> int:
+    return harm.source.entry.time if isinstance(harm.source, Link) else 0
+
+
+def _after_write_to_weights(case: Case, registry: Registry) -> Diagnosis | None:
+    case.harms = [harm for harm in case.harms if tensors.to_host(harm.tensor).bad().any()]  # some are mended by now
+    if not case.harms:
+        return None
+    harm, change = case.harms[0], case.change or Change(ChangeKind.LOADED, case.step, case.site)
+    diagnosis = _op_behind_write(case, registry)
+    if diagnosis is None:
+        gradient = case.models[0].history.last_gradient(harm.item and harm.item.layer)
+        return describe_weights(case.harms, change, case.step, gradient)
+    diagnosis.fault.phase, diagnosis.fault.subject = "optimizer", diagnosis.fault.harm
+    return diagnosis
+
+
+def _after_write_to_gradients(case: Case, registry: Registry) -> Diagnosis:
+    diagnosis = _op_behind_write(case, registry)
+    if diagnosis is None:
+        harm = case.harms[0]
+        fault = Fault(max(0, case.step - 1), "backward", reason=say("unknown.gradient_edit"), harm=harm.description)
+        write = harm.source.entry.site if isinstance(harm.source, Link) else None
+        locate(fault, write or case.site, None)
+        show_harm(fault, harm)
+        diagnosis = Diagnosis(fault, is_finite_alone=write is None)
+    diagnosis.fault.phase = "backward"
+    diagnosis.fault.notes.append(say("note.gradient_edit"))
+    return diagnosis

@@ -1,0 +1,72 @@
+"""What the steps before a fault can tell of its cause."""
+
+from __future__ import annotations
+
+import functools
+from typing import Sequence
+
+import numpy as np
+
+from ..capture.record import StepRecord
+from ..capture.registry import Registry
+from ..capture.tape import ancestors, held_tensors
+from ..fault import Fault
+from ..framework.tensors import Tensor
+from ..report import growth
+from .models import WatchedModel
+
+_STEADY_STEPS = 3
+_RECENT_ROWS = 20
+
+
+class Past:
+    """Of the models that took part in a step."""
+
+    def __init__(self, models: Sequence[WatchedModel], registry: Registry, record: StepRecord) -> None:
+        self._models, self._registry, self._record = models, registry, record
+        self.updates = max(max(model.updates, model.step) for model in models)
+        self.first_call_at = min(model.inventory.first_call_at for model in models)
+
+    @functools.cached_property
+    def _growths(self) -> list[growth.Growth]:
+        journals = [model.history.journal for model in self._models]
+        return [each for journal in journals for each, _ in growth.growths(journal.rows(), journal.meta.layers)]
+
+    @property
+    def is_growing(self) -> bool:
+        """Outputs, gradients or the loss had begun to grow before this step."""
+        return any(each.since < self._models[0].step - 1 for each in self._growths)
+
+    @property
+    def is_growing_steadily(self) -> bool:
+        return any(each.until - each.since >= _STEADY_STEPS and each.is_steady for each in self._growths)
+
+    @property
+    def step_seconds(self) -> float | None:
+        times = self._models[0].history.journal.rows()["time"][-_RECENT_ROWS:]
+        return float(np.median(np.diff(times))) if len(times) > 1 else None
+
+    def growth_of(self, weight: Tensor | None, peak: float) -> float:
+        """Against the largest first weight of its layer, since a bias begins at 0. It is 0 where that is unknown."""
+        item = None if weight is None else self._registry.item_of(weight)
+        firsts = [model.first_peaks.get(item.layer, 0.0) for model in self._models if item is not None]
+        return peak / max(max(firsts), 0.1) if firsts and max(firsts) > 0 else 0.0
+
+    def is_new(self, tensor: Tensor | None) -> bool:
+        """Whether it was made for this step. One that only a layer's code reads is seen at no other time."""
+        if tensor is None or tensor.name.startswith("nanwatch_"):  # by the replay
+            return True
+        is_first = any(model.first_inputs.get(id(tensor)) is tensor for model in self._models)
+        held = held_tensors(ancestors(self._record.roots, self._record.calls))
+        return self.updates > 0 and not is_first and any(each is tensor for each in held)
+
+    def was_bad_from_start(self, weight: Tensor | None) -> bool:
+        item = None if weight is None else self._registry.item_of(weight)
+        is_accepted = item is not None and any(model.allowances.began_bad(item.name) for model in self._models)
+        return is_accepted or not self.updates
+
+    def was_received(self, tensor: Tensor | None) -> bool:
+        return tensor is not None and self._record.tape.sender_of(tensor) is not None
+
+    def has_seen(self, fault: Fault) -> bool:
+        return any(fault.place in model.places for model in self._models)

@@ -1,0 +1,153 @@
+"""Makes a fault known: its bundle, its report, the watch's list, and the exception."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import socket
+import time
+from types import FrameType
+from typing import Sequence
+
+from ..capture.record import Moment, Sink
+from ..core.sites import stack_frames
+from ..doctor.installation import instant_findings
+from ..errors import NonFiniteError
+from ..fault import Fault, Sample
+from ..framework import fleet
+from ..messages import say
+from ..report import console, repro, wording
+from ..report.notices import contained, log
+from ..storage import folder
+from ..storage.bundle import Contents, write_bundle, write_report
+from ..storage.ledger import Line
+from .case import Case
+from .files import Files
+from .models import WatchedModel
+from .policy import Action
+from .undo import Undone
+
+_MAX_BUNDLES = 20  # for faults at a place that already has one
+
+
+def file_fault(case: Case, files: Files, many_ranks: bool, frames: Sequence[FrameType] = ()) -> None:
+    """Complete the fault and write its bundle, so that the user's policy can look at both."""
+    model, diagnosis = case.owner, case.diagnosis
+    assert diagnosis is not None
+    fault, journal, options = diagnosis.fault, model.history.journal, model.options
+    fault.rank, fault.time, fault.last_checkpoint = folder.rank(), time.time(), journal.note.last_checkpoint
+    fault.notes += case.notes
+    if fault.trials:
+        model.advice[fault.place, fault.cause.kind] = fault.advice
+    fault.advice = model.advice.get((fault.place, fault.cause.kind), fault.advice)
+    with contained("report"):
+        fault.position = model.loop.position(frames or list(stack_frames()))
+        if many_ranks:
+            fault.mesh, fault.host, fault.card = fleet.place_in_mesh(), socket.gethostname(), fleet.card()
+            fault.update, fault.micro_batch = case.update, case.micro_batch
+        fault.lead_up = model.history.lead_up()
+        fault.findings = instant_findings(fault.device) if fault.verdict == "device" else []
+    if _needs_bundle(model, fault):
+        model.bundles += 1
+        script = functools.partial(repro.script, diagnosis.call, diagnosis.target, fault)
+        contents = Contents(diagnosis.call, diagnosis.target, diagnosis.batch, journal.meta.environment, script)
+        parent, name = files.folder(model.out_dir).path, f"step{fault.step}-rank{fault.rank}"
+        with contained("bundle"):
+            try:
+                write_bundle(parent, name, fault, contents, options.bundle_limit, options.bundle_data)
+            except OSError as error:
+                files.complain(model.out_dir, error)
+    diagnosis.call, diagnosis.batch = None, {}
+
+
+def _needs_bundle(model: WatchedModel, fault: Fault) -> bool:
+    policy = model.options.policy_for(fault)
+    if fault.place not in model.places or policy == "raise":
+        return True
+    return policy != "warn" and model.bundles < _MAX_BUNDLES
+
+
+def describe_state(case: Case, undone: Undone, weights_have_moved: bool) -> str:
+    """What became of the weights, from what the undo did and then measured."""
+    if case.action is Action.WARN:
+        is_state_clean = not case.fault.training and all(harm.sink in (Sink.OUTPUT, Sink.LOSS) for harm in case.harms)
+        return say("state.evaluation" if is_state_clean else "state.unchanged")
+    if case.moment is Moment.SAVE:
+        return say("state.not_saved")
+    if case.fault.phase == "optimizer":
+        return say("state.update_applied")
+    if case.fault.phase == "parameter":
+        return say("state.there_before")
+    if undone.harmed:
+        return say("state.still_harmed", names=", ".join(undone.harmed[:3]))
+    if weights_have_moved:
+        return say("state.closure")
+    if undone.uncopied:
+        state = say("state.uncopied", names=", ".join(undone.uncopied[:3]))
+    elif case.spans_threads:
+        state = say("state.other_thread")
+    else:
+        state = say("state.earlier_calls" if undone.keeps_earlier_calls else "state.untouched")
+    if undone.unwatched:
+        state = say("state.unwatched", state=state, names=list(undone.unwatched[:3]))
+    if case.action is Action.RAISE:
+        return state
+    return say("state.skipped" if is_a_skip(case) else "state.returned", state=state)
+
+
+def is_a_skip(case: Case) -> bool:
+    """A call that has returned its result cannot be skipped, only undone."""
+    return case.action is Action.SKIP and case.moment not in (Moment.EVALUATION, Moment.CALLS)
+
+
+def announce(case: Case, files: Files, many_ranks: bool) -> None:
+    model, fault = case.owner, case.fault
+    assert case.action is not None
+    fault.action = "warn" if case.action is Action.SKIP and not is_a_skip(case) else case.action.value
+    is_new = fault.place not in model.places
+    model.places.add(fault.place)
+    if is_new or case.action is not Action.WARN:
+        for each in dict.fromkeys([model, *case.deciders]):
+            _add_fault(each, case)
+    with contained("report"):
+        if fault.path and fault.rank == folder.rank():
+            with contextlib.suppress(OSError):
+                write_report(fault, model.options.bundle_data)
+        if fault.rank == folder.rank() and case.action is not Action.RAISE:
+            model.tally.ledger = files.list_fault(model.out_dir, _line_for(fault, model.options.bundle_data))
+        if is_new or case.action is Action.RAISE:
+            console.announce(fault, many_ranks)
+            log(logging.ERROR if case.action is Action.RAISE else logging.WARNING, wording.message(fault, many_ranks))
+        if is_a_skip(case):
+            model.tally.add_skip(wording.headline(fault, many_ranks))
+            model.history.board.add("skips", model.tally.skipped, fault.step)
+        elif case.action is not Action.RAISE:
+            model.tally.add_passed(wording.headline(fault, many_ranks), is_new)
+
+
+def _line_for(fault: Fault, with_data: bool) -> Line:
+    samples = fault.samples if with_data else [Sample(sample.position) for sample in fault.samples]
+    where = (fault.op, fault.file, fault.line)
+    return Line(fault.step, fault.action, fault.rank, fault.training, fault.position, *where, samples)
+
+
+def _add_fault(model: WatchedModel, case: Case) -> None:
+    """A call in eval mode is reported as it returns. If a backward from it follows, the two are one fault."""
+    times = {entry.time for entry in case.own_entries()}
+    if model.last_returned and not times.isdisjoint(model.last_returned) and model.watch.faults:
+        model.watch.faults.pop()
+    model.watch.faults.append(case.fault)
+    was_returned = case.action is Action.SKIP and not is_a_skip(case)
+    model.last_returned = times if was_returned else set()
+
+
+def stop(case: Case, many_ranks: bool) -> None:
+    __tracebackhide__ = True
+    message = f"{case.fault.kind} at step {case.fault.step}"
+    with contained("report"):
+        message = wording.message(case.fault, many_ranks)
+    error = NonFiniteError(message, case.fault)
+    if case.owner.after_stop:
+        case.owner.after_stop(error)
+    raise error

@@ -1,0 +1,126 @@
+"""Reads a sealed step's scans: writes the journal, and keeps of the non-finite values those that are harm."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from typing import Any, Sequence
+
+from ..capture.inventory import Inventory, LayerInfo
+from ..capture.record import Group, Moment, Sink
+from ..diagnose.incident import Harm
+from ..framework import optimizers
+from ..report.notices import contained
+from ..scan.readings import Readings
+from .case import Case
+from .harm import find_harm
+from .loss_scale import Overflows
+from .models import WatchedModel
+from .weights import ChangeKind
+
+_overflows: weakref.WeakKeyDictionary[Any, Overflows] = weakref.WeakKeyDictionary()
+
+
+def harm_in(case: Case, updates: int) -> list[Harm]:
+    """Waits for the device. `updates` counts the optimizers' steps so far."""
+    groups, readings = case.record.scans.groups, case.record.scans.read()
+    if case.moment is Moment.BACKWARD:
+        with contained("journal"):
+            _write_rows(case, groups, readings)
+    for group, read in zip(groups, readings):
+        if group.sink is Sink.GRADIENT and case.moment is Moment.BACKWARD:
+            scale = 1.0 if case.scaler is None else min(1.0, _scalar(Sink.MEASURED, groups, readings))
+            is_final = scale > 0 and not case.waits_for_vote  # else other ranks have yet to add to them
+            case.model_of(group.inventory).gradient_peak = max(read.peaks) / scale if is_final else math.inf
+        elif group.sink in (Sink.STATE, Sink.WEIGHT, Sink.OPTIMIZER) and case.moment is not Moment.SAVE:
+            case.model_of(group.inventory).allowances.forget_mended(group, read)
+    if case.change is not None and (case.change.kind is ChangeKind.LOADED or not case.models[0].first_peaks):
+        _note_first_peaks(case.models[0], groups, readings)
+    found = find_harm(groups, readings)
+    case.evidence = [harm for scans in case.sent for harm in find_harm(scans.groups, scans.read())]
+    case.evidence += [harm for harm in found if harm.sink is Sink.SENT_BACK]
+    harms = [harm for harm in found if harm.sink is not Sink.SENT_BACK and not _is_allowed(harm, case)]
+    if case.scaler is not None:
+        harms = _without_mere_overflow(harms, case, _scalar(Sink.MEASURED, groups, readings), updates)
+    if case.output_is_inner and any(harm.sink is Sink.OUTPUT for harm in harms) and case.output_is_inner():
+        harms = [harm for harm in harms if harm.sink is not Sink.OUTPUT]
+    if case.change is not None and case.change.kind is ChangeKind.UPDATED:
+        harms = _without_foreseen(harms, case.models[0], any(group.sink is Sink.WEIGHT for group in groups))
+    return harms
+
+
+def _note_first_peaks(model: WatchedModel, groups: Sequence[Group], readings: Sequence[Readings]) -> None:
+    peaks: dict[LayerInfo, float] = {}
+    model.first_peaks = peaks
+    for group, read in zip(groups, readings):
+        for item, peak in zip(group.items, read.peaks) if group.sink is Sink.WEIGHT else ():
+            if item is not None:
+                peaks[item.layer] = max(peak, peaks.get(item.layer, 0.0))
+
+
+def _scalar(sink: Sink, groups: Sequence[Group], readings: Sequence[Readings]) -> float:
+    return next((read.scalars[0] for group, read in zip(groups, readings) if group.sink is sink), math.nan)
+
+
+def _write_rows(case: Case, groups: Sequence[Group], readings: Sequence[Readings]) -> None:
+    gradients: dict[Inventory | None, tuple[Group, Readings]] = {
+        group.inventory: (group, read) for group, read in zip(groups, readings) if group.sink is Sink.GRADIENT
+    }
+    loss = _scalar(Sink.LOSS, groups, readings)
+    scale = None if case.scaler is None else _scalar(Sink.MEASURED, groups, readings)
+    for model in case.models:
+        calls = [entry for entry in case.spent if any(each.inventory is model.inventory for each in entry.snapshots)]
+        for entry in calls:
+            if entry.readings is not None:
+                model.history.add_outputs(*entry.readings, is_alone=len(entry.snapshots) == 1)
+        if model.inventory in gradients:
+            group, read = gradients[model.inventory]
+            model.history.add_gradients(group.items, read)
+        if calls or model.inventory in gradients:
+            model.history.end_row(case.step_of(model), loss, scale)
+
+
+def _is_allowed(harm: Harm, case: Case) -> bool:
+    if harm.sink is Sink.LOSS:
+        return any(each.allowances.is_ruined for each in case.models) or all(each.is_detached for each in case.models)
+    model = case.model_of(harm.inventory)
+    allowances = model.allowances
+    if case.moment is Moment.SAVE:
+        return allowances.covers_saved(harm)
+    if model.is_detached:
+        return True
+    if harm.sink is Sink.GRADIENT:
+        return allowances.is_ruined or (case.moment is Moment.UPDATE and allowances.expects_bad_update)
+    if harm.sink is Sink.OUTPUT:
+        return bool(allowances.reported) or allowances.covers_output(harm.name, harm.counts)
+    is_start = case.change is not None and case.change.kind is not ChangeKind.UPDATED
+    if allowances.covers_state(harm, is_start):
+        return True
+    if allowances.is_ruined:
+        allowances.reported[harm.name] = harm
+    return allowances.is_ruined
+
+
+def _without_mere_overflow(harms: list[Harm], case: Case, scale: float, updates: int) -> list[Harm]:
+    """Non-finite gradients under a finite loss are the scaler's business, until it is clear that no scale helps."""
+    if any(harm.sink is not Sink.GRADIENT for harm in harms):
+        return harms
+    overflows = _overflows.setdefault(case.scaler, Overflows())
+    if not harms:
+        overflows.healthy(scale)
+        return []
+    collapse = overflows.overflowed(scale, updates, optimizers.overflows_per_decrease(case.scaler))
+    if collapse is None:
+        case.has_overflow = True
+        return []
+    case.notes.append(collapse)
+    return harms
+
+
+def _without_foreseen(harms: list[Harm], model: WatchedModel, has_weights: bool) -> list[Harm]:
+    """Under "warn", the update after a reported fault goes wrong too. That is no news."""
+    if not model.allowances.expects_bad_update:
+        return harms
+    model.allowances.expects_bad_update = not has_weights  # sharded ones are scanned after the state
+    model.allowances.reported.update({harm.name: harm for harm in harms})
+    return []

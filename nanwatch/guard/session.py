@@ -1,0 +1,429 @@
+"""The one object per process that decides and acts. It exists while any model is watched."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import weakref
+from typing import Any, Callable, Iterable, Iterator, Sequence
+
+from ..capture.inventory import Inventory, present
+from ..capture.record import Group, Moment, Scans, Sink
+from ..capture.recorder import Recorder
+from ..capture.registry import Registry
+from ..capture.tape import Entry
+from ..diagnose.swallowed import swallowed_nans
+from ..errors import NonFiniteError
+from ..framework import fleet, gpu
+from ..framework.observers import Observer, observing, unobserved
+from ..messages import say
+from ..replay.tracer import Tracer
+from ..replay.values import Keep
+from ..report.notices import contained, warn
+from ..storage.journal import DIAGNOSIS, IDLE
+from ..watch import Counter
+from . import moments, publish
+from .ballot import Ballot
+from .case import Case
+from .files import Files
+from .gradients import Gradients
+from .harm import find_harm
+from .inquiry import inquire
+from .models import WatchedModel, set_pass
+from .peers import Peers
+from .policy import Action, Circumstances, decide
+from .provenance import Provenance
+from .review import harm_in
+from .undo import UndoLog, Undone
+from .unwatched import UnwatchedLog
+from .weights import Change, ChangeKind
+
+_MAX_PENDING = 8
+_IN_POLICY = Observer(is_watching=True)  # the user's callable may save a checkpoint, and that is still guarded
+
+
+class Thread:
+    """One thread's open step."""
+
+    def __init__(self, registry: Registry, on_backward: Callable[..., Any]) -> None:
+        self.undo, self.unwatched = UndoLog(), UnwatchedLog()
+        self.recorder = Recorder(registry, self.undo.add, on_backward)
+        self.late: Case | None = None  # a backward that has yet to be judged
+        self.is_judging = self.is_updating = False
+        self.weights_have_moved = False  # in the update that is now running
+        self.survived: weakref.WeakKeyDictionary[Entry, Case] = weakref.WeakKeyDictionary()  # by the stand-in call
+
+    def take_survived(self, entries: Sequence[Entry]) -> Case | None:
+        cases = [self.survived.pop(entry) for entry in entries if entry in self.survived] if self.survived else []
+        return cases[0] if cases else None
+
+
+class Session:
+    """Holds the watched models and the run's files, and takes every moment through `judge`."""
+
+    def __init__(self, on_backward: Callable[..., Any]) -> None:
+        self.registry, self.files, self.peers, self.gradients = Registry(), Files(), Peers(), Gradients()
+        self.provenance = Provenance()
+        self.models: dict[Inventory, WatchedModel] = {}
+        self.steps = Counter()  # of backward calls, which all watches share
+        self.updates = 0
+        self.touches = 0  # counts the writes to tensors that may be gradients
+        self.threads: weakref.WeakSet[Thread] = weakref.WeakSet()
+        self._traced: list[WatchedModel] = []
+        self._has_met_capture = False
+        self._local = threading.local()
+        self._on_backward = on_backward
+
+    def judge(self, case: Case) -> None:
+        """Find harm, let the ranks vote, diagnose, decide, undo and publish. With no harm, move the undo point."""
+        __tracebackhide__ = True
+        with self._judging(case):
+            case.harms = harm_in(case, self.updates)
+            if case.survived is not None:
+                case.harms, case.diagnosis = case.survived.harms, case.survived.diagnosis
+            ballot = self.peers.ballot_for(case)
+            found = ballot.search(self._diagnose)
+            if not ballot.elect(found):
+                self._accept(case)
+                return
+            if found is not None and ballot.is_origin and found.action is None:
+                found.is_by_hand = case.is_by_hand
+                self._decide(found, ballot)
+            is_settled = ballot.share(found, case)
+            if is_settled and case.action is not Action.RAISE:
+                self._accept(case)
+            else:
+                self._undo(case, ballot)
+            if not (is_settled and ballot.is_origin):
+                publish.announce(case, self.files, self.peers.exist)
+            case.is_settled = True
+            is_put_off = not case.is_meeting and self.peers.tells_later(case)
+        if case.action is Action.RAISE and not is_put_off:
+            publish.stop(case, self.peers.exist)
+
+    @contextlib.contextmanager
+    def _judging(self, case: Case) -> Iterator[None]:
+        thread = self.thread()
+        was_judging, thread.is_judging = thread.is_judging, True
+        try:
+            with unobserved():
+                yield
+        finally:
+            thread.is_judging = was_judging
+            if case.is_meeting:
+                self.peers.end_meeting()
+            if case.moment is Moment.BACKWARD:
+                is_needed = case.is_held or case.is_kept
+                spent = case.spent if case.is_spent and not is_needed else ()
+                thread.recorder.let_go(spent, None if case.is_kept and case.harms else case.record.trace)
+
+    def _diagnose(self, case: Case) -> bool:
+        if case.diagnosis is None:
+            set_pass(case.models, DIAGNOSIS)
+            try:
+                self.inquire(case)
+            except BaseException:  # Ctrl-C: the step still must not stand
+                case.action = Action.RAISE
+                self._put_back(case)
+                raise
+            finally:
+                set_pass(case.models, IDLE)
+        return case.diagnosis is not None
+
+    def inquire(self, case: Case) -> bool:
+        """Whether its harm is a fault, which it then has the diagnosis of."""
+        case.set_diagnosis(inquire(case, self.registry, self.thread().undo, self.provenance))
+        return case.diagnosis is not None
+
+    def _decide(self, case: Case, ballot: Ballot) -> None:
+        publish.file_fault(case, self.files, self.peers.exist)
+        harmed = [case.model_of(harm.inventory) for harm in case.harms if harm.inventory in self.models]
+        asked = [model for model in dict.fromkeys([case.owner, *harmed]) if not model.allowances.is_ruined]
+        try:
+            with observing(_IN_POLICY):
+                requests = {model: Action(model.options.action_for(case.fault)) for model in asked or [case.owner]}
+        except BaseException as error:
+            if not (ballot.is_shared and isinstance(error, Exception)):
+                case.action = Action.RAISE
+                self._put_back(case)
+                raise
+            requests = {case.owner: Action.RAISE}  # the other ranks are waiting for an answer
+            case.fault.notes.append(say("note.policy_raised", error=repr(error)))
+        strictest = max(requests, key=lambda model: list(Action).index(requests[model]))
+        circumstances = Circumstances(
+            case.moment,
+            case.fault.phase in ("parameter", "optimizer"),
+            self.thread().weights_have_moved,
+            strictest.skips_in_a_row,
+            strictest.options.max_skips,
+            case.is_by_hand,
+        )
+        case.action, note = decide(requests.values(), circumstances)
+        case.deciders = [strictest]
+        case.fault.notes += [note] if note else []
+
+    def _undo(self, case: Case, ballot: Ballot) -> None:
+        undone = Undone()
+        if case.action is Action.WARN:
+            self._let_through(case)
+        else:
+            undone = self._put_back(case, ballot)
+        if case.action is Action.SKIP and undone.harmed and not ballot.is_shared:
+            case.action = Action.RAISE
+        if publish.is_a_skip(case):
+            for model in case.models:
+                model.skips_in_a_row += 1
+                model.is_update_cancelled = case.is_meeting and case.moment is Moment.UPDATE
+        case.fault.state = publish.describe_state(case, undone, self.thread().weights_have_moved)
+
+    def _put_back(self, case: Case, ballot: Ballot | None = None) -> Undone:
+        """The gradients first: should the rest fail, they still cannot reach the weights."""
+        thread = self.thread()
+        if case.action is Action.RAISE:
+            self.gradients.leave_for_inspection(case.parameters)
+        elif case.moment is Moment.UPDATE:
+            self.gradients.drop_all(case.parameters)
+        elif case.moment is Moment.BACKWARD:
+            has_earlier = self.gradients.has_earlier
+            self.gradients.drop_last(case.parameters, keep_buffers=self.peers.exist and not case.is_meeting)
+            if (
+                ballot is not None
+                and ballot.is_shared
+                and self.peers.average(case.models, case.parameters, has_earlier)
+            ):
+                self.gradients.keep_last(case.parameters)
+        if case.moment is Moment.SAVE:
+            return Undone()
+        entries = thread.recorder.calls if case.moment is Moment.WEIGHTS else case.own_entries()
+        total = Undone()
+        for model in case.models:
+            still_harmed = list if case.moment is Moment.WEIGHTS else functools.partial(_harmed_state, model, case)
+            undone = thread.undo.undo(model.inventory, entries, still_harmed, case.moment is Moment.UPDATE)
+            total = total.with_also(undone)
+            if case.action is Action.RAISE or publish.is_a_skip(case):
+                thread.undo.move_point(model.inventory, keep_update=True)
+            if case.moment is Moment.WEIGHTS:
+                model.note_change(Change(ChangeKind.REPORTED, model.step))  # to be said again, if the run goes on
+        total = total.with_also(thread.unwatched.undo(entries, case.moment is Moment.UPDATE))
+        if case.action is Action.RAISE:
+            thread.recorder.calls = []
+        self.registry.index_tensors()
+        self.renew_trace(thread.recorder)
+        return total
+
+    def _let_through(self, case: Case) -> None:
+        for model in case.models if case.is_meeting else ():  # the gradients of another rank reach this one too
+            model.allowances.expects_bad_update = True
+        for harm in case.harms:
+            allowances = case.model_of(harm.inventory).allowances
+            if harm.sink is Sink.GRADIENT:
+                allowances.expects_bad_update = True
+            elif harm.sink not in (Sink.LOSS, Sink.OUTPUT):
+                allowances.reported[harm.name] = harm
+        self._move_undo_point(case)
+
+    def _accept(self, case: Case) -> None:
+        """No rank has harm to act on now."""
+        if case.is_held:
+            self.gradients.keep_last(case.parameters)
+            self._let_step_stand(case)
+            return
+        self._move_undo_point(case)
+        if case.is_meeting or (case.moment in (Moment.BACKWARD, Moment.GRAD) and not case.waits_for_vote):
+            for model in case.models:
+                model.skips_in_a_row = 0
+        if case.moment is Moment.BACKWARD and not case.has_overflow:
+            for model in case.trained:
+                model.gradients_checked_at = case.touches
+        if case.on_clean is not None:
+            case.on_clean(case.record.scans.read())
+        if case.moment in (Moment.BACKWARD, Moment.EVALUATION):
+            with contained("search for swallowed NaN"):
+                self._learn(case)
+
+    def _move_undo_point(self, case: Case) -> None:
+        if case.moment is Moment.BACKWARD:
+            self.gradients.keep_last(case.parameters)
+        if case.moment in (Moment.BACKWARD, Moment.GRAD):
+            self._let_step_stand(case)
+        elif case.moment in (Moment.EVALUATION, Moment.CALLS):
+            self.thread().undo.drop_checked([model.inventory for model in case.models])
+
+    def _let_step_stand(self, case: Case) -> None:
+        """Until the update, which may yet be skipped with all of its steps."""
+        thread = self.thread()
+        thread.undo.after_clean_step([model.inventory for model in case.models], case.spent)
+        if thread.recorder.strangers.have_state:
+            thread.unwatched.after_step(case.own_entries())
+
+    def _learn(self, case: Case) -> None:
+        """A NaN that a layer gave out and that did no harm was either masked on purpose or swallowed by accident."""
+        trace, is_training = case.record.trace, case.moment is Moment.BACKWARD
+        for entry in case.spent if is_training else case.record.calls[-1:]:
+            if entry.readings is None or not entry.readings.readings.bad:
+                continue
+            model = case.model_of(entry.snapshots[0].inventory)
+            if model.allowances.reported:
+                continue
+            model.allowances.learn_from_healthy(entry, is_training, trace is not None)
+            if model.allowances.traces_due and model not in self._traced:
+                self._traced.append(model)
+            for place, message in swallowed_nans(trace, case.step).items() if trace else ():
+                if place not in model.places:
+                    model.places.add(place)
+                    warn(message)
+
+    def judge_late(self) -> None:
+        """Judge the last backward now, if that was put off."""
+        __tracebackhide__ = True
+        thread = self.existing_thread()
+        if thread is not None and thread.late is not None:
+            case, thread.late = thread.late, None
+            self.judge_after_weights(case)
+
+    def judge_after_weights(self, case: Case) -> None:
+        """Bad weights explain all that follows, so their scans come first."""
+        __tracebackhide__ = True
+        if case.is_meeting:
+            with unobserved():
+                self.peers.poll_on_device(case, [each for model in self.models.values() for each in model.pending])
+        try:
+            self.judge_pending(self.models.values() if case.is_meeting else case.models, wait=True)
+        except NonFiniteError:
+            with self._judging(case):
+                case.harms, case.action = harm_in(case, self.updates), Action.RAISE
+                self._put_back(case)
+            raise
+        self.judge(case)
+
+    def judge_pending(self, models: Iterable[WatchedModel], wait: bool) -> None:
+        """Judge the steps that were sealed earlier; without `wait`, only those whose scans have finished."""
+        __tracebackhide__ = True
+        for model in models:
+            pending = model.pending
+            while pending and (wait or len(pending) > _MAX_PENDING or pending[0].record.scans.is_ready()):
+                self.judge(pending.popleft())
+
+    def scan_weights(self, model: WatchedModel) -> None:
+        """Queue a scan of the weights, if they have changed. What the open step wrote is left to its own check."""
+        change, model.change = model.change, None
+        if change is None:
+            return
+        thread, inventory = self.thread(), model.inventory
+        with contained("check of the weights"), unobserved():
+            self.registry.refresh_if_stale(inventory)
+            written = thread.undo.written_outside_calls(inventory)
+            items, found = present(item for item in inventory.parameters if item.name not in written)
+            groups = [Group(Sink.WEIGHT, list(map(fleet.held_part, found)), inventory, items)]
+            items, found = present(item for item in inventory.state if item.is_buffer and item.name not in written)
+            groups.append(Group(Sink.STATE, found, inventory, items))
+            model.pending.append(moments.after_change(thread.recorder, model, groups, change))
+
+    def settle(self, models: Sequence[WatchedModel]) -> None:
+        """Act now on all that has been put off: before a save, and at the end of a watch."""
+        __tracebackhide__ = True
+        thread = self.thread()
+        if thread.is_judging:
+            return
+        self.settle_weights(models)
+        unchecked = [model for model in models if model.inventory in thread.undo.unchecked]
+        if unchecked and thread.recorder.running is None:
+            self.judge(moments.without_backward(thread.recorder, unchecked))
+        self.act_on_held()
+
+    def settle_weights(self, models: Sequence[WatchedModel]) -> None:
+        __tracebackhide__ = True
+        self.judge_late()
+        for model in models:
+            if model.change and model.change.kind is not ChangeKind.REPORTED and (model.inventory.calls or model.step):
+                self.scan_weights(model)
+        self.judge_pending(models, wait=True)
+
+    def act_on_held(self, only_stops: bool = False) -> None:
+        """The ranks will not meet in time, so this one acts alone."""
+        __tracebackhide__ = True
+        for case in self.peers.take_held(only_stops):
+            with self._judging(case):
+                if not case.is_settled and self._diagnose(case):
+                    self._decide(case, Ballot([case]))
+                    self._undo(case, Ballot([case]))
+                    publish.announce(case, self.files, True)
+            if case.action is Action.RAISE:
+                publish.stop(case, True)
+
+    def is_capturing(self) -> bool:
+        """While a CUDA graph is captured, nothing may be launched or waited for."""
+        if not gpu.is_capturing():
+            return False
+        if not self._has_met_capture:
+            self._has_met_capture = True
+            warn(say("graph_capture"))
+        return True
+
+    def thread(self) -> Thread:
+        thread = self.existing_thread()
+        if thread is None:
+            thread = self._local.thread = Thread(self.registry, self._on_backward)
+            self.threads.add(thread)
+            self.renew_trace(thread.recorder)
+        return thread
+
+    def existing_thread(self) -> Thread | None:
+        """Ops are taped only in threads that attach, call a model or run backward, which leaves data loaders alone."""
+        return getattr(self._local, "thread", None)
+
+    def renew_trace(self, recorder: Recorder) -> None:
+        """Every op is traced at level "op", and in a few steps after a layer has given out a harmless NaN."""
+        if recorder.running is not None:
+            return
+        if recorder.trace is not None:
+            recorder.trace.close()
+            recorder.trace = None
+        attached = [model for model in self._traced if not model.is_detached]
+        self._traced = [model for model in attached if model.options.level == "op" or model.allowances.traces_due]
+        for model in self._traced:
+            model.allowances.traces_due = max(0, model.allowances.traces_due - 1)
+        if self._traced:
+            keeps = any(model.options.level == "op" for model in self._traced)
+            recorder.trace = Tracer(self.registry.layers, is_live=True, keep=Keep.FORWARD if keeps else Keep.NOTHING)
+
+    def models_of(self, inventories: Iterable[Inventory]) -> list[WatchedModel]:
+        return [self.models[inventory] for inventory in dict.fromkeys(inventories) if inventory in self.models]
+
+    def add(self, model: WatchedModel) -> None:
+        self.files.open(model.history.journal, model.out_dir)
+        model.inventory.now = model.history.journal.now
+        model.watch.count_with(self.steps)
+        self.models = {**self.models, model.inventory: model}
+        self.registry.add(model.inventory)
+        if model.options.may_skip:
+            self.gradients.prepare_for_skips()
+        recorder = self.thread().recorder
+        if model.options.level == "op":
+            self._traced.append(model)
+            if recorder.trace is None:
+                self.renew_trace(recorder)
+
+    def remove(self, model: WatchedModel) -> None:
+        self.models = {inventory: each for inventory, each in self.models.items() if each is not model}
+        self._traced = [each for each in self._traced if each is not model]
+        self.registry.remove(model.inventory)
+        self.peers.forget(model)
+        for thread in list(self.threads):
+            thread.undo.forget(model.inventory)
+            if thread.late is not None and thread.late.models == [model]:
+                thread.late.record.scans.discard()
+                thread.late = None
+        while model.pending:
+            model.pending.pop().record.scans.discard()
+
+
+def _harmed_state(model: WatchedModel, case: Case) -> list[str]:
+    """The names of the statistics and buffers that are non-finite now, and of weights that the step has written to."""
+    written = [harm.item for harm in case.harms if harm.sink is Sink.STATE and harm.inventory is model.inventory]
+    items, found = present([*model.inventory.state, *(item for item in written if item and not item.is_state)])
+    scans = Scans([Group(Sink.STATE, found, model.inventory, items)])
+    harms = find_harm(scans.groups, scans.read())
+    older = {harm.name for harm in case.harms if harm.sink is Sink.STATE and harm.mask is None}  # no undo reaches these
+    return [harm.name for harm in harms if not model.allowances.covers_state(harm, is_start=harm.name not in older)]

@@ -1,0 +1,159 @@
+"""What has written to a model's weights, and what to say when it has left them non-finite."""
+
+from __future__ import annotations
+
+import enum
+import math
+from typing import Callable, NamedTuple, Sequence
+
+from ..capture.inventory import Inventory, Item
+from ..capture.record import Group, Sink
+from ..capture.registry import Registry
+from ..core.sites import Site
+from ..diagnose.account import set_cause
+from ..diagnose.describe import locate, show_harm
+from ..diagnose.finding import Finding, Kind, found
+from ..diagnose.incident import Diagnosis, Harm, Past
+from ..fault import Fault
+from ..framework import optimizers
+from ..framework.optimizers import Optimizer, StateTensor
+from ..messages import say
+from ..report.wording import short_path, short_site
+from .provenance import Provenance
+
+_SQUARE_OVERFLOWS = 1e19
+
+
+class ChangeKind(enum.Enum):
+    BUILT = "as the model was when the watch began"
+    LOADED = "by set_state_dict"
+    WRITTEN = "by the program, and not from gradients"
+    REPORTED = "not at all, since a stop that they caused"
+    UPDATED = "by an optimizer, or by hand from gradients"
+
+
+class Change(NamedTuple):
+    """What last wrote to the weights."""
+
+    kind: ChangeKind
+    step: int
+    site: Site | None = None
+    optimizer: str | None = None
+    learning_rate: float | None = None
+    epsilon: float | None = None
+    unread_since: int | None = None  # the step after which the weights were last read, if that was not the one before
+
+    @classmethod
+    def by(cls, optimizer: Optimizer, step: int, site: Site | None) -> Change:
+        settings = optimizers.learning_rate(optimizer), optimizers.epsilon(optimizer)
+        return cls(ChangeKind.UPDATED, step, site, type(optimizer).__name__, *settings)
+
+
+class _StateNames(Sequence[str]):
+    """Worked out only for a tensor that turns out to be bad."""
+
+    def __init__(self, state: list[StateTensor], inventory: Inventory) -> None:
+        self._state, self._inventory = state, inventory
+        self._parameter_behind: Callable[[str], Item | None] | None = None
+
+    def __len__(self) -> int:
+        return len(self._state)
+
+    def __getitem__(self, slot: int) -> str:  # type: ignore[override]
+        kind, owner, _ = self._state[slot]
+        self._parameter_behind = self._parameter_behind or parameter_finder(self._inventory)
+        item = self._parameter_behind(owner)
+        return say("optimizer_state", kind=kind, name=item.name if item else owner)
+
+
+def state_group(optimizer: Optimizer, inventory: Inventory, sink: Sink = Sink.OPTIMIZER) -> Group:
+    state = optimizers.state_of(optimizer)
+    return Group(sink, [each.tensor for each in state], inventory, names=_StateNames(state, inventory))
+
+
+def parameter_finder(inventory: Inventory) -> Callable[[str], Item | None]:
+    """An optimizer's keys begin with Paddle's own name for the parameter."""
+    named = {item.fetch().name: item for item in inventory.parameters if item.fetch() is not None}
+
+    def parameter_behind(key: str) -> Item | None:
+        ends = [len(key), *(end for end in range(len(key) - 1, 0, -1) if key[end] == "_")]
+        return next((named[key[:end]] for end in ends if key[:end] in named), None)
+
+    return parameter_behind
+
+
+def describe_weights(harms: Sequence[Harm], change: Change, step: int, gradient: float | None) -> Diagnosis:
+    """`gradient` is the largest that the first harmed layer had."""
+    harm, is_update = harms[0], change.kind is ChangeKind.UPDATED
+    fault = Fault(change.step if is_update else step, "optimizer" if is_update else "parameter", subject=harm.name)
+    locate(fault, change.site, harm.item and harm.item.layer)
+    show_harm(fault, harm)
+    if len(harms) > 1:
+        fault.notes.append(say("note.more_tensors", count=len(harms) - 1))
+    if is_update:
+        fault.reason = say("unknown.update")
+        fault.notes += _circumstances(change, gradient)
+        if change.unread_since is not None:
+            fault.notes.append(say("note.unread_since", step=change.unread_since))
+        set_cause(fault, _cause_in_update(harm, change, gradient))
+    else:
+        fault.verdict = "data"
+        if change.kind in (ChangeKind.BUILT, ChangeKind.LOADED) or not step:
+            id = "loaded_moments" if harm.sink is Sink.OPTIMIZER else "non_finite_table"
+            set_cause(fault, found(Kind.INITIAL, id, None, harm.name))
+    return Diagnosis(fault, harm.item and harm.item.layer, datum=harm.item and harm.item.fetch())
+
+
+def _cause_in_update(harm: Harm, change: Change, gradient: float | None) -> Finding:
+    """The gradients were finite, or the step would have been stopped before."""
+    rate = change.learning_rate
+    if change.optimizer is None or change.unread_since is not None:
+        return Finding(Kind.UNKNOWN, subject=harm.name)
+    if rate is not None and not math.isfinite(rate):
+        id = "rate_not_finite"
+    elif change.epsilon == 0:
+        id = "epsilon_zero"
+    elif change.epsilon is not None and (harm.sink is Sink.OPTIMIZER or (gradient or 0) > _SQUARE_OVERFLOWS):
+        id = "square_overflows" if (gradient or 0) > _SQUARE_OVERFLOWS else "update"
+    else:
+        id = "step_overflows" if abs(rate or 0) * (gradient or 0) > _SQUARE_OVERFLOWS else "update"
+    return found(Kind.OPTIMIZER, id, None, harm.name, optimizer=change.optimizer, rate=rate, gradient=gradient)
+
+
+def explain_state(diagnosis: Diagnosis, provenance: Provenance, past: Past, registry: Registry) -> None:
+    """Adds what only the watch as a whole knows: growth before an update, and where a first value came from."""
+    fault, cause = diagnosis.fault, diagnosis.fault.cause
+    is_overflow = getattr(cause.why, "id", None) in ("why.square_overflows", "why.step_overflows", "why.update")
+    if is_overflow and past.is_growing_steadily:
+        set_cause(fault, found(Kind.DIVERGENCE, "diverging_update", None, cause.subject))
+    if cause.kind != Kind.INITIAL or diagnosis.datum is None:
+        return
+    origin, item = provenance.of(diagnosis.datum), registry.item_of(diagnosis.datum)
+    if origin is not None and origin.site is not None:
+        id = "loaded_from" if origin.file else origin.way.value
+        set_cause(
+            fault,
+            found(
+                Kind.INITIAL,
+                id,
+                None,
+                cause.subject,
+                site=short_site(origin.site),
+                file=origin.file and short_path(origin.file),
+            ),
+        )
+        fault.cause.file, fault.cause.line = origin.site.file, origin.site.line
+    elif item is not None:  # a buffer that no checkpoint holds cannot have been loaded
+        is_built = item.is_buffer and not item.is_state
+        set_cause(fault, found(Kind.INITIAL, "built_somewhere" if is_built else "built_or_loaded", None, cause.subject))
+
+
+def _circumstances(change: Change, gradient: float | None) -> list[str]:
+    rate = change.learning_rate
+    if change.optimizer is None:
+        notes = [say("note.by_hand")]
+    else:
+        notes = [] if rate is None else [say("note.optimizer", optimizer=change.optimizer, rate=rate)]
+    if gradient is not None:
+        notes.append(say("note.largest_gradient", peak=gradient))
+    return notes

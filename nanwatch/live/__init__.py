@@ -1,1 +1,0 @@
-"""The always-on part: cheap checks each step, and what to do when one fails."""

@@ -1,0 +1,1 @@
+"""Runs a recorded step, or one op of it, again."""

@@ -1,0 +1,26 @@
+"""Sends a run's numbers to the user's `writer`, such as VisualDL's LogWriter."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ..errors import brief
+from ..messages import say
+from .notices import warn
+
+
+class Board:
+    """A writer that fails is given up, since that must not end the run."""
+
+    def __init__(self, writer: Any) -> None:
+        self.writer = writer
+
+    def add(self, name: str, value: float | None, step: int) -> None:
+        if self.writer is None or value is None or not math.isfinite(value):
+            return
+        try:
+            self.writer.add_scalar(f"nanwatch/{name}", value, step)
+        except Exception as error:
+            self.writer = None
+            warn(say("writer_failed", error=brief(error)))

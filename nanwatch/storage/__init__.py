@@ -1,0 +1,1 @@
+"""The files that nanwatch writes and reads. Nothing here imports Paddle."""

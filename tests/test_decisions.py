@@ -1,0 +1,56 @@
+"""The two pure functions at the heart of a judgement."""
+
+import pytest
+
+from nanwatch.capture.record import Group, Moment, Sink
+from nanwatch.core.arrays import F32, Counts, is_accepted_start
+from nanwatch.guard.harm import find_harm
+from nanwatch.guard.policy import Action, Circumstances, decide
+from nanwatch.scan.readings import Readings
+
+NAN, POSINF, NEGINF = Counts(nan=1), Counts(posinf=1), Counts(neginf=1)
+
+
+def harms(*scanned):
+    """Each argument is a sink and its tensors' counts by name."""
+    groups = [Group(sink, list(counts), names=list(counts)) for sink, counts in scanned]
+    bad = [{slot: each for slot, each in enumerate(counts.values()) if each} for _, counts in scanned]
+    readings = [Readings([1.0] * 9, [0.0] * 9, [F32] * 9, each) for each in bad]
+    return [harm.name for harm in find_harm(groups, readings)]
+
+
+def test_finite_tensors_and_the_loss_scale_are_no_harm():
+    assert harms((Sink.LOSS, {"loss": None}), (Sink.MEASURED, {"scale": POSINF})) == []
+
+
+def test_the_harm_nearest_to_its_cause_comes_first():
+    gradients = (Sink.GRADIENT, {"first": NAN, "middle": None, "last": POSINF})
+    assert harms((Sink.LOSS, {"loss": NAN}), gradients) == ["loss", "last", "first"]
+    assert harms((Sink.OUTPUT, {"masked": NEGINF, "spoiled": NAN})) == ["spoiled", "masked"]
+
+
+@pytest.mark.parametrize(
+    ("requests", "circumstances", "action", "has_note"),
+    [
+        ("warn", Circumstances(Moment.BACKWARD), "warn", False),
+        ("warn raise skip", Circumstances(Moment.BACKWARD), "raise", False),
+        ("warn skip", Circumstances(Moment.BACKWARD, skips_in_a_row=1, max_skips=2), "skip", False),
+        ("skip", Circumstances(Moment.BACKWARD, skips_in_a_row=2, max_skips=2), "raise", True),
+        ("skip", Circumstances(Moment.EVALUATION, skips_in_a_row=2, max_skips=2), "skip", False),
+        ("skip", Circumstances(Moment.GRAD, max_skips=2), "raise", True),
+        ("skip", Circumstances(Moment.WEIGHTS, weights_are_harmed=True, max_skips=2), "raise", True),
+        ("skip", Circumstances(Moment.BACKWARD, weights_have_moved=True, max_skips=2), "raise", True),
+        ("warn", Circumstances(Moment.SAVE), "raise", False),
+    ],
+)
+def test_the_policy(requests, circumstances, action, has_note):
+    decision = decide(map(Action, requests.split()), circumstances)
+    assert (decision.action.value, decision.note is not None) == (action, has_note)
+
+
+@pytest.mark.parametrize(
+    ("counts", "in_a_weight", "in_a_buffer"),
+    [(NAN, False, False), (POSINF, False, True), (NEGINF, True, True), (Counts(neginf=4), False, True)],
+)
+def test_the_infinities_that_a_tensor_may_start_with(counts, in_a_weight, in_a_buffer):
+    assert (is_accepted_start(counts, 4, False), is_accepted_start(counts, 4, True)) == (in_a_weight, in_a_buffer)

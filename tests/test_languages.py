@@ -1,0 +1,78 @@
+"""Reports in Chinese, and the catalogues behind them."""
+
+import ast
+import json
+import re
+import string
+from pathlib import Path
+
+import pytest
+
+import nanwatch
+from nanwatch.cli import main
+from nanwatch.messages import en, language, zh
+from tests import mishaps
+
+CHINESE = re.compile("[\u4e00-\u9fff]")
+ENGLISH_WORDS = re.compile(r"\b(the|of|was|is|and|at|step|Next|Why)\b")
+
+
+def fields_of(sentence):
+    return {field for _, field, _, _ in string.Formatter().parse(sentence) if field}
+
+
+def test_the_catalogues_have_the_same_sentences_and_fields():
+    assert {id: fields_of(text) for id, text in zh.SENTENCES.items()} == {
+        id: fields_of(text) for id, text in en.SENTENCES.items()
+    }
+
+
+def test_every_id_in_the_code_is_in_the_catalogue():
+    families = {id.partition(".")[0] for id in en.SENTENCES if "." in id}
+    used = set()
+    for path in Path(nanwatch.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            text = node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
+            if (
+                re.fullmatch(r"\w+\.\w+", text)
+                and text.partition(".")[0] in families
+                and not text.endswith((".json", "_"))
+            ):
+                used.add(text)
+            name = getattr(getattr(node, "func", None), "id", None)
+            if name == "say" and isinstance(node.args[0], ast.Constant):
+                used.add(node.args[0].value)
+            if name == "found" and isinstance(node.args[1], ast.Constant):
+                used.update(f"{family}.{node.args[1].value}" for family in ("why", "advice"))
+    assert (used - set(en.SENTENCES), len(used) > 300) == (set(), True)
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({"LANG": "zh_CN.UTF-8"}, "zh"),
+        ({"LANG": "zh_CN.UTF-8", "LC_ALL": "C"}, "en"),
+        ({"LANG": "zh_CN.GBK", "NANWATCH_LANG": "en"}, "en"),
+        ({"LANG": "en_US", "NANWATCH_LANG": "ZH-cn "}, "zh"),
+        ({"LANG": "de_DE"}, "en"),
+    ],
+)
+def test_the_language_follows_the_variable_and_else_the_locale(variables, expected, monkeypatch):
+    for name in ("NANWATCH_LANG", "LC_ALL", "LC_MESSAGES", "LANG"):
+        monkeypatch.setenv(name, variables.get(name, ""))
+    assert language() == expected
+
+
+@pytest.mark.parametrize("function", [mishaps.log_of_a_saturated_sigmoid, mishaps.nan_in_a_target])
+def test_what_is_read_is_chinese_and_what_programs_get_is_english(function, monkeypatch, capfd):
+    monkeypatch.setenv("NANWATCH_LANG", "zh")
+    with pytest.raises(nanwatch.NonFiniteError) as stop:
+        mishaps.train(function, nanwatch.attach)
+    printed = capfd.readouterr().err
+    main(["report", "--html", "page.html"])
+    post_mortem = capfd.readouterr().out
+    page = re.sub("<style>.*</style>|<[^>]*>", " ", Path("page.html").read_text(encoding="utf-8"), flags=re.DOTALL)
+    for text in (printed, post_mortem, page):
+        assert ("建议" in text, ENGLISH_WORDS.findall(text)) == (True, [])
+    main(["report", "--json"])
+    assert not CHINESE.search(str([json.loads(capfd.readouterr().out), stop.value, stop.value.fault]))
