@@ -6,13 +6,16 @@ import json
 import os
 import signal
 import sys
+import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import paddle
 import paddle.distributed as dist
 
 import nanwatch
+from nanwatch.guard import membership
 from tests.support import Net, adam, batch, is_finite, state, tensor
 
 RANK = dist.get_rank()
@@ -105,6 +108,60 @@ def after_a_model_alike(ranks=(0, 1), is_trained=False, is_detached=False, kept_
     return job("forward")
 
 
+def patience(short, long):
+    return mock.patch.multiple(membership, _PATIENCE=short, _LONG_PATIENCE=long)
+
+
+def named(name):
+    """Ranks know a model by the names of its weights, so this one is like no other scenario's."""
+    return paddle.nn.Sequential((name, Net()))
+
+
+def first_fault(models, optimizer, bad_ranks):
+    """Whose batch stops a step in which only the watch links the ranks; None if nothing does."""
+    try:
+        sum(model(batch(poison=np.nan if RANK in bad_ranks else None)).sum() for model in models).backward()
+        optimizer.step()
+    except nanwatch.NonFiniteError as stop:
+        return stop.fault.rank
+    return None
+
+
+def with_a_slow_rank():
+    model = named("slow")
+    with patience(0.1, 600), nanwatch.attach(model, optimizer := adam(model)):
+        dist.barrier()
+        time.sleep(RANK)
+        return first_fault([model], optimizer, bad_ranks=[1])
+
+
+def in_turn():
+    """Both have attached, but rank 1 begins only when rank 0 has ended."""
+    model = named("in_turn")
+    with patience(0.1, 0.5), nanwatch.attach(model, optimizer := adam(model)):
+        for rank in (0, 1):
+            dist.barrier()
+            if rank == RANK:
+                blamed = first_fault([model], optimizer, bad_ranks=[0, 1])
+    return [blamed, is_finite(model)]
+
+
+def two_models_in_opposite_orders():
+    models = [named("one"), named("other")][:: -1 if RANK else 1]
+    optimizer = adam(paddle.nn.LayerList(models))
+    with patience(0.1, 20), nanwatch.attach(models[0], optimizer), nanwatch.attach(models[1], optimizer):
+        dist.barrier()
+        return first_fault(models, optimizer, bad_ranks=[1])
+
+
+def with_a_model_that_one_rank_never_calls():
+    """To wait long for it would outlast the test."""
+    shared, extra = paddle.DataParallel(named("shared")), named("extra")
+    optimizer = adam(paddle.nn.LayerList([shared, extra]))
+    with patience(0.1, 600), nanwatch.attach(shared, optimizer), nanwatch.attach(extra, optimizer):
+        return first_fault([shared] if RANK else [extra, shared], optimizer, bad_ranks=[1])
+
+
 SCENARIOS = {
     "plain": lambda: job(ranks=()),
     "healthy": job,
@@ -128,6 +185,10 @@ SCENARIOS = {
     "after a trained model": lambda: after_a_model_alike(is_trained=True, kept_on=(1,)),
     "after an untrained model": after_a_model_alike,
     "beside one rank's own model": lambda: after_a_model_alike(ranks=(0,), kept_on=(0,)),
+    "a slow rank": with_a_slow_rank,
+    "in turn": in_turn,
+    "two models in opposite orders": two_models_in_opposite_orders,
+    "a model that one rank never calls": with_a_model_that_one_rank_never_calls,
 }
 
 if __name__ == "__main__":

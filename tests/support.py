@@ -103,9 +103,19 @@ def environment(extra=None):
     return {**os.environ, "PYTHONPATH": path, **(extra or {})}
 
 
-def python(*args, env=None, timeout=240):
+def python(*args, env=None, timeout=240, **options):
     command = [sys.executable, *map(str, args)]
-    return subprocess.run(command, capture_output=True, text=True, env=environment(env), timeout=timeout)
+    return subprocess.run(command, capture_output=True, text=True, env=environment(env), timeout=timeout, **options)
+
+
+def on_one_core(number):
+    """A `preexec_fn` for a process that uses a plug-in device.
+
+    Paddle starts and joins a thread for each copy to or from one. On a busy machine that takes several times as long
+    if the thread may be put on another core.
+    """
+    cores = sorted(os.sched_getaffinity(0))
+    return functools.partial(os.sched_setaffinity, 0, {cores[number % len(cores)]})
 
 
 def command(*args, **kwargs):
@@ -131,7 +141,8 @@ def second_device():
 
 def run_on_second_device(*tests):
     """A plug-in is loaded when Paddle is imported, so its tests need a process of their own."""
-    run = python("-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", *tests, env=second_device())
+    options = ["-q", "-p", "no:cacheprovider", "--tb=short"]
+    run = python("-m", "pytest", *options, *tests, env=second_device(), preexec_fn=on_one_core(os.getpid()))
     assert run.returncode == 0, run.stdout[-6000:] + run.stderr[-2000:]
     assert "skipped" not in run.stdout.splitlines()[-1]
 

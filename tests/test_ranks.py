@@ -1,4 +1,4 @@
-"""Two real processes on loopback, with gloo. The fault is always rank 1's."""
+"""Two real processes on loopback, with gloo. The fault is rank 1's, unless a test says otherwise."""
 
 import json
 import os
@@ -67,6 +67,15 @@ def test_all_ranks_stop_together_and_name_the_one_that_began_it(seen, name, stop
 )
 def test_another_model_of_the_same_class_does_not_split_the_ranks(seen, name):
     assert seen[name] == seen["forward"]
+
+
+@pytest.mark.parametrize("name", ["a slow rank", "two models in opposite orders", "a model that one rank never calls"])
+def test_the_ranks_find_each_other_at_their_first_meeting(seen, name):
+    assert seen[name] == [1, 1]
+
+
+def test_a_rank_that_waits_in_vain_still_stops_for_its_own_fault(seen):
+    assert seen["in turn"] == [[0, True], [1, True]]
 
 
 def test_all_ranks_skip_a_forward_that_raised_on_one(seen):

@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.support import environment
+from tests.support import environment, on_one_core
 
 HERE = Path(__file__).parent
 SECONDS = 240
@@ -44,10 +44,11 @@ def launch(arguments, count, folder, on_cpu=False):
     """What each rank wrote. The launcher would end all ranks when the first has ended, and so hide a hang."""
     logs, processes = [folder / f"rank{rank}.log" for rank in range(count)], []
     try:
-        for log, own in zip(logs, variables(count, on_cpu, folder)):
-            with log.open("w") as file:
+        for rank, own in enumerate(variables(count, on_cpu, folder)):
+            with logs[rank].open("w") as file:
                 command = [sys.executable, *map(str, arguments)]
-                processes.append(subprocess.Popen(command, cwd=folder, env=environment(own), stdout=file, stderr=file))
+                options = {"cwd": folder, "env": environment(own), "preexec_fn": on_one_core(rank)}
+                processes.append(subprocess.Popen(command, stdout=file, stderr=file, **options))
         for process, log in zip(processes, logs):
             assert process.wait(SECONDS) == 0, "\n".join(each.read_text()[-2500:] for each in {log, logs[-1]})
     finally:
