@@ -191,6 +191,15 @@ def test_linked_folders_are_read_once(capsys):
     assert paths == ["out/epoch_1/model.pdparams", "out/epoch_2/model.pdparams"]
 
 
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_the_first_bad_rows_of_a_tensor_that_is_read_in_pieces(order, capsys):
+    values = np.ones((3000, 1000), "float32", order)
+    values[[2900, 1500, 7], :5] = values[[2000, 7, 3], -5:] = values[2990:, 500] = np.nan
+    Path("a.pdparams").write_bytes(pickle.dumps({"weight": values}, protocol=4))
+    (tensor,) = scan(capsys, "a.pdparams")[1]["files"][0]["bad"]
+    assert (tensor["nan"], tensor["samples"]) == (40, [3, 7, 1500, 2000, 2900, 2990, 2991, 2992])
+
+
 @pytest.mark.parametrize(("name", "limit"), [("a.safetensors", 0.3), ("a.pdparams", 1.4)])
 def test_memory_against_the_files_size(name, limit, capsys):
     arrays = {str(index): np.full(8 << 20, np.nan if index else 1, "float32") for index in range(4)}

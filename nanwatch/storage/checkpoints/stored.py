@@ -112,4 +112,6 @@ class StoredTensor(NamedTuple):
         if summary.first_bad is None:
             summary.first_bad = list(map(int, np.unravel_index(places[0], self.shape, "F" if self.is_fortran else "C")))
         rows = places % self.shape[0] if self.is_fortran else places // math.prod(self.shape[1:])
-        summary.samples = sorted({*summary.samples, *np.unique(rows)[:_SAMPLES].tolist()})[:_SAMPLES]
+        rows.sort()  # np.unique would hash them, which takes a second for each million
+        distinct = rows[np.append(True, rows[1:] != rows[:-1])]
+        summary.samples = sorted({*summary.samples, *distinct[:_SAMPLES].tolist()})[:_SAMPLES]
