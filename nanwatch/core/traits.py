@@ -6,6 +6,7 @@ what re-running cannot: intent, randomness, and what is safe to run at all.
 
 from __future__ import annotations
 
+import functools
 import re
 
 
@@ -155,6 +156,7 @@ _BEYOND_ARITHMETIC = re.compile(
 )
 
 
+@functools.lru_cache(maxsize=None)  # each attach asks it of every op
 def talks_to_ranks(attribute: str) -> bool:
     """Whether `paddle._C_ops.<attribute>` is a collective."""
     return bool(COLLECTIVE.match(attribute)) and attribute.rstrip("_") not in LOCAL_PARTS

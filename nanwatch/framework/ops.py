@@ -138,24 +138,28 @@ def intercept_ops(patches: Patches) -> None:
     replace_aliases(patches, replacements)
 
 
-_aliases: dict[str, tuple[int, int, list[str]]] = {}
+_aliases: dict[str, tuple[int, int, list[str]]] = {}  # by module: its id, its size, and `_names_to_look_at`
 
 
 def replace_aliases(patches: Patches, replacements: dict[int, Any]) -> None:
     """Patch the names that modules bound to these functions earlier, as `from paddle.linalg import matmul` does."""
-    for name, module in list(sys.modules.items()):
-        if type(module) is not ModuleType or module in (_C_ops, _legacy_C_ops) or name.startswith("nanwatch."):
+    for name, module in sys.modules.copy().items():
+        if type(module) is not ModuleType:
             continue
-        members = vars(module)
-        if ".libpaddle" in getattr(members.get("__spec__"), "name", members.get("__name__", "")):
-            continue
-        known = _aliases.get(name)
-        if known is None or known[:2] != (id(module), len(members)):
-            candidates = [key for key, value in list(members.items()) if _may_be_patched(value)]
-            known = _aliases[name] = (id(module), len(members), candidates)
+        members, known = module.__dict__, _aliases.get(name)
+        if known is None or known[0] != id(module) or known[1] != len(members):
+            known = _aliases[name] = (id(module), len(members), _names_to_look_at(name, module))
         for key in known[2]:
             if id(members.get(key)) in replacements:
                 patches.set(module, key, replacements[id(members[key])])
+
+
+def _names_to_look_at(name: str, module: ModuleType) -> list[str]:
+    members = vars(module)
+    is_compiled = ".libpaddle" in getattr(members.get("__spec__"), "name", members.get("__name__", ""))
+    if is_compiled or module in (_C_ops, _legacy_C_ops) or name.startswith("nanwatch."):
+        return []
+    return [key for key, value in list(members.items()) if _may_be_patched(value)]
 
 
 def _may_be_patched(value: object) -> bool:
