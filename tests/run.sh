@@ -28,7 +28,7 @@ run_stack() {
     local name=$1 version packages tests bare=
     export NANWATCH_CORE=native
     case $name in
-    paddle3) version=3.11 packages="paddlepaddle==3.3.1 ipython nvidia-cuda-nvrtc-cu11==11.8.89" tests="tests" ;;
+    paddle3) version=3.11 packages="paddlepaddle==3.3.1 slipcover==1.1.0 ipython nvidia-cuda-nvrtc-cu11==11.8.89" tests="tests" ;;
     paddle2) version=3.11 NANWATCH_CORE=python packages="paddlepaddle==2.6.2 numpy<2" tests="tests" ;;
     paddlets)
         version=3.8 packages="paddlepaddle==2.6.2 paddlets==1.1.0"
@@ -54,12 +54,12 @@ run_stack() {
     "$uv" pip install -q -p "$envs/$name" --reinstall-package nanwatch "nanwatch[test] @ $source" setuptools $packages || return
     [ -z "$bare" ] || "$uv" pip install -q -p "$envs/$name" --no-deps $bare || return
     [ $NANWATCH_CORE = python ] || "$envs/$name/bin/python" setup.py -q build_ext --inplace --force || return
-    # Dozens of tests start Python; Paddle imports in a third of the time once it is compiled.
     local runner=("$envs/$name/bin/pytest")
-    export COVERAGE_FILE=$envs/$name.coverage
-    [ "$name" != paddle3 ] || runner=("$envs/$name/bin/coverage" run --branch --source=nanwatch -m pytest)
-    PYTHONDONTWRITEBYTECODE= "${runner[@]}" -p no:cacheprovider --disable-warnings -q --tb=short $tests || return
-    [ "$name" != paddle3 ] || "$envs/$name/bin/coverage" report --skip-covered
+    # coverage.py would make the suite half as slow again.
+    [ "$name" != paddle3 ] || runner=("$envs/$name/bin/python" -W "ignore:Unable to activate pytest branch coverage"
+        -m slipcover --branch --source nanwatch --skip-covered --missing-width 30 -m pytest)
+    # Dozens of tests start Python; Paddle imports in a third of the time once it is compiled.
+    PYTHONDONTWRITEBYTECODE= "${runner[@]}" -p no:cacheprovider --disable-warnings -q --tb=short $tests
 }
 
 run_queue() {
