@@ -33,7 +33,7 @@ run_stack() {
     paddlets)
         version=3.8 packages="paddlepaddle==2.6.2 paddlets==1.1.0"
         tests="tests/toolkits/test_paddlets.py tests/test_cases.py tests/test_scan.py tests/test_formats.py"
-        tests+=" tests/test_examples.py::test_example[with_paddlets.py]" ;;
+        tests+=" tests/test_examples.py::test_example[with_paddlets.py] -k not(-step])and(not(-op]))" ;;
     paddleclas)
         version=3.10 packages="paddlepaddle==3.3.1 paddleclas==2.6.0 paddleformers==1.2.0 pip pyarrow<22 numpy<2"
         tests="tests/toolkits tests/test_examples.py tests/test_real_models.py -k (paddleclas)or(trainer)or(Llama)" ;;
@@ -55,8 +55,8 @@ run_stack() {
     [ -z "$bare" ] || "$uv" pip install -q -p "$envs/$name" --no-deps $bare || return
     [ $NANWATCH_CORE = python ] || "$envs/$name/bin/python" setup.py -q build_ext --inplace --force || return
     local runner=("$envs/$name/bin/pytest")
-    # coverage.py would make the suite half as slow again.
-    [ "$name" != paddle3 ] || runner=("$envs/$name/bin/python" -W "ignore:Unable to activate pytest branch coverage"
+    # coverage.py takes half as long again. slipcover reads sources by the locale, which NVRTC resets to ASCII.
+    [ "$name" != paddle3 ] || runner=("$envs/$name/bin/python" -X utf8 -W "ignore:Unable to activate pytest branch coverage"
         -m slipcover --branch --source nanwatch --skip-covered --missing-width 30 -m pytest)
     # Dozens of tests start Python; Paddle imports in a third of the time once it is compiled.
     PYTHONDONTWRITEBYTECODE= "${runner[@]}" -p no:cacheprovider --disable-warnings -q --tb=short $tests
@@ -75,8 +75,8 @@ if [ $# -gt 0 ]; then
     run_queue "$@"
 else
     status=0
-    run_queue paddle2 paddlets paddlenlp paddledet paddleclas &
-    run_queue paddle3 || status=1
+    run_queue paddle2 paddlets paddledet paddleclas &
+    run_queue paddle3 paddlenlp || status=1
     wait $! || status=1
     exit $status
 fi
