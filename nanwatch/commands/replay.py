@@ -12,7 +12,7 @@ from ..errors import NoSuchDevice, UnreadableFile
 from ..fault import Fault
 from ..messages import say, table
 from ..report.console import Screen
-from ..storage.bundle import read_bundle
+from ..storage.bundle import plain_report, read_bundle
 from . import output, worker
 
 
@@ -73,4 +73,4 @@ def judge_here(folder: str, device: str | None) -> Iterator[Any]:
     fault = dataclasses.replace(recorded, verdict=verdict, reruns=reruns, reason=reason, notes=notes, device=device)
     fault.findings = instant_findings(device) if verdict == "device" else []
     fault.state, fault.last_checkpoint = "", None
-    yield {**fault.to_dict(), table.KEY: table.table_of(fault)}
+    yield plain_report(fault)

@@ -53,6 +53,9 @@ class OpCall:
     def writes_first_argument(self) -> bool:
         return writes_first_argument(self.attribute)
 
+    def with_input(self, index: int, array: Array) -> OpCall:
+        return dataclasses.replace(self, inputs=[*self.inputs[:index], array, *self.inputs[index + 1 :]])
+
     def probing(self, output: int, seed: Array) -> OpCall:
         """The call with a backward from one output, to all its inputs.
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from math import prod
 
 import numpy as np
@@ -140,9 +139,8 @@ class Descent:
         bench, array = self._bench, self._bench.array(source)
         noise = 0.02 * (np.abs(array.data) + 1e-3) * bench.random.uniform(-1, 1, support.shape) * support
         moved = Array(np.asarray(array.data + noise), "float64").astype(array.dtype)
-        call = bench.call(op)
-        inputs = [moved if each is source else given for each, given in zip(op.inputs, call.inputs)]
-        result = bench.run(dataclasses.replace(call, inputs=inputs)).outputs[op.outputs.index(self.value)]
+        call = bench.call(op).with_input(op.inputs.index(source), moved)
+        result = bench.run(call).outputs[op.outputs.index(self.value)]
         return result is not None and bool((result.data[self.mask] == self._elements()).mean() >= 0.5)
 
     def _in_flat_part(self, op: Op, source: Value, support: np.ndarray) -> Finding | None:

@@ -94,9 +94,9 @@ def _gradients_of(harm: Harm, tracer: Tracer) -> list[Value]:
 
 def _from_replays(incident: Incident) -> Diagnosis:
     """A replay may show that it needs more: values that it let go of, or entries that it left out."""
-    entries, keep = incident.entries(), Keep.NEEDED
     if incident.partners is not None:
         return _from_joint_replay(incident)
+    entries, keep = incident.entries(), Keep.NEEDED
     handed_over: list[Link] = []
     while True:
         incident.replayed, incident.handed_over = entries, handed_over

@@ -82,12 +82,10 @@ def failing_input(bench: Bench, hop: Hop, is_overflow: bool) -> Failing | None:
 
 def _nears_its_limit(bench: Bench, hop: Hop, call: OpCall, index: int, mask: np.ndarray) -> bool:
     """An op that overflows gives a huge result for a somewhat smaller input. One that has left its domain does not."""
-    array, inputs = bench.array(hop.op.inputs[index]), list(call.inputs)
+    array = bench.array(hop.op.inputs[index])
     for power in range(1, _SHRINKS):
-        inputs[index] = Array(np.where(mask, array.data * 0.5 ** (power / 2), array.data), "float64").astype(
-            array.dtype
-        )
-        result = hop.target.of(bench.run(dataclasses.replace(call, inputs=inputs)))
+        shrunk = Array(np.where(mask, array.data * 0.5 ** (power / 2), array.data), "float64").astype(array.dtype)
+        result = hop.target.of(bench.run(call.with_input(index, shrunk)))
         if result is not None and not hop.target.bad_in(result).any():
             return bool(np.abs(result.cleaned().data).max() > FLOAT_TYPES[result.dtype][1] ** 0.25)
     return True

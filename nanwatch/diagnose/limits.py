@@ -54,8 +54,8 @@ def _slope(bench: Bench, hop: Hop) -> float | None:
     def results(step: float) -> list[np.ndarray]:
         moved = given.copy()
         moved[where] += step
-        inputs = [Array(moved, "float64") if position == index else each for position, each in enumerate(call.inputs)]
-        outputs = bench.run(dataclasses.replace(call, inputs=inputs, seeds={}), is_wide=True).outputs
+        forward = dataclasses.replace(call, seeds={}).with_input(index, Array(moved, "float64"))
+        outputs = bench.run(forward, is_wide=True).outputs
         return [(outputs[output] or Array.empty()).data for output in seeds]
 
     here, size = results(0.0), max(1.0, abs(float(given[where])))

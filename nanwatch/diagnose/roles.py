@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import enum
-import weakref
 from collections import Counter, defaultdict
 from typing import Sequence
 
 from ..capture.tape import Link, ancestors
 from ..core import traits
-from ..core.trees import leaves
 from ..framework import loaders
 from ..replay.graph import Op, Value
 from .incident import Incident
@@ -66,10 +64,7 @@ class Roles:
 
     def _loaded_batch(self) -> loaders.Batch | None:
         ids = {id(leaf.original) for leaf in self._leaves}
-        for batch in reversed(loaders.recent):
-            if any(ref() is not None and id(ref()) in ids for ref in leaves(batch.content, weakref.ref)):
-                return batch
-        return None
+        return next((batch for batch in reversed(loaders.recent) if batch.holds_any(ids)), None)
 
     def _batch_size(self) -> int | None:
         data = [leaf for leaf in self._leaves if leaf.shape and not _is_weight(leaf) and not leaf.opaque]
@@ -92,7 +87,7 @@ class Roles:
             return Role.CARRIED
         if leaf.label or any(_uncut(value) is leaf for value in self.arguments):
             return Role.BATCH
-        is_loaded = self.loaded and any(ref() is original for ref in leaves(self.loaded.content, weakref.ref))
+        is_loaded = self.loaded and self.loaded.holds_any({id(original)})
         has_samples = bool(leaf.shape) and leaf.shape[0] in self._lengths and not incident.is_kept_by_a_layer(original)
         return Role.BATCH if is_loaded or has_samples else Role.TABLE
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 import numpy as np
 
 from ..core import traits
@@ -39,14 +37,13 @@ def rounding_behind(bench: Bench, hop: Hop, failing: Failing) -> Finding | None:
 
 
 def _scaled_a_little(value: Value, array: Array) -> Array:
-    is_generic = is_real(value) and value.producer is not None or (is_real(value) and (array.data % 1).any())
+    is_generic = is_real(value) and (value.producer is not None or (array.data % 1).any())
     return Array(array.data * (1 + 3e-13), "float64") if is_generic else array
 
 
 def still_fails(bench: Bench, hop: Hop, value: Value, wide: Array) -> bool:
-    call = bench.call(hop.op, hop.run)
-    inputs = [wide if each is value else array for each, array in zip(hop.op.inputs, call.inputs)]
-    result = hop.target.of(bench.run(dataclasses.replace(call, inputs=inputs), is_wide=True))
+    call = bench.call(hop.op, hop.run).with_input(hop.op.inputs.index(value), wide)
+    result = hop.target.of(bench.run(call, is_wide=True))
     was_bad = hop.target.bad_in(bench.array(hop.result))
     return result is None or result.data.shape != was_bad.shape or bool((result.bad() & was_bad).sum() == was_bad.sum())
 
@@ -110,8 +107,7 @@ def is_saturated(bench: Bench, value: Value, mask: np.ndarray, source: Value) ->
     for power in range(_SHRINKS):
         array = bench.array(source)
         shrunk = Array(np.asarray(array.data * 0.5 ** (power / 2)), "float64").astype(array.dtype)
-        inputs = [shrunk if each is source else given for each, given in zip(op.inputs, call.inputs)]
-        results = (bench.run(dataclasses.replace(call, inputs=inputs), is_wide) for is_wide in (False, True))
+        results = (bench.run(call.with_input(op.inputs.index(source), shrunk), is_wide) for is_wide in (False, True))
         narrow, wide = ((each.outputs[index] or Array.empty()).data[mask] == stuck for each in results)
         if (narrow & ~wide).any() or not narrow.any():
             return bool((narrow & ~wide).any())

@@ -10,7 +10,6 @@ import numpy as np
 
 from ..capture.tape import Held, HeldArray, Link, tensor_of
 from ..core import traits
-from ..core.trees import leaves
 from ..fault import Sample
 from ..framework import tensors
 from ..framework.tensors import Tensor
@@ -101,7 +100,7 @@ def samples_at(rows: Rows, roles: Roles, incident: Incident) -> list[Sample]:
     """A data set that is one tensor gives the index itself. A loader knows it of the batch that it handed out."""
     start, loaded = rows.start, roles.loaded
     original = None if start is None else start.original
-    is_loaded = loaded is not None and any(ref() is original for ref in leaves(loaded.content, weakref.ref))
+    is_loaded = loaded is not None and loaded.holds_any({id(original)})
     is_cut = start is not None and start.shape[0] != roles.batch_size
     if loaded is not None and is_loaded and start is not None:
         positions, size = list(rows.in_start), start.shape[0]

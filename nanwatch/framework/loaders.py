@@ -6,12 +6,12 @@ import threading
 import traceback
 import weakref
 from collections import deque
-from typing import Any, Callable, Iterator, NamedTuple
+from typing import Any, Callable, Container, Iterator, NamedTuple
 
 from paddle.io.dataloader import dataloader_iter
 from paddle.io.dataloader.worker import _DatasetKind
 
-from ..core.trees import substitute
+from ..core.trees import leaves, substitute
 from ..report.notices import contained
 from .patches import Patches
 from .tensors import Tensor
@@ -25,6 +25,10 @@ class Batch(NamedTuple):
 
     content: Any
     indices: list[Any] | None  # None where the loader began before the watch, or its data set has no indices
+
+    def holds_any(self, ids: Container[int]) -> bool:
+        """Whether one of its tensors is still alive, and has one of these ids."""
+        return any(ref() is not None and id(ref()) in ids for ref in leaves(self.content, weakref.ref))
 
 
 recent: deque[Batch] = deque(maxlen=_KEPT)

@@ -11,6 +11,7 @@ from ..diagnose.incident import Diagnosis
 from ..fault import Fault
 from ..framework import distributed
 from ..messages import say, table
+from ..storage.bundle import plain_report
 from .case import Case
 from .origin import NO_OFFER, Evidence, evidence_of, search
 from .policy import Action
@@ -65,11 +66,7 @@ class SharedBallot(Ballot):
     def share(self, found: Case | None, case: Case) -> bool:
         message = None
         if found is not None and found.action is not None and self.is_origin:
-            message = [
-                {**found.fault.to_dict(), table.KEY: table.table_of(found.fault)},
-                found.action.value,
-                found.is_settled,
-            ]
+            message = [plain_report(found.fault), found.action.value, found.is_settled]
         report, action, is_settled = distributed.from_one_rank(message, self._group)
         if found is not None and self.is_origin:
             case.take_verdict(found)

@@ -6,7 +6,6 @@ import math
 import numbers
 import re
 import sys
-import weakref
 from types import FrameType
 
 import numpy as np
@@ -15,7 +14,7 @@ from ..capture.record import Group, Moment, Sink
 from ..capture.tape import Held, Link, tensor_of
 from ..core.arrays import Counts
 from ..core.sites import is_user_frame
-from ..core.trees import leaves, named_leaves
+from ..core.trees import named_leaves
 from ..diagnose.diagnosis import diagnose
 from ..diagnose.incident import Harm
 from ..errors import brief
@@ -146,6 +145,6 @@ def last_batch(session: Session, model: WatchedModel, error: BaseException) -> d
             kept.add(id(tensor))
             room -= tensors.size_of(tensor)
     loaded = loaders.recent[-1] if loaders.recent else None
-    if loaded and loaded.indices and any(id(ref()) in kept for ref in leaves(loaded.content, weakref.ref)):
+    if loaded and loaded.indices and loaded.holds_any(kept):
         batch["data_set_index"] = np.array([each for each in loaded.indices if isinstance(each, numbers.Integral)])
     return batch

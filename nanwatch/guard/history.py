@@ -117,6 +117,9 @@ class History:
     def lead_up(self) -> list[str]:
         return growth.lead_up(self.journal.rows(), self.journal.meta.layers)
 
+    def growths(self) -> list[growth.Growth]:
+        return [each for each, _ in growth.growths(self.journal.rows(), self.journal.meta.layers)]
+
     def last_gradient(self, layer: LayerInfo | None) -> float | None:
         """The largest of the last step, in that layer or else in the whole model."""
         rows = self.journal.rows()

@@ -15,7 +15,6 @@ from ..framework.tensors import Tensor
 from ..report import growth
 from .models import WatchedModel
 
-_STEADY_STEPS = 3
 _RECENT_ROWS = 20
 
 
@@ -29,8 +28,7 @@ class Past:
 
     @functools.cached_property
     def _growths(self) -> list[growth.Growth]:
-        journals = [model.history.journal for model in self._models]
-        return [each for journal in journals for each, _ in growth.growths(journal.rows(), journal.meta.layers)]
+        return [each for model in self._models for each in model.history.growths()]
 
     @property
     def is_growing(self) -> bool:
@@ -39,7 +37,7 @@ class Past:
 
     @property
     def is_growing_steadily(self) -> bool:
-        return any(each.until - each.since >= _STEADY_STEPS and each.is_steady for each in self._growths)
+        return any(each.is_sustained for each in self._growths)
 
     @property
     def step_seconds(self) -> float | None:

@@ -14,13 +14,13 @@ from ..capture.record import Moment, Sink
 from ..core.sites import stack_frames
 from ..doctor.installation import instant_findings
 from ..errors import NonFiniteError
-from ..fault import Fault, Sample
+from ..fault import Fault
 from ..framework import fleet
 from ..messages import say
 from ..report import console, repro, wording
 from ..report.notices import contained, log
 from ..storage import folder
-from ..storage.bundle import Contents, write_bundle, write_report
+from ..storage.bundle import Contents, samples_for_a_file, write_bundle, write_report
 from ..storage.ledger import Line
 from .case import Case
 from .files import Files
@@ -127,7 +127,7 @@ def announce(case: Case, files: Files, many_ranks: bool) -> None:
 
 
 def _line_for(fault: Fault, with_data: bool) -> Line:
-    samples = fault.samples if with_data else [Sample(sample.position) for sample in fault.samples]
+    samples = samples_for_a_file(fault, with_data)
     where = (fault.op, fault.file, fault.line)
     return Line(fault.step, fault.action, fault.rank, fault.training, fault.position, *where, samples)
 

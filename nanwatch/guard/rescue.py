@@ -19,7 +19,6 @@ from ..framework import tensors
 from ..framework.layers import Layer
 from ..framework.tensors import Tensor
 from ..messages import say
-from ..report import growth
 from ..report.wording import short_path
 from ..scan.choose import scan_now
 from ..storage import folder
@@ -31,7 +30,6 @@ from .models import WatchedModel
 from .session import Session
 
 _SPARE_BYTES = 16 << 20  # of the disk, left for the run's logs
-_STEADY_STEPS = 3
 
 
 class _NoRescue(Exception):
@@ -50,9 +48,7 @@ class Rescue:
         self._position = stop.position if stop and stop.position else model.loop.position(frames)
         self._is_part = not session.peers.hold_copies_of(model)
         self._was_updating = stop is None and model.inventory.now[PASS] == UPDATE
-        journal = model.history.journal
-        growths = [each for each, _ in growth.growths(journal.rows(), journal.meta.layers) if each.is_steady]
-        self._was_diverging = any(each.until - each.since >= _STEADY_STEPS for each in growths)
+        self._was_diverging = any(each.is_sustained for each in model.history.growths())
         self._was_diverging |= stop is not None and stop.cause.kind == "divergence"
         self._statistics: dict[str, Tensor] = {}  # as before the step that was cut short, which has not been undone
         thread = session.thread()

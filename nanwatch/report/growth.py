@@ -12,6 +12,7 @@ from ..storage.journal import HAS_INF, HAS_NAN, KIND_SHIFT, MEASURED
 
 _NOTABLE_BITS = 7  # growth by less than 128 times is ordinary training
 _ONE_JUMP = 0.7  # of the whole rise
+_SUSTAINED_STEPS = 3
 _WARN_STEPS = 25
 _WINDOWS = (6, 16, 48)
 
@@ -25,6 +26,10 @@ class Growth(NamedTuple):
     start: float
     end: float
     is_steady: bool = True  # and not one jump
+
+    @property
+    def is_sustained(self) -> bool:
+        return self.is_steady and self.until - self.since >= _SUSTAINED_STEPS
 
     def described(self, subject: str) -> str:
         steps = self.until - self.since

@@ -5,7 +5,7 @@ import dataclasses
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Callable, Dict, Mapping, NamedTuple, Optional
+from typing import Any, Callable, Dict, List, Mapping, NamedTuple, Optional
 
 import numpy as np
 
@@ -122,13 +122,22 @@ def _fill(folder: Path, fault: Fault, contents: Contents, limit: int, with_data:
     write_report(fault, with_data)
 
 
+def samples_for_a_file(fault: Fault, with_data: bool) -> List[Sample]:
+    """Without data, a file gets their positions in the batch, and no index, name or id."""
+    return fault.samples if with_data else [Sample(sample.position) for sample in fault.samples]
+
+
+def plain_report(fault: Fault) -> Dict[str, Any]:
+    """With the table that lets another process say its sentences in another language."""
+    return {**fault.to_dict(), table.KEY: table.table_of(fault)}
+
+
 def write_report(fault: Fault, with_data: bool = True) -> None:
     """Replaces the bundle's report in one move, so that a kill leaves the old one or the new."""
     assert fault.path is not None
     draft = Path(fault.path, f"{REPORT}.part")
-    if not with_data:
-        fault = dataclasses.replace(fault, samples=[Sample(sample.position) for sample in fault.samples])
-    _write_text(draft, plain.dumps("report", REPORT_VERSION, {**fault.to_dict(), table.KEY: table.table_of(fault)}))
+    fault = dataclasses.replace(fault, samples=samples_for_a_file(fault, with_data))
+    _write_text(draft, plain.dumps("report", REPORT_VERSION, plain_report(fault)))
     draft.replace(draft.with_name(REPORT))
 
 
