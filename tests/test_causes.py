@@ -214,6 +214,21 @@ def test_a_wrong_kernel_is_to_be_reported_though_no_trial_helps():
     assert "Paddle" in fault.advice
 
 
+@pytest.mark.parametrize(
+    "function, is_differentiable",
+    [
+        (lambda matrix: paddle.real(paddle.linalg.eig(matrix)[1]) * paddle.arange(9.0).reshape([3, 3]), False),
+        (lambda matrix: paddle.real(paddle.linalg.eig(matrix)[0])[0], False),
+        (lambda matrix: (900 * matrix).prod(1), True),
+    ],
+    ids=["equal_eigenvalues_vectors", "one_of_equal_eigenvalues", "a_steep_product"],
+)
+def test_a_slope_along_one_axis_does_not_make_the_kernel_wrong(function, is_differentiable):
+    model = nn.Linear(3, 3, nn.initializer.Assign(np.eye(3, dtype="float32")))
+    fault = fault_of(model, lambda: function(model(paddle.eye(3))).sum().backward())
+    assert (fault.phase, fault.cause.kind == "kernel") == ("backward", is_differentiable), fault.cause
+
+
 def test_the_public_function_is_named_beside_the_op():
     fault = fault_in(mishaps.std_of_one_sample)
     assert (fault.api, fault.cause.kind, fault.trials) == ("std", "too_few", [])

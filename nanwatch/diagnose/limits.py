@@ -9,6 +9,7 @@ import numpy as np
 
 from ..core import traits
 from ..core.arrays import FLOAT_TYPES, Array
+from ..core.calls import OpCall
 from ..core.entrances import outermost
 from ..replay.graph import NAN, Op, Value
 from .bench import Bench, can_rerun, is_real, narrowed
@@ -17,6 +18,7 @@ from .hops import Hop
 _ORDINARY = 1e6  # beyond this, or below its inverse, the input is to blame and not the kernel
 _FAR = 1e30  # stands in for an infinity
 _DIRECTIONS = 12
+_RELATIVE, _ABSOLUTE = 1e-2, 1e-4  # slopes this close agree
 
 
 def true_result(bench: Bench, hop: Hop, ops: Sequence[Op]) -> float | None:
@@ -39,32 +41,47 @@ def _is_ordinary(elements: np.ndarray) -> bool:
 
 
 def _slope(bench: Bench, hop: Hop) -> float | None:
-    """By finite differences in float64. They must agree from both sides and at two step sizes, which a kink fails."""
-    op, index = hop.op, hop.target.index
+    """At the first bad element. A slope along one axis does not make a gradient, so those along others must add up."""
+    op = hop.op
     call, bad = bench.call(op, hop.run), hop.target.bad_in(bench.array(hop.result))
-    given = bench.array(op.inputs[index]).data.astype("float64")
-    seeds, where = call.seeds, np.unravel_index(bad.argmax(), bad.shape)
-    if any(value.bad or value.peak > _ORDINARY for value in op.inputs) or any(
-        each.bad().any() for each in seeds.values()
-    ):
+    given = bench.array(op.inputs[hop.target.index]).data.astype("float64")
+    first = np.arange(bad.size).reshape(bad.shape) == bad.argmax()
+    if any(value.bad or value.peak > _ORDINARY for value in op.inputs) or not _is_ordinary(given[first]):
         return None
-    if not _is_ordinary(np.asarray(given[where])) or any(op.outputs[output].bad for output in seeds):
+    if any(seed.bad().any() or op.outputs[output].bad for output, seed in call.seeds.items()):
         return None
 
-    def results(step: float) -> list[np.ndarray]:
-        moved = given.copy()
-        moved[where] += step
-        forward = dataclasses.replace(call, seeds={}).with_input(index, Array(moved, "float64"))
-        outputs = bench.run(forward, is_wide=True).outputs
-        return [(outputs[output] or Array.empty()).data for output in seeds]
-
-    here, size = results(0.0), max(1.0, abs(float(given[where])))
-    with np.errstate(all="ignore"):
-        steps = [sign * share * size for share in (1e-5, 1e-7) for sign in (1, -1)]
-        slopes = [[(there - base) / step for there, base in zip(results(step), here)] for step in steps]
-        if not all(np.allclose(one, other, 1e-2, 1e-4) for each in slopes for one, other in zip(each, slopes[-1])):
+    sizes = np.maximum(1.0, np.abs(given))
+    one, other = (bad * bench.random.uniform(-1, 1, bad.shape) for _ in range(2))
+    slopes = []
+    for direction in (first, one, other, one + other):
+        slope = _slope_along(bench, call, hop.target.index, given, direction * sizes)
+        if slope is None:
             return None
-        return float(sum((slope * seed.data).sum() for slope, seed in zip(slopes[-1], seeds.values())))
+        slopes.append(slope)
+    at_first, along_one, along_other, along_both = slopes
+    adds_up = np.isclose(along_one + along_other, along_both, _RELATIVE, _ABSOLUTE)
+    return at_first / sizes[first].item() if adds_up else None
+
+
+def _slope_along(bench: Bench, call: OpCall, index: int, given: np.ndarray, direction: np.ndarray) -> float | None:
+    """By finite differences in float64. None at a kink or a jump, where the two sides do not close in on one slope."""
+
+    def results(step: float) -> np.ndarray:
+        moved = Array(np.asarray(given + step * direction), "float64")
+        outputs = bench.run(dataclasses.replace(call, seeds={}).with_input(index, moved), is_wide=True).outputs
+        return np.concatenate([(outputs[output] or Array.empty()).data.ravel() for output in call.seeds])
+
+    def slopes_and_gaps(step: float) -> tuple[np.ndarray, np.ndarray]:
+        ahead, behind = (results(step) - here) / step, (here - results(-step)) / step
+        return (ahead + behind) / 2, np.abs(ahead - behind)
+
+    here = results(0.0)
+    (rough, wide_gaps), (slopes, gaps) = slopes_and_gaps(1e-5), slopes_and_gaps(1e-7)
+    is_closing = gaps <= wide_gaps / 10 + _RELATIVE * np.abs(slopes) + _ABSOLUTE
+    if not (is_closing.all() and np.allclose(rough, slopes, _RELATIVE, _ABSOLUTE)):
+        return None
+    return float((slopes * np.concatenate([seed.data.ravel() for seed in call.seeds.values()])).sum().real)
 
 
 def _same_call(op: Op, ops: Sequence[Op]) -> list[Op]:
