@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Callable, Iterable, NamedTuple, Sequence, Union
 
 import numpy as np
@@ -127,12 +128,9 @@ class Entry:
     def __init__(self, spec: OpSpec | None, site: Site | None, ambient: Ambient, generation: int) -> None:
         self.time = next(clock)
         self.spec, self.site, self.ambient, self.generation = spec, site, ambient, generation
+        self.is_call = spec is None or spec.owner == "python"
         self.sources: list[Source] = []
         self.arguments: tuple[Any, Any] = ((), {})
-
-    @property
-    def is_call(self) -> bool:
-        return self.spec is None or self.spec.owner == "python"
 
     def source_for(self, tensor: Tensor) -> Source | None:
         """The source that stands for one of its arguments."""
@@ -194,13 +192,14 @@ class Tape:
             if not tensor.persistable:
                 self._bytes += size_of(tensor)
             return Held(tensor)
-        if link.value is None and (link.entry.is_call or size_of(tensor) <= _SMALL_BYTES):
-            self._keep_value(link, tensor)
+        if link.value is None:
+            self._keep_value(link, tensor, even_if_large=link.entry.is_call)
         return link
 
-    def _keep_value(self, link: Link, tensor: Tensor) -> None:
+    def _keep_value(self, link: Link, tensor: Tensor, even_if_large: bool) -> None:
+        """A large one that takes gradients is never kept: that would hold an activation past its last use."""
         size = size_of(tensor)
-        if size and (size <= _SMALL_BYTES or not link.is_differentiable):
+        if size and (size <= _SMALL_BYTES or (even_if_large and not link.is_differentiable)):
             link.value = tensors.detach(tensor)
             self._bytes += size
 
@@ -238,7 +237,7 @@ class Tape:
         if entry.is_differentiable or entry.is_call:  # a replay can start from these, whatever became of their past
             for source in entry.sources:
                 if type(source) is Link and source.value is None and source.real_value() is not None:
-                    self._keep_value(source, source())
+                    self._keep_value(source, source(), even_if_large=True)
 
     def alive(self) -> list[tuple[Tensor, Link]]:
         """The taped tensors that the program still holds, newest first."""
@@ -294,8 +293,10 @@ def _unreleased(refs: Iterable[weakref.ref[Entry]]) -> list[Entry]:
 
 def _holds_a_call(entry: Entry) -> bool:
     """A call holds its batch, and a detached result the calls behind it."""
-    links = (source for source in entry.sources if type(source) is Link)
-    return entry.is_call or any(link.is_differentiable and not link.entry.is_released for link in links)
+    for source in entry.sources:
+        if type(source) is Link and source.is_differentiable and not source.entry.is_released:
+            return True
+    return entry.is_call
 
 
 def _tensors_held_by(entry: Entry) -> Iterable[Tensor]:
@@ -313,7 +314,7 @@ def ancestors(sources: Iterable[Source], entries: Iterable[Entry] = (), through_
         if type(source) is Link and source.entry not in found and (source.is_differentiable or not through_gradients):
             found.add(source.entry)
             pending += source.entry.sources
-    return sorted(found, key=lambda entry: entry.time)
+    return sorted(found, key=attrgetter("time"))
 
 
 def held_tensors(entries: Iterable[Entry]) -> list[Tensor]:

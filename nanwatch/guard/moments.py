@@ -18,6 +18,8 @@ from .case import Case
 from .models import WatchedModel
 from .weights import Change
 
+_THE_LOSS = say("harm.loss")
+
 
 class Graph(NamedTuple):
     """What a backward pass runs through, as far as the tape knows it."""
@@ -101,7 +103,7 @@ def after_backward(
         losses, sources = roots, graph.roots
     is_watched = graph.inventories or any(entry.snapshots for entry in ancestors(graph.roots))  # if only by its values
     if is_watched and not sent:
-        groups.append(Group(Sink.LOSS, losses, names=[say("harm.loss")] * len(losses), sources=sources))
+        groups.append(Group(Sink.LOSS, losses, names=[_THE_LOSS] * len(losses), sources=sources))
     groups += state_groups(models) + _written_weight_groups(recorder.calls)
     groups += [gradient_group(model.inventory) for model in trained]
     for tensor in graph.received:

@@ -47,9 +47,10 @@ class UndoLog:
         self.unchecked: set[Inventory] = set()  # those whose state may have changed since it was scanned
 
     def _log_of(self, inventory: Inventory) -> _Log:
-        if inventory not in self._logs:
-            self._logs[inventory] = _Log()
-        return self._logs[inventory]
+        log = self._logs.get(inventory)
+        if log is None:
+            log = self._logs[inventory] = _Log()
+        return log
 
     def add(self, saved: Saved) -> None:
         log = self._log_of(saved.inventory)
