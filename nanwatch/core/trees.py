@@ -87,7 +87,7 @@ def named_leaves(
 
 def substitute(node: Any, kind: Any, change: Callable[[Any], Any], objects: int = 0, depth: int = _MAX_DEPTH) -> Any:
     """A copy of the containers in `node`, with `change` applied to each instance of `kind`."""
-    cls = type(node)
+    cls: type = type(node)
     if cls in ATOMS:
         return node
     if isinstance(node, kind):

@@ -121,7 +121,8 @@ def explain_datum(roles: Roles, incident: Incident, datum: Value, mask: np.ndarr
     """No op made it."""
     role = roles[datum]
     if role == Role.BATCH or datum.producer is not None:
-        finding = found(Kind.BATCH, "non_finite_batch", None, name)
+        is_sure = datum.producer is not None or roles.is_surely_batch(datum)
+        finding = found(Kind.BATCH, "non_finite_batch" if is_sure else "non_finite_target", None, name)
         finding.value, finding.mask = datum, mask
         return finding
     is_old_table = role is Role.TABLE and not incident.past.is_new(datum.original)

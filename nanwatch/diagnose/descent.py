@@ -164,6 +164,8 @@ class Descent:
             self._picked_by_batch() and len(np.unique(self._bench.array(self.value).data)) > 1
         ):
             return self._in_weights("round_weight", self.value)
+        if role is Role.GRADIENT:
+            return found(Kind.FORMULA, "round_gradient", None, self._roles.name_of(self.value), result=self._result())
         if role is Role.CARRIED:
             raise NoEvidence
         return self._at_constant(None)
@@ -181,7 +183,7 @@ class Descent:
         few = too_few_in([each for each in nearby if each.site == self._culprit.site])
         if few is not None:
             return few
-        if any(self._roles[each] & Role.CARRIED for each in self._choosers):
+        if any(self._roles[each] & (Role.CARRIED | Role.GRADIENT) for each in self._choosers):
             raise NoEvidence
         if any(self._roles[each] & Role.RANDOM and not self._roles[each] & Role.WEIGHT for each in self._choosers):
             return found(Kind.FORMULA, "picked_at_random", op, self._roles.name_of(self.value), result=result)
@@ -228,7 +230,7 @@ class Descent:
         weights = [value for value in starts if self._roles[value] is Role.WEIGHT]
         if weights and self._moves_with(set(weights), ops):
             return found(Kind.WEIGHTS, "equal_weights", op, self._roles.name_of(weights[0]))
-        if any(self._roles[value] is Role.CARRIED for value in starts):
+        if any(self._roles[value] in (Role.CARRIED, Role.GRADIENT) for value in starts):
             raise NoEvidence
         few = too_few_in(list(lineage([self.value]))[:_NEARBY_OPS])
         if few is None and self._moves_with(set(filter(is_real, [*batch, *weights])), ops, share=1.0):

@@ -100,7 +100,7 @@ class Magnitudes:
             if value.producer is None:
                 if self._roles[value] is Role.WEIGHT and _is_too_large_a_weight(value, culprit):
                     return found(Kind.WEIGHTS, "large_weight", None, self._roles.name_of(value), peak=value.peak)
-                if self._roles[value] not in (Role.WEIGHT, Role.TABLE):
+                if self._roles[value] not in (Role.WEIGHT, Role.GRADIENT, Role.TABLE):
                     return None
                 break
             amplifier = value.producer

@@ -1,4 +1,4 @@
-"""What each value from before a traced step is to it: part of the batch, a weight, carried state or a table."""
+"""What each value from before a traced step is to it: part of the batch, a weight, a gradient, state or a table."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ import enum
 from collections import Counter, defaultdict
 from typing import Sequence
 
+from ..capture.registry import Registry
 from ..capture.tape import Link, ancestors
 from ..core import traits
-from ..framework import loaders
+from ..framework import loaders, tensors
+from ..messages import say
 from ..replay.graph import Op, Value
 from .incident import Incident
 
@@ -20,6 +22,7 @@ class Role(enum.Flag):
     BATCH = enum.auto()
     WEIGHT = enum.auto()
     CARRIED = enum.auto()  # an earlier step made it, or another rank
+    GRADIENT = enum.auto()  # the program read it from `weight.grad`
     TABLE = enum.auto()
     RANDOM = enum.auto()
 
@@ -29,6 +32,7 @@ class Roles:
 
     def __init__(self, ops: Sequence[Op], incident: Incident) -> None:
         self._incident = incident
+        self._gradient_owners = _gradient_owners(incident.registry)
         self._roles: dict[Value, Role] = defaultdict(lambda: Role.CONSTANT)
         values = list(dict.fromkeys(value for op in ops for value in op.inputs))
         self.arguments = [value for value in values if value.label and value.shape and not value.opaque]
@@ -49,6 +53,15 @@ class Roles:
             return False
         return value.producer is None or not any(self._roles[each] & Role.BATCH for each in value.producer.inputs)
 
+    def is_surely_batch(self, leaf: Value) -> bool:
+        """It went into the model, or came out of a loader. A target may as well be NumPy's work on an output."""
+        if leaf.label or any(_uncut(value) is leaf for value in self.arguments):
+            return True
+        return self.loaded is not None and self.loaded.holds_any({id(leaf.original)})
+
+    def _owner_of_gradient(self, leaf: Value) -> str | None:
+        return None if leaf.original is None else self._gradient_owners.get(tensors.address(leaf.original))
+
     def name_of(self, value: Value) -> str | None:
         """As the user's program has it."""
         original, incident = value.original, self._incident
@@ -57,6 +70,9 @@ class Roles:
         item = incident.registry.item_of(original)
         if item is not None:
             return item.name
+        owner = self._owner_of_gradient(value)
+        if owner is not None:
+            return say("harm.gradient", name=owner)
         link = incident.record.tape.link_of(original)
         if link is not None and link.state_name is not None:
             return link.state_name
@@ -81,15 +97,14 @@ class Roles:
         if _is_weight(leaf):
             return Role.WEIGHT
         tape = incident.record.tape
-        if leaf.opaque or (
-            original is not None and (tape.sender_of(original) or _is_models_work(tape.link_of(original)))
-        ):
+        if leaf.opaque:
             return Role.CARRIED
-        if leaf.label or any(_uncut(value) is leaf for value in self.arguments):
-            return Role.BATCH
-        is_loaded = self.loaded and self.loaded.holds_any({id(original)})
+        if self._owner_of_gradient(leaf) is not None:
+            return Role.GRADIENT
+        if original is not None and (tape.sender_of(original) or _is_models_work(tape.link_of(original))):
+            return Role.CARRIED
         has_samples = bool(leaf.shape) and leaf.shape[0] in self._lengths and not incident.is_kept_by_a_layer(original)
-        return Role.BATCH if is_loaded or has_samples else Role.TABLE
+        return Role.BATCH if has_samples or self.is_surely_batch(leaf) else Role.TABLE
 
     def _pass_on(self, op: Op) -> None:
         role = Role.RANDOM if op.name in traits.RANDOM and op.name != "rnn" else Role.CONSTANT
@@ -99,6 +114,17 @@ class Roles:
             if value.producer is op:
                 is_made_up = value.label and not op.in_model and not role & ~(Role.RANDOM | Role.TABLE)
                 self._roles[value] = Role.BATCH if is_made_up else role
+
+
+def _gradient_owners(registry: Registry) -> dict[int, str]:
+    """By address, since `weight.grad` is a new object each time."""
+    owners = {}
+    for inventory in registry.inventories:
+        items, weights = inventory.trainable()
+        for item, gradient in zip(items, tensors.gradients_of(weights)):
+            if gradient is not None and tensors.address(gradient):
+                owners[tensors.address(gradient)] = item.name
+    return owners
 
 
 def _is_models_work(link: Link | None) -> bool:

@@ -245,6 +245,8 @@ SENTENCES = {
     # Each cause: what the evidence shows, and what to do unless a trial finds something better.
     "why.non_finite_batch": "it came in with the batch, in {subject}.",
     "advice.non_finite_batch": "find where the data pipeline makes that value, and mend or leave out such samples.",
+    "why.non_finite_target": "it was in {subject} before any op of this step met it: from the data, or from NumPy or Python code.",
+    "advice.non_finite_target": "find where that tensor's values are read or computed. If they are data, mend or leave out such samples.",
     "why.constant_batch": "the elements of {subject} that it is computed from are all {result}.",
     "advice.constant_batch": "find out why the batch holds that, and mend such data or handle it on this line.",
     "why.degenerate_batch": "it is computed from the batch alone, from {subject}, and comes out exactly on the edge.",
@@ -305,6 +307,8 @@ SENTENCES = {
     "advice.hidden_from_batch": "find where the data pipeline makes that value, and mend or leave out such samples.",
     "why.mask_in_arithmetic": "a masking infinity is used in arithmetic, by {op}.",
     "advice.mask_in_arithmetic": "select with paddle.where before this op, or mask with a large finite number.",
+    "why.round_gradient": "{subject} is exactly {result} there.",
+    "advice.round_gradient": "handle that value on this line, or find out why the gradient has it.",
     "why.round_weight": "the weight {subject} is exactly {result} there.",
     "advice.round_weight": "initialise {subject} otherwise, or handle that value on this line.",
     "why.equal_weights": "weights such as {subject} are alike, so values cancel exactly in {op}.",

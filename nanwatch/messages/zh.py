@@ -245,6 +245,8 @@ SENTENCES = {
     # Each cause: what the evidence shows, and what to do unless a trial finds something better.
     "why.non_finite_batch": "它随 batch 一起传入，位于 {subject}。",
     "advice.non_finite_batch": "查找数据处理流程中产生这个值的位置，修正或剔除这类样本。",
+    "why.non_finite_target": "在本步任何算子用到它之前，它就已在 {subject} 中：来自数据，或来自 NumPy 或 Python 代码。",
+    "advice.non_finite_target": "查找该张量的值是在哪里读入或算出的。如果是数据，请修正或剔除这类样本。",
     "why.constant_batch": "它所依赖的 {subject} 中的元素全部为 {result}。",
     "advice.constant_batch": "查明 batch 中为何有这样的数据，修正数据，或在这一行处理这种情况。",
     "why.degenerate_batch": "它只由 batch 中的 {subject} 算出，结果恰好落在定义域的边界上。",
@@ -305,6 +307,8 @@ SENTENCES = {
     "advice.hidden_from_batch": "查找数据处理流程中产生这个值的位置，修正或剔除这类样本。",
     "why.mask_in_arithmetic": "用作 mask 的无穷大被 {op} 拿去做了算术运算。",
     "advice.mask_in_arithmetic": "在这个算子之前用 paddle.where 选择，或用很大的有限数做 mask。",
+    "why.round_gradient": "{subject} 在那里恰好为 {result}。",
+    "advice.round_gradient": "在这一行处理这个值，或查明梯度为何取这个值。",
     "why.round_weight": "参数 {subject} 在那里恰好为 {result}。",
     "advice.round_weight": "换一种方式初始化 {subject}，或在这一行处理这个值。",
     "why.equal_weights": "{subject} 等参数彼此相同，因此数值在 {op} 恰好抵消。",
