@@ -229,6 +229,71 @@ def test_a_slope_along_one_axis_does_not_make_the_kernel_wrong(function, is_diff
     assert (fault.phase, fault.cause.kind == "kernel") == ("backward", is_differentiable), fault.cause
 
 
+def fault_after_editing(edit, scale):
+    """The batch has as many samples as the hidden layer has units, so a bias's gradient has the shape of a label."""
+    model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 1))
+    optimizer = paddle.optimizer.SGD(0.01, parameters=model.parameters())
+
+    def run():
+        for factor in (1.0, scale):
+            (model(paddle.randn([6, 4])).square().mean() * factor).backward()
+            with paddle.no_grad():
+                if factor == scale:
+                    edit(model[0].bias)
+            optimizer.step()
+            optimizer.clear_grad()
+        model(paddle.randn([6, 4]))
+
+    return fault_of(model, run)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda weight: weight.grad.divide_(weight.grad.abs().max()),
+        lambda weight: weight.subtract_(weight.grad / weight.grad.square().sum().sqrt()),
+    ],
+    ids=["into_the_gradient", "into_the_weight"],
+)
+def test_a_gradient_is_neither_the_batch_nor_a_constant(edit):
+    fault = fault_after_editing(edit, 0.0)
+    assert (fault.op, fault.cause.kind, fault.samples) == ("divide", "formula", [])
+    assert fault.cause.why == "the gradient of 0.bias is exactly 0 there."
+
+
+def test_a_write_just_before_an_update_is_not_the_optimizers():
+    fault = fault_after_editing(lambda weight: weight.subtract_(weight.grad.square()), 1e25)
+    assert (fault.op, fault.cause.kind) == ("square", "rounding")
+
+
+@pytest.mark.parametrize("weight, gradient, is_beyond", [(1.0, 1e30, True), (-3.4e38, 1e27, False)])
+def test_an_update_is_called_too_large_for_the_type_only_if_it_is(weight, gradient, is_beyond):
+    model = nn.Linear(1, 1, nn.initializer.Constant(weight), bias_attr=False)
+    optimizer = paddle.optimizer.SGD(1e10, parameters=model.parameters())
+
+    def run():
+        model(paddle.ones([1, 1])).backward(paddle.full([1, 1], gradient))
+        optimizer.step()
+        model(paddle.ones([1, 1]))
+
+    cause = fault_of(model, run).cause
+    assert (cause.kind, "more than the weights' type" in cause.why) == ("optimizer", is_beyond)
+
+
+def test_only_what_went_into_the_model_is_said_to_have_come_with_the_batch():
+    model = nn.Linear(4, 1)
+
+    def with_advantage_from_numpy():
+        output = model(batch())
+        rewards = output.numpy() * 0
+        with np.errstate(invalid="ignore"):
+            (output * paddle.to_tensor(rewards / rewards.std())).mean().backward()
+
+    assert "from the data, or from NumPy" in fault_of(model, with_advantage_from_numpy).cause.why
+    inputs = tensor(np.full([6, 4], np.nan))
+    assert "came in with the batch" in fault_of(model, lambda: model(inputs).mean().backward()).cause.why
+
+
 def test_the_public_function_is_named_beside_the_op():
     fault = fault_in(mishaps.std_of_one_sample)
     assert (fault.api, fault.cause.kind, fault.trials) == ("std", "too_few", [])

@@ -146,9 +146,13 @@ class Updates:
         parameters: list[Tensor],
         takes_closure: bool,
     ) -> bool:
-        """Check what the update will use and backward has not vouched for: edited gradients, and loaded state."""
+        """Check what the update will use and backward has not vouched for: edited gradients, weights and state."""
         __tracebackhide__ = True
         session, groups = self._session, []
+        for model in models:
+            if model.change is not None and model.change.is_by_the_program:  # or the optimizer would get the blame
+                session.scan_weights(model)
+                session.judge_pending([model], wait=False)
         with contained("check of an update"), unobserved():
             if models and optimizer not in self._state_checked:
                 groups.append(state_group(optimizer, models[0].inventory))

@@ -9,13 +9,14 @@ from typing import Callable, NamedTuple, Sequence
 from ..capture.inventory import Inventory, Item
 from ..capture.record import Group, Sink
 from ..capture.registry import Registry
+from ..core.arrays import FLOAT_TYPES
 from ..core.sites import Site
 from ..diagnose.account import set_cause
 from ..diagnose.describe import locate, show_harm
 from ..diagnose.finding import Finding, Kind, found
 from ..diagnose.incident import Diagnosis, Harm, Past
 from ..fault import Fault
-from ..framework import optimizers
+from ..framework import optimizers, tensors
 from ..framework.optimizers import Optimizer, StateTensor
 from ..messages import say
 from ..report.wording import short_path, short_site
@@ -47,6 +48,10 @@ class Change(NamedTuple):
     def by(cls, optimizer: Optimizer, step: int, site: Site | None) -> Change:
         settings = optimizers.learning_rate(optimizer), optimizers.epsilon(optimizer)
         return cls(ChangeKind.UPDATED, step, site, type(optimizer).__name__, *settings)
+
+    @property
+    def is_by_the_program(self) -> bool:
+        return self.site is not None and self.optimizer is None
 
 
 class _StateNames(Sequence[str]):
@@ -116,7 +121,8 @@ def _cause_in_update(harm: Harm, change: Change, gradient: float | None) -> Find
     elif change.epsilon is not None and (harm.sink is Sink.OPTIMIZER or (gradient or 0) > _SQUARE_OVERFLOWS):
         id = "square_overflows" if (gradient or 0) > _SQUARE_OVERFLOWS else "update"
     else:
-        id = "step_overflows" if abs(rate or 0) * (gradient or 0) > _SQUARE_OVERFLOWS else "update"
+        largest = FLOAT_TYPES[tensors.name_of_dtype(harm.tensor.dtype)][1]
+        id = "step_overflows" if abs(rate or 0) * (gradient or 0) > largest else "update"
     return found(Kind.OPTIMIZER, id, None, harm.name, optimizer=change.optimizer, rate=rate, gradient=gradient)
 
 
