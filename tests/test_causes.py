@@ -261,6 +261,37 @@ def test_a_gradient_is_neither_the_batch_nor_a_constant(edit):
     assert fault.cause.why == "the gradient of 0.bias is exactly 0 there."
 
 
+def test_the_gradient_of_an_input_is_not_the_batch():
+    model, inputs = nn.Linear(4, 1), batch()
+    inputs.stop_gradient = False
+
+    def attack():
+        (model(inputs) * 0).sum().backward()
+        model((inputs + inputs.grad / inputs.grad.abs()).detach()).sum().backward()
+
+    cause = fault_of(model, attack).cause
+    assert (cause.kind, cause.why) == ("formula", "the gradient of inputs is exactly 0 there.")
+
+
+@pytest.mark.parametrize(
+    "divisor, step",
+    [
+        (lambda table, step: table, 0),
+        (lambda table, step: table[step], 2),
+    ],
+    ids=["by_feature", "picked_by_step"],
+)
+def test_a_table_as_long_as_the_batch_holds_no_samples(divisor, step):
+    model, table = nn.Linear(3, 4), paddle.to_tensor([1.0, 2.0, 0.0, 3.0])
+
+    def run():
+        for number in range(3):
+            (model(tensor(np.ones([4, 3]))) / divisor(table, number)).sum().backward()
+
+    fault = fault_of(model, run)
+    assert (fault.step, fault.cause.kind, fault.samples) == (step, "formula", [])
+
+
 def test_a_write_just_before_an_update_is_not_the_optimizers():
     fault = fault_after_editing(lambda weight: weight.subtract_(weight.grad.square()), 1e25)
     assert (fault.op, fault.cause.kind) == ("square", "rounding")

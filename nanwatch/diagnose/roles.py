@@ -10,6 +10,7 @@ from ..capture.registry import Registry
 from ..capture.tape import Link, ancestors
 from ..core import traits
 from ..framework import loaders, tensors
+from ..framework.tensors import Tensor
 from ..messages import say
 from ..replay.graph import Op, Value
 from .incident import Incident
@@ -32,11 +33,11 @@ class Roles:
 
     def __init__(self, ops: Sequence[Op], incident: Incident) -> None:
         self._incident = incident
-        self._gradient_owners = _gradient_owners(incident.registry)
         self._roles: dict[Value, Role] = defaultdict(lambda: Role.CONSTANT)
         values = list(dict.fromkeys(value for op in ops for value in op.inputs))
         self.arguments = [value for value in values if value.label and value.shape and not value.opaque]
         self._leaves = [value for value in values if value.producer is None and value.gradient_of is None]
+        self._gradient_owners = _gradient_owners(incident.registry, self._leaves)
         self.loaded = self._loaded_batch()
         self.batch_size = self._batch_size()
         self._lengths = {self.batch_size, *(_uncut(value).shape[0] for value in self.arguments if _uncut(value).shape)}
@@ -59,7 +60,7 @@ class Roles:
             return True
         return self.loaded is not None and self.loaded.holds_any({id(leaf.original)})
 
-    def _owner_of_gradient(self, leaf: Value) -> str | None:
+    def _owner_of_gradient(self, leaf: Value) -> Tensor | None:
         return None if leaf.original is None else self._gradient_owners.get(tensors.address(leaf.original))
 
     def name_of(self, value: Value) -> str | None:
@@ -72,7 +73,8 @@ class Roles:
             return item.name
         owner = self._owner_of_gradient(value)
         if owner is not None:
-            return say("harm.gradient", name=owner)
+            item = incident.registry.item_of(owner)
+            return say("harm.gradient", name=item.name if item else incident.variable_holding(owner) or say("a_tensor"))
         link = incident.record.tape.link_of(original)
         if link is not None and link.state_name is not None:
             return link.state_name
@@ -103,8 +105,18 @@ class Roles:
             return Role.GRADIENT
         if original is not None and (tape.sender_of(original) or _is_models_work(tape.link_of(original))):
             return Role.CARRIED
-        has_samples = bool(leaf.shape) and leaf.shape[0] in self._lengths and not incident.is_kept_by_a_layer(original)
-        return Role.BATCH if has_samples or self.is_surely_batch(leaf) else Role.TABLE
+        return Role.BATCH if self.is_surely_batch(leaf) or self._has_samples(leaf) else Role.TABLE
+
+    def _has_samples(self, leaf: Value) -> bool:
+        """By its length, which a table of classes, features or time steps may share by chance."""
+        if not leaf.shape or leaf.shape[0] not in self._lengths or self._incident.is_kept_by_a_layer(leaf.original):
+            return False
+        if leaf.consumers and all(_spreads_over_samples(op, leaf) for op in leaf.consumers):
+            return False
+        past = self._incident.past
+        inputs = [each for each in map(_uncut, self.arguments) if each.shape[:1] == leaf.shape[:1]]
+        are_new = all(each.producer is None and not past.was_in_first_step(each.original) for each in inputs)
+        return not (inputs and are_new and past.was_in_first_step(leaf.original))
 
     def _pass_on(self, op: Op) -> None:
         role = Role.RANDOM if op.name in traits.RANDOM and op.name != "rnn" else Role.CONSTANT
@@ -116,15 +128,23 @@ class Roles:
                 self._roles[value] = Role.BATCH if is_made_up else role
 
 
-def _gradient_owners(registry: Registry) -> dict[int, str]:
-    """By address, since `weight.grad` is a new object each time."""
+def _gradient_owners(registry: Registry, leaves: Sequence[Value]) -> dict[int, Tensor]:
+    """Weights and inputs by the address of their gradient, since `weight.grad` is a new object each time."""
+    given = [leaf.original for leaf in leaves if leaf.original is not None and tensors.address(leaf.original)]
+    inputs = [tensor for tensor in given if tensor.is_leaf and not tensor.stop_gradient]
+    variables = [*inputs, *(weight for inventory in registry.inventories for weight in inventory.trainable()[1])]
     owners = {}
-    for inventory in registry.inventories:
-        items, weights = inventory.trainable()
-        for item, gradient in zip(items, tensors.gradients_of(weights)):
-            if gradient is not None and tensors.address(gradient):
-                owners[tensors.address(gradient)] = item.name
+    for variable, gradient in zip(variables, tensors.gradients_of(variables)):
+        if gradient is not None and tensors.address(gradient):
+            owners[tensors.address(gradient)] = variable
     return owners
+
+
+def _spreads_over_samples(op: Op, value: Value) -> bool:
+    """Whether the op lines the value up with the last axes of a larger input, as `x / std` does."""
+    rank = len(value.shape)
+    is_behind = any(len(each.shape) > rank and each.shape[-rank:] == value.shape for each in op.inputs)
+    return is_behind and op.name in traits.ELEMENTWISE
 
 
 def _is_models_work(link: Link | None) -> bool:

@@ -54,9 +54,11 @@ class Past:
         """Whether it was made for this step. One that only a layer's code reads is seen at no other time."""
         if tensor is None or tensor.name.startswith("nanwatch_"):  # by the replay
             return True
-        is_first = any(model.first_inputs.get(id(tensor)) is tensor for model in self._models)
         held = held_tensors(ancestors(self._record.roots, self._record.calls))
-        return self.updates > 0 and not is_first and any(each is tensor for each in held)
+        return self.updates > 0 and not self.was_in_first_step(tensor) and any(each is tensor for each in held)
+
+    def was_in_first_step(self, tensor: Tensor | None) -> bool:
+        return tensor is not None and any(model.first_inputs.get(id(tensor)) is tensor for model in self._models)
 
     def was_bad_from_start(self, weight: Tensor | None) -> bool:
         item = None if weight is None else self._registry.item_of(weight)

@@ -287,7 +287,7 @@ SENTENCES = {
     "advice.clamped": "handle that value on this line: the program reaches it by design.",
     "why.constant": "{op} writes {result} there, whatever the batch and the weights are.",
     "advice.constant": "check that line: the program reaches this point by design.",
-    "why.table": "the constant {subject} holds {result} there.",
+    "why.table": "{subject} holds {result} there, and no op of this step made it.",
     "advice.table": "check how {subject} is made, or handle that value on this line.",
     "why.always_equal": "{op} cancels exactly, whatever the batch and the weights are, as a value's distance to itself does.",
     "advice.always_equal": "leave those elements out before this op, and not after it.",

@@ -287,7 +287,7 @@ SENTENCES = {
     "advice.clamped": "在这一行处理这个值：按程序的设计就会得到它。",
     "why.constant": "无论 batch 和参数如何，{op} 都在那里写入 {result}。",
     "advice.constant": "检查那一行：按程序的设计就会走到这个点。",
-    "why.table": "常量 {subject} 在那里的值为 {result}。",
+    "why.table": "{subject} 在那里的值为 {result}，它不是本步的算子算出的。",
     "advice.table": "检查 {subject} 是如何生成的，或在这一行处理这个值。",
     "why.always_equal": "无论 batch 和参数如何，{op} 都恰好抵消，就像一个值到自身的距离。",
     "advice.always_equal": "在这个算子之前就排除这些元素，而不是在它之后。",
