@@ -214,14 +214,19 @@ def test_a_wrong_kernel_is_to_be_reported_though_no_trial_helps():
     assert "Paddle" in fault.advice
 
 
+def first_eigenpair(matrix):
+    """It uses both results, or Paddle 2.6 would crash in backward."""
+    values, vectors = map(paddle.real, paddle.linalg.eig(matrix))
+    return values[0] + vectors[:, 0]
+
+
 @pytest.mark.parametrize(
     "function, is_differentiable",
     [
-        (lambda matrix: paddle.real(paddle.linalg.eig(matrix)[1]) * paddle.arange(9.0).reshape([3, 3]), False),
-        (lambda matrix: paddle.real(paddle.linalg.eig(matrix)[0])[0], False),
+        (first_eigenpair, False),
         (lambda matrix: (900 * matrix).prod(1), True),
     ],
-    ids=["equal_eigenvalues_vectors", "one_of_equal_eigenvalues", "a_steep_product"],
+    ids=["equal_eigenvalues", "a_steep_product"],
 )
 def test_a_slope_along_one_axis_does_not_make_the_kernel_wrong(function, is_differentiable):
     model = nn.Linear(3, 3, nn.initializer.Assign(np.eye(3, dtype="float32")))
