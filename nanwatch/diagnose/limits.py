@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Callable, Sequence
 
 import numpy as np
@@ -41,7 +42,7 @@ def _is_ordinary(elements: np.ndarray) -> bool:
 
 
 def _slope(bench: Bench, hop: Hop) -> float | None:
-    """At the first bad element. A slope along one axis does not make a gradient, so those along others must add up."""
+    """At the first bad element, if the op is differentiable there."""
     op = hop.op
     call, bad = bench.call(op, hop.run), hop.target.bad_in(bench.array(hop.result))
     given = bench.array(op.inputs[hop.target.index]).data.astype("float64")
@@ -52,16 +53,18 @@ def _slope(bench: Bench, hop: Hop) -> float | None:
         return None
 
     sizes = np.maximum(1.0, np.abs(given))
-    one, other = (bad * bench.random.uniform(-1, 1, bad.shape) for _ in range(2))
-    slopes = []
-    for direction in (first, one, other, one + other):
-        slope = _slope_along(bench, call, hop.target.index, given, direction * sizes)
-        if slope is None:
-            return None
-        slopes.append(slope)
-    at_first, along_one, along_other, along_both = slopes
-    adds_up = np.isclose(along_one + along_other, along_both, _RELATIVE, _ABSOLUTE)
-    return at_first / sizes[first].item() if adds_up else None
+    along = functools.partial(_slope_along, bench, call, hop.target.index, given)
+    slope = along(first * sizes)
+    if slope is None or not (op.name in traits.ELEMENTWISE or _slopes_add_up(bench, along, bad * sizes)):
+        return None
+    return slope / sizes[first].item()
+
+
+def _slopes_add_up(bench: Bench, along: Callable[[np.ndarray], float | None], reach: np.ndarray) -> bool:
+    """As a gradient's do. Equal eigenvalues have a slope along some axes, and no gradient."""
+    one, other = (reach * bench.random.uniform(-1, 1, reach.shape) for _ in range(2))
+    slopes = [slope for slope in map(along, (one, other, one + other)) if slope is not None]
+    return len(slopes) == 3 and bool(np.isclose(slopes[0] + slopes[1], slopes[2], _RELATIVE, _ABSOLUTE))
 
 
 def _slope_along(bench: Bench, call: OpCall, index: int, given: np.ndarray, direction: np.ndarray) -> float | None:
