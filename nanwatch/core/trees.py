@@ -8,7 +8,6 @@ from __future__ import annotations
 import copy
 import copyreg
 import dataclasses
-import functools
 from collections import UserDict, deque
 from types import SimpleNamespace
 from typing import Any, Callable, Iterable, Iterator
@@ -30,14 +29,8 @@ def fields_of(node: object) -> dict[str, Any]:
     return {**getattr(node, "__dict__", {}), **{name: getattr(node, name) for name in slots if hasattr(node, name)}}
 
 
-def _is_record(cls: type) -> bool:
-    return issubclass(cls, SimpleNamespace) or hasattr(cls, "__dataclass_fields__")
-
-
-@functools.lru_cache(maxsize=256)
-def _is_container(cls: type) -> bool:
-    """Many ops are given a type or a place, and asking each time would cost as much as the op."""
-    return issubclass(cls, _SEQUENCES + _MAPPINGS) or _is_record(cls)
+def _is_record(node: object) -> bool:
+    return isinstance(node, SimpleNamespace) or hasattr(type(node), "__dataclass_fields__")
 
 
 def _is_long(node: object) -> bool:
@@ -50,7 +43,7 @@ def _children(node: Any, objects: int) -> tuple[Iterable[tuple[Any, Any]], int]:
         return enumerate(node), objects
     if isinstance(node, _MAPPINGS):
         return node.items(), objects
-    if _is_record(type(node)):
+    if _is_record(node):
         return fields_of(node).items(), objects
     if objects and is_plain_object(node):
         return [(name, item) for name, item in fields_of(node).items() if not _is_long(item)], objects - 1
@@ -87,12 +80,12 @@ def named_leaves(
 
 def substitute(node: Any, kind: Any, change: Callable[[Any], Any], objects: int = 0, depth: int = _MAX_DEPTH) -> Any:
     """A copy of the containers in `node`, with `change` applied to each instance of `kind`."""
-    cls: type = type(node)
+    cls = type(node)
     if cls in ATOMS:
         return node
     if isinstance(node, kind):
         return change(node)
-    if not depth or not (objects or _is_container(cls)):
+    if not depth:
         return node
     if cls is tuple or cls is list:
         return cls(
