@@ -15,7 +15,7 @@ from .bench import Bench, is_real, narrowed
 from .hops import Hop
 
 _BEYOND_ANY_DATA = 1e15
-_SHRINKS = 40  # each by the root of two
+SHRINKS = tuple(0.5 ** (power / 2) for power in range(40))  # from 1 down, each by the root of two
 
 
 class Nature(enum.Enum):
@@ -83,8 +83,8 @@ def failing_input(bench: Bench, hop: Hop, is_overflow: bool) -> Failing | None:
 def _nears_its_limit(bench: Bench, hop: Hop, call: OpCall, index: int, mask: np.ndarray) -> bool:
     """An op that overflows gives a huge result for a somewhat smaller input. One that has left its domain does not."""
     array = bench.array(hop.op.inputs[index])
-    for power in range(1, _SHRINKS):
-        shrunk = Array(np.where(mask, array.data * 0.5 ** (power / 2), array.data), "float64").astype(array.dtype)
+    for factor in SHRINKS[1:]:
+        shrunk = Array(np.where(mask, array.data * factor, array.data), "float64").astype(array.dtype)
         result = hop.target.of(bench.run(call.with_input(index, shrunk)))
         if result is not None and not hop.target.bad_in(result).any():
             return bool(np.abs(result.cleaned().data).max() > FLOAT_TYPES[result.dtype][1] ** 0.25)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from typing import Callable, Sequence
 
 import numpy as np
@@ -53,38 +52,45 @@ def _slope(bench: Bench, hop: Hop) -> float | None:
         return None
 
     sizes = np.maximum(1.0, np.abs(given))
-    along = functools.partial(_slope_along, bench, call, hop.target.index, given)
-    slope = along(first * sizes)
-    if slope is None or not (op.name in traits.ELEMENTWISE or _slopes_add_up(bench, along, bad * sizes)):
+    slopes = _Slopes(bench, call, hop.target.index, given)
+    slope = slopes.along(first * sizes)
+    if slope is None or not (op.name in traits.ELEMENTWISE or slopes.add_up(bad * sizes)):
         return None
     return slope / sizes[first].item()
 
 
-def _slopes_add_up(bench: Bench, along: Callable[[np.ndarray], float | None], reach: np.ndarray) -> bool:
-    """As a gradient's do. Equal eigenvalues have a slope along some axes, and no gradient."""
-    one, other = (reach * bench.random.uniform(-1, 1, reach.shape) for _ in range(2))
-    slopes = [slope for slope in map(along, (one, other, one + other)) if slope is not None]
-    return len(slopes) == 3 and bool(np.isclose(slopes[0] + slopes[1], slopes[2], _RELATIVE, _ABSOLUTE))
+class _Slopes:
+    """Finite differences in float64, as input `index` of a call moves away from `given`."""
 
+    def __init__(self, bench: Bench, call: OpCall, index: int, given: np.ndarray) -> None:
+        self._bench, self._index, self._given = bench, index, given
+        self._forward, self._seeds = dataclasses.replace(call, seeds={}), call.seeds
+        self._here = self._results_at(given)
 
-def _slope_along(bench: Bench, call: OpCall, index: int, given: np.ndarray, direction: np.ndarray) -> float | None:
-    """By finite differences in float64. None at a kink or a jump, where the two sides do not close in on one slope."""
+    def along(self, direction: np.ndarray) -> float | None:
+        """None at a kink or a jump, where the two sides do not close in on one slope."""
+        rough, wide_gaps = self._slopes_and_gaps(direction, 1e-5)
+        slopes, gaps = self._slopes_and_gaps(direction, 1e-7)
+        is_closing = gaps <= wide_gaps / 10 + _RELATIVE * np.abs(slopes) + _ABSOLUTE
+        if not (is_closing.all() and np.allclose(rough, slopes, _RELATIVE, _ABSOLUTE)):
+            return None
+        return float((slopes * np.concatenate([seed.data.ravel() for seed in self._seeds.values()])).sum().real)
 
-    def results(step: float) -> np.ndarray:
-        moved = Array(np.asarray(given + step * direction), "float64")
-        outputs = bench.run(dataclasses.replace(call, seeds={}).with_input(index, moved), is_wide=True).outputs
-        return np.concatenate([(outputs[output] or Array.empty()).data.ravel() for output in call.seeds])
+    def add_up(self, reach: np.ndarray) -> bool:
+        """As a gradient's do. Equal eigenvalues have a slope along some axes, and no gradient."""
+        one, other = (reach * self._bench.random.uniform(-1, 1, reach.shape) for _ in range(2))
+        slopes = [slope for slope in map(self.along, (one, other, one + other)) if slope is not None]
+        return len(slopes) == 3 and bool(np.isclose(slopes[0] + slopes[1], slopes[2], _RELATIVE, _ABSOLUTE))
 
-    def slopes_and_gaps(step: float) -> tuple[np.ndarray, np.ndarray]:
-        ahead, behind = (results(step) - here) / step, (here - results(-step)) / step
+    def _slopes_and_gaps(self, direction: np.ndarray, step: float) -> tuple[np.ndarray, np.ndarray]:
+        ahead = (self._results_at(self._given + step * direction) - self._here) / step
+        behind = (self._here - self._results_at(self._given - step * direction)) / step
         return (ahead + behind) / 2, np.abs(ahead - behind)
 
-    here = results(0.0)
-    (rough, wide_gaps), (slopes, gaps) = slopes_and_gaps(1e-5), slopes_and_gaps(1e-7)
-    is_closing = gaps <= wide_gaps / 10 + _RELATIVE * np.abs(slopes) + _ABSOLUTE
-    if not (is_closing.all() and np.allclose(rough, slopes, _RELATIVE, _ABSOLUTE)):
-        return None
-    return float((slopes * np.concatenate([seed.data.ravel() for seed in call.seeds.values()])).sum().real)
+    def _results_at(self, point: np.ndarray) -> np.ndarray:
+        moved = self._forward.with_input(self._index, Array(np.array(point), "float64"))
+        outputs = self._bench.run(moved, is_wide=True).outputs
+        return np.concatenate([(outputs[output] or Array.empty()).data.ravel() for output in self._seeds])
 
 
 def _same_call(op: Op, ops: Sequence[Op]) -> list[Op]:

@@ -36,11 +36,12 @@ class Roles:
         self._roles: dict[Value, Role] = defaultdict(lambda: Role.CONSTANT)
         values = list(dict.fromkeys(value for op in ops for value in op.inputs))
         self.arguments = [value for value in values if value.label and value.shape and not value.opaque]
+        self._uncut_arguments = list(map(_uncut, self.arguments))
         self._leaves = [value for value in values if value.producer is None and value.gradient_of is None]
         self._gradient_owners = _gradient_owners(incident.registry, self._leaves)
         self.loaded = self._loaded_batch()
         self.batch_size = self._batch_size()
-        self._lengths = {self.batch_size, *(_uncut(value).shape[0] for value in self.arguments if _uncut(value).shape)}
+        self._lengths = {self.batch_size, *(value.shape[0] for value in self._uncut_arguments if value.shape)}
         self._roles.update({leaf: self._of_leaf(leaf) for leaf in self._leaves})
         for op in ops:
             self._pass_on(op)
@@ -56,7 +57,7 @@ class Roles:
 
     def is_surely_batch(self, leaf: Value) -> bool:
         """It went into the model, or came out of a loader. A target may as well be NumPy's work on an output."""
-        if leaf.label or any(_uncut(value) is leaf for value in self.arguments):
+        if leaf.label or any(value is leaf for value in self._uncut_arguments):
             return True
         return self.loaded is not None and self.loaded.holds_any({id(leaf.original)})
 
@@ -114,7 +115,7 @@ class Roles:
         if leaf.consumers and all(_spreads_over_samples(op, leaf) for op in leaf.consumers):
             return False
         past = self._incident.past
-        inputs = [each for each in map(_uncut, self.arguments) if each.shape[:1] == leaf.shape[:1]]
+        inputs = [each for each in self._uncut_arguments if each.shape[:1] == leaf.shape[:1]]
         are_new = all(each.producer is None and not past.was_in_first_step(each.original) for each in inputs)
         return not (inputs and are_new and past.was_in_first_step(leaf.original))
 

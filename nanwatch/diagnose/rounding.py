@@ -8,13 +8,12 @@ from ..core import traits
 from ..core.arrays import Array
 from ..replay.graph import Op, Value
 from .bench import Bench, can_rerun, is_real, ops_behind
-from .failing import Failing
+from .failing import SHRINKS, Failing
 from .finding import Finding, Kind, found
 from .hops import Hop
 
 _SHADOW_ELEMENTS = 20e6
 _SHADOW_OPS = 60
-_SHRINKS = 40  # each by the root of two
 
 
 def rounding_behind(bench: Bench, hop: Hop, failing: Failing) -> Finding | None:
@@ -104,9 +103,9 @@ def is_saturated(bench: Bench, value: Value, mask: np.ndarray, source: Value) ->
     op = value.producer
     assert op is not None
     call, index, stuck = bench.call(op), op.outputs.index(value), bench.at(value, mask)
-    for power in range(_SHRINKS):
-        array = bench.array(source)
-        shrunk = Array(np.asarray(array.data * 0.5 ** (power / 2)), "float64").astype(array.dtype)
+    array = bench.array(source)
+    for factor in SHRINKS:
+        shrunk = Array(np.asarray(array.data * factor), "float64").astype(array.dtype)
         results = (bench.run(call.with_input(op.inputs.index(source), shrunk), is_wide) for is_wide in (False, True))
         narrow, wide = ((each.outputs[index] or Array.empty()).data[mask] == stuck for each in results)
         if (narrow & ~wide).any() or not narrow.any():
