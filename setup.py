@@ -8,7 +8,7 @@ from setuptools import Extension, setup
 core = Extension(
     "nanwatch.native._compiled",
     sorted(glob("nanwatch/native/*.c")),
-    depends=["nanwatch/native/native.h"],
+    depends=glob("nanwatch/native/*.h"),
     extra_compile_args=["/O2"] if sys.platform == "win32" else ["-O3"],
     optional=True,
 )

@@ -12,7 +12,7 @@ PACKAGE = Path(nanwatch.__file__).parent
 # Each imports only from those after it.
 ORDER = """
     __main__ cli commands __init__ api integrations comparison guard doctor diagnose replay capture scan framework
-    native settings report watch options storage fault core messages errors version
+    settings report watch options storage fault core native messages errors version
 """.split()  # noqa: SIM905
 
 

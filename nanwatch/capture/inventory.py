@@ -103,6 +103,8 @@ def _mutable_attributes(layer: Layer) -> list[str]:
 class Inventory:
     """The layers and tensors of one model, and what the recorder has learned of its habits."""
 
+    __slots__ = ("__dict__", "__weakref__", "now", "scans_layers")  # the compiled core reads these
+
     def __init__(self, model: Layer, scans_layers: bool = False) -> None:
         self.model = weakref.ref(model)
         self.scans_layers = scans_layers

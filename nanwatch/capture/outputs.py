@@ -28,6 +28,13 @@ def _nothing() -> None:
 class OutputScans:
     """The layer outputs of one thread since its step was last sealed: slot i of `scanner` is that of `layers[i]`."""
 
+    # fmt: off
+    __slots__ = (
+        "_call_stranger", "_depth", "_inventory", "_is_last_scanned", "_join", "_known", "_last_output", "_registry",
+        "layers", "scanner",
+    )
+    # fmt: on
+
     def __init__(
         self, registry: Registry, join: Callable[[Inventory, Layer], None], call_stranger: Callable[..., Any]
     ) -> None:
@@ -39,10 +46,6 @@ class OutputScans:
         self._depth = 0
         self._last_output: Callable[[], Tensor | None] = _nothing
         self._is_last_scanned = False
-
-    def handler(self) -> Callable[..., Any]:
-        """`on_layer`, behind its twin in native/layers.c if there is one. That works on these same attributes."""
-        return self.on_layer if compiled is None else compiled.LayerHandler(self, self._known, Tensor, LAYER, _DEEP)
 
     def begin_call(self) -> None:
         self._inventory, self._depth, self._last_output = None, 0, _nothing
@@ -63,7 +66,7 @@ class OutputScans:
         outer, now[LAYER], self._depth = now[LAYER], info.column, depth + 1
         result = _with_more_stack(call, layer, args, kwargs) if depth == _DEEP else call(layer, *args, **kwargs)
         now[LAYER], self._depth = outer, depth
-        if depth and result is not self._last_output():
+        if depth and info.inventory.scans_layers and result is not self._last_output():
             try:
                 self._scan(info, result)
             except Exception as error:
@@ -143,3 +146,7 @@ def _with_more_stack(call: Callable[..., Any], layer: Layer, args: tuple, kwargs
     finally:
         if sys.getrecursionlimit() == limit * _FRAMES_FOR_ONE:
             sys.setrecursionlimit(limit)
+
+
+if compiled is not None:  # native/layers.c
+    compiled.share(LayerInfo=LayerInfo, Inventory=Inventory, OutputScans=OutputScans, on_layer=OutputScans.on_layer)

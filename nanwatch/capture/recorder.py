@@ -53,7 +53,7 @@ class Recorder:
         self._spans: list[Span] = []
         self._first_slot = 0  # of the running call
         self._bytes_copied = 0
-        self._in_call = Observer(None, self._outputs.handler(), on_backward, self._before_write, self._on_program, True)
+        self._in_call = Observer(None, self._outputs.on_layer, on_backward, self._before_write, self._on_program, True)
         self._in_call = self._in_call.replace(on_collective=self._on_collective)
         self._sent: deque[Scans] = deque()
 

@@ -6,20 +6,22 @@ has served its turn, or would hold too much, is released: it then says where a t
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Callable, Iterable, NamedTuple, Sequence, Union
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Mapping, NamedTuple, Sequence, Union
 
 import numpy as np
 
 from ..core.entrances import NO_ENTRANCE
 from ..core.sites import Site
-from ..core.trees import substitute
+from ..core.trees import ATOMS, MAX_DEPTH, substitute
 from ..framework import tensors
 from ..framework.ambient import Ambient
 from ..framework.ops import OpSpec
-from ..framework.tensors import Tensor, size_of
+from ..framework.tensors import DTYPE_CLASSES, PLACE_CLASSES, Tensor, size_of
+from ..native import compiled
 
 if TYPE_CHECKING:
     from .record import LayerReadings
@@ -33,6 +35,9 @@ _ARRAY_BYTES = 4 << 20  # a NumPy argument this small is copied; a loader may fi
 _MAX_AGE = 64  # backward calls that an unused graph is kept for, as a pipeline keeps its micro-batches'
 # Work that needs no gradient is kept up to these limits.
 _MAX_ENTRIES, _MAX_CALLS, _MAX_BYTES, _MAX_BYTES_BETWEEN_STEPS = 4096, 32, 128 << 20, 16 << 20
+
+_NO_PATHS: Mapping[int, str] = {}
+_NO_RANKS: frozenset[int] = frozenset()
 
 clock = itertools.count()
 
@@ -111,26 +116,29 @@ class Sender(NamedTuple):
 class Entry:
     """One op (`spec`), or one call that runs user code: a layer (`layer`), a PyLayer or a compiled function."""
 
-    layer: weakref.ref | None = None
-    is_training = False
-    is_finished = False
-    is_released = False
-    is_differentiable = False
-    writes_to_state = False
-    snapshots: Sequence[Snapshot] = ()  # the watched models' state from just before the call
-    strangers: Sequence[StrangerState] = ()  # the same for unwatched layers that had a part in its result
-    readings: LayerReadings | None = None  # what the scans read of its layers' outputs
-    output_paths: dict[int, str] = {}  # which of those are the call's own outputs
-    scaling: Scaling | None = None
-    entrance = NO_ENTRANCE  # of an op
-    ranks: frozenset[int] = frozenset()  # those that it talked to
+    # fmt: off
+    __slots__ = (
+        "__weakref__", "ambient", "arguments", "entrance", "generation", "is_call", "is_differentiable", "is_finished",
+        "is_released", "is_training", "layer", "output_paths", "ranks", "readings", "scaling", "site", "snapshots",
+        "sources", "spec", "strangers", "time", "writes_to_state",
+    )
+    # fmt: on
 
     def __init__(self, spec: OpSpec | None, site: Site | None, ambient: Ambient, generation: int) -> None:
         self.time = next(clock)
         self.spec, self.site, self.ambient, self.generation = spec, site, ambient, generation
-        self.is_call = spec is None or spec.owner == "python"
+        self.is_call = spec is None or spec.is_composite
+        self.is_training = self.is_finished = self.is_released = self.is_differentiable = self.writes_to_state = False
         self.sources: list[Source] = []
         self.arguments: tuple[Any, Any] = ((), {})
+        self.layer: weakref.ref | None = None
+        self.snapshots: Sequence[Snapshot] = ()  # the watched models' state from just before the call
+        self.strangers: Sequence[StrangerState] = ()  # the same for unwatched layers that had a part in its result
+        self.readings: LayerReadings | None = None  # what the scans read of its layers' outputs
+        self.output_paths = _NO_PATHS  # which of those are the call's own outputs
+        self.scaling: Scaling | None = None
+        self.entrance = NO_ENTRANCE  # of an op
+        self.ranks = _NO_RANKS  # those that it talked to
 
     def source_for(self, tensor: Tensor) -> Source | None:
         """The source that stands for one of its arguments."""
@@ -146,21 +154,17 @@ class Entry:
 class Tape:
     """Knows which entry made each live tensor of one thread."""
 
+    __slots__ = ("_bytes", "_calls", "_constants", "_expire", "_generation", "_graph", "_links", "_prune_at", "_senders")
+
     def __init__(self) -> None:
-        links: dict[int, Link] = {}
-        self._links = links
+        self._links: dict[int, Link] = {}
         self._constants: list[weakref.ref[Entry]] = []  # entries whose results need no gradient
         self._graph: list[weakref.ref[Entry]] = []  # the others
         self._senders: dict[int, Sender] = {}
         self._generation = 0
         self._prune_at = _MAX_ENTRIES
         self._calls = self._bytes = 0  # since the last sweep
-
-        def expire(link: Link) -> None:
-            if links.get(link.key) is link:
-                del links[link.key]
-
-        self._expire = expire
+        self._expire = functools.partial(_expire, self._links)
 
     def link_of(self, tensor: Tensor) -> Link | None:
         """A pipeline frees the memory of what it has sent on, and with that goes its version."""
@@ -205,8 +209,13 @@ class Tape:
 
     def begin(self, spec: OpSpec | None, args: tuple, kwargs: dict, site: Site | None, ambient: Ambient) -> Entry:
         if len(self._constants) > _MAX_ENTRIES or self._calls > _MAX_CALLS // 2 or self._bytes > _MAX_BYTES:
-            self._sweep(_MAX_BYTES)
+            self._sweep()
         entry = Entry(spec, site, ambient, self._generation)
+        entry.arguments = (self._take(entry, args), self._take(entry, kwargs) if kwargs else {})
+        return entry
+
+    def _take(self, entry: Entry, arguments: Any, depth: int = MAX_DEPTH) -> Any:
+        """A copy in which a source stands for each tensor."""
 
         def take(argument: Any) -> Source | HeldArray:
             if isinstance(argument, np.ndarray):
@@ -214,13 +223,11 @@ class Tape:
             entry.sources.append(self.source_of(argument))
             return entry.sources[-1]
 
-        if spec is None:
-            entry.arguments = substitute((args, kwargs), (Tensor, np.ndarray), take, OBJECT_LEVELS)
-        else:
-            entry.arguments = (substitute(args, Tensor, take), substitute(kwargs, Tensor, take) if kwargs else {})
-        return entry
+        if entry.spec is None:
+            return substitute(arguments, (Tensor, np.ndarray), take, OBJECT_LEVELS, depth)
+        return substitute(arguments, Tensor, take, 0, depth)
 
-    def finish(self, entry: Entry, outputs: Sequence[Tensor | None]) -> None:
+    def finish(self, entry: Entry, outputs: list[Tensor | None]) -> None:
         """`outputs` are in the order in which a replay will find them; None stands for one that is not to be linked."""
         entry.is_finished = True
         for index, tensor in enumerate(outputs):
@@ -251,7 +258,7 @@ class Tape:
         if self._bytes > _MAX_BYTES_BETWEEN_STEPS:
             self._sweep(_MAX_BYTES_BETWEEN_STEPS)
 
-    def _sweep(self, byte_limit: int) -> None:
+    def _sweep(self, byte_limit: int = _MAX_BYTES) -> None:
         """Release the oldest work until the rest fits. The largest tensor is free: it may be the whole data set."""
         constants = _unreleased(self._constants)
         seen: set[int] = set()
@@ -287,6 +294,11 @@ def new_link(tensor: Tensor, entry: Entry, index: int, expire: Callable[[Link], 
     return link
 
 
+def _expire(links: dict[int, Link], link: Link) -> None:
+    if links.get(link.key) is link:
+        del links[link.key]
+
+
 def _unreleased(refs: Iterable[weakref.ref[Entry]]) -> list[Entry]:
     return [entry for entry in map(weakref.ref.__call__, refs) if entry is not None and not entry.is_released]
 
@@ -320,3 +332,11 @@ def ancestors(sources: Iterable[Source], entries: Iterable[Entry] = (), through_
 def held_tensors(entries: Iterable[Entry]) -> list[Tensor]:
     """What these entries took from outside the tape."""
     return [source.tensor for entry in entries for source in entry.sources if type(source) is Held]
+
+
+if compiled is not None:  # native/tape.c
+    compiled.share(Held=Held, Link=Link, Entry=Entry, Tape=Tape, clock=clock)
+    compiled.share(blank_entry=Entry(None, None, Ambient(None, False, None), 0))
+    compiled.share(unchanging=ATOMS.union(DTYPE_CLASSES, PLACE_CLASSES))
+    compiled.take_over_tape()
+    _expire = compiled.expire

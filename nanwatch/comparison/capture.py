@@ -67,7 +67,7 @@ def _run_step(tracer: Tracer, model: Any, inputs: tuple, loss: Callable[[Any], A
 
 
 def _why_not_judged(op: Op) -> str | None:
-    if op.spec.owner == "python":
+    if op.spec.is_composite:
         return "it runs Python code; the ops inside it are judged"
     if op.name in traits.UNINITIALISED:
         return "its result is uninitialised memory"

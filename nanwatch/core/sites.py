@@ -10,6 +10,7 @@ import sys
 from types import CodeType, FrameType
 from typing import Iterator, NamedTuple
 
+from ..native import compiled
 from .entrances import Entrance
 
 
@@ -92,3 +93,8 @@ def stack_frames() -> Iterator[FrameType]:
 def is_user_frame(frame: FrameType) -> bool:
     verdict = _is_users.get(frame.f_code.co_filename)
     return _classify(frame) if verdict is None else verdict
+
+
+if compiled is not None:  # native/sites.c
+    compiled.share(Site=Site, Entrance=Entrance, is_users=_is_users, classify=_classify)
+    user_site, user_call = compiled.user_site, compiled.user_call

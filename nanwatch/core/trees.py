@@ -14,7 +14,7 @@ from typing import Any, Callable, Iterable, Iterator
 
 ATOMS = frozenset({int, float, bool, str, bytes, type(None), slice})
 _SEQUENCES, _MAPPINGS = (list, tuple, deque), (dict, UserDict)
-_MAX_DEPTH = 12  # also ends the walk of a container that holds itself
+MAX_DEPTH = 12  # also ends the walk of a container that holds itself
 _MAX_FIELD_LENGTH = 1024  # an object's longer container is a vocabulary or a log, and too slow to walk at each call
 
 
@@ -50,7 +50,7 @@ def _children(node: Any, objects: int) -> tuple[Iterable[tuple[Any, Any]], int]:
     return (), 0
 
 
-def leaves(node: Any, kind: Any, objects: int = 0, depth: int = _MAX_DEPTH) -> list[Any]:
+def leaves(node: Any, kind: Any, objects: int = 0, depth: int = MAX_DEPTH) -> list[Any]:
     """The instances of `kind` in `node`, in order."""
     if isinstance(node, kind):
         return [node]
@@ -66,7 +66,7 @@ def leaves(node: Any, kind: Any, objects: int = 0, depth: int = _MAX_DEPTH) -> l
 
 
 def named_leaves(
-    node: Any, kind: Any, path: str, objects: int = 0, depth: int = _MAX_DEPTH
+    node: Any, kind: Any, path: str, objects: int = 0, depth: int = MAX_DEPTH
 ) -> Iterator[tuple[str, Any]]:
     """Like `leaves`, with the Python expression that reaches each one from `path`."""
     if isinstance(node, kind):
@@ -78,7 +78,7 @@ def named_leaves(
             yield from named_leaves(item, kind, form.format(path, key), objects, depth - 1)
 
 
-def substitute(node: Any, kind: Any, change: Callable[[Any], Any], objects: int = 0, depth: int = _MAX_DEPTH) -> Any:
+def substitute(node: Any, kind: Any, change: Callable[[Any], Any], objects: int = 0, depth: int = MAX_DEPTH) -> Any:
     """A copy of the containers in `node`, with `change` applied to each instance of `kind`."""
     cls = type(node)
     if cls in ATOMS:

@@ -34,7 +34,7 @@ def singular_derivative(grad: Op, value: Value) -> Derivative | None:
     """Differentiating the results of the `grad` call gave `value` a non-finite gradient."""
     behind = list(lineage(grad.inputs))
     passes = [op.own_pass for op in [grad, *behind] if op.own_pass]
-    candidates = [op for op in behind if op.spec.owner != "python" and any(op.upstream(run) for run in passes)]
+    candidates = [op for op in behind if not op.spec.is_composite and any(op.upstream(run) for run in passes)]
     candidates.sort(key=lambda op: value not in op.inputs + op.outputs)
     deadline = time.monotonic() + _SECONDS
     for order in range(2, min(len(passes), 3) + 2):

@@ -54,24 +54,28 @@ class Collective(OpSpec):
 
 
 def _of_group(attribute: str, method: Any, group: Any, args: tuple) -> Collective:
-    name = attribute.replace("_on_calc_stream", "")
-    spec = Collective(name, GROUP, attribute, functools.partial(method, group))
-    spec.ranks, spec.source = ranks_of_group(group), None
-    if name.startswith(("recv", "broadcast")) and len(args) > 1 and args[1] < len(spec.ranks):
-        spec.source = spec.ranks[args[1]]
-    if name == "barrier" or not args:
-        spec.reads, spec.writes = (), ()
-    elif name.startswith("send") or spec.source == dist.get_rank():
-        spec.reads, spec.writes = (0,), ()
-    elif name.startswith(("recv", "broadcast")):
-        spec.reads, spec.writes = (), (0,)
-    elif name in _IN_PLACE or len(args) == 1:
-        spec.reads, spec.writes = (0,), (0,)
-    elif _SENT_FIRST.get(attribute, -1) in (None, len(args)):
-        spec.reads, spec.writes = (0,), (1,)
-    else:
-        spec.reads, spec.writes = (1,), (0,)
+    name, ranks = attribute.replace("_on_calc_stream", ""), ranks_of_group(group)
+    has_source = name.startswith(("recv", "broadcast")) and len(args) > 1 and args[1] < len(ranks)
+    source = ranks[args[1]] if has_source else None
+    reads, writes = _read_and_written(name, attribute, len(args), is_source=source == dist.get_rank())
+    spec = Collective(name, GROUP, attribute, functools.partial(method, group), writes)
+    spec.ranks, spec.source, spec.reads = ranks, source, reads
     return spec
+
+
+def _read_and_written(name: str, attribute: str, count: int, is_source: bool) -> tuple[tuple[int, ...], ...]:
+    """Which of so many arguments a process group's method sends, and which it fills."""
+    if name == "barrier" or not count:
+        return (), ()
+    if name.startswith("send") or is_source:
+        return (0,), ()
+    if name.startswith(("recv", "broadcast")):
+        return (), (0,)
+    if name in _IN_PLACE or count == 1:
+        return (0,), (0,)
+    if _SENT_FIRST.get(attribute, -1) in (None, count):
+        return (0,), (1,)
+    return (1,), (0,)
 
 
 def _of_op(plain: OpSpec, args: tuple) -> Collective:

@@ -2,27 +2,35 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 import threading
 from typing import Any, Callable, Optional
+
+from ..native import compiled
 
 Handler = Optional[Callable[..., Any]]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Observer:
     """The handlers for a block of code. Each runs the call that it is given; None lets that call through."""
 
-    on_op: Handler = None  # (spec, args, kwargs)
-    on_layer: Handler = None  # (call, layer, args, kwargs)
-    on_backward: Handler = None  # (run, roots, seeds, retain_graph)
-    before_write: Handler = None  # (tensor), ahead of an in-place op; (None), ahead of a change of stream
-    on_program: Handler = None  # (parameters), ahead of a compiled program
-    is_watching: bool = False  # the code is part of a watched step, so its updates, loads and saves count
-    on_collective: Handler = None  # (spec, args), ahead of a collective, which `on_op` then runs
+    __slots__ = ("before_write", "is_watching", "on_backward", "on_collective", "on_layer", "on_op", "on_program")
+
+    def __init__(
+        self,
+        on_op: Handler = None,  # (spec, args, kwargs)
+        on_layer: Handler = None,  # (call, layer, args, kwargs)
+        on_backward: Handler = None,  # (run, roots, seeds, retain_graph)
+        before_write: Handler = None,  # (tensor), ahead of an in-place op; (None), ahead of a change of stream
+        on_program: Handler = None,  # (parameters), ahead of a compiled program
+        is_watching: bool = False,  # the code is part of a watched step, so its updates, loads and saves count
+        on_collective: Handler = None,  # (spec, args), ahead of a collective, which `on_op` then runs
+    ) -> None:
+        self.on_op, self.on_layer, self.on_backward, self.on_program = on_op, on_layer, on_backward, on_program
+        self.before_write, self.is_watching, self.on_collective = before_write, is_watching, on_collective
 
     def replace(self, **handlers: Any) -> Observer:
-        return dataclasses.replace(self, **handlers)
+        return Observer(**{**{name: getattr(self, name) for name in self.__slots__}, **handlers})
 
 
 SILENT = Observer()
@@ -63,5 +71,8 @@ class observing:
         own.update(self._earlier)
 
 
-def unobserved() -> observing:
-    return observing(SILENT)
+if compiled is not None:  # native/observers.c
+    compiled.share(Observer=Observer, current=current)
+    observing = compiled.observing  # type: ignore[misc]
+
+unobserved = functools.partial(observing, SILENT)

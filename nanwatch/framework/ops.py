@@ -31,16 +31,14 @@ _WRITTEN_ARGUMENTS = {
 class OpSpec:
     """One way into an op. `owner` and `attribute` say where it lives, so that another process can find it."""
 
-    __slots__ = ("attribute", "function", "name", "owner", "random", "writes")
+    __slots__ = ("attribute", "function", "is_composite", "is_in_place", "name", "owner", "random", "writes")
 
     def __init__(self, name: str, owner: str, attribute: str, function: Any, writes: tuple[int, ...] = ()) -> None:
         self.name, self.owner, self.attribute, self.function, self.writes = name, owner, attribute, function, writes
-        self.random = name in traits.RANDOM or owner == "python"
-
-    @property
-    def is_in_place(self) -> bool:
-        """Its result is one of its arguments. BatchNorm is not: it only updates its statistics on the side."""
-        return len(self.writes) == 1 or 0 in self.writes
+        self.is_composite = owner == "python"  # it runs Python code, or a whole graph
+        self.random = name in traits.RANDOM or self.is_composite
+        # Its result is one of its arguments. BatchNorm's is not: it only updates its statistics on the side.
+        self.is_in_place = len(writes) == 1 or 0 in writes
 
     def results(self, args: tuple, result: Any) -> list[Tensor]:
         """The tensors that a call gave. Some in-place ops return None."""
@@ -71,7 +69,7 @@ def find_op(owner: str, attribute: str) -> OpSpec | None:
 
 
 class Role(enum.IntEnum):
-    """Which of the observer's handlers a wrapper is for, as in native/wrappers.c."""
+    """Which of the observer's handlers a wrapper is for, as in native/observers.c."""
 
     OP, WRITING_OP, LAYER_CALL = range(3)
 
@@ -80,7 +78,7 @@ def fastest(function: Callable[..., Any], wrapper: Any, role: Role) -> Callable[
     """The wrapper of `function`, behind its compiled twin if there is one."""
     if compiled is None:
         return wrapper
-    twin = compiled.Wrapper(function, wrapper, current, role)
+    twin = compiled.Wrapper(function, wrapper, role)
     if role is Role.LAYER_CALL:
         twin.in_python = wrapper
     return twin

@@ -14,6 +14,7 @@ from paddle.base import core
 
 from ..core.arrays import FLOAT_TYPES, Array, from_bfloat16, to_bfloat16
 from ..errors import NoSuchDevice
+from ..native import compiled
 from .observers import current, observing
 from .private import private
 
@@ -37,6 +38,9 @@ _inplace_version = private(Tensor, "_inplace_version", lambda tensor: 0, "loss.o
 _offset = private(Tensor, "_offset", lambda tensor: 0, "loss.ops")
 _gradient = private(Tensor, "_grad_ivar", attrgetter("grad"))
 place_key = private(Tensor, "_place_str", property(lambda tensor: str(tensor.place))).__get__
+
+if compiled is not None:  # native/tensors.c
+    compiled.share(Tensor=Tensor, has_memory=has_memory, inplace_version=_inplace_version, detach=detach)
 
 
 def name_of_dtype(dtype: Any) -> str:

@@ -7,8 +7,8 @@ import os
 import socket
 import sys
 import time
-from operator import attrgetter
-from typing import Any, Iterable, Sequence
+from array import array
+from typing import Any, Sequence
 
 import numpy as np
 
@@ -26,17 +26,27 @@ from ..storage.journal import HAS_INF, HAS_NAN, KIND_SHIFT, MEASURED, Journal, M
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _LARGE_PEAK, _LARGE_LOSS = growth.WORTH_A_LOOK[[F16, F32]].tolist()
 _FLAGS_BY_KIND = (*(MEASURED | kind << KIND_SHIFT for kind in range(len(WIDTHS))), 0)  # the last is NOT_MEASURED
-_column_of, _column_of_item = attrgetter("column"), attrgetter("layer.column")
+_CELL = array("f", [0.0])
 
 
-def _fold_in_python(row: list[float], flags: bytearray, cells: list[int], peaks: list[float], kinds: list[int]) -> None:
-    for cell, peak, kind in zip(cells, peaks, kinds):
-        if peak > row[cell]:
-            row[cell] = peak
+def _column_of(owner: LayerInfo | Item) -> int:
+    return owner.layer.column if isinstance(owner, Item) else owner.column
+
+
+def _fold(
+    row: array, flags: bytearray, first: int, owners: Sequence[Any], peaks: list[float], kinds: list[int], scale: float
+) -> float:
+    """Each owner is a layer or one of its items, and has a cell from `first` on. Returns the highest peak."""
+    for owner, peak, kind in zip(owners, peaks, kinds):
+        cell = first + _column_of(owner)
+        if peak / scale > row[cell]:
+            row[cell] = min(peak / scale, _FLOAT32_MAX)
         flags[cell] |= _FLAGS_BY_KIND[kind]
+    return max(peaks, default=0.0) / scale
 
 
-_fold = _fold_in_python if compiled is None else compiled.fold
+if compiled is not None:  # native/rows.c
+    _fold = compiled.fold
 
 
 class History:
@@ -49,9 +59,9 @@ class History:
         self.journal, self.board = Journal(meta), Board(writer)
         self._inventory, self._layers = inventory, len(names)
         self._learning_rate = math.nan
-        self._peaks, self._previous = [0.0] * (2 * len(names)), [0.0] * (2 * len(names))
+        self._peaks, self._previous = _CELL * (2 * len(names)), _CELL * (2 * len(names))
         self._flags = bytearray(2 * len(names))
-        self._previous_loss = 0.0
+        self._highest = self._previous_loss = 0.0
         self._has_warned = False
         self.has_scaler = False  # though backward did not show it, as on a pipeline's earlier stages
         self._site: Site | None = None
@@ -72,32 +82,30 @@ class History:
     def add_outputs(self, layers: Sequence[LayerInfo], readings: Readings, is_alone: bool) -> None:
         """Unless this model was alone in the call, the other models' layers are among these."""
         if is_alone:
-            self._add(list(map(_column_of, layers)), readings)
+            self._add(0, layers, readings)
             return
         for slot, layer in enumerate(layers):
             if layer.inventory is self._inventory:
-                self._add([layer.column], readings.part(slot, slot + 1))
+                self._add(0, [layer], readings.part(slot, slot + 1))
 
-    def add_gradients(self, items: Iterable[Item | None], readings: Readings) -> None:
-        self._add([self._layers + column for column in map(_column_of_item, items)], readings)
+    def add_gradients(self, items: Sequence[Item | None], readings: Readings, scale: float | None) -> None:
+        self._add(self._layers, items, readings, scale or 1.0)
 
-    def _add(self, cells: list[int], readings: Readings) -> None:
-        _fold(self._peaks, self._flags, cells, readings.peaks, readings.kinds)
+    def _add(self, first: int, owners: Sequence[Any], readings: Readings, scale: float = 1.0) -> None:
+        highest = _fold(self._peaks, self._flags, first, owners, readings.peaks, readings.kinds, scale)
+        if highest > self._highest:
+            self._highest = highest
         for slot, counts in readings.bad.items():
-            self._flags[cells[slot]] |= HAS_NAN if counts.nan else HAS_INF
+            self._flags[first + _column_of(owners[slot])] |= HAS_NAN if counts.nan else HAS_INF
 
     def end_row(self, step: int, loss: float, scale: float | None) -> None:
-        peaks, flags, layers = self._peaks, self._flags, self._layers
-        self._peaks, self._flags = [0.0] * (2 * layers), bytearray(2 * layers)
-        if scale:
-            peaks[layers:] = [peak / scale for peak in peaks[layers:]]
-        highest = max(peaks)
-        stored = peaks if highest <= _FLOAT32_MAX else [min(peak, _FLOAT32_MAX) for peak in peaks]
-        self.journal.append(step, loss, self._learning_rate, scale or math.nan, stored, flags)
+        peaks, flags, highest, layers = self._peaks, self._flags, self._highest, self._layers
+        self._peaks, self._flags, self._highest = _CELL * (2 * layers), bytearray(2 * layers), 0.0
+        self.journal.append(step, loss, self._learning_rate, scale or math.nan, peaks, flags)
         if self.board.writer is not None:
             self.board.add("loss_scale", scale, step)
-            self.board.add("largest_output", max(stored[:layers]) if any(flags[:layers]) else None, step)
-            self.board.add("largest_gradient", max(stored[layers:]) if any(flags[layers:]) else None, step)
+            self.board.add("largest_output", max(peaks[:layers]) if any(flags[:layers]) else None, step)
+            self.board.add("largest_gradient", max(peaks[layers:]) if any(flags[layers:]) else None, step)
         if not self._has_warned and (highest > _LARGE_PEAK or abs(loss) > _LARGE_LOSS):
             # Scaled gradients are left out: a GradScaler pushes them towards overflow on purpose.
             self._look_ahead(np.array(peaks), flags, loss, layers if scale or self.has_scaler else 2 * layers)

@@ -59,7 +59,7 @@ class Hooks:
             self.session.renew_trace(recorder)
         if type(spec) is Collective:
             return recorder.record_collective(spec, args, kwargs)
-        if spec.owner != "python":
+        if not spec.is_composite:
             return recorder.record_op(spec, args, kwargs)
         if self.session.is_capturing():
             with unobserved():

@@ -75,7 +75,7 @@ def _write_rows(case: Case, groups: Sequence[Group], readings: Sequence[Readings
                 model.history.add_outputs(*entry.readings, is_alone=len(entry.snapshots) == 1)
         if model.inventory in gradients:
             group, read = gradients[model.inventory]
-            model.history.add_gradients(group.items, read)
+            model.history.add_gradients(group.items, read, scale)
         if calls or model.inventory in gradients:
             model.history.end_row(case.step_of(model), loss, scale)
 

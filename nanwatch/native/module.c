@@ -1,37 +1,60 @@
-// The module nanwatch.native._compiled, and its one plain function.
+// The module nanwatch.native._compiled, and how it comes to know the Python code's classes.
 #include "native.h"
 
+#include <string.h>
+
 struct Names name;
+struct Shared shared;
+struct Offsets offsets;
 
-enum { MEASURED = 4, KIND_SHIFT = 3 };  // as in storage/journal.py
-
-// fold(row, flags, cells, peaks, kinds): the twin of `_fold_in_python` in guard/history.py.
-static PyObject* fold(PyObject* module, PyObject* args) {
-  PyObject *row, *flags, *cells, *peaks, *kinds;
-  if (!PyArg_ParseTuple(args, "O!YO!O!O!", &PyList_Type, &row, &flags, &PyList_Type, &cells, &PyList_Type, &peaks,
-                        &PyList_Type, &kinds)) {
-    return NULL;
+static int find_slot(PyObject* class, const char* field, Py_ssize_t* offset) {
+  for (PyMemberDef* member = PyType_Check(class) ? ((PyTypeObject*)class)->tp_members : NULL; member && member->name; ++member) {
+    if (!strcmp(member->name, field)) {
+      *offset = member->offset;
+      return 0;
+    }
   }
-  const Py_ssize_t count = Py_MIN(PyList_GET_SIZE(cells), Py_MIN(PyList_GET_SIZE(peaks), PyList_GET_SIZE(kinds)));
-  for (Py_ssize_t slot = 0; slot < count; ++slot) {
-    const Py_ssize_t cell = PyLong_AsSsize_t(PyList_GET_ITEM(cells, slot));
-    if (cell < 0 || cell >= PyList_GET_SIZE(row) || cell >= PyByteArray_GET_SIZE(flags)) {
-      return PyErr_Format(PyExc_IndexError, "the journal has no such cell");
-    }
-    PyObject* peak = PyList_GET_ITEM(peaks, slot);
-    const long kind = PyLong_AsLong(PyList_GET_ITEM(kinds, slot));
-    const int is_higher = PyFloat_AsDouble(peak) > PyFloat_AsDouble(PyList_GET_ITEM(row, cell));
-    if (PyErr_Occurred()) return NULL;
-    if (kind != NOT_MEASURED) PyByteArray_AS_STRING(flags)[cell] |= (char)(MEASURED | kind << KIND_SHIFT);
-    if (is_higher) {
-      Py_INCREF(peak);
-      PyList_SetItem(row, cell, peak);
-    }
+  PyErr_Format(PyExc_TypeError, "the compiled core needs the slot %s in %R", field, class);
+  return -1;
+}
+
+static int share_one(const char* title, PyObject* object) {
+#define FIND_FIELD(class, field) \
+  if (!strcmp(title, #class) && find_slot(object, #field, &offsets.class##_##field) < 0) return -1;
+  FIELDS(FIND_FIELD)
+#define KEEP_OBJECT(text) \
+  if (!strcmp(title, #text)) return put(&shared.text, new_reference(object));
+  SHARED(KEEP_OBJECT)
+  PyErr_Format(PyExc_TypeError, "the compiled core has no use for %s", title);
+  return -1;
+}
+
+// share(**objects)
+static PyObject* share(PyObject* module, PyObject* args, PyObject* keywords) {
+  PyObject *key, *object;
+  for (Py_ssize_t position = 0; keywords && PyDict_Next(keywords, &position, &key, &object);) {
+    const char* title = PyUnicode_AsUTF8(key);
+    if (!title || share_one(title, object) < 0) return NULL;
   }
   Py_RETURN_NONE;
 }
 
-static PyMethodDef functions[] = {{"fold", fold, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};
+// take_over_tape(): puts the twins of Tape's methods in their place.
+static PyObject* take_over_tape(PyObject* module, PyObject* unused) {
+  for (PyMethodDef* method = tape_methods; method->ml_name; ++method) {
+    PyObject* twin = PyDescr_NewMethod((PyTypeObject*)shared.Tape, method);
+    const int status = twin ? PyObject_SetAttrString(shared.Tape, method->ml_name, twin) : -1;
+    Py_XDECREF(twin);
+    if (status < 0) return NULL;
+  }
+  Py_RETURN_NONE;
+}
+
+static PyMethodDef functions[] = {
+    {"share", (PyCFunction)(void (*)(void))share, METH_VARARGS | METH_KEYWORDS, NULL},
+    {"take_over_tape", take_over_tape, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_compiled", NULL, -1, functions};
 
 static int add_type(PyObject* module, const char* title, PyTypeObject* type) {
@@ -39,17 +62,24 @@ static int add_type(PyObject* module, const char* title, PyTypeObject* type) {
   return PyObject_SetAttrString(module, title, (PyObject*)type);
 }
 
+static int fill(PyObject* module) {
+  PyMethodDef* tables[] = {site_functions, tape_functions, row_functions};
+  for (size_t index = 0; index < sizeof tables / sizeof *tables; ++index) {
+    if (PyModule_AddFunctions(module, tables[index]) < 0) return -1;
+  }
+  WrapperType.tp_call = PyVectorcall_Call;  // these are no constants to MSVC
+  QueueType.tp_new = PyType_GenericNew;
+  if (add_type(module, "Wrapper", &WrapperType) < 0 || add_type(module, "observing", &ObservingType) < 0) return -1;
+  if (add_type(module, "Queue", &QueueType) < 0) return -1;
+  return PyModule_AddStringConstant(module, "instructions", choose_instructions());
+}
+
 PyMODINIT_FUNC PyInit__compiled(void) {
 #define INTERN_NAME(text) \
   if (!(name.text = PyUnicode_InternFromString(#text))) return NULL;
   NAMES(INTERN_NAME)
 
-  WrapperType.tp_call = PyVectorcall_Call;  // not a constant to MSVC
   PyObject* module = PyModule_Create(&definition);
-  if (module && (add_type(module, "Wrapper", &WrapperType) < 0 || add_type(module, "Queue", &QueueType) < 0 ||
-                 add_type(module, "LayerHandler", &LayerHandlerType) < 0 ||
-                 PyModule_AddStringConstant(module, "instructions", choose_instructions()) < 0)) {
-    Py_CLEAR(module);
-  }
+  if (module && fill(module) < 0) Py_CLEAR(module);
   return module;
 }

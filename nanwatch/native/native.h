@@ -1,11 +1,16 @@
 // What the files of the compiled core share. It needs Python's headers only, and keeps to what MSVC can build.
+//
+// A twin works on the very objects that its Python function does. The Python modules hand over their classes and
+// tables with `share`, and FIELD then reads a slot of such a class as if it were a member of a struct.
 #ifndef NANWATCH_NATIVE_H
 #define NANWATCH_NATIVE_H
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <frameobject.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <structmember.h>
 
 #if PY_VERSION_HEX < 0x03090000
 #define PyObject_Vectorcall _PyObject_Vectorcall
@@ -16,15 +21,50 @@
 #pragma GCC visibility push(hidden)
 #endif
 
-// The attribute names that the core reads, interned once.
-#define NAMES(X)                                                                                                      \
-  X(observer) X(on_op) X(on_layer) X(before_write) X(ref) X(inventory) X(now) X(column) X(is_scanned) X(may_guard)    \
-  X(is_guarded) X(gives_floats) X(scanner) X(layers) X(add) X(add_behind) X(_inventory) X(_depth) X(_last_output)     \
-  X(_is_last_scanned) X(_note_guard) X(_scan) X(_fail) X(shape) X(dtype) X(data_ptr) X(is_dense) X(is_contiguous)     \
-  X(element_size) X(target) X(retarget)
+// Attribute names and keys, interned once.
+#define NAMES(X)                                                                                                     \
+  X(__dict__) X(observer) X(is_replay) X(f_lasti) X(shape) X(dtype) X(data_ptr) X(is_dense) X(is_contiguous)         \
+  X(element_size) X(persistable) X(stop_gradient) X(_note_guard) X(_scan) X(_fail) X(_take) X(_sweep)                \
+  X(_prune_graph) X(real_value) X(_scan_alone) X(_is_here) X(target) X(is_composite) X(elsewhere) X(join_streams)        \
+  X(mark_end) X(wait) X(launches) X(waits)
 
-#define DECLARE_NAME(text) PyObject* text;
-extern struct Names { NAMES(DECLARE_NAME) } name;
+// What `share` takes. Each module gives all that its twins need before it uses them.
+#define SHARED(X)                                                                                                    \
+  X(Site) X(Entrance) X(is_users) X(classify) X(Observer) X(current) X(Tensor) X(has_memory) X(inplace_version) X(detach)        \
+  X(LayerInfo) X(Inventory) X(OutputScans) X(on_layer) X(Held) X(Link) X(Entry) X(Tape) X(blank_entry) X(clock)      \
+  X(unchanging) X(Counts) X(kind_of) X(tally)
+
+// The slots that the twins use, by class. None of them is ever left unset.
+#define FIELDS(X)                                                                                                    \
+  X(LayerInfo, column) X(LayerInfo, gives_floats) X(LayerInfo, inventory) X(LayerInfo, is_guarded)                   \
+  X(LayerInfo, is_scanned) X(LayerInfo, may_guard) X(LayerInfo, ref) X(Inventory, now) X(Inventory, scans_layers)    \
+  X(OutputScans, scanner) X(OutputScans, layers) X(OutputScans, _known) X(OutputScans, _inventory)                   \
+  X(OutputScans, _depth) X(OutputScans, _last_output) X(OutputScans, _is_last_scanned)                               \
+  X(Observer, on_op) X(Observer, on_layer) X(Observer, before_write) X(Held, content) X(Held, tensor) X(Held, version)                                                                  \
+  X(Link, entry) X(Link, index) X(Link, is_differentiable) X(Link, key) X(Link, state_name) X(Link, value)           \
+  X(Link, version) X(Entry, time) X(Entry, spec) X(Entry, site) X(Entry, ambient) X(Entry, generation)               \
+  X(Entry, is_call) X(Entry, sources) X(Entry, arguments) X(Entry, is_finished) X(Entry, is_released)                \
+  X(Entry, is_differentiable) X(Tape, _links) X(Tape, _constants) X(Tape, _graph) X(Tape, _generation)               \
+  X(Tape, _prune_at) X(Tape, _calls) X(Tape, _bytes) X(Tape, _expire)
+
+#define DECLARE_OBJECT(text) PyObject* text;
+#define DECLARE_OFFSET(class, field) Py_ssize_t class##_##field;
+extern struct Names { NAMES(DECLARE_OBJECT) } name;
+extern struct Shared { SHARED(DECLARE_OBJECT) } shared;
+extern struct Offsets { FIELDS(DECLARE_OFFSET) } offsets;
+
+#define FIELD(object, class, field) (*(PyObject**)((char*)(object) + offsets.class##_##field))
+#define IS(object, class) ((PyObject*)Py_TYPE(object) == shared.class)
+#define FAST(function) (PyCFunction)(void (*)(void))function, METH_FASTCALL
+
+static inline PyObject* new_reference(PyObject* object) {
+  Py_INCREF(object);
+  return object;
+}
+
+static inline PyObject* call_with(PyObject* function, PyObject* argument) {
+  return PyObject_Vectorcall(function, &argument, 1, NULL);
+}
 
 static inline PyObject* call_method(PyObject* self, PyObject* method) {
 #if PY_VERSION_HEX < 0x03090000
@@ -34,7 +74,22 @@ static inline PyObject* call_method(PyObject* self, PyObject* method) {
 #endif
 }
 
-// These two consume `result`, which may be NULL, and give -1 on an error.
+// Borrowed. NULL if the dict has no entry for the object's id, or on an error.
+static inline PyObject* get_by_id(PyObject* dict, PyObject* object) {
+  PyObject* key = PyLong_FromVoidPtr(object);
+  PyObject* found = key ? PyDict_GetItemWithError(dict, key) : NULL;
+  Py_XDECREF(key);
+  return found;
+}
+
+static inline int has_arguments(Py_ssize_t given, Py_ssize_t fewest, Py_ssize_t most) {
+  if (given < fewest || given > most) PyErr_Format(PyExc_TypeError, "%zd arguments are the wrong number", given);
+  return fewest <= given && given <= most;
+}
+
+static inline PyObject* none_unless_failed(int status) { return status < 0 ? NULL : new_reference(Py_None); }
+
+// These consume `result`, which may be NULL, and give -1 on an error.
 static inline int truth_of(PyObject* result) {
   int truth = result ? PyObject_IsTrue(result) : -1;
   Py_XDECREF(result);
@@ -45,6 +100,18 @@ static inline Py_ssize_t number_of(PyObject* result) {
   Py_ssize_t number = result ? PyLong_AsSsize_t(result) : -1;
   Py_XDECREF(result);
   return number;
+}
+
+static inline int put(PyObject** field, PyObject* result) {
+  if (!result) return -1;
+  Py_XSETREF(*field, result);
+  return 0;
+}
+
+static inline int append_new(PyObject* list, PyObject* result) {
+  int status = result ? PyList_Append(list, result) : -1;
+  Py_XDECREF(result);
+  return status;
 }
 
 // As in kernel.cu.
@@ -60,10 +127,19 @@ typedef struct {
 const char* choose_instructions(void);
 Reading measure(const void* address, size_t elements, int kind);
 
-// wrappers.c, layers.c, queue.c
-extern PyTypeObject WrapperType, LayerHandlerType, QueueType;
-PyObject* handle_layer(PyObject* handler, PyObject* call, PyObject* const* args, size_t count, PyObject* keywords,
-                       int* declined);
+// tensors.c; each gives -1 on an error.
+Py_ssize_t elements_of(PyObject* tensor);
+Py_ssize_t size_of(PyObject* tensor);
+Py_ssize_t version_of(PyObject* tensor);
+
+// layers.c. NULL without an error if it leaves the call to Python.
+PyObject* handle_layer(PyObject* outputs, PyObject* call, PyObject* const* args, size_t count, PyObject* keywords);
+
+// queue.c
+int queue_tensor(PyObject* queue, PyObject* tensor, int is_float, int may_wait);
+
+extern PyTypeObject WrapperType, ObservingType, QueueType;
+extern PyMethodDef site_functions[], tape_functions[], tape_methods[], row_functions[];
 
 #ifdef __GNUC__
 #pragma GCC visibility pop

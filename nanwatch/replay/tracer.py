@@ -127,7 +127,7 @@ class Tracer:
         if spec.name == "register_hook":
             self.saw_hooks = True
             return spec.function(*args, **kwargs)
-        if spec.owner == "python":
+        if spec.is_composite:
             return self._composite(spec, args, kwargs)
         with self._bookkeeping():
             op, given = self._begin(spec, args, kwargs)

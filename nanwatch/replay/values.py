@@ -166,7 +166,7 @@ class Values:
         sources = {value.source for value in op.inputs if value.bad}
         for tensor in results:
             unchanged = [value for value, given_one in zip(op.inputs, given) if given_one is tensor]
-            if unchanged and not written and op.spec.owner != "python":
+            if unchanged and not written and not op.spec.is_composite:
                 op.outputs.append(unchanged[0])
                 continue
             value = self._new(tensor)
@@ -221,7 +221,7 @@ def _view_of(tensor: Tensor) -> tuple:
 def _release_upstream(op: Op, run: Pass) -> None:
     """An op that has given all its inputs finite gradients is innocent; what entered it is no longer needed."""
     given = [value.gradients.get(run) for value, needs in zip(op.inputs, op.needs_gradient) if needs]
-    if op.spec.owner != "python" and all(gradient is not None and not gradient.bad for gradient in given):
+    if not op.spec.is_composite and all(gradient is not None and not gradient.bad for gradient in given):
         for gradient in op.upstream(run).values():
             if not gradient.is_small and not gradient.bad:
                 gradient.kept = None

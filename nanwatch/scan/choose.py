@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from typing import Callable, Sequence
 
 from ..core.arrays import F32, Counts
@@ -11,7 +12,6 @@ from ..framework.tensors import Tensor, device_name, has_memory, only_cpu_exists
 from ..messages import say
 from ..native import compiled
 from ..report.notices import warn
-from .compiled import CompiledCudaScanner, CompiledHostScanner
 from .cuda import CudaScanner
 from .driver import CudaError
 from .host import HostScanner
@@ -19,11 +19,26 @@ from .portable import PortableScanner
 from .readings import Readings
 from .scanner import Scanner
 
+if compiled is not None:
+    from .compiled import CompiledCudaScanner, CompiledHostScanner
+
+_idle: defaultdict[str, list[Scanner]] = defaultdict(list)  # by place
 _without_kernel: set[str] = set()
 
 
 def scanner_for(tensor: Tensor) -> Scanner:
+    """It is the caller's alone, until that closes it."""
     place = "Place(cpu)" if only_cpu_exists() else place_key(tensor)
+    pool = _idle[place]
+    try:
+        scanner = pool.pop()
+    except IndexError:
+        scanner = _new_scanner(place)
+    scanner.pool = pool
+    return scanner
+
+
+def _new_scanner(place: str) -> Scanner:
     device = device_name(place)
     if device == "cpu":
         return (HostScanner if compiled is None else CompiledHostScanner)(place, scanner_for)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
 from math import prod
 from typing import Callable, NamedTuple, Sequence
 
@@ -16,25 +15,12 @@ from .layout import Layout, kind_of, layout_to_copy, real_strides
 from .readings import NOT_MEASURED, WIDTHS
 from .scanner import Restore, Scanner
 
-_launchers: dict[int, list[Launcher]] = defaultdict(list)
-_idle: dict[int, list[Launcher]] = defaultdict(list)  # freeing device memory would wait for the device
-
-
-def _take_launcher(index: int) -> Launcher:
-    if _idle[index]:
-        return _idle[index].pop()
-    launcher = Launcher(index, functools.partial(gpu.current_stream, index), gpu.sees_stream_changes)
-    _launchers[index].append(launcher)
-    return launcher
+_scanners: list[CudaScanner] = []  # none is ever freed, since freeing device memory would wait for the device
 
 
 def _leave_stream() -> None:
-    for index, launchers in _launchers.items():
-        for launcher in launchers:
-            if launcher in _idle[index]:
-                launcher.target = None
-            else:
-                launcher.leave_stream(gpu.is_capturing())
+    for scanner in _scanners:
+        scanner.leave_stream()
 
 
 gpu.stream_listeners.append(_leave_stream)
@@ -49,15 +35,17 @@ class _PutOff(NamedTuple):
 
 
 class CudaScanner(Scanner):
-    """Holds a launcher, and with it slots on the device, until it is closed."""
+    """Has a launcher of its own, and with it slots on the device."""
 
     hold_elements = 1 << 20  # a large output is thus scanned at once, while much of it is still in L2
 
     def __init__(self, place: str, make_scanner: Callable[[Tensor], Scanner], index: int) -> None:
-        self._index, self._launcher = index, _take_launcher(index)
+        self._index = index
+        self._launcher = Launcher(index, functools.partial(gpu.current_stream, index), gpu.sees_stream_changes)
         self._put_off: _PutOff | None = None
         self._riding: Tensor | None = None  # kept alive until its guarded scan rides on the next launch
         super().__init__(place, make_scanner)
+        _scanners.append(self)
 
     def add(self, tensor: Tensor, is_float: bool = False) -> None:
         kind = self._kind_if_large(tensor)
@@ -117,8 +105,7 @@ class CudaScanner(Scanner):
             layout.plans["scan"] = pack_scans(layout.sizes, layout.kinds)
         self._launcher.scan_table(layout.plans["scan"], addresses, len(self._kinds))
 
-    def request(self, guard_from: int | None = None) -> None:
-        super().request()
+    def _request(self, guard_from: int) -> None:
         self._launcher.request(len(self._kinds), guard_from)
 
     def ready(self) -> bool:
@@ -145,9 +132,11 @@ class CudaScanner(Scanner):
         found = None if self._others else layout_to_copy(tensors, self.place)
         return None if found is None else back_up_if_bad(self._launcher, self._index, tensors, *found)
 
-    def close(self) -> None:
+    def _discard(self) -> None:
         self._held.clear()
         if self._kinds and not self._is_requested:
             self.request()  # clears the slots for the next user
-        _idle[self._index].append(self._launcher)
-        del self._launcher
+        super()._discard()
+
+    def leave_stream(self) -> None:
+        self._launcher.leave_stream(has_scans=self.pool is not None and not gpu.is_capturing())

@@ -126,12 +126,21 @@ class HostScanner(Scanner):
 
     def _start_afresh(self) -> None:
         super()._start_afresh()
-        self._peaks: list[tuple[int, Sequence[float]]] = []  # by first slot
-        self._scalars: list[tuple[int, float]] = []
+        self._peaks: list[float] = []
+        self._scalars: list[float] = []
         self._bad: dict[int, Counts] = {}
+
+    def _scan_alone(self, tensor: Tensor) -> None:
+        self._add_slots(1)
+        super()._scan_alone(tensor)
+
+    def _add_slots(self, count: int) -> None:
+        self._peaks += [0.0] * count
+        self._scalars += [0.0] * count
 
     def _scan_layout(self, layout: Layout, addresses: Sequence[int]) -> None:
         plan, first = _Plan.of(layout), len(self._kinds)
+        self._add_slots(len(addresses))
         peaks: list[float] = []
         for pool in plan.pools:
             peaks += pool.peaks(addresses)
@@ -141,7 +150,7 @@ class HostScanner(Scanner):
                     peaks[position], self._bad[first + index] = _exact(_view(addresses[index], size, F32))
         for index, size, kind in plan.alone:
             peaks.append(self._measure(first + index, _view(addresses[index], size, kind), kind))
-        self._peaks.append((first, plan.in_order(peaks)))
+        self._peaks[first:] = plan.in_order(peaks)
 
     def _scan_dense(self, tensor: Tensor, kind: int) -> None:
         if tensor.is_contiguous():
@@ -151,12 +160,11 @@ class HostScanner(Scanner):
             steps = [stride * WIDTHS[kind] for stride in strides]
             view = np.ndarray(shape, _VIEWS[kind], _MEMORY, tensor.data_ptr() - _BASE, steps).ravel("K")
         slot = len(self._kinds)
-        self._peaks.append((slot, [self._measure(slot, view, kind)]))
+        self._peaks[slot] = self._measure(slot, view, kind)
 
     def _measure(self, slot: int, view: np.ndarray, kind: int) -> float:
         if view.size == 1:
-            value = _as_floats(view, kind).item()
-            self._scalars.append((slot, value))
+            value = self._scalars[slot] = _as_floats(view, kind).item()
             if isfinite(value):
                 return abs(value)
         peak, counts = measure(view, kind)
@@ -165,16 +173,7 @@ class HostScanner(Scanner):
         return peak
 
     def _collect(self) -> tuple[list[float], list[float], dict[int, Counts]]:
-        return self._collect_into([0.0] * len(self._kinds), [0.0] * len(self._kinds), {})
-
-    def _collect_into(
-        self, peaks: list[float], scalars: list[float], bad: dict[int, Counts]
-    ) -> tuple[list[float], list[float], dict[int, Counts]]:
-        for first, run in self._peaks:
-            peaks[first : first + len(run)] = run
-        for slot, value in self._scalars:
-            scalars[slot] = value
-        return peaks, scalars, {**bad, **self._bad}
+        return self._peaks, self._scalars, self._bad
 
     def _copy_out(self, layout: Layout, addresses: Sequence[int]) -> Callable[[int, int, int], None]:
         saved = b"".join(

@@ -210,19 +210,25 @@ extern "C" __global__ void __launch_bounds__(THREADS) nanwatch_gather(const Tabl
     to[i] = from[i];
 }
 
-struct Guard {
-  const Slot* slots;
-  u64 count;
+struct Finish {
+  Slot *slots, *mirror;  // the mirror is the host's memory
+  u64 count, guard_from;
   u32* flag;
 };
 
-// Leaves on the device whether any of these slots is non-finite, for nanwatch_copy_if. One block.
-extern "C" __global__ void __launch_bounds__(THREADS) nanwatch_any_bad(const Guard guard) {
+// Moves the slots to the host, and leaves on the device whether any from `guard_from` on is non-finite. One block.
+extern "C" __global__ void __launch_bounds__(THREADS) nanwatch_finish(const Finish finish) {
+  enum { WORDS = sizeof(Slot) / sizeof(u64), COUNTS = 3 };
+  u64 *from = (u64*)finish.slots, *to = (u64*)finish.mirror;
   int bad = 0;
-  for (u64 i = threadIdx.x; i < guard.count; i += THREADS)
-    bad |= (guard.slots[i].nan | guard.slots[i].posinf | guard.slots[i].neginf) != 0;
+  for (u64 i = threadIdx.x; i < finish.count * WORDS; i += THREADS) {
+    const u64 word = from[i];
+    to[i] = word;
+    from[i] = 0;
+    bad |= word && i % WORDS < COUNTS && i >= finish.guard_from * WORDS;
+  }
   bad = __syncthreads_or(bad);
-  if (threadIdx.x == 0) *guard.flag = bad;
+  if (threadIdx.x == 0) *finish.flag = bad;
 }
 
 struct Copy {

@@ -40,7 +40,7 @@ tally: Counter[str] = Counter()  # "launches" and "waits", for tests and the ben
 def _kernels(index: int) -> dict[str, c_void_p]:
     with driver.context(index):
         module = driver.fetch(c_void_p, "cuModuleLoadData", Path(__file__).with_name("kernel.ptx").read_bytes())
-        names = ("scan_few", "scan_many", "scan_strided", "gather", "any_bad", "copy_if")
+        names = ("scan_few", "scan_many", "scan_strided", "gather", "finish", "copy_if")
         return {
             name: driver.fetch(c_void_p, "cuModuleGetFunction", module, f"nanwatch_{name}".encode()) for name in names
         }
@@ -80,6 +80,7 @@ class Target(NamedTuple):
     slots: int  # their address
     capacity: int
     stream: int
+    mirror: int  # the address of their copy on the host
 
 
 class Launcher:
@@ -91,9 +92,8 @@ class Launcher:
     def __init__(self, index: int, stream: Callable[[], int], may_remember: Callable[[], bool] = bool) -> None:
         self._index, self._current_stream, self._may_remember = index, stream, may_remember
         self.target: Target | None = None
-        self.queue: Any = None  # the compiled core's
-        self._cleared_on = 0  # the stream of the last request
-        self._elsewhere: list[c_void_p] = []  # events behind the scans on streams that are no longer current
+        self._last_stream = 0
+        self.elsewhere: list[c_void_p] = []  # events behind the scans on streams that are no longer current
         self._kernels = _kernels(index)
         self._launch_kernel = driver.library().cuLaunchKernel
         self._parameters = ctypes.create_string_buffer(4096)
@@ -103,28 +103,27 @@ class Launcher:
         self._blocks = 0
         self._slots = self._mirror = self._capacity = self._requested = 0
         with driver.context(index):
-            self._copied = driver.fetch(c_void_p, "cuEventCreate", _EVENT_DISABLE_TIMING)
+            self._finished = driver.fetch(c_void_p, "cuEventCreate", _EVENT_DISABLE_TIMING)
             self._flag = driver.fetch(c_uint64, "cuMemAlloc_v2", c_size_t(_FLAG_BYTES)).value
             driver.call("cuMemsetD8_v2", c_uint64(self._flag), 0, c_size_t(_FLAG_BYTES))  # kernels set its lower half
         self._grow(_FIRST_CAPACITY)
 
     def entry_points(self) -> tuple[int, ...]:
-        """What the compiled core needs to launch by itself."""
-        cuda = driver.library()
-        functions = [ctypes.cast(each, c_void_p) for each in (cuda.cuLaunchKernel, cuda.cuPointerGetAttribute)]
-        return (
-            self._index,
-            *(each.value or 0 for each in (*functions, self._kernels["scan_few"], self._kernels["scan_many"])),
-        )
+        """What the compiled core needs to launch by itself, in the order of native/queue.h."""
+        names = ("cuLaunchKernel", "cuPointerGetAttribute", "cuEventRecord", "cuEventQuery", "cuEventSynchronize")
+        functions = [ctypes.cast(getattr(driver.library(), name), c_void_p) for name in names]
+        kernels = [self._kernels[name] for name in ("scan_few", "scan_many", "finish")]
+        return (self._index, *(each.value or 0 for each in (*functions, *kernels, self._finished)), self._flag)
 
     def retarget(self, slots: int = 0) -> Target:
         """Make room for so many slots, and look up the stream."""
         if slots + 1 >= self._capacity:
             self._grow(2 * slots + 2)
         stream = self._current_stream()
-        if stream != self._cleared_on:
-            self._call("cuStreamWaitEvent", c_void_p(stream), self._copied, 0)
-        target = Target(self._slots, self._capacity, stream)
+        if stream != self._last_stream:  # the slots may have been cleared on that one
+            self._call("cuStreamWaitEvent", c_void_p(stream), self._finished, 0)
+            self._last_stream = stream
+        target = Target(self._slots, self._capacity, stream, self._mirror)
         self.target = target if self._may_remember() else None
         return target
 
@@ -201,42 +200,47 @@ class Launcher:
             self._addresses[:count] = addresses[start : start + count]
             self._launch(kernel, part.item(-1)[2])
 
-    def request(self, slots: int, guard_from: int | None = None) -> None:
+    def request(self, slots: int, guard_from: int = 0) -> None:
         """Start to bring the first `slots` results to the host, and clear them on the device."""
         self.flush()
         if slots >= self._capacity:
             self._grow(2 * slots)
-        stream, size = self._stream(), c_size_t(slots * _SLOT_BYTES)
-        while self._elsewhere:
-            event = self._elsewhere.pop()
-            self._call("cuStreamWaitEvent", stream, event, 0)
-            self._call("cuEventDestroy_v2", event)
-        if guard_from is not None:
-            guarded = self._slots + guard_from * _SLOT_BYTES
-            struct.pack_into("=3Q", self._parameters, 0, guarded, slots - guard_from, self._flag)
-            self._launch("any_bad", 1)
-        self._requested, self._cleared_on = slots, stream.value or 0
-        self._call("cuMemcpyDtoHAsync_v2", c_void_p(self._mirror), c_uint64(self._slots), size, stream)
-        self._call("cuMemsetD8Async", c_uint64(self._slots), 0, size, stream)
-        self._call("cuEventRecord", self._copied, stream)
+        self.join_streams()
+        struct.pack_into("=5Q", self._parameters, 0, self._slots, self._mirror, slots, guard_from, self._flag)
+        self._launch("finish", 1)
+        self.mark_end()
+        self._requested = slots
 
-    def leave_stream(self, is_capturing: bool) -> None:
+    def join_streams(self) -> None:
+        while self.elsewhere:
+            event = self.elsewhere.pop()
+            self._call("cuStreamWaitEvent", self._stream(), event, 0)
+            self._call("cuEventDestroy_v2", event)
+
+    def mark_end(self) -> None:
+        self._call("cuEventRecord", self._finished, self._stream())
+
+    def leave_stream(self, has_scans: bool) -> None:
         """The current stream is about to change, and may then be destroyed. An event marks how far its scans go."""
-        if self.target is not None and not is_capturing:
+        if self.target is not None and has_scans:
             with driver.context(self._index):
                 event = driver.fetch(c_void_p, "cuEventCreate", _EVENT_DISABLE_TIMING)
             self._call("cuEventRecord", event, self._stream())
-            self._elsewhere.append(event)
+            self.elsewhere.append(event)
         self.target = None
 
     def ready(self) -> bool:
-        return driver.library().cuEventQuery(self._copied) != _NOT_READY
+        return driver.library().cuEventQuery(self._finished) != _NOT_READY
 
-    def collect(self) -> tuple[list[float], list[float], dict[int, Counts]]:
-        """The peaks, scalars and bad counts that `request` asked for. This is the only wait for the device."""
+    def wait(self) -> None:
+        """For the last request. This is the only wait for the device."""
         if not self.ready():
             tally["waits"] += 1
-        self._call("cuEventSynchronize", self._copied)
+        self._call("cuEventSynchronize", self._finished)
+
+    def collect(self) -> tuple[list[float], list[float], dict[int, Counts]]:
+        """The peaks, scalars and bad counts that `request` asked for."""
+        self.wait()
         end = self._requested * _SLOT_WORDS
         nan, posinf, neginf = (self._counts[word:end:_SLOT_WORDS].tolist() for word in range(3))
         bad = {}
@@ -269,8 +273,8 @@ class Launcher:
             mirror = driver.fetch(c_void_p, "cuMemAllocHost_v2", size)
             stream = c_void_p(self._current_stream())
             driver.call("cuMemsetD8Async", slots, 0, size, stream)
-            driver.call("cuEventRecord", self._copied, stream)
-            self._cleared_on, self.target = stream.value or 0, None
+            driver.call("cuEventRecord", self._finished, stream)
+            self._last_stream, self.target = stream.value or 0, None
             if self._slots:
                 driver.call("cuCtxSynchronize")
                 used = c_size_t(self._capacity * _SLOT_BYTES)

@@ -25,6 +25,9 @@ class PortableScanner(Scanner):
         with unobserved(), modes(None, False), on_device(device_of(tensor)):
             self._rows[len(self._kinds)] = _measure(detach(tensor), kind)
 
+    def _request(self, guard_from: int) -> None:
+        self._guard_from = guard_from
+
     def flag(self) -> Tensor | None:
         rows = [row[:3].astype("float32") for slot, row in self._rows.items() if slot >= self._guard_from]
         return None if self._others or not rows else (paddle.concat(rows).sum(keepdim=True) > 0).astype("int64")

@@ -29,6 +29,7 @@ class Scanner:
 
     def __init__(self, place: str, make_scanner: Callable[[Tensor], Scanner]) -> None:
         self.place = place
+        self.pool: list[Scanner] | None = None  # where it goes when it is closed
         self._make_scanner = make_scanner
         self._start_afresh()
 
@@ -38,10 +39,6 @@ class Scanner:
         self._held_elements = 0
         self._others: dict[str, tuple[Scanner, list[int]]] = {}
         self._is_requested = False
-
-    @property
-    def slots(self) -> int:
-        return len(self._kinds) + len(self._held)
 
     def add(self, tensor: Tensor, is_float: bool = False) -> None:
         """Take a slot for any tensor at all; one that holds no floating-point values reads as zero."""
@@ -65,10 +62,10 @@ class Scanner:
             held, self._held, self._held_elements = self._held, [], 0
             self._scan(held)
 
-    def request(self, guard_from: int | None = None) -> None:
+    def request(self, guard_from: int = 0) -> None:
         """Start the transfer that `read` needs. `flag` and `save_if_bad` go by the slots from `guard_from`."""
         self.flush()
-        self._guard_from = guard_from or 0
+        self._request(guard_from)
         self._is_requested = True
         for scanner, _ in self._others.values():
             scanner.request()
@@ -116,7 +113,17 @@ class Scanner:
         return self.save(tensors)
 
     def close(self) -> None:
-        """Give back what the scanner holds on the device."""
+        """Drop what has not been read, and leave the scanner for its next user."""
+        if self._kinds or self._held:
+            self._discard()
+            self._start_afresh()
+        pool, self.pool = self.pool, None
+        if pool is not None:
+            pool.append(self)
+
+    def _discard(self) -> None:
+        for scanner, _ in self._others.values():
+            scanner.close()
 
     def _scan(self, tensors: Sequence[Tensor], floats: bool = False) -> None:
         found = layout_of(tensors, self.place, floats) if self.reads_memory and len(tensors) > 2 else None
@@ -152,6 +159,9 @@ class Scanner:
             scanner.add_all([tensor])
             slots.append(len(self._kinds))
         self._kinds.append(F32)
+
+    def _request(self, guard_from: int) -> None:
+        pass
 
     def _scan_dense(self, tensor: Tensor, kind: int) -> None:
         raise NotImplementedError

@@ -7,6 +7,7 @@ docs/formats.md describes the layout.
 import json
 import struct
 import time
+from array import array
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, Dict, Iterable, List, Optional
@@ -86,7 +87,7 @@ class Journal:
     def __init__(self, meta: Meta) -> None:
         self.meta, self.note = meta, Note()
         self._type = row_type(len(meta.layers))
-        self._row = struct.Struct(f"<q4d{2 * len(meta.layers)}f{2 * len(meta.layers)}s")  # mirrors row_type
+        self._row = struct.Struct(f"<q4d{8 * len(meta.layers)}s{2 * len(meta.layers)}s")  # mirrors row_type
         self._capacity = int(np.clip((2 << 20) // self._type.itemsize, 64, 256))
         text = json.dumps(plain.to_plain(meta)).encode()
         self._rows_at = _META_AT + len(text)
@@ -122,7 +123,7 @@ class Journal:
         self, step: int, loss: float, rate: float, scale: float, peaks: Iterable[float], flags: bytearray
     ) -> None:
         at = self._rows_at + self.now[WRITTEN] % self._capacity * self._row.size
-        self._row.pack_into(self._content, at, step, time.time(), loss, rate, scale, *peaks, flags)
+        self._row.pack_into(self._content, at, step, time.time(), loss, rate, scale, array("f", peaks).tobytes(), flags)
         self.now[WRITTEN] += 1
 
     def rows(self) -> np.ndarray:

@@ -1,0 +1,159 @@
+// The twins of `observing` in framework/observers.py, and of the wrappers that ask the observer in ops.py and intercept.py.
+#include "native.h"
+
+enum Role { OP, WRITING_OP, LAYER_CALL };
+
+// observing(observer, is_replay=False)
+typedef struct {
+  PyObject_HEAD
+  PyObject* observer;
+  PyObject *own, *earlier;  // the thread's `current.__dict__`, and the observer in it, which is NULL on an empty stack
+  int is_replay, begins_replay;
+} Observing;
+
+static PyObject* new_observing(PyTypeObject* type, PyObject* args, PyObject* keywords) {
+  static char* names[] = {"observer", "is_replay", NULL};
+  PyObject* observer = !keywords && PyTuple_GET_SIZE(args) == 1 ? PyTuple_GET_ITEM(args, 0) : NULL;
+  int is_replay = 0;
+  if (!observer && !PyArg_ParseTupleAndKeywords(args, keywords, "O|p", names, &observer, &is_replay)) return NULL;
+  Observing* self = (Observing*)type->tp_alloc(type, 0);
+  if (!self) return NULL;
+  self->observer = new_reference(observer);
+  self->is_replay = is_replay;
+  return (PyObject*)self;
+}
+
+static PyObject* enter_block(Observing* self, PyObject* unused) {
+  if (put(&self->own, PyObject_GetAttr(shared.current, name.__dict__)) < 0) return NULL;
+  PyObject *own = self->own, *earlier = PyDict_GetItem(own, name.observer);
+  Py_XINCREF(earlier);
+  Py_XSETREF(self->earlier, earlier);
+  self->begins_replay = self->is_replay && !PyDict_GetItem(own, name.is_replay);
+  if (self->begins_replay && PyDict_SetItem(own, name.is_replay, Py_True) < 0) return NULL;
+  return none_unless_failed(PyDict_SetItem(own, name.observer, self->observer));
+}
+
+static int forget(PyObject* dict, PyObject* key) { return PyDict_GetItem(dict, key) ? PyDict_DelItem(dict, key) : 0; }
+
+static PyObject* leave_block(Observing* self, PyObject* const* args, Py_ssize_t count) {
+  PyObject* own = self->own;
+  if (!own) return PyErr_Format(PyExc_RuntimeError, "the block was not entered");
+  if (self->begins_replay && forget(own, name.is_replay) < 0) return NULL;
+  return none_unless_failed(self->earlier ? PyDict_SetItem(own, name.observer, self->earlier) : forget(own, name.observer));
+}
+
+static void free_observing(Observing* self) {
+  Py_XDECREF(self->observer);
+  Py_XDECREF(self->own);
+  Py_XDECREF(self->earlier);
+  Py_TYPE(self)->tp_free(self);
+}
+
+static PyMethodDef observing_methods[] = {
+    {"__enter__", (PyCFunction)enter_block, METH_NOARGS, NULL},
+    {"__exit__", FAST(leave_block), NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+PyTypeObject ObservingType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "nanwatch.native.observing",
+    .tp_basicsize = sizeof(Observing),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = new_observing,
+    .tp_dealloc = (destructor)free_observing,
+    .tp_methods = observing_methods,
+};
+
+// Wrapper(function, in_python, role). While the observer has no handler for it, it calls `function`. Otherwise it
+// calls `in_python`, but for an ordinary layer inside a watched call.
+typedef struct {
+  PyObject_HEAD
+  vectorcallfunc vectorcall;
+  PyObject *function, *in_python, *dict;
+  int role;
+} Wrapper;
+
+static PyObject* handler_for(int role) {
+  PyObject* observer = PyObject_GetAttr(shared.current, name.observer);
+  if (observer && !IS(observer, Observer)) Py_SETREF(observer, PyErr_Format(PyExc_TypeError, "%R is no observer", observer));
+  if (!observer) return NULL;
+  PyObject* handler = role == LAYER_CALL ? FIELD(observer, Observer, on_layer) : FIELD(observer, Observer, on_op);
+  if (handler == Py_None && role == WRITING_OP) handler = FIELD(observer, Observer, before_write);
+  Py_INCREF(handler);
+  Py_DECREF(observer);
+  return handler;
+}
+
+static PyObject* call_wrapper(PyObject* object, PyObject* const* args, size_t count, PyObject* keywords) {
+  Wrapper* self = (Wrapper*)object;
+  PyObject *handler = handler_for(self->role), *result = NULL;
+  if (!handler) return NULL;
+  if (handler == Py_None) {
+    result = PyObject_Vectorcall(self->function, args, count, keywords);
+  } else {
+    if (PyMethod_Check(handler) && PyMethod_GET_FUNCTION(handler) == shared.on_layer) {
+      result = handle_layer(PyMethod_GET_SELF(handler), self->function, args, count, keywords);
+    }
+    if (!result && !PyErr_Occurred()) result = PyObject_Vectorcall(self->in_python, args, count, keywords);
+  }
+  Py_DECREF(handler);
+  return result;
+}
+
+static PyObject* new_wrapper(PyTypeObject* type, PyObject* args, PyObject* keywords) {
+  PyObject *function, *in_python;
+  int role;
+  if (!PyArg_ParseTuple(args, "OOi", &function, &in_python, &role)) return NULL;
+  Wrapper* self = (Wrapper*)type->tp_alloc(type, 0);
+  if (!self) return NULL;
+  self->function = new_reference(function);
+  self->in_python = new_reference(in_python);
+  self->role = role;
+  self->vectorcall = call_wrapper;
+  return (PyObject*)self;
+}
+
+// On a class it binds, as the Python function does.
+static PyObject* bind(PyObject* self, PyObject* instance, PyObject* type) {
+  if (instance && instance != Py_None) return PyMethod_New(self, instance);
+  Py_INCREF(self);
+  return self;
+}
+
+// Its name, signature and docstring are those of the Python function.
+static PyObject* get_attribute(PyObject* self, PyObject* attribute) {
+  PyObject* found = PyObject_GenericGetAttr(self, attribute);
+  if (found || !PyErr_ExceptionMatches(PyExc_AttributeError)) return found;
+  PyErr_Clear();
+  return PyObject_GetAttr(((Wrapper*)self)->in_python, attribute);
+}
+
+static int visit_wrapper(Wrapper* self, visitproc visit, void* arg) {
+  Py_VISIT(self->function);
+  Py_VISIT(self->in_python);
+  Py_VISIT(self->dict);
+  return 0;
+}
+
+static void free_wrapper(Wrapper* self) {
+  PyObject_GC_UnTrack(self);
+  Py_XDECREF(self->function);
+  Py_XDECREF(self->in_python);
+  Py_XDECREF(self->dict);
+  Py_TYPE(self)->tp_free(self);
+}
+
+PyTypeObject WrapperType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "nanwatch.native.Wrapper",
+    .tp_basicsize = sizeof(Wrapper),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR,
+    .tp_new = new_wrapper,
+    .tp_dealloc = (destructor)free_wrapper,
+    .tp_traverse = (traverseproc)visit_wrapper,
+    .tp_vectorcall_offset = offsetof(Wrapper, vectorcall),
+    .tp_dictoffset = offsetof(Wrapper, dict),
+    .tp_descr_get = bind,
+    .tp_getattro = get_attribute,
+};

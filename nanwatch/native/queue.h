@@ -1,0 +1,71 @@
+// The state that queue.c and launches.c share.
+#ifndef NANWATCH_QUEUE_H
+#define NANWATCH_QUEUE_H
+
+#include "native.h"
+
+#ifdef __GNUC__
+#pragma GCC visibility push(hidden)
+#endif
+
+enum { MANY = 168, KNOWN_TYPES = 64 };
+
+// A dense stretch of memory.
+typedef struct {
+  uint64_t address, elements;
+  int kind;
+} Run;
+
+// These mirror kernel.cu.
+typedef struct {
+  uint64_t address, meta;
+  uint32_t end_block, slot;
+} TableEntry;
+
+typedef struct {
+  uint64_t target, count;
+  TableEntry entries[MANY];
+} Table;
+
+// As Launcher.entry_points gives them.
+typedef struct {
+  int device;
+  unsigned long long launch_kernel, pointer_attribute, record_event, query_event, wait_for_event;
+  unsigned long long scan_few, scan_many, finish, event, flag;
+} EntryPoints;
+
+typedef struct {
+  PyObject_HEAD
+  // The scanner's own attributes.
+  PyObject *kinds, *held, *peaks, *scalars, *bad;
+  Py_ssize_t held_elements;
+  char all_are_here;
+
+  PyObject* launcher;          // NULL on the CPU
+  PyObject *waiting, *riding;  // the tensor of `behind`, and one whose guarded entry is in `table`
+  Run behind;
+  Py_ssize_t behind_slot;
+  int holds_non_floats;
+  signed char kind_by_type[KNOWN_TYPES];  // 0 until asked, and then KIND_SEEN more than the kind
+  EntryPoints cuda;
+  uint64_t mirror;       // where the last request sends its slots
+  Py_ssize_t requested;  // and how many
+  Table table;
+} Queue;
+
+// launches.c
+int is_on_card(Queue* self, uint64_t address);
+int add_entry(Queue* self, const Run* run, Py_ssize_t slot, int is_guarded);
+int launch_table(Queue* self);
+PyObject* connect_launcher(Queue* self, PyObject* args);
+PyObject* request_slots(Queue* self, PyObject* guard_from);
+PyObject* collect_slots(Queue* self, PyObject* unused);
+
+// queue.c
+int has_begun(Queue* self);
+int note_bad(PyObject* bad, Py_ssize_t slot, uint64_t nan, uint64_t posinf, uint64_t neginf);
+
+#ifdef __GNUC__
+#pragma GCC visibility pop
+#endif
+#endif
