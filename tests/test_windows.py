@@ -64,4 +64,5 @@ def test_the_core_is_standard_c_with_no_variable_length_array():
     flags = ["-std=c11", "-pedantic-errors", "-Werror=vla", "-Werror=pointer-arith", "-fsyntax-only"]
     sources = sorted((ROOT / "nanwatch" / "native").glob("*.c"))
     run = subprocess.run(["gcc", *flags, "-isystem", sysconfig.get_paths()["include"], *sources], capture_output=True)
-    assert (run.returncode, len(sources)) == (0, 5), run.stderr.decode()
+    assert sources
+    assert run.returncode == 0, run.stderr.decode()

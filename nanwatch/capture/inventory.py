@@ -72,12 +72,16 @@ class Scope:
         self._refs = list(map(weakref.ref, inside))
         self._outline, self._changes, self._doubts = self._present_outline(), layers.Structure.changes, 0
         self.copied = [item for item in inventory.copied if item.layer in infos]
-        self.has_buffers = any(item.is_buffer for item in self.copied)
-        self.stateful = list({item.layer: item.layer.ref for item in self.copied}.values())
+        self._has_buffers = any(item.is_buffer for item in self.copied)
+        self._stateful = list({item.layer: item.layer.ref for item in self.copied}.values())
         # Layers that are not Paddle's own may keep state in their attributes.
         self.authored = [
             (weakref.ref(each), _mutable_attributes(each)) for each in inside if not layers.is_builtin(each)
         ]
+
+    def may_change(self) -> bool:
+        """Whether a call could now write to what is copied."""
+        return self._has_buffers or any(getattr(ref(), "training", False) for ref in self._stateful)
 
     def _present_outline(self) -> tuple[list[int], list[int]] | None:
         inside = list(map(weakref.ref.__call__, self._refs))
@@ -172,12 +176,13 @@ class Inventory:
         self._adopted.update({each.name: each for each in parameters if tensors.is_float(each)})
 
     def scope_of(self, layer: Layer) -> Scope:
-        if id(layer) not in self._scopes:
-            self._scopes[id(layer)] = Scope(layer, self)
-        return self._scopes[id(layer)]
+        scope = self._scopes.get(id(layer))
+        if scope is None:
+            scope = self._scopes[id(layer)] = Scope(layer, self)
+        return scope
 
     def trainable(self) -> tuple[Sequence[Item], list[Tensor]]:
-        """The parameters that now take gradients. This runs twice a step, so its loops are all in C."""
+        """The parameters that now take gradients. This runs in each step, so its loops are all in C."""
         found = list(map(dict.get, self._holders, self._keys))
         try:
             frozen = list(map(tensors.needs_no_gradient, found))

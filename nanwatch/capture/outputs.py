@@ -106,17 +106,17 @@ class OutputScans:
             self.scanner.add(tensor, info.gives_floats)
         self.layers.append(info)
 
-    def scan_result(self, info: LayerInfo, outputs: list[Tensor]) -> list[int]:
-        """The outermost call's own outputs are scanned at every level. Returns their slots."""
+    def scan_result(self, info: LayerInfo, outputs: list[Tensor]) -> int | None:
+        """The outermost call's own outputs are scanned at every level. Returns the first one's slot."""
         if len(outputs) == 1 and self._is_last_scanned and outputs[0] is self._last_output():
-            return [len(self.layers) - 1]
+            return len(self.layers) - 1
         try:
             for tensor in outputs:
                 self._add(info, tensor)
         except Exception as error:
             self._fail(error)
-            return []
-        return list(range(len(self.layers) - len(outputs), len(self.layers)))
+            return None
+        return len(self.layers) - len(outputs)
 
     def flush(self) -> None:
         """Scan the outputs that were put off, and let go of them: their memory is about to change."""

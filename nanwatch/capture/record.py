@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import weakref
+from operator import attrgetter
 from typing import Any, Container, NamedTuple, Sequence
 
 from ..core.arrays import Counts
@@ -44,6 +45,9 @@ class Sink(enum.Enum):
     MEASURED = enum.auto()
 
 
+_OF_FLOATS = (Sink.GRADIENT, Sink.WEIGHT)
+
+
 class Group(NamedTuple):
     """Tensors of one kind that are scanned together. A model's have `items`; the others have `names`."""
 
@@ -57,6 +61,9 @@ class Group(NamedTuple):
     def name_at(self, slot: int) -> str:
         item = self.items[slot] if self.items else None
         return self.names[slot] if item is None else item.name
+
+
+_tensors_of = attrgetter("tensors")
 
 
 class LayerReadings(NamedTuple):
@@ -87,7 +94,7 @@ class Scans:
         layers: Sequence[LayerInfo] = (),
         spans: Sequence[Span] = (),
     ) -> None:
-        self.groups = [group for group in groups if group.tensors]
+        self.groups = list(filter(_tensors_of, groups))
         self._layers, self._spans = layers, spans
         self._scanner: Scanner | None = None
         self._readings: list[Readings] | None = None
@@ -99,7 +106,7 @@ class Scans:
 
     def _queue(self, scanner: Scanner) -> None:
         for group in self.groups:
-            scanner.add_all(group.tensors, floats=group.sink in (Sink.GRADIENT, Sink.WEIGHT))
+            scanner.add_all(group.tensors, group.sink in _OF_FLOATS)
         scanner.request(guard_from=len(self._layers))
         self._scanner = scanner
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from collections import deque
@@ -102,6 +103,8 @@ class Recorder:
 
     def take_sent(self, roots: Sequence[Source]) -> list[Scans]:
         """The scans of those of the roots that went to another rank. Their memory may have been freed since."""
+        if not self._sent:
+            return []
         taken = [scans for scans in self._sent if any(scans.groups[0].sources[0] is root for root in roots)]
         for scans in taken:
             self._sent.remove(scans)
@@ -182,7 +185,7 @@ class Recorder:
         entry.is_training = entry.ambient.gradients and (layer.training or (model is not None and model.training))
         observer = self._call_observer()
         try:
-            result = self._run(entry, observer, lambda: observer.on_layer(call, layer, args, kwargs), info)
+            result = self._run(entry, observer, functools.partial(observer.on_layer, call, layer, args, kwargs), info)
         finally:
             if info is not None:
                 self._learn(info.inventory, entry)
@@ -217,11 +220,14 @@ class Recorder:
         return None
 
     def _learn(self, inventory: Inventory, entry: Entry) -> None:
-        inventory.first_call_at = min(inventory.first_call_at, entry.time)
+        if entry.time < inventory.first_call_at:
+            inventory.first_call_at = entry.time
         inventory.calls += 1
         assert isinstance(entry.ambient.random, HostRandomState)
         inventory.draws_from_numpy |= entry.ambient.random.numpy_position != ambient.numpy_stream_position()
-        inventory.writes_to_inputs |= any(type(source) is Held and source.has_changed for source in entry.sources)
+        for source in entry.sources:
+            if type(source) is Held and source.has_changed:
+                inventory.writes_to_inputs = True
 
     def _call_observer(self) -> Any:
         if self.trace is None:
@@ -247,12 +253,17 @@ class Recorder:
         return result
 
     def _finish_call(self, entry: Entry, result: Any, info: LayerInfo | None) -> None:
-        named = [("", result)] if type(result) is Tensor else list(named_leaves(result, Tensor, "", OBJECT_LEVELS))
-        outputs = [tensor for _, tensor in named]
+        named = [("", result)] if type(result) is Tensor else named_leaves(result, Tensor, "", OBJECT_LEVELS)
+        paths, outputs, own = [], [], []
+        for path, tensor in named:
+            paths.append(path)
+            outputs.append(tensor)
+            own.append(None if is_handed_back(entry, tensor) else tensor)
         if info is not None and entry.is_training:
-            slots = self._outputs.scan_result(info, outputs)
-            entry.output_paths = {slot - self._first_slot: path for slot, (path, _) in zip(slots, named)}
-        self.tape.finish(entry, [None if is_handed_back(entry, each) else each for each in outputs])
+            slot = self._outputs.scan_result(info, outputs)
+            if slot is not None:
+                entry.output_paths = dict(enumerate(paths, slot - self._first_slot))
+        self.tape.finish(entry, own)
 
     def _close_span(self) -> None:
         if self.running is not None and self.running.snapshots and self.running.readings is None:
@@ -261,7 +272,7 @@ class Recorder:
     def _join(self, inventory: Inventory, layer: Layer) -> None:
         """A watched model joins the running call: copy the state that it is about to change."""
         entry = self.running
-        if entry is None or any(snapshot.inventory is inventory for snapshot in entry.snapshots):
+        if entry is None or entry.has_called(inventory):
             return
         with contained("recorder"):
             if entry.layer is None or entry.layer() is not layer:  # more of this model than the one layer may follow

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from typing import TYPE_CHECKING, Hashable
+from typing import TYPE_CHECKING, Hashable, Sequence
 
 from ..core import objects
 from ..framework import layers, tensors
@@ -55,6 +55,10 @@ class SavedItem(Saved):
 class Snapshot(Saved):
     """A layer and all below it, from just before a call."""
 
+    _items: Sequence[Item] = ()
+    _tensors: Sequence[Tensor] = ()
+    _restore_values: objects.Restore | None = None
+
     def __init__(self, inventory: Inventory, layer: Layer, time: int) -> None:
         super().__init__(inventory, id(layer), time)
         scope = inventory.scope_of(layer)
@@ -64,9 +68,10 @@ class Snapshot(Saved):
             if (inner := ref()) is not None:
                 self._save_attributes(inner, mutable)
         self._scope, self._layer, self._was_training = scope, weakref.ref(layer), layer.training
-        self.may_change = scope.has_buffers or any(getattr(ref(), "training", False) for ref in scope.stateful)
-        self._items, self._tensors = present(scope.copied if self.may_change else ())
-        self._restore_values = save_values(self._tensors)
+        self.may_change = bool(scope.copied) and scope.may_change()
+        if self.may_change:
+            self._items, self._tensors = present(scope.copied)
+            self._restore_values = save_values(self._tensors)
         self.weights: dict[str, tuple[Tensor, Tensor]] = {}  # those that the call wrote to, and their earlier values
         self.written: list[Item] = []
         self._room = inventory.copy_limit
@@ -74,13 +79,13 @@ class Snapshot(Saved):
     def _save_attributes(self, layer: Layer, mutable: list[str]) -> None:
         attributes, buffers = vars(layer), layers.buffers_of(layer)
         self._attributes.append(functools.partial(objects.refill, attributes, attributes.copy()))
-        for value in map(attributes.get, mutable):
+        for name in mutable:
+            value = attributes.get(name)
             is_long = isinstance(value, objects.CONTAINERS) and len(value) > _MAX_CONTAINER
             restore = None if is_long else objects.saved(value)
             if restore is not None:
                 self._attributes.append(restore)
-        small = {key: each for key, each in buffers.items() if each is None or tensors.size_of(each) <= _STASH_BYTES}
-        self._bindings.append(functools.partial(_rebind, buffers, small, set(buffers)))
+        self._bindings.append(functools.partial(_rebind, buffers, _small(buffers) if buffers else {}, list(buffers)))
 
     def before_write(self, item: Item) -> None:
         """Weights and large buffers are copied only when a call turns out to write to them."""
@@ -125,12 +130,17 @@ class Snapshot(Saved):
             if item.key in item.holder:
                 item.holder[item.key] = tensor
         with unobserved():
-            self._restore_values()
+            if self._restore_values is not None:
+                self._restore_values()
             for tensor, content in self.weights.values():
                 tensors.overwrite(tensor, content)
 
 
-def _rebind(buffers: dict[str, Tensor], earlier: dict[str, Tensor], keys: set[str]) -> None:
-    for key in set(buffers) - keys:
+def _small(buffers: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {key: each for key, each in buffers.items() if each is None or tensors.size_of(each) <= _STASH_BYTES}
+
+
+def _rebind(buffers: dict[str, Tensor], earlier: dict[str, Tensor], keys: list[str]) -> None:
+    for key in set(buffers).difference(keys):
         del buffers[key]
     buffers.update(earlier)

@@ -24,6 +24,7 @@ from ..framework.tensors import DTYPE_CLASSES, PLACE_CLASSES, Tensor, size_of
 from ..native import compiled
 
 if TYPE_CHECKING:
+    from .inventory import Inventory
     from .record import LayerReadings
     from .snapshot import Snapshot
     from .strangers import StrangerState
@@ -40,6 +41,7 @@ _NO_PATHS: Mapping[int, str] = {}
 _NO_RANKS: frozenset[int] = frozenset()
 
 clock = itertools.count()
+_time_of = attrgetter("time")
 
 
 class Held:
@@ -140,6 +142,12 @@ class Entry:
         self.entrance = NO_ENTRANCE  # of an op
         self.ranks = _NO_RANKS  # those that it talked to
 
+    def has_called(self, inventory: Inventory) -> bool:
+        for snapshot in self.snapshots:  # noqa: SIM110 (a generator costs several times as much)
+            if snapshot.inventory is inventory:
+                return True
+        return False
+
     def source_for(self, tensor: Tensor) -> Source | None:
         """The source that stands for one of its arguments."""
         return next((each for each in self.sources if tensor_of(each) is tensor), None)
@@ -154,7 +162,17 @@ class Entry:
 class Tape:
     """Knows which entry made each live tensor of one thread."""
 
-    __slots__ = ("_bytes", "_calls", "_constants", "_expire", "_generation", "_graph", "_links", "_prune_at", "_senders")
+    __slots__ = (
+        "_bytes",
+        "_calls",
+        "_constants",
+        "_expire",
+        "_generation",
+        "_graph",
+        "_links",
+        "_prune_at",
+        "_senders",
+    )
 
     def __init__(self) -> None:
         self._links: dict[int, Link] = {}
@@ -320,13 +338,15 @@ def _tensors_held_by(entry: Entry) -> Iterable[Tensor]:
 def ancestors(sources: Iterable[Source], entries: Iterable[Entry] = (), through_gradients: bool = False) -> list[Entry]:
     """The given entries and all that they and `sources` descend from, oldest first."""
     found = set(entries)
-    pending = [*sources, *(source for entry in found for source in entry.sources)]
+    pending = list(sources)
+    for entry in found:
+        pending += entry.sources
     while pending:
         source = pending.pop()
         if type(source) is Link and source.entry not in found and (source.is_differentiable or not through_gradients):
             found.add(source.entry)
             pending += source.entry.sources
-    return sorted(found, key=attrgetter("time"))
+    return sorted(found, key=_time_of)
 
 
 def held_tensors(entries: Iterable[Entry]) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _random
 import contextlib
 import ctypes
 import functools
@@ -10,6 +11,7 @@ from typing import Any, Iterator, NamedTuple
 
 import numpy as np
 import paddle
+from numpy.random import MT19937
 from paddle.base import core, framework
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
@@ -69,28 +71,36 @@ def fresh_names() -> contextlib.AbstractContextManager:
     return paddle.utils.unique_name.guard("nanwatch_")
 
 
-def paddle_random_state() -> list[tuple[Any, Any]]:
-    """The CPU's generator counts on every device: kernels that fall back to the CPU draw from it."""
-    generators = [core.default_cpu_generator()]
-    place = framework._current_expected_place()
-    if isinstance(place, core.CUDAPlace):
-        generators.append(core.default_cuda_generator(place.get_device_id()))
-    elif isinstance(place, core.XPUPlace):
-        generators.append(core.default_xpu_generator(place.get_device_id()))
-    elif isinstance(place, core.CustomPlace):
-        generators.append(core.default_custom_device_generator(place))
-    return [(generator, generator.get_state()) for generator in generators]
+class _Generators:
+    """Paddle's for one place. The CPU's counts on every device: kernels that fall back to the CPU draw from it."""
+
+    def __init__(self, place: Any) -> None:
+        self.place, self.all = place, [core.default_cpu_generator()]
+        if isinstance(place, core.CUDAPlace):
+            self.all.append(core.default_cuda_generator(place.get_device_id()))
+        elif isinstance(place, core.XPUPlace):
+            self.all.append(core.default_xpu_generator(place.get_device_id()))
+        elif isinstance(place, core.CustomPlace):
+            self.all.append(core.default_custom_device_generator(place))
+
+
+def _bytes_at(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
 
 
 @functools.lru_cache(maxsize=1)
 def _raw_state(generator: Any) -> memoryview:
-    return memoryview((ctypes.c_char * _MT19937_BYTES).from_address(generator.ctypes.state_address)).cast("B")
+    return _bytes_at(generator.ctypes.state_address, _MT19937_BYTES)
+
+
+# The global generators. Asking NumPy's for its state costs 40 us and Python's 10; to copy its bytes costs under one.
+_numpy, _python = np.random.mtrand._rand, random._inst  # type: ignore[attr-defined]
+_python_raw = _bytes_at(id(_python) + object.__basicsize__, _random.Random.__basicsize__ - object.__basicsize__)
 
 
 def numpy_stream_position() -> bytes:
-    """The raw state of NumPy's global generator. Asking NumPy for it costs 40 us; this costs one."""
-    generator = np.random.mtrand._rand._bit_generator
-    if type(generator) is np.random.MT19937:
+    generator = _numpy._bit_generator
+    if type(generator) is MT19937:
         return _raw_state(generator).tobytes()
     return repr(generator.state).encode()
 
@@ -98,11 +108,17 @@ def numpy_stream_position() -> bytes:
 class RandomState:
     """The random streams that an op can draw from."""
 
+    _latest = _Generators(None)
+
     def __init__(self) -> None:
-        self._paddle = paddle_random_state()
+        place, generators = framework._current_expected_place_(), RandomState._latest
+        if generators.place is not place:
+            generators = RandomState._latest = _Generators(place)
+        self._generators = generators.all
+        self._states = list(map(core.Generator.get_state, generators.all))
 
     def restore(self) -> None:
-        for generator, state in self._paddle:
+        for generator, state in zip(self._generators, self._states):
             generator.set_state(state)
 
 
@@ -110,9 +126,9 @@ class HostRandomState(RandomState):
     """The streams that Python code can draw from. Only `whole_numpy` keeps a normal draw that NumPy has cached."""
 
     def __init__(self, whole_numpy: bool = True) -> None:
-        super().__init__()
+        RandomState.__init__(self)
         self.numpy_position = numpy_stream_position()
-        self._python = random.getstate()
+        self._python = _python_raw.tobytes(), _python.gauss_next
         self._numpy = np.random.get_state(legacy=False) if whole_numpy else None
         self._tracked = _tracker.get_states_tracker() if _tracker.states_ else None
 
@@ -120,12 +136,11 @@ class HostRandomState(RandomState):
         if self._tracked:
             _tracker.set_states_tracker(dict(self._tracked))
         super().restore()
-        random.setstate(self._python)
-        generator = np.random.mtrand._rand._bit_generator
+        _python_raw[:], _python.gauss_next = self._python
         if self._numpy is not None:
             np.random.set_state(self._numpy)
-        elif type(generator) is np.random.MT19937:
-            _raw_state(generator)[:] = self.numpy_position
+        elif type(_numpy._bit_generator) is MT19937:
+            _raw_state(_numpy._bit_generator)[:] = self.numpy_position
 
 
 @contextlib.contextmanager

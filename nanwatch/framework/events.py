@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable, Iterator, Protocol
 
 import paddle
@@ -156,8 +157,8 @@ class Events:
         real = unwrap(optimizer) if _is_watched() else None
         if real is None:
             return method(optimizer, *args, **kwargs)
-        takes_closure = any(map(callable, [*args, *kwargs.values()]))
-        result = self._listener.on_update(real, lambda: method(optimizer, *args, **kwargs), takes_closure)
+        takes_closure = bool(args or kwargs) and any(map(callable, [*args, *kwargs.values()]))
+        result = self._listener.on_update(real, functools.partial(method, optimizer, *args, **kwargs), takes_closure)
         if result is None and method.__name__ == "minimize":
             return [], []  # the listener left the update out, and GradScaler unpacks what `minimize` returns
         return result

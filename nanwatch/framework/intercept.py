@@ -60,7 +60,7 @@ def _as_list(tensors: Any) -> list[Tensor]:
 def _backward(patches: Patches) -> None:
     def around(run: Any, roots: Any, seeds: Any, retain_graph: Any, *rest: Any) -> Any:
         __tracebackhide__ = True
-        return _backward_call(lambda: run(roots, seeds, retain_graph, *rest), roots, seeds, retain_graph)
+        return _backward_call(functools.partial(run, roots, seeds, retain_graph, *rest), roots, seeds, retain_graph)
 
     patches.wrap(core.eager, "run_backward", around)
 
@@ -70,7 +70,7 @@ def _public_backward(patches: Patches) -> None:
         roots = args[0] if args else kwargs["tensors"]
         seeds = args[1] if len(args) > 1 else kwargs.get("grad_tensor", kwargs.get("grad_tensors"))
         retain_graph = args[2] if len(args) > 2 else kwargs.get("retain_graph")
-        return _backward_call(lambda: run(*args, **kwargs), roots, seeds, retain_graph)
+        return _backward_call(functools.partial(run, *args, **kwargs), roots, seeds, retain_graph)
 
     patches.wrap(paddle.Tensor, "backward", around)
     patches.wrap(paddle.autograd, "backward", around)

@@ -25,7 +25,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     entries = optimizer._parameter_list or []
     if entries and isinstance(entries[0], dict):
         return [parameter for group in optimizer._param_groups for parameter in group["params"]]
-    return list(entries)
+    return entries if type(entries) is list else list(entries)
 
 
 class StateTensor(NamedTuple):

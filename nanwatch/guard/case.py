@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass, field
 from typing import Any, Callable, Sequence
 
 from ..capture.inventory import Inventory
-from ..capture.record import Moment, Scans, StepRecord
+from ..capture.record import Scans, StepRecord
 from ..capture.tape import Entry, Held, ancestors, held_tensors
 from ..core.sites import Site
 from ..diagnose.incident import Diagnosis, Harm
@@ -28,13 +27,9 @@ class Suspicion(enum.IntEnum):
     NONE = 2
 
 
-@dataclass(eq=False)
 class Case:
     """The first fields are known when the step is sealed. Each stage of the judging fills in one of the others."""
 
-    record: StepRecord
-    models: list[WatchedModel]  # those that took part
-    step: int  # of the first of them
     parameters: Sequence[Tensor] = ()  # those whose gradients the step added to, watched or not
     trained: Sequence[WatchedModel] = ()  # the models that own them
     spent: Sequence[Entry] = ()  # what backward ran through
@@ -60,13 +55,10 @@ class Case:
     received: Sequence[Tensor] = ()  # the inputs that came from another rank, and take gradients
     sent: Sequence[Scans] = ()  # of the roots that went to another rank
     doubts: int | None = None  # the first vote, if it was taken on the device
-    evidence: list[Harm] = field(default_factory=list)  # non-finite values that were sent; no harm by themselves
     suspicion: Suspicion = Suspicion.NONE
     is_kept: bool = False  # for a replay after the vote
     partners: Partners | None = None
 
-    harms: list[Harm] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
     has_overflow: bool = False  # in the gradients, for the scaler to skip
     is_held: bool = False  # until the ranks next meet
     diagnosis: Diagnosis | None = None
@@ -74,9 +66,13 @@ class Case:
     deciders: Sequence[WatchedModel] = ()  # the models whose policy that was
     is_settled: bool = False  # undone and published
 
-    @property
-    def moment(self) -> Moment:
-        return self.record.moment
+    def __init__(self, record: StepRecord, models: list[WatchedModel]) -> None:
+        self.record, self.moment = record, record.moment
+        self.models = models  # those that took part
+        self.step = models[0].step
+        self.harms: list[Harm] = []
+        self.evidence: list[Harm] = []  # non-finite values that were sent to another rank; no harm by themselves
+        self.notes: list[str] = []
 
     @property
     def fault(self) -> Fault:
@@ -91,11 +87,14 @@ class Case:
         return self.model_of(layer.inventory if layer else next(harmed, None))
 
     def model_of(self, inventory: Inventory | None) -> WatchedModel:
-        return next((model for model in self.models if model.inventory is inventory), self.models[0])
+        for model in self.models:
+            if model.inventory is inventory:
+                return model
+        return self.models[0]
 
     def step_of(self, model: WatchedModel) -> int:
         """Watches count from when each began."""
-        return self.step + model.step - self.models[0].step
+        return self.step if model is self.models[0] else self.step + model.step - self.models[0].step
 
     def set_diagnosis(self, diagnosis: Diagnosis | None) -> None:
         self.diagnosis = diagnosis

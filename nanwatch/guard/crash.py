@@ -94,7 +94,7 @@ def harm_in_open_step(session: Session, model: WatchedModel, error: BaseExceptio
         alive = [(tensor, link) for tensor, link in alive if link.is_differentiable and math.prod(tensor.shape) == 1]
     results, links = [tensor for tensor, _ in alive], [link for _, link in alive]
     group = Group(Sink.LOSS, results, names=[say("harm.result")] * len(alive), sources=links)
-    case = Case(recorder.seal(Moment.CRASH, [group], calls=[*recorder.calls, call]), [model], model.step)
+    case = Case(recorder.seal(Moment.CRASH, [group], calls=[*recorder.calls, call]), [model])
     case.harms = find_harm(case.record.scans.groups, case.record.scans.read())
     if not case.harms and not isinstance(error, SystemExit):
         case.harms = ([] if call.is_finished else _bad_locals(frames)) or _bad_layer_output(case, model)

@@ -23,21 +23,21 @@ class Gradients:
     """Gradients are copied only if they have not been cleared since the last backward, so most loops copy none."""
 
     def __init__(self) -> None:
-        self._patches: Patches | None = None
+        self.may_skip = False
+        self._patches = Patches()
         self._cleared: set[int] = set()  # all of these go by the id of the parameter
         self._copies: dict[int, _Copy] = {}
         self._absent: set[int] = set()
         self._skipped: set[int] = set()  # they hold nothing, because their only backward was skipped
-        self._stale: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._stale: dict[int, weakref.ref[Tensor]] = {}
 
     def prepare_for_skips(self) -> None:
-        if self._patches is None:
-            self._patches = Patches()
+        if not self.may_skip:
+            self.may_skip = True
             self._patches.wrap(Tensor, "clear_gradient", self._on_clear)
 
     def close(self) -> None:
-        if self._patches is not None:
-            self._patches.undo()
+        self._patches.undo()
 
     def _on_clear(self, clear: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         if tensor.persistable:
@@ -48,10 +48,8 @@ class Gradients:
     def has_earlier(self) -> bool:
         return bool(self._copies)
 
-    def before_backward(self, parameters: Sequence[Tensor], may_be_undone: bool) -> None:
-        self.clear_stale()
-        if self._patches is None or not may_be_undone:
-            return
+    def copy_aside(self, parameters: Sequence[Tensor]) -> None:
+        """Ahead of a backward that may be skipped."""
         self._copies, self._absent = {}, set()
         for parameter, gradient in zip(parameters, tensors.gradients_of(parameters)):
             key = id(parameter)
@@ -70,11 +68,12 @@ class Gradients:
     def leave_for_inspection(self, parameters: Iterable[Tensor]) -> None:
         """After a stop. If the program goes on, they are cleared before they can do harm."""
         self._copies = {}
-        self._stale.update({id(parameter): parameter for parameter in parameters})
+        self._stale.update({id(parameter): weakref.ref(parameter) for parameter in parameters})
 
     def clear_stale(self) -> None:
         if self._stale:
-            having = [each for each in self._stale.values() if tensors.gradient_of(each) is not None]
+            alive = [ref() for ref in self._stale.values()]
+            having = [each for each in alive if each is not None and tensors.gradient_of(each) is not None]
             self._stale.clear()
             if scan_now(tensors.gradients_of(having)).bad:
                 self.drop_all(having)

@@ -18,7 +18,7 @@ from ..core.sites import Site
 from ..native import compiled
 from ..report import growth
 from ..report.board import Board
-from ..report.notices import warn
+from ..report.notices import contained, warn
 from ..scan.readings import WIDTHS, Readings
 from ..storage import folder
 from ..storage.journal import HAS_INF, HAS_NAN, KIND_SHIFT, MEASURED, Journal, Meta
@@ -69,8 +69,9 @@ class History:
     def note_site(self, site: Site | None) -> None:
         """The line that calls the model is all that can be known of the stack after SIGKILL."""
         if site is not None and site != self._site:
-            self._site, self.journal.note.site = site, f"{site} (its last call of the model)"
-            self.journal.save_note()
+            with contained("journal"):
+                self._site, self.journal.note.site = site, f"{site} (its last call of the model)"
+                self.journal.save_note()
 
     def note_checkpoint(self, path: str | None) -> None:
         self.journal.note.last_checkpoint = path

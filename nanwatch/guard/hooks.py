@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from operator import attrgetter
 from types import FrameType
 from typing import Any, Callable
 
@@ -29,6 +30,7 @@ from .weights import Change, ChangeKind
 
 _MAX_CALLS, _MAX_UNREAD_SLOTS = 16, 1 << 14  # without a backward
 _MAX_TRACED_OPS, _MAX_TRACED_EVALUATIONS = 100_000, 4
+_stops_late = attrgetter("stops_late")
 
 
 class Hooks:
@@ -51,7 +53,7 @@ class Hooks:
 
     def on_op(self, spec: OpSpec, args: tuple, kwargs: dict) -> Any:
         __tracebackhide__ = True
-        thread = self.session.existing_thread()
+        thread = self.session.local.thread
         if thread is None or not in_dynamic_mode():
             return spec.function(*args, **kwargs)
         recorder = thread.recorder
@@ -98,8 +100,7 @@ class Hooks:
             entry, result = again
         if entry is None:
             return result
-        with contained("journal"):
-            model.history.note_site(entry.site)
+        model.history.note_site(entry.site)
         if entry.is_training:
             self._after_training_call(thread)
         else:
@@ -118,7 +119,7 @@ class Hooks:
     def _call_stranger(self, call: Callable[..., Any], layer: Layer, args: tuple, kwargs: dict) -> Any:
         """Its ops are taped. Without gradients it is one entry instead, since a teacher has many ops."""
         __tracebackhide__ = True
-        session, thread = self.session, self.session.existing_thread()
+        session, thread = self.session, self.session.local.thread
         inner = distributed.unwrap(layer)
         info = None if inner is layer else session.registry.find(inner)
         if info is not None:
@@ -135,8 +136,9 @@ class Hooks:
         if not model.inventory.calls:
             self.on_first_call()
         self.session.judge_late()
-        self.session.scan_weights(model)
-        self.session.judge_pending([model], wait=False)
+        if model.change is not None or model.pending:
+            self.session.scan_weights(model)
+            self.session.judge_pending([model], wait=False)
         set_pass([model], IDLE)
 
     def _after_training_call(self, thread: Thread) -> None:
@@ -228,29 +230,28 @@ class Hooks:
                 return run()
         returns.stop_waiting()
         session.judge_late()
-        graph = moments.graph_behind(roots, recorder, session.registry)
-        # Where the tape has gaps, any model's gradients may be about to change.
-        trained = session.models_of(session.models if graph.has_gaps else graph.inventories)
-        models = session.models_of([*graph.inventories, *(each.inventory for each in trained), *thread.undo.unchecked])
-        parameters = self._before_backward(thread, trained, graph.strangers)
-        for model in (model for model in trained if not model.step):
-            model.first_inputs.update({id(each): each for each in held_tensors(ancestors(graph.roots))})
+        graph = moments.Graph(roots, recorder, session.registry)
+        trained = models = session.models_of(graph.inventories)
+        if graph.has_gaps:  # any model's gradients may be about to change
+            trained = session.models_of(session.models)
+            models = session.models_of([*graph.inventories, *session.models])
+        elif not thread.undo.unchecked.issubset(graph.inventories):
+            models = session.models_of([*graph.inventories, *thread.undo.unchecked])
+        self._before_backward(graph, trained)
         if recorder.trace is None:
             with unobserved():
                 result = run()
         else:
             with observing(recorder.trace.observer_for_backward()):
                 result = recorder.trace.on_backward(run, roots, seeds, retain_graph)
-        is_late = all(model.stops_late for model in models) and not (thread.is_updating or recorder.running)
+        is_late = all(map(_stops_late, models)) and not (thread.is_updating or recorder.running)
         try:
             if not models:
                 recorder.tape.after_backward(() if retain_graph else graph.entries)
                 return result
             with unobserved():
                 case = moments.after_backward(recorder, graph, roots, seeds, trained, models)
-            case.parameters, case.trained, case.touches = parameters, trained, session.touches
-            case.spent, case.is_spent = graph.entries, not retain_graph
-            case.update = models[0].updates
+            case.touches, case.is_spent, case.update = session.touches, not retain_graph, models[0].updates
             case.survived = thread.take_survived(graph.entries)
             session.peers.after_backward(case)
             if case.waits_for_vote:  # nothing can be decided before then, so there is no need to wait for the device
@@ -265,22 +266,23 @@ class Hooks:
         self.updates.remove_detached(trained)
         return result
 
-    def _before_backward(self, thread: Thread, trained: list[WatchedModel], strangers: list[Tensor]) -> list[Tensor]:
-        """Returns the parameters whose gradients may change."""
+    def _before_backward(self, graph: moments.Graph, trained: list[WatchedModel]) -> None:
         session = self.session
-        parameters = list(strangers)
         with contained("recorder"), unobserved():
             for model in trained:
                 session.registry.refresh_if_stale(model.inventory)
-                parameters += model.inventory.trainable()[1]
                 if not model.inventory.calls:  # its weights are used with no layer call
                     session.scan_weights(model)
                 session.peers.join(model)
-            session.gradients.before_backward(parameters, may_be_undone=not session.peers.decide_at_update(trained))
+            session.gradients.clear_stale()
+            if session.gradients.may_skip and not session.peers.decide_at_update(trained):
+                trainable = [weight for model in trained for weight in model.inventory.trainable()[1]]
+                session.gradients.copy_aside([*graph.strangers, *trainable])
         for model in trained:
             model.gradients_checked_at, model.is_update_cancelled = None, False
+            if not model.step:
+                model.first_inputs.update({id(each): each for each in held_tensors(ancestors(graph.roots))})
         set_pass(trained, BACKWARD)
-        return parameters
 
     def _end_step(self, thread: Thread, trained: list[WatchedModel]) -> None:
         recorder = thread.recorder

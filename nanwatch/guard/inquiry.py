@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from types import FrameType
 from typing import Hashable, Iterable, Sequence
@@ -156,7 +157,8 @@ def _accident_behind(case: Case, harm: Harm, registry: Registry) -> Diagnosis | 
     write = harm.source or case.record.last_write_to(harm.tensor)
     if write is None or not case.step:
         return None
-    alone = dataclasses.replace(case, record=case.record._replace(calls=(), roots=(), seeds=(), trace=None))
+    alone = copy.copy(case)
+    alone.record = case.record._replace(calls=(), roots=(), seeds=(), trace=None)
     incident = incident_of(alone, [dataclasses.replace(harm, source=write)], registry)
     if not leaves_no_trace(incident.entries()):
         return None

@@ -6,7 +6,6 @@ something. The update follows. Only then does the host read the scans, and on a 
 
 from __future__ import annotations
 
-import weakref
 from typing import Any, Callable, NamedTuple, Sequence
 
 from ..framework import optimizers, tensors
@@ -16,6 +15,7 @@ from ..framework.tensors import Tensor
 from ..scan.choose import save_values
 from ..scan.scanner import Restore
 from .case import Case
+from .optimizers import WatchedOptimizer
 from .policy import Action
 from .session import Session
 
@@ -30,33 +30,27 @@ class Backup(NamedTuple):
 class LateStops:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._has_state_for: weakref.WeakKeyDictionary[Optimizer, set[int]] = weakref.WeakKeyDictionary()
 
-    def back_up(self, case: Case, optimizer: Optimizer, parameters: Sequence[Tensor]) -> Backup | None:
+    def back_up(
+        self, case: Case, watched: WatchedOptimizer, optimizer: Optimizer, parameters: Sequence[Tensor]
+    ) -> Backup | None:
         """None where the step is better judged first: its scans are done, or the update could not be taken back."""
         scans = case.record.scans
-        if case.touches != self._session.touches or case.scaler is not None or scans.is_ready():
+        if scans.is_ready() or not self._is_all_that_is_unchecked(case, watched):
             return None
-        moving = self._moving(optimizer, parameters)
+        moving = _moving(parameters, watched.has_state_for)
         state = None if moving is None else optimizers.written_by_update(optimizer, len(moving))
-        if moving is None or state is None:
+        if moving is None or state is None or scans.is_ready():  # a card that had only the scans left is done by now
             return None
         restore = scans.save_if_bad([*moving, *state.moments])
         if restore is None:
             return None
         return Backup([*moving, *state.moments, *state.powers], [restore, save_values(state.powers)])
 
-    def _moving(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> Sequence[Tensor] | None:
-        """The weights that may change. None if the update may create state for one, which no copy could take back."""
-        known = self._has_state_for.setdefault(optimizer, set())
-        if known.issuperset(map(id, parameters)):
-            return parameters
-        gradients = tensors.gradients_of(parameters)
-        moving = [parameter for parameter, gradient in zip(parameters, gradients) if gradient is not None]
-        if known.issuperset(map(id, moving)):
-            return moving
-        known.update(map(id, moving))
-        return None
+    def _is_all_that_is_unchecked(self, case: Case, watched: WatchedOptimizer) -> bool:
+        if case.touches != self._session.touches or case.scaler is not None or self._session.peers.exist:
+            return False
+        return watched.is_state_checked and set(case.trained).issuperset(watched.models)
 
     def update_then_judge(self, case: Case, backup: Backup, run: Callable[[], Any]) -> tuple[bool, Any]:
         """Returns whether the update stands, and its result. If not, the step was skipped and the update undone."""
@@ -75,6 +69,18 @@ class LateStops:
             with unobserved():
                 redo()
         return True, result
+
+
+def _moving(parameters: Sequence[Tensor], known: set[int]) -> Sequence[Tensor] | None:
+    """The weights that may change. None if the update may create state for one, which no copy could take back."""
+    if known.issuperset(map(id, parameters)):
+        return parameters
+    gradients = tensors.gradients_of(parameters)
+    moving = [parameter for parameter, gradient in zip(parameters, gradients) if gradient is not None]
+    if known.issuperset(map(id, moving)):
+        return moving
+    known.update(map(id, moving))
+    return None
 
 
 def _take_back(backup: Backup, run: Callable[[], Any]) -> Callable[[], Any]:

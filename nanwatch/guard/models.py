@@ -22,6 +22,7 @@ from .weights import Change, ChangeKind
 
 if TYPE_CHECKING:
     from .case import Case
+    from .optimizers import WatchedOptimizer
 
 
 class WatchedModel:
@@ -47,15 +48,13 @@ class WatchedModel:
 
         self.change: Change | None = Change(ChangeKind.BUILT, 0)  # to the weights, since they were last scanned
         self.pending: deque[Case] = deque()  # sealed, and not yet judged
-        self.bounds: weakref.WeakKeyDictionary[Optimizer, Bound] = weakref.WeakKeyDictionary()
+        self.bounds: dict[WatchedOptimizer, Bound] = {}
         self.writes = 0  # counts the changes to its weights
         self.last_update = Change(ChangeKind.UPDATED, 0)
         self.gradients_checked_at: int | None = None  # the session's count of touches then
         self.gradient_peak = math.inf  # at the last backward
         self.has_new_gradients = False  # since its last update
-        self.updaters: weakref.WeakKeyDictionary[Optimizer, None] = (
-            weakref.WeakKeyDictionary()
-        )  # in order, for a rescue
+        self.updaters: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()  # in order of use
         self.has_had_optimizer = False
         self.is_update_cancelled = False  # the ranks have voted to skip it, whichever optimizers take part
         self.updates = 0  # made or skipped; its optimizers count as one
@@ -97,4 +96,4 @@ def set_pass(models: Iterable[WatchedModel], running: int) -> None:
     """For the post-mortem, if the process dies."""
     for model in models:
         now = model.inventory.now
-        now[STEP], now[PASS] = model.step, running
+        now[STEP], now[PASS] = model.watch.step, running

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Sequence
 
-from ..capture.inventory import Inventory, present
+from ..capture.inventory import Inventory, Item, present
 from ..capture.record import Group, Moment, Scans, Sink, StepRecord
 from ..capture.recorder import Recorder, is_handed_back
 from ..capture.registry import Registry
-from ..capture.tape import OBJECT_LEVELS, Entry, Held, Scaling, Source, ancestors, held_tensors
+from ..capture.tape import OBJECT_LEVELS, Entry, Held, Scaling, Source, ancestors
 from ..core.sites import user_site
 from ..core.trees import named_leaves
 from ..framework import intercept, optimizers, tensors
@@ -21,36 +21,54 @@ from .weights import Change
 _THE_LOSS = say("harm.loss")
 
 
-class Graph(NamedTuple):
+class Graph:
     """What a backward pass runs through, as far as the tape knows it."""
 
-    roots: list[Source]
-    entries: list[Entry]
-    inventories: list[Inventory]  # the watched models in it
-    strangers: list[Tensor]  # the weights in it that are not watched
-    has_gaps: bool
-    scalings: list[Scaling]
-    received: list[Tensor]  # the variables in it that came from another rank
+    strangers: Sequence[Tensor] = ()  # the weights in it that are not watched
+    received: Sequence[Tensor] = ()  # the variables in it that came from another rank
+
+    def __init__(self, roots: Sequence[Tensor], recorder: Recorder, registry: Registry) -> None:
+        self.roots: list[Source] = list(map(recorder.tape.source_of, roots))
+        self.entries = ancestors(self.roots, through_gradients=True)
+        self.has_gaps = False
+        self.inventories: dict[Inventory, None] = {}  # the watched models in it, in order
+        self.scalings: list[Scaling] = []
+        variables: list[Tensor] = []
+        for entry in self.entries:
+            variables += _variables_among(entry.sources)
+            if entry.is_released or (entry.is_call and _hides_its_models(entry)):
+                self.has_gaps = True
+        variables += _variables_among(self.roots)
+        if variables:
+            self._add_variables(variables, recorder, registry)
+        self._add_calls(self.entries)
+        if self.has_gaps:
+            self._add_calls(recorder.calls)
+        if recorder.running is not None:
+            self._add_calls([recorder.running])
+        if self.has_gaps:
+            self.inventories.update({each: None for each in registry.inventories if each.was_called_elsewhere})
+        if variables:
+            self.inventories.update(dict.fromkeys(registry.owners_of(variables)))
+
+    def _add_variables(self, variables: list[Tensor], recorder: Recorder, registry: Registry) -> None:
+        registry.on_weights(variables)
+        distinct = {id(each): each for each in variables}.values()
+        self.has_gaps |= any(not each.is_leaf for each in distinct)
+        self.strangers = [each for each in distinct if each.persistable and registry.item_of(each) is None]
+        self.received = [each for each in distinct if not each.persistable and recorder.tape.sender_of(each)]
+
+    def _add_calls(self, entries: Sequence[Entry]) -> None:
+        for entry in entries:
+            for snapshot in entry.snapshots:
+                self.inventories[snapshot.inventory] = None
+            if entry.scaling is not None:
+                self.scalings.append(entry.scaling)
 
 
-def graph_behind(roots: Sequence[Tensor], recorder: Recorder, registry: Registry) -> Graph:
-    sources = [recorder.tape.source_of(root) for root in roots]
-    entries = ancestors(sources, through_gradients=True)
-    held = [*held_tensors(entries), *(source.tensor for source in sources if type(source) is Held)]
-    variables = [tensor for tensor in held if not tensor.stop_gradient]
-    registry.on_weights(variables)
-    has_gaps = any(not tensor.is_leaf for tensor in variables) or any(map(_hides_its_models, entries))
-    calls = [*entries, *recorder.calls] if has_gaps else entries
-    if recorder.running is not None:
-        calls = [*calls, recorder.running]
-    called = [snapshot.inventory for entry in calls for snapshot in entry.snapshots]
-    if has_gaps:
-        called += [inventory for inventory in registry.inventories if inventory.was_called_elsewhere]
-    inventories = list(dict.fromkeys([*called, *registry.owners_of(variables)]))
-    strangers = {id(each): each for each in variables if each.persistable and registry.item_of(each) is None}
-    scalings = [entry.scaling for entry in calls if entry.scaling]
-    received = {id(each): each for each in variables if not each.persistable and recorder.tape.sender_of(each)}
-    return Graph(sources, entries, inventories, list(strangers.values()), has_gaps, scalings, list(received.values()))
+def _variables_among(sources: Sequence[Source]) -> list[Tensor]:
+    """The tensors from outside the tape that take gradients."""
+    return [source.tensor for source in sources if type(source) is Held and not source.tensor.stop_gradient]
 
 
 def _hides_its_models(entry: Entry) -> bool:
@@ -68,8 +86,8 @@ def state_groups(models: Sequence[WatchedModel]) -> list[Group]:
     return groups
 
 
-def gradient_group(inventory: Inventory) -> Group:
-    items, parameters = inventory.trainable()
+def gradient_group(inventory: Inventory, items: Sequence[Item], parameters: list[Tensor]) -> Group:
+    """Of what `Inventory.trainable` gives."""
     found = tensors.gradients_of(parameters)
     if not tensors.holds_only_tensors(found):
         items = [item for item, gradient in zip(items, found) if gradient is not None]
@@ -80,9 +98,11 @@ def gradient_group(inventory: Inventory) -> Group:
 def _written_weight_groups(calls: Sequence[Entry]) -> list[Group]:
     """A call can write to a weight, as one that is initialised from the first batch."""
     groups = []
-    for snapshot in (snapshot for entry in calls for snapshot in entry.snapshots if snapshot.written):
-        items, found = present(item for item in snapshot.written if not (item.is_buffer or item.is_state))
-        groups.append(Group(Sink.STATE, found, snapshot.inventory, items))
+    for entry in calls:
+        for snapshot in entry.snapshots:
+            if snapshot.written:
+                items, found = present(item for item in snapshot.written if not (item.is_buffer or item.is_state))
+                groups.append(Group(Sink.STATE, found, snapshot.inventory, items))
     return groups
 
 
@@ -105,14 +125,19 @@ def after_backward(
     if is_watched and not sent:
         groups.append(Group(Sink.LOSS, losses, names=[_THE_LOSS] * len(losses), sources=sources))
     groups += state_groups(models) + _written_weight_groups(recorder.calls)
-    groups += [gradient_group(model.inventory) for model in trained]
+    parameters = list(graph.strangers)
+    for model in trained:
+        items, trainable = model.inventory.trainable()
+        groups.append(gradient_group(model.inventory, items, trainable))
+        parameters += trainable
     for tensor in graph.received:
         gradient = tensors.gradient_of(tensor)
         if gradient is not None:
             groups.append(Group(Sink.SENT_BACK, [gradient], names=[say("harm.sent_back")], sources=[Held(tensor)]))
-    record = recorder.seal(Moment.BACKWARD, groups, graph.roots, seeds)
-    scaler = graph.scalings[-1].scaler if graph.scalings else None
-    case = Case(record, models, models[0].step, scaler=scaler, received=graph.received, sent=sent)
+    case = Case(recorder.seal(Moment.BACKWARD, groups, graph.roots, seeds), models)
+    case.parameters, case.trained, case.spent = parameters, trained, graph.entries
+    case.scaler = graph.scalings[-1].scaler if graph.scalings else None
+    case.received, case.sent = graph.received, sent
     case.spans_threads = graph.has_gaps and any(each.was_called_elsewhere and each.state for each in graph.inventories)
     return case
 
@@ -124,7 +149,7 @@ def after_grad(
     items = [registry.item_of(weight) for weight in weights]
     sources = [recorder.tape.source_of(gradient) for gradient in gradients]
     groups = [Group(Sink.GRADIENT, gradients, None, items, sources=sources), *state_groups(models)]
-    return Case(recorder.seal(Moment.GRAD, groups, sources), models, models[0].step)
+    return Case(recorder.seal(Moment.GRAD, groups, sources), models)
 
 
 def after_evaluation(recorder: Recorder, models: list[WatchedModel], entry: Entry | None, result: Any) -> Case:
@@ -137,13 +162,13 @@ def after_evaluation(recorder: Recorder, models: list[WatchedModel], entry: Entr
     if entry is None or any(snapshot.may_change for snapshot in entry.snapshots):
         groups += state_groups(models) + _written_weight_groups(calls)
     record = recorder.seal(Moment.EVALUATION, groups, sources, calls=[*recorder.calls, *calls])
-    return Case(record, models, models[0].step)
+    return Case(record, models)
 
 
 def without_backward(recorder: Recorder, models: list[WatchedModel]) -> Case:
     """Calls that have not reached a backward can still have harmed running statistics."""
     groups = state_groups(models) + _written_weight_groups(recorder.calls)
-    return Case(recorder.seal(Moment.CALLS, groups), models, models[0].step)
+    return Case(recorder.seal(Moment.CALLS, groups), models)
 
 
 def apart(moment: Moment, recorder: Recorder, groups: Sequence[Group]) -> StepRecord:
@@ -155,7 +180,8 @@ def before_update(
     recorder: Recorder, models: list[WatchedModel], groups: Sequence[Group], parameters: list[Tensor], is_meeting: bool
 ) -> Case:
     """Where ranks meet, a skip drops all of the models' gradients: sharding gives the optimizer only some."""
-    case = Case(apart(Moment.UPDATE, recorder, groups), models, models[0].step, parameters, site=user_site())
+    case = Case(apart(Moment.UPDATE, recorder, groups), models)
+    case.parameters, case.site = parameters, user_site()
     case.is_meeting, case.update = is_meeting, models[0].updates
     if is_meeting:
         case.parameters = [*parameters, *(weight for model in models for weight in model.inventory.trainable()[1])]
@@ -163,4 +189,6 @@ def before_update(
 
 
 def after_change(recorder: Recorder, model: WatchedModel, groups: Sequence[Group], change: Change) -> Case:
-    return Case(apart(Moment.WEIGHTS, recorder, groups), [model], model.step, change=change)
+    case = Case(apart(Moment.WEIGHTS, recorder, groups), [model])
+    case.change = change
+    return case

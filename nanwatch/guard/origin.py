@@ -6,7 +6,7 @@ to. If that explains nothing, all replay the first harmed step: a reduction insi
 
 from __future__ import annotations
 
-import dataclasses
+import copy
 import enum
 import secrets
 from typing import Any, Callable, Sequence
@@ -95,11 +95,12 @@ def _replay_together(offer: int, steps: Sequence[Case], group: Any, diagnose: Ca
         if case is None:
             return []
         harms = [harm for harm in case.evidence + case.harms if harm.sink is not Sink.STATE]
-        copy = dataclasses.replace(case, harms=harms or _any_gradient(case), diagnosis=None)
-        copy.partners = partners if len(circle) > 1 else None
-        if not (copy.harms and diagnose(copy)):
+        again = copy.copy(case)
+        again.harms, again.diagnosis = harms or _any_gradient(case), None
+        again.partners = partners if len(circle) > 1 else None
+        if not (again.harms and diagnose(again)):
             return []
-        return [copy] if harms or evidence_of(copy) <= Evidence.OP else []
+        return [again] if harms or evidence_of(again) <= Evidence.OP else []
     finally:
         partners.leave()
 

@@ -6,7 +6,6 @@ just before the real optimizer moves the weights. A fault found anywhere else wa
 
 from __future__ import annotations
 
-import weakref
 from typing import Sequence
 
 import paddle
@@ -32,7 +31,7 @@ class Peers:
     """The other ranks: which models they share, when they meet, and what waits for the next meeting."""
 
     def __init__(self) -> None:
-        self._memberships: weakref.WeakKeyDictionary[WatchedModel, Membership] = weakref.WeakKeyDictionary()
+        self._memberships: dict[WatchedModel, Membership] = {}
         self._held: list[Case] = []  # those that are not among the steps
         self._steps = Steps()
 
@@ -81,7 +80,9 @@ class Peers:
         return bool(self._memberships) and any(not each.is_data_parallel for each in self._shared(models))
 
     def after_backward(self, case: Case) -> None:
-        memberships = self._shared(case.trained) if self._memberships else []
+        if not self._memberships:
+            return
+        memberships = self._shared(case.trained)
         case.is_meeting = any(membership.will_all_reduce for membership in memberships)
         case.waits_for_vote = not case.is_meeting and self.decide_at_update(case.trained)
         for membership in memberships:
@@ -91,7 +92,9 @@ class Peers:
 
     def due(self, models: Sequence[WatchedModel]) -> list[WatchedModel]:
         """Those that have had a backward since the ranks last met."""
-        return [model for model in models if self._memberships and any(each.is_due for each in self._shared([model]))]
+        if not self._memberships:
+            return []
+        return [model for model in models if any(each.is_due for each in self._shared([model]))]
 
     def _group(self, case: Case) -> list[Membership]:
         """A first meeting waits for the other ranks, so all take the models in one order."""

@@ -6,7 +6,7 @@ import math
 import weakref
 from typing import Any, Sequence
 
-from ..capture.inventory import Inventory, LayerInfo
+from ..capture.inventory import LayerInfo
 from ..capture.record import Group, Moment, Sink
 from ..diagnose.incident import Harm
 from ..framework import optimizers
@@ -18,30 +18,39 @@ from .loss_scale import Overflows
 from .models import WatchedModel
 from .weights import ChangeKind
 
+_KEPT = (Sink.STATE, Sink.WEIGHT, Sink.OPTIMIZER)  # from step to step
+
 _overflows: weakref.WeakKeyDictionary[Any, Overflows] = weakref.WeakKeyDictionary()
 
 
 def harm_in(case: Case, updates: int) -> list[Harm]:
     """Waits for the device. `updates` counts the optimizers' steps so far."""
     groups, readings = case.record.scans.groups, case.record.scans.read()
+    scale = None if case.scaler is None else _scalar(Sink.MEASURED, groups, readings)
     if case.moment is Moment.BACKWARD:
         with contained("journal"):
-            _write_rows(case, groups, readings)
+            _write_rows(case, groups, readings, scale)
+    is_clean = True
     for group, read in zip(groups, readings):
+        is_clean = is_clean and not read.bad
         if group.sink is Sink.GRADIENT and case.moment is Moment.BACKWARD:
-            scale = 1.0 if case.scaler is None else min(1.0, _scalar(Sink.MEASURED, groups, readings))
-            is_final = scale > 0 and not case.waits_for_vote  # else other ranks have yet to add to them
-            case.model_of(group.inventory).gradient_peak = max(read.peaks) / scale if is_final else math.inf
-        elif group.sink in (Sink.STATE, Sink.WEIGHT, Sink.OPTIMIZER) and case.moment is not Moment.SAVE:
+            divisor = 1.0 if scale is None else min(1.0, scale)
+            is_final = divisor > 0 and not case.waits_for_vote  # else other ranks have yet to add to them
+            case.model_of(group.inventory).gradient_peak = max(read.peaks) / divisor if is_final else math.inf
+        elif group.sink in _KEPT and case.moment is not Moment.SAVE:
             case.model_of(group.inventory).allowances.forget_mended(group, read)
     if case.change is not None and (case.change.kind is ChangeKind.LOADED or not case.models[0].first_peaks):
         _note_first_peaks(case.models[0], groups, readings)
-    found = find_harm(groups, readings)
-    case.evidence = [harm for scans in case.sent for harm in find_harm(scans.groups, scans.read())]
-    case.evidence += [harm for harm in found if harm.sink is Sink.SENT_BACK]
-    harms = [harm for harm in found if harm.sink is not Sink.SENT_BACK and not _is_allowed(harm, case)]
-    if case.scaler is not None:
-        harms = _without_mere_overflow(harms, case, _scalar(Sink.MEASURED, groups, readings), updates)
+    if case.sent:
+        case.evidence = [harm for scans in case.sent for harm in find_harm(scans.groups, scans.read())]
+    found, harms = [] if is_clean else find_harm(groups, readings), []
+    for harm in found:
+        if harm.sink is Sink.SENT_BACK:
+            case.evidence.append(harm)
+        elif not _is_allowed(harm, case):
+            harms.append(harm)
+    if scale is not None:
+        harms = _without_mere_overflow(harms, case, scale, updates)
     if case.output_is_inner and any(harm.sink is Sink.OUTPUT for harm in harms) and case.output_is_inner():
         harms = [harm for harm in harms if harm.sink is not Sink.OUTPUT]
     if case.change is not None and case.change.kind is ChangeKind.UPDATED:
@@ -59,25 +68,26 @@ def _note_first_peaks(model: WatchedModel, groups: Sequence[Group], readings: Se
 
 
 def _scalar(sink: Sink, groups: Sequence[Group], readings: Sequence[Readings]) -> float:
-    return next((read.scalars[0] for group, read in zip(groups, readings) if group.sink is sink), math.nan)
+    for group, read in zip(groups, readings):
+        if group.sink is sink:
+            return read.scalars[0]
+    return math.nan
 
 
-def _write_rows(case: Case, groups: Sequence[Group], readings: Sequence[Readings]) -> None:
-    gradients: dict[Inventory | None, tuple[Group, Readings]] = {
-        group.inventory: (group, read) for group, read in zip(groups, readings) if group.sink is Sink.GRADIENT
-    }
-    loss = _scalar(Sink.LOSS, groups, readings)
-    scale = None if case.scaler is None else _scalar(Sink.MEASURED, groups, readings)
+def _write_rows(case: Case, groups: Sequence[Group], readings: Sequence[Readings], scale: float | None) -> None:
     for model in case.models:
-        calls = [entry for entry in case.spent if any(each.inventory is model.inventory for each in entry.snapshots)]
-        for entry in calls:
-            if entry.readings is not None:
-                model.history.add_outputs(*entry.readings, is_alone=len(entry.snapshots) == 1)
-        if model.inventory in gradients:
-            group, read = gradients[model.inventory]
-            model.history.add_gradients(group.items, read, scale)
-        if calls or model.inventory in gradients:
-            model.history.end_row(case.step_of(model), loss, scale)
+        has_taken_part = False
+        for entry in case.spent:
+            if entry.snapshots and entry.has_called(model.inventory):
+                has_taken_part = True
+                if entry.readings is not None:
+                    model.history.add_outputs(*entry.readings, is_alone=len(entry.snapshots) == 1)
+        for group, read in zip(groups, readings):
+            if group.sink is Sink.GRADIENT and group.inventory is model.inventory:
+                has_taken_part = True
+                model.history.add_gradients(group.items, read, scale)
+        if has_taken_part:
+            model.history.end_row(case.step_of(model), _scalar(Sink.LOSS, groups, readings), scale)
 
 
 def _is_allowed(harm: Harm, case: Case) -> bool:

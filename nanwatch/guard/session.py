@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import threading
 import weakref
-from typing import Any, Callable, Iterable, Iterator, Sequence
+from typing import Any, Callable, Iterable, Sequence
 
 from ..capture.inventory import Inventory, present
 from ..capture.record import Group, Moment, Scans, Sink
@@ -59,6 +58,31 @@ class Thread:
         return cases[0] if cases else None
 
 
+class _Local(threading.local):
+    """Ops are taped only in threads that attach, call a model or run backward, which leaves data loaders alone."""
+
+    thread: Thread | None = None
+
+
+class _Judging:
+    """The block in which a case is judged. However it ends, the step's work is let go of, unless it is still needed."""
+
+    def __init__(self, session: Session, case: Case) -> None:
+        self._peers, self._thread, self._case = session.peers, session.thread(), case
+
+    def __enter__(self) -> None:
+        self._was_judging, self._thread.is_judging = self._thread.is_judging, True
+
+    def __exit__(self, *_: object) -> None:
+        case, self._thread.is_judging = self._case, self._was_judging
+        if case.is_meeting:
+            self._peers.end_meeting()
+        if case.moment is Moment.BACKWARD:
+            is_needed = case.is_held or case.is_kept
+            spent = case.spent if case.is_spent and not is_needed else ()
+            self._thread.recorder.let_go(spent, None if case.is_kept and case.harms else case.record.trace)
+
+
 class Session:
     """Holds the watched models and the run's files, and takes every moment through `judge`."""
 
@@ -72,16 +96,19 @@ class Session:
         self.threads: weakref.WeakSet[Thread] = weakref.WeakSet()
         self._traced: list[WatchedModel] = []
         self._has_met_capture = False
-        self._local = threading.local()
+        self.local = _Local()
         self._on_backward = on_backward
 
     def judge(self, case: Case) -> None:
         """Find harm, let the ranks vote, diagnose, decide, undo and publish. With no harm, move the undo point."""
         __tracebackhide__ = True
-        with self._judging(case):
+        with _Judging(self, case), unobserved():
             case.harms = harm_in(case, self.updates)
             if case.survived is not None:
                 case.harms, case.diagnosis = case.survived.harms, case.survived.diagnosis
+            if not (case.harms or case.is_meeting or case.waits_for_vote):
+                self._accept(case)
+                return
             ballot = self.peers.ballot_for(case)
             found = ballot.search(self._diagnose)
             if not ballot.elect(found):
@@ -101,22 +128,6 @@ class Session:
             is_put_off = not case.is_meeting and self.peers.tells_later(case)
         if case.action is Action.RAISE and not is_put_off:
             publish.stop(case, self.peers.exist)
-
-    @contextlib.contextmanager
-    def _judging(self, case: Case) -> Iterator[None]:
-        thread = self.thread()
-        was_judging, thread.is_judging = thread.is_judging, True
-        try:
-            with unobserved():
-                yield
-        finally:
-            thread.is_judging = was_judging
-            if case.is_meeting:
-                self.peers.end_meeting()
-            if case.moment is Moment.BACKWARD:
-                is_needed = case.is_held or case.is_kept
-                spent = case.spent if case.is_spent and not is_needed else ()
-                thread.recorder.let_go(spent, None if case.is_kept and case.harms else case.record.trace)
 
     def _diagnose(self, case: Case) -> bool:
         if case.diagnosis is None:
@@ -253,7 +264,8 @@ class Session:
     def _let_step_stand(self, case: Case) -> None:
         """Until the update, which may yet be skipped with all of its steps."""
         thread = self.thread()
-        thread.undo.after_clean_step([model.inventory for model in case.models], case.spent)
+        for model in case.models:
+            thread.undo.after_clean_step(model.inventory, case.spent)
         if thread.recorder.strangers.have_state:
             thread.unwatched.after_step(case.own_entries())
 
@@ -277,7 +289,7 @@ class Session:
     def judge_late(self) -> None:
         """Judge the last backward now, if that was put off."""
         __tracebackhide__ = True
-        thread = self.existing_thread()
+        thread = self.local.thread
         if thread is not None and thread.late is not None:
             case, thread.late = thread.late, None
             self.judge_after_weights(case)
@@ -291,7 +303,7 @@ class Session:
         try:
             self.judge_pending(self.models.values() if case.is_meeting else case.models, wait=True)
         except NonFiniteError:
-            with self._judging(case):
+            with _Judging(self, case), unobserved():
                 case.harms, case.action = harm_in(case, self.updates), Action.RAISE
                 self._put_back(case)
             raise
@@ -344,7 +356,7 @@ class Session:
         """The ranks will not meet in time, so this one acts alone."""
         __tracebackhide__ = True
         for case in self.peers.take_held(only_stops):
-            with self._judging(case):
+            with _Judging(self, case), unobserved():
                 if not case.is_settled and self._diagnose(case):
                     self._decide(case, Ballot([case]))
                     self._undo(case, Ballot([case]))
@@ -362,16 +374,12 @@ class Session:
         return True
 
     def thread(self) -> Thread:
-        thread = self.existing_thread()
+        thread = self.local.thread
         if thread is None:
-            thread = self._local.thread = Thread(self.registry, self._on_backward)
+            thread = self.local.thread = Thread(self.registry, self._on_backward)
             self.threads.add(thread)
             self.renew_trace(thread.recorder)
         return thread
-
-    def existing_thread(self) -> Thread | None:
-        """Ops are taped only in threads that attach, call a model or run backward, which leaves data loaders alone."""
-        return getattr(self._local, "thread", None)
 
     def renew_trace(self, recorder: Recorder) -> None:
         """Every op is traced at level "op", and in a few steps after a layer has given out a harmless NaN."""
@@ -380,6 +388,8 @@ class Session:
         if recorder.trace is not None:
             recorder.trace.close()
             recorder.trace = None
+        if not self._traced:
+            return
         attached = [model for model in self._traced if not model.is_detached]
         self._traced = [model for model in attached if model.options.level == "op" or model.allowances.traces_due]
         for model in self._traced:
@@ -389,7 +399,11 @@ class Session:
             recorder.trace = Tracer(self.registry.layers, is_live=True, keep=Keep.FORWARD if keeps else Keep.NOTHING)
 
     def models_of(self, inventories: Iterable[Inventory]) -> list[WatchedModel]:
-        return [self.models[inventory] for inventory in dict.fromkeys(inventories) if inventory in self.models]
+        found = {}
+        for inventory in inventories:
+            if inventory in self.models:
+                found[inventory] = self.models[inventory]
+        return list(found.values())
 
     def add(self, model: WatchedModel) -> None:
         self.files.open(model.history.journal, model.out_dir)

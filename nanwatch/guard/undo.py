@@ -70,14 +70,13 @@ class UndoLog:
             log.recent = [*writes[:1], *writes[1:][-_MAX_WRITES:]]
             self.unchecked.discard(inventory)
 
-    def after_clean_step(self, inventories: Iterable[Inventory], entries: Sequence[Entry]) -> None:
-        for inventory in inventories:
+    def after_clean_step(self, inventory: Inventory, entries: Sequence[Entry]) -> None:
+        if inventory.copied:
             log = self._log_of(inventory)
-            if inventory.copied:
-                copies, start = self._copies(log, inventory, entries)
-                for saved in copies[start:]:
-                    log.since_update.setdefault(saved.key, saved)
-            self.move_point(inventory, keep_update=True)
+            copies, start = self._copies(log, inventory, entries)
+            for saved in copies[start:]:
+                log.since_update.setdefault(saved.key, saved)
+        self.move_point(inventory, keep_update=True)
 
     def after_update(self, inventory: Inventory) -> None:
         """State that was written to since backward has still to be checked."""

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import weakref
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from operator import attrgetter
+from typing import Any, Callable, Mapping, Sequence
 
-from ..capture.inventory import Item, present
+from ..capture.inventory import present
 from ..capture.record import Group, Moment, Sink
 from ..capture.tape import Scaling
 from ..core.sites import Site, user_site
 from ..errors import brief
-from ..framework import fleet, optimizers, tensors
+from ..framework import optimizers, tensors
 from ..framework.collectives import Collective
-from ..framework.events import IN_FLEET
 from ..framework.layers import Layer, buffers_of
 from ..framework.observers import current, unobserved
 from ..framework.optimizers import Optimizer
@@ -25,18 +24,12 @@ from .bounds import Bound
 from .case import Case
 from .late_stop import LateStops
 from .models import WatchedModel, set_pass
+from .optimizers import Optimizers, WatchedOptimizer
 from .provenance import Way
 from .session import Session, Thread
 from .weights import Change, ChangeKind, state_group
 
-
-class _Trained(NamedTuple):
-    """What one optimizer trains."""
-
-    version: tuple[int, int]  # of the registry, and the number of the optimizer's parameters
-    items: dict[WatchedModel, list[Item]]
-    ids: frozenset[int]
-    in_slices: list[WatchedModel]  # sharding has given it other tensors in place of these models' weights
+_is_update_cancelled = attrgetter("is_update_cancelled")
 
 
 class Updates:
@@ -45,8 +38,7 @@ class Updates:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._late_stops = LateStops(session)
-        self._trained: weakref.WeakKeyDictionary[Optimizer, _Trained] = weakref.WeakKeyDictionary()
-        self._state_checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # since it was made or loaded
+        self._optimizers = Optimizers(session)
         self.on_unwatched_save: Callable[[Any, Layer | None], None] = lambda content, layer: None
         self.on_unwatched_load: Callable[[Layer], None] = lambda layer: None
         self.on_detached: Callable[[WatchedModel], None] = lambda model: None
@@ -56,39 +48,37 @@ class Updates:
         session, thread = self._session, self._session.thread()
         if thread.is_updating or session.is_capturing():  # `step` and `minimize` call each other
             return run()
-        parameters, trained, backup = [], {}, None
-        sharded = session.peers.due(list(session.models.values())) if current.observer is IN_FLEET else []
+        observer, late, backup, watched = current.observer, thread.late, None, None
         with contained("check of an update"), unobserved():
             parameters = optimizers.parameters_of(optimizer)
-            trained = self._trained_by(optimizer, parameters, sharded)
-        models, site, late = list(trained), user_site(), thread.late
-        if late is not None and not takes_closure and self._is_all_that_is_unchecked(late, optimizer, models):
-            with contained("check of an update"), unobserved():
-                backup = self._late_stops.back_up(late, optimizer, parameters)
+            watched = self._optimizers.find(optimizer, parameters, observer)
+            if late is not None and not takes_closure:
+                backup = self._late_stops.back_up(late, watched, optimizer, parameters)
+        if watched is None:
+            watched, parameters = WatchedOptimizer(), []
+        models, site = watched.models, user_site()
         is_done, result = False, None
         if late is not None and backup is not None:
             set_pass(models, UPDATE)
             is_done, result = self._late_stops.update_then_judge(late, backup, run)
         if not is_done:
             session.judge_late()
-            if self._may_update(thread, optimizer, models, parameters, takes_closure):
+            if self._may_update(thread, watched, optimizer, parameters, takes_closure):
                 is_done, result = True, self._run(thread, models, run, takes_closure)
         if is_done:
             session.updates += 1
-            for model, items in trained.items():
-                self._after_update(thread, model, items, optimizer, site)
+            for model in models:
+                self._after_update(thread, model, watched, optimizer, site)
             thread.recorder.end_update()
         for model in models:
             model.updates += model.has_new_gradients
             model.has_new_gradients = False
         set_pass(models, IDLE)
-        session.judge_pending([model for model in models if optimizer in model.optimizers], wait=False)
+        for model in models:
+            if model.pending and optimizer in model.optimizers:
+                session.judge_pending([model], wait=False)
         self.remove_detached(models)
         return result
-
-    def _is_all_that_is_unchecked(self, late: Case, optimizer: Optimizer, models: list[WatchedModel]) -> bool:
-        is_covered = all(model in late.trained for model in models)
-        return is_covered and optimizer in self._state_checked and not self._session.peers.exist
 
     def _run(self, thread: Thread, models: list[WatchedModel], run: Callable[[], Any], takes_closure: bool) -> Any:
         __tracebackhide__ = True
@@ -102,82 +92,56 @@ class Updates:
         finally:
             thread.is_updating = thread.weights_have_moved = False
 
-    def _trained_by(
-        self, optimizer: Optimizer, parameters: list[Tensor], sharded: list[WatchedModel]
-    ) -> dict[WatchedModel, list[Item]]:
-        """If it holds no watched weight, it trains the `sharded` models: fleet may give a rank none, or fused ones."""
-        session, registry = self._session, self._session.registry
-        known = self._trained.get(optimizer)
-        if known is not None and known.version == (registry.version, len(parameters)):
-            return known.items
-        registry.on_weights(parameters)  # under `nanwatch run`, the last chance to find a model whose calls went unseen
-        strangers = [each for each in parameters if registry.item_of(each) is None]
-        for inventory in registry.inventories if strangers else ():
-            registry.refresh_if_stale(inventory, surely=True)
-        models = session.models_of(registry.owners_of(parameters))
-        in_slices = self._models_named_by(strangers) or ([] if models else sharded)
-        models = list(dict.fromkeys(models + in_slices))
-        for model in models:
-            if model.adopts_optimizers:
-                model.add_optimizer(optimizer)
-        strangers = [each for each in strangers if registry.item_of(each) is None and tensors.is_float(each)]
-        if strangers and models and not in_slices and optimizer in models[0].optimizers:
-            models[0].inventory.adopt(strangers)
-            registry.refresh(models[0].inventory)
-        items: dict[WatchedModel, list[Item]] = {model: [] for model in models}
-        for item in filter(None, map(registry.item_of, parameters)):
-            items[session.models[item.layer.inventory]].append(item)
-        for model in models:
-            model.bounds.pop(optimizer, None)
-        version = (registry.version, len(parameters))
-        self._trained[optimizer] = _Trained(version, items, frozenset(map(id, parameters)), in_slices)
-        return items
-
-    def _models_named_by(self, slices: list[Tensor]) -> list[WatchedModel]:
-        names = set(map(fleet.name_of_whole, slices)) if self._session.peers.exist else set()
-        models = self._session.peers.due(list(self._session.models.values())) if names else []
-        return [model for model in models if any(each.name in names for each in model.inventory.trainable()[1])]
-
     def _may_update(
         self,
         thread: Thread,
+        watched: WatchedOptimizer,
         optimizer: Optimizer,
-        models: list[WatchedModel],
         parameters: list[Tensor],
         takes_closure: bool,
     ) -> bool:
         """Check what the update will use and backward has not vouched for: edited gradients, weights and state."""
         __tracebackhide__ = True
-        session, groups = self._session, []
+        session, models, unchecked = self._session, watched.models, []
         for model in models:
             if model.change is not None and model.change.is_by_the_program:  # or the optimizer would get the blame
                 session.scan_weights(model)
                 session.judge_pending([model], wait=False)
-        with contained("check of an update"), unobserved():
-            if models and optimizer not in self._state_checked:
-                groups.append(state_group(optimizer, models[0].inventory))
-            unchecked = [model for model in models if model.gradients_checked_at != session.touches]
-            unchecked = [model for model in unchecked if not model.is_update_cancelled]
-            if unchecked and not takes_closure and not optimizers.scaler_found_overflow(optimizer):
-                session.gradients.clear_stale()
-                groups += [moments.gradient_group(model.inventory) for model in unchecked]
+            if model.gradients_checked_at != session.touches and not (model.is_update_cancelled or takes_closure):
+                unchecked.append(model)
         is_meeting = bool(session.peers.due(models))
-        if is_meeting or any(group.tensors for group in groups):
-            case = moments.before_update(thread.recorder, models, groups, parameters, is_meeting)
-            case.has_scaler = is_meeting and optimizers.has_scaler(optimizer)
-            for model in models:
-                model.history.has_scaler |= case.has_scaler
-            session.judge_after_weights(case) if is_meeting else session.judge(case)
-        self._state_checked.add(optimizer)
+        if unchecked or is_meeting or not watched.is_state_checked:
+            groups = self._unchecked_groups(watched, optimizer, unchecked)
+            if is_meeting or any(group.tensors for group in groups):
+                case = moments.before_update(thread.recorder, models, groups, parameters, is_meeting)
+                case.has_scaler = is_meeting and optimizers.has_scaler(optimizer)
+                for model in models:
+                    model.history.has_scaler |= case.has_scaler
+                session.judge_after_weights(case) if is_meeting else session.judge(case)
+            watched.is_state_checked = True
         with unobserved():
             is_empty = session.gradients.leaves_nothing_for(parameters)
-        return takes_closure or not (is_empty or any(model.is_update_cancelled for model in models))
+        return takes_closure or not (is_empty or any(map(_is_update_cancelled, models)))
+
+    def _unchecked_groups(
+        self, watched: WatchedOptimizer, optimizer: Optimizer, unchecked: list[WatchedModel]
+    ) -> list[Group]:
+        groups = []
+        with contained("check of an update"), unobserved():
+            if watched.models and not watched.is_state_checked:
+                groups.append(state_group(optimizer, watched.models[0].inventory))
+            if unchecked and not optimizers.scaler_found_overflow(optimizer):
+                self._session.gradients.clear_stale()
+                groups += [moments.gradient_group(each.inventory, *each.inventory.trainable()) for each in unchecked]
+        return groups
 
     def _after_update(
-        self, thread: Thread, model: WatchedModel, items: list[Item], optimizer: Optimizer, site: Site | None
+        self, thread: Thread, model: WatchedModel, watched: WatchedOptimizer, optimizer: Optimizer, site: Site | None
     ) -> None:
         """Queue a scan of the weights, unless they can be shown to be finite."""
-        model.has_had_optimizer, model.updaters[optimizer] = True, None
+        earlier = model.bounds.pop(watched, None)
+        if earlier is None:  # as after its first update
+            model.has_had_optimizer, model.updaters[optimizer] = True, None
         model.writes += 1
         if model.change is not None and model.change.kind is ChangeKind.UPDATED:
             model.change = None
@@ -186,46 +150,43 @@ class Updates:
         with contained("check of the weights"):
             change = model.last_update = Change.by(optimizer, model.last_step, site)
             model.history.note_learning_rate(change.learning_rate)
-            if model in self._trained[optimizer].in_slices:  # its weights are whole again only by the next call
+            if model in watched.in_slices:  # its weights are whole again only by the next call
                 model.note_change(change)
-            earlier = model.bounds.pop(optimizer, None)
-            for other in [other for other in model.bounds if self._overlap(optimizer, other)]:
-                del model.bounds[other]
-            if earlier is not None and self._carry_bound(model, optimizer, earlier, change.learning_rate):
+                earlier = None
+            for other in list(model.bounds):
+                if not other.ids.isdisjoint(watched.ids):
+                    del model.bounds[other]
+            bound = earlier and self._carried(earlier, model, optimizer, change.learning_rate)
+            if bound is not None:
+                model.bounds[watched] = bound
                 return
             if earlier is not None and earlier.is_old:
                 change = change._replace(unread_since=earlier.read_at)
             with unobserved():
-                self._queue_scan(thread, model, items, optimizer, change)
+                self._queue_scan(thread, model, watched, optimizer, change)
 
-    def _overlap(self, one: Optimizer, other: Optimizer) -> bool:
-        return not self._trained[one].ids.isdisjoint(self._trained[other].ids)
-
-    def _carry_bound(self, model: WatchedModel, optimizer: Optimizer, earlier: Bound, rate: float | None) -> bool:
+    def _carried(self, earlier: Bound, model: WatchedModel, optimizer: Optimizer, rate: float | None) -> Bound | None:
         is_checked = model.gradients_checked_at == self._session.touches and model.allowances.is_empty
         if rate is None or not is_checked or optimizers.signature_of(optimizer) != earlier.settings.signature:
-            return False
-        bound = earlier.after_update(rate, model.gradient_peak)
-        if bound is not None:
-            model.bounds[optimizer] = bound
-        return bound is not None
+            return None
+        return earlier.after_update(rate, model.gradient_peak)
 
     def _queue_scan(
-        self, thread: Thread, model: WatchedModel, items: list[Item], optimizer: Optimizer, change: Change
+        self, thread: Thread, model: WatchedModel, watched: WatchedOptimizer, optimizer: Optimizer, change: Change
     ) -> None:
-        items, found = present(items)
+        items, found = present(watched.items[model])
         settings = optimizers.settings_of(optimizer, found) if model.has_trusted_kernels else None
         groups = [Group(Sink.WEIGHT, found, model.inventory, items)]
         if optimizer in model.optimizers:
             groups.append(state_group(optimizer, model.inventory))
         elif settings is not None:
             groups.append(state_group(optimizer, model.inventory, Sink.MEASURED))
-        case, ref = moments.after_change(thread.recorder, model, groups, change), weakref.ref(optimizer)
+        case = moments.after_change(thread.recorder, model, groups, change)
 
         def keep_bound(readings: Sequence[Readings]) -> None:
             bound = settings and Bound.measured(readings, settings, change.step)
-            if bound and ref() is not None and model.writes == writes:
-                model.bounds[ref()] = bound
+            if bound and model.writes == writes:
+                model.bounds[watched] = bound
 
         writes, case.on_clean = model.writes, keep_bound
         model.pending.append(case)
@@ -314,16 +275,14 @@ class Updates:
             self._session.provenance.note(tensor, Way.BUILT)
 
     def on_optimizer_load(self, optimizer: Optimizer, given: Any) -> None:
-        self._state_checked.discard(optimizer)
-        for model in self._session.models.values():
-            model.bounds.pop(optimizer, None)
+        self._optimizers.on_load(optimizer)
 
     def on_loader_error(self, error: BaseException) -> None:
         self._session.files.note_loader_exception(brief(error))
 
     def on_raw_write(self) -> None:
         """To memory whose tensor is not known."""
-        if self._session.existing_thread() is not None:
+        if self._session.local.thread is not None:
             self._session.touches += 1
             for model in self._session.models.values():
                 model.note_change(model.change or Change(ChangeKind.WRITTEN, model.step, user_site()))
@@ -331,7 +290,7 @@ class Updates:
     def before_read(self) -> None:
         """The program waits for the device anyway, and its own check for NaN must not get in first."""
         __tracebackhide__ = True
-        thread = self._session.existing_thread()
+        thread = self._session.local.thread
         if thread is not None and thread.late is not None and thread.late.models[0].stops_at_first_read:
             self._session.judge_late()
 
@@ -370,9 +329,9 @@ class Updates:
             with contained("check of a save"), unobserved():
                 self.on_unwatched_save(content, layer)
             return []
-        if session.existing_thread() is not None:
+        if session.local.thread is not None:
             session.settle(models)  # the update that made a value says more than the save that meets it
-        case = Case(moments.apart(Moment.SAVE, session.thread().recorder, groups), models, models[0].step)
+        case = Case(moments.apart(Moment.SAVE, session.thread().recorder, groups), models)
         case.site, case.target = user_site(), saves.path_of(target)
         session.judge(case)
         return session.models_of(group.inventory for group in groups if group.inventory and saves.holds_weights(group))

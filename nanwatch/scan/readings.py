@@ -23,5 +23,5 @@ class Readings(NamedTuple):
         bad = self.bad
         if len(bad) > end - start:
             bad = {slot: bad[slot] for slot in range(start, end) if slot in bad}
-        bad = {slot - start: counts for slot, counts in bad.items() if start <= slot < end}
+        bad = {slot - start: counts for slot, counts in bad.items() if start <= slot < end} if bad else {}
         return Readings(self.peaks[start:end], self.scalars[start:end], self.kinds[start:end], bad)
