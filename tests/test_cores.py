@@ -2,11 +2,13 @@
 
 import contextlib
 import gc
+import json
 import shutil
 import sys
 import tracemalloc
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import paddle
@@ -14,7 +16,7 @@ import pytest
 
 import nanwatch
 from nanwatch.native import compiled
-from tests.support import ROOT, Apply, Net, adam, batch, command, python, train
+from tests.support import ROOT, Apply, Net, adam, batch, command, python, train, write_script
 
 CALLS = 200
 needs_compiled = pytest.mark.skipif(compiled is None, reason="the Python core is in use")
@@ -45,11 +47,31 @@ def test_without_a_compiler_the_wheel_is_built_all_the_same():
 def odd_outputs(h):
     """Each takes another way through the layer handler and the queue."""
     for _ in range(CALLS):
-        for value in (h.T, h.astype("int32"), h.astype("float64"), (h, h * np.nan), None, paddle.zeros([0]), h * 1):
+        for value in (
+            h.T,
+            h.astype("int32"),
+            h.astype("float64"),
+            (h, h * np.nan),
+            (h, None),
+            [h],
+            None,
+            paddle.zeros([0]),
+            h * 1,
+        ):
             odd_outputs.layer(value)
         with contextlib.suppress(ZeroDivisionError):
             odd_outputs.failing(h)
     return h.scale_(1.0)
+
+
+def odd_ops(model, inputs):
+    """Each takes another way through the tape."""
+    constant = inputs * 2
+    for _ in range(CALLS // 4):
+        paddle.concat([inputs, constant], axis=0).astype("float64")[1:, ::2].clone().scale_(2.0)
+        with contextlib.suppress(ValueError):
+            paddle.matmul(constant, constant)
+        model.layer({"inputs": [constant, None], "array": np.ones(2), "object": SimpleNamespace(inputs=inputs)})
 
 
 @needs_compiled
@@ -61,7 +83,9 @@ def test_no_reference_is_lost_or_kept():
     watched = [inputs, True, False, None, *model.parameters(), *model.sublayers()]
 
     def counts_after(steps):
-        train(model, optimizer, [inputs] * steps)
+        for _ in range(steps):
+            odd_ops(model, inputs)
+            train(model, optimizer, [inputs])
         gc.collect()
         return np.array([*map(sys.getrefcount, watched)]), tracemalloc.get_traced_memory()[0]
 
@@ -74,3 +98,59 @@ def test_no_reference_is_lost_or_kept():
             tracemalloc.stop()
     assert np.abs(after - before).max() < 10 * CALLS
     assert late - early < 40 * CALLS * 12  # the smallest object takes 24 bytes
+
+
+RECORDED = """
+    import json, types, numpy as np, paddle, nanwatch
+    from nanwatch.capture.tape import Held, HeldArray, Link, ancestors
+    from nanwatch.core.trees import named_leaves
+    from nanwatch.guard import lifecycle
+    from tests.support import Apply, Net, adam, batch
+
+    def outputs(h):
+        for value in (h, (h, None), (h * 2, h.T), [h * 3], (h.astype("int32"), (h * 4,)), (), h.astype("float64")):
+            model.inner(value)
+        return h
+
+    def source(each):
+        if type(each) is Link:
+            return [each.entry.time - start, each.index, each.version, each.is_differentiable, each.value is None]
+        return [each.tensor.shape, each.version] if type(each) is Held else "array"
+
+    def entry(each):
+        leaves = named_leaves(each.arguments, (Held, Link, HeldArray), "", 2)
+        arguments = [[path, source(leaf)] for path, leaf in leaves]
+        through = [code.co_name for code in each.entrance.codes]
+        flags = [each.is_call, each.is_finished, each.is_differentiable, each.is_released, each.generation]
+        return [each.spec and each.spec.name, each.site.line, each.entrance.offset, through, flags, arguments]
+
+    model, large = Net(outputs, norm=True), paddle.ones([200, 200])
+    model.inner = Apply(lambda value: value)
+    optimizer, found = adam(model), []
+    nanwatch.attach(model)
+    session = lifecycle.hooks().session
+    tape = session.thread().recorder.tape
+    for step in range(3):
+        x = paddle.concat([batch(step), batch()]).scale_(0.5)
+        y = model(x)
+        given = model.inner({"y": [y, 1], "array": np.ones(2), "box": types.SimpleNamespace(x=x)})["y"][0]
+        loss = -((large * 2)[:1, :1] * given.astype("float64").astype("float32")).sum() - (large + 1 * y.sum()).mean()
+        entries = ancestors([tape.source_of(loss)])
+        start = entries[0].time
+        found += [*map(entry, entries), len(tape.alive())]
+        loss.backward()
+        optimizer.step()
+        optimizer.clear_grad()
+    (watched,) = session.models.values()
+    rows = watched.history.journal.rows()
+    print(json.dumps([found, *(rows[name].tolist() for name in ("loss", "peaks", "flags"))]))
+"""
+
+
+@needs_compiled
+def test_both_cores_record_the_same_step():
+    runs = [python(write_script(RECORDED), env={"NANWATCH_CORE": core}) for core in ("python", "native")]
+    assert [run.returncode for run in runs] == [0, 0], [run.stderr for run in runs]
+    in_python, in_c = (json.loads(run.stdout) for run in runs)
+    assert in_c == in_python
+    assert len(in_c[0]) > 30

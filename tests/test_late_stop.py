@@ -5,6 +5,7 @@ busy GPU, whose scans are never done when they are asked about: the update is th
 """
 
 import contextlib
+import weakref
 
 import numpy as np
 import paddle
@@ -225,6 +226,21 @@ def test_gradients_edited_after_backward_are_checked_again(device):
             job.model.last.weight.grad.scale_(float("inf"))
         job.update()
     assert is_finite(job.model)
+
+
+@pytest.mark.parametrize("rows", [6, 60_000])
+def test_the_graph_is_not_kept_until_the_update(rows, device):
+    """To free it there would leave the card idle."""
+    job = Job(OPTIMIZERS["SGD"])
+    with nanwatch.attach(job.model, stop_at="update"):
+        root = job.model(paddle.full([rows, 4], np.nan))
+        alive = weakref.ref(root)
+        root.backward()
+        del root
+        assert alive() is None
+        with pytest.raises(nanwatch.NonFiniteError) as stop:
+            job.update()
+    assert stop.value.fault.phase == "input"
 
 
 def test_a_wrong_value_is_refused():

@@ -267,6 +267,20 @@ class TestWhereTheOpRan:
         assert_blames(fault, "log", "1")
         assert len(model[1].seen) == 4
 
+    def test_behind_pythons_global_generator(self, level):
+        """`gauss` draws two numbers and keeps one for the next call."""
+
+        def noisy(x):
+            scale = random.gauss(0, 1) + random.random()
+            return log(x * scale) if scale == scales[3] else x * scale
+
+        random.seed(1)
+        scales = [random.gauss(0, 1) + random.random() for _ in range(5)]
+        random.seed(1)
+        model = Net(noisy)
+        assert_blames(fault_of(model, lambda: train(model, sgd(model), [batch()] * 9), level=level), "log")
+        assert random.gauss(0, 1) + random.random() == scales[4]
+
     def test_under_fleets_tracker(self, level, monkeypatch):
         tracker = get_rng_state_tracker()
         monkeypatch.setattr(tracker, "states_", {})

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nanwatch.core.arrays import Array, count_bad
+from nanwatch.core.arrays import F32, Array, count_bad
 from nanwatch.framework.tensors import from_host, place_key
 from nanwatch.scan import build_ptx
 from nanwatch.scan.backup import Cuts
@@ -102,6 +102,35 @@ def test_what_cannot_be_non_finite_reads_as_zero():
 
 def test_a_tensor_on_another_device_keeps_its_slot():
     assert scan_now([batch(), batch(poison=np.nan).cpu(), batch(poison=-np.inf)]).bad == {1: (1, 0, 0), 2: (0, 0, 1)}
+
+
+def test_a_closed_scanner_serves_one_user_and_has_forgotten_the_last():
+    scanner = scanner_for(batch())
+    scanner.add_all([batch(poison=np.nan)] * 3)
+    scanner.add(batch(poison=np.inf))
+    scanner.close()
+    scanner.close()
+    first, second = scanner_for(batch()), scanner_for(batch())
+    assert first is scanner
+    assert second is not scanner
+    first.add(tensor([-2.0]))
+    assert first.read() == ([2.0], [-2.0], [F32], {})
+
+
+@pytest.mark.parametrize(
+    ("values", "number"),
+    [
+        ([-2], -2),
+        ([0], 0),
+        ([3], 3),
+        ([1, -5], 5),
+        ([1, np.inf, -np.inf], np.inf),
+        ([-np.inf], -np.inf),
+        ([1, np.nan], np.nan),
+    ],
+)
+def test_a_loss_of_several_elements_is_one_number_in_the_journal(values, number):
+    np.testing.assert_equal(scan_now([tensor(values)]).as_number(0), number)
 
 
 def test_saved_values_come_back():

@@ -74,10 +74,13 @@ class Scope:
         self.copied = [item for item in inventory.copied if item.layer in infos]
         self._has_buffers = any(item.is_buffer for item in self.copied)
         self._stateful = list({item.layer: item.layer.ref for item in self.copied}.values())
-        # Layers that are not Paddle's own may keep state in their attributes.
-        self.authored = [
-            (weakref.ref(each), _mutable_attributes(each)) for each in inside if not layers.is_builtin(each)
-        ]
+        # Layers that are not Paddle's own may keep state in their attributes, and in the containers among those.
+        authored = [each for each in inside if not layers.is_builtin(each)]
+        self._authored = list(map(weakref.ref, authored))
+        self.containers = [(weakref.ref(each), name) for each in authored for name in _mutable_attributes(each)]
+
+    def authored(self) -> list[Layer]:
+        return [layer for layer in map(weakref.ref.__call__, self._authored) if layer is not None]
 
     def may_change(self) -> bool:
         """Whether a call could now write to what is copied."""
@@ -208,5 +211,10 @@ def _items_of(layer: Layer, info: LayerInfo, path: str) -> Iterable[Item]:
 
 def present(items: Iterable[Item]) -> tuple[list[Item], list[Tensor]]:
     """Those of the items that are bound to a tensor now, and their tensors."""
-    bound = [item for item in items if item.holder.get(item.key) is not None]
-    return bound, [item.holder[item.key] for item in bound]
+    bound, found = [], []
+    for item in items:
+        tensor = item.holder.get(item.key)
+        if tensor is not None:
+            bound.append(item)
+            found.append(tensor)
+    return bound, found

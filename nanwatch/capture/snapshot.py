@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
-from typing import TYPE_CHECKING, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, Hashable, Mapping, NamedTuple, Sequence
 
 from ..core import objects
 from ..framework import layers, tensors
@@ -62,11 +61,12 @@ class Snapshot(Saved):
     def __init__(self, inventory: Inventory, layer: Layer, time: int) -> None:
         super().__init__(inventory, id(layer), time)
         scope = inventory.scope_of(layer)
-        self._attributes: list[objects.Restore] = []
-        self._bindings: list[objects.Restore] = []
-        for ref, mutable in scope.authored:
-            if (inner := ref()) is not None:
-                self._save_attributes(inner, mutable)
+        authored = scope.authored()
+        self._attributes: list[Any] = list(map(vars, authored))
+        self._earlier_attributes = list(map(dict.copy, self._attributes))
+        self._buffers = list(map(layers.buffers_of, authored))
+        self._earlier_buffers = {id(each): _bindings_in(each) for each in filter(None, self._buffers)}
+        self._refills = _saved_containers(scope.containers)
         self._scope, self._layer, self._was_training = scope, weakref.ref(layer), layer.training
         self.may_change = bool(scope.copied) and scope.may_change()
         if self.may_change:
@@ -75,17 +75,6 @@ class Snapshot(Saved):
         self.weights: dict[str, tuple[Tensor, Tensor]] = {}  # those that the call wrote to, and their earlier values
         self.written: list[Item] = []
         self._room = inventory.copy_limit
-
-    def _save_attributes(self, layer: Layer, mutable: list[str]) -> None:
-        attributes, buffers = vars(layer), layers.buffers_of(layer)
-        self._attributes.append(functools.partial(objects.refill, attributes, attributes.copy()))
-        for name in mutable:
-            value = attributes.get(name)
-            is_long = isinstance(value, objects.CONTAINERS) and len(value) > _MAX_CONTAINER
-            restore = None if is_long else objects.saved(value)
-            if restore is not None:
-                self._attributes.append(restore)
-        self._bindings.append(functools.partial(_rebind, buffers, _small(buffers) if buffers else {}, list(buffers)))
 
     def before_write(self, item: Item) -> None:
         """Weights and large buffers are copied only when a call turns out to write to them."""
@@ -101,7 +90,9 @@ class Snapshot(Saved):
             self.uncopied.append(item)
 
     def rewind_attributes(self) -> None:
-        for restore in self._attributes:
+        for attributes, earlier in zip(self._attributes, self._earlier_attributes):
+            objects.refill(attributes, earlier)
+        for restore in self._refills:
             restore()
 
     def prepare_for_replay(self) -> None:
@@ -109,23 +100,20 @@ class Snapshot(Saved):
         if layer is not None and layer.training != self._was_training:
             layer.train() if self._was_training else layer.eval()
         self.rewind_attributes()
-        for each in self._authored():
+        for each in self._scope.authored():
             layers.use_original_methods(each)
 
     def present_tensors(self) -> list[Tensor]:
         """What its buffers and statistics are bound to now."""
-        buffers = [tensor for layer in self._authored() for tensor in layers.buffers_of(layer).values()]
+        buffers = [tensor for layer in self._scope.authored() for tensor in layers.buffers_of(layer).values()]
         return present(self._scope.copied)[1] + [tensor for tensor in buffers if tensor is not None]
 
     def targets(self) -> list[Tensor]:
         return [*self._tensors, *(tensor for tensor, _ in self.weights.values())]
 
-    def _authored(self) -> list[Layer]:
-        return [layer for layer in (ref() for ref, _ in self._scope.authored) if layer is not None]
-
     def restore(self) -> None:
-        for restore in self._bindings:
-            restore()
+        for buffers in self._buffers:
+            self._earlier_buffers.get(id(buffers), _Bindings()).restore(buffers)
         for item, tensor in zip(self._items, self._tensors):
             if item.key in item.holder:
                 item.holder[item.key] = tensor
@@ -136,11 +124,29 @@ class Snapshot(Saved):
                 tensors.overwrite(tensor, content)
 
 
-def _small(buffers: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {key: each for key, each in buffers.items() if each is None or tensors.size_of(each) <= _STASH_BYTES}
+class _Bindings(NamedTuple):
+    """What one layer's buffers were."""
+
+    names: frozenset[str] = frozenset()
+    small: Mapping[str, Tensor] = {}
+
+    def restore(self, buffers: dict[str, Tensor]) -> None:
+        for name in set(buffers) - self.names:
+            del buffers[name]
+        buffers.update(self.small)
 
 
-def _rebind(buffers: dict[str, Tensor], earlier: dict[str, Tensor], keys: list[str]) -> None:
-    for key in set(buffers).difference(keys):
-        del buffers[key]
-    buffers.update(earlier)
+def _bindings_in(buffers: dict[str, Tensor]) -> _Bindings:
+    small = {name: each for name, each in buffers.items() if each is None or tensors.size_of(each) <= _STASH_BYTES}
+    return _Bindings(frozenset(buffers), small)
+
+
+def _saved_containers(places: Sequence[tuple[weakref.ref[Layer], str]]) -> list[objects.Restore]:
+    restores = []
+    for ref, name in places:
+        value = getattr(ref(), "__dict__", {}).get(name)
+        is_long = isinstance(value, objects.CONTAINERS) and len(value) > _MAX_CONTAINER
+        restore = None if is_long else objects.saved(value)
+        if restore is not None:
+            restores.append(restore)
+    return restores

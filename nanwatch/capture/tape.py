@@ -225,6 +225,14 @@ class Tape:
             link.value = tensors.detach(tensor)
             self._bytes += size
 
+    def value_of(self, source: Source, tensor: Tensor) -> Tensor:
+        """The tensor's values, without the graph that it would keep alive."""
+        if not isinstance(source, Link):
+            return tensor
+        if source.value is None and tensors.has_memory(tensor):
+            source.value = tensors.detach(tensor)
+        return tensor if source.value is None else source.value
+
     def begin(self, spec: OpSpec | None, args: tuple, kwargs: dict, site: Site | None, ambient: Ambient) -> Entry:
         if len(self._constants) > _MAX_ENTRIES or self._calls > _MAX_CALLS // 2 or self._bytes > _MAX_BYTES:
             self._sweep()

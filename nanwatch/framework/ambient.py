@@ -94,7 +94,8 @@ def _raw_state(generator: Any) -> memoryview:
 
 
 # The global generators. Asking NumPy's for its state costs 40 us and Python's 10; to copy its bytes costs under one.
-_numpy, _python = np.random.mtrand._rand, random._inst  # type: ignore[attr-defined]
+_numpy: Any = np.random.mtrand._rand
+_python: Any = random._inst
 _python_raw = _bytes_at(id(_python) + object.__basicsize__, _random.Random.__basicsize__ - object.__basicsize__)
 
 

@@ -39,9 +39,6 @@ _offset = private(Tensor, "_offset", lambda tensor: 0, "loss.ops")
 _gradient = private(Tensor, "_grad_ivar", attrgetter("grad"))
 place_key = private(Tensor, "_place_str", property(lambda tensor: str(tensor.place))).__get__
 
-if compiled is not None:  # native/tensors.c
-    compiled.share(Tensor=Tensor, has_memory=has_memory, inplace_version=_inplace_version, detach=detach)
-
 
 def name_of_dtype(dtype: Any) -> str:
     name = _dtype_names.get(dtype)
@@ -200,3 +197,11 @@ def backward_from(roots: Sequence[Tensor], seeds: Sequence[Tensor]) -> None:
     with observing(current.observer.replace(on_op=None)):
         total = sum((root * seed).sum().astype(roots[0].dtype) for root, seed in pairs)
     return paddle.autograd.backward([total])
+
+
+if compiled is not None:  # native/tensors.c
+    compiled.share(Tensor=Tensor, has_memory=has_memory, inplace_version=_inplace_version, detach=detach)
+    compiled.share(is_dense=Tensor.is_dense, is_contiguous=Tensor.is_contiguous, data_ptr=Tensor.data_ptr)
+    compiled.share(element_size=Tensor.element_size, shape=Tensor.shape, dtype=Tensor.dtype)
+    compiled.share(persistable=Tensor.persistable, stop_gradient=Tensor.stop_gradient)
+    size_of, version = compiled.size_of, compiled.version

@@ -121,6 +121,8 @@ def after_backward(
         groups.append(Group(Sink.MEASURED, [optimizers.scale_of(graph.scalings[-1].scaler)]))
     else:
         losses, sources = roots, graph.roots
+        if recorder.trace is None:  # to free the graph takes long, and must not wait for a late stop
+            losses = list(map(recorder.tape.value_of, sources, roots))
     is_watched = graph.inventories or any(entry.snapshots for entry in ancestors(graph.roots))  # if only by its values
     if is_watched and not sent:
         groups.append(Group(Sink.LOSS, losses, names=[_THE_LOSS] * len(losses), sources=sources))

@@ -70,7 +70,7 @@ def _note_first_peaks(model: WatchedModel, groups: Sequence[Group], readings: Se
 def _scalar(sink: Sink, groups: Sequence[Group], readings: Sequence[Readings]) -> float:
     for group, read in zip(groups, readings):
         if group.sink is sink:
-            return read.scalars[0]
+            return read.as_number(0)
     return math.nan
 
 

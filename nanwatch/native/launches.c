@@ -9,12 +9,9 @@
 #endif
 
 // These mirror kernel.cu and launcher.py.
-enum { THREADS = 256, BLOCK_BYTES = 32768, FEW = 8, GUARDED = 4, FLAG_BITS = 3, GUARDED_BLOCKS = 128, DEVICE_ORDINAL = 9 };
+enum { THREADS = 256, BLOCK_BYTES = 32768, FEW = 8, GUARDED = 4, FLAG_BITS = 3, GUARDED_BLOCKS = 128 };
 
-typedef struct {
-  uint64_t nan, posinf, neginf;
-  double peak, first;
-} Slot;
+enum { DEVICE_ORDINAL = 9 };  // the driver's number for that attribute of a pointer
 
 typedef struct {
   unsigned long long slots, capacity, stream, mirror;
@@ -29,9 +26,9 @@ typedef int(CUDA_CALL* AskEvent)(uintptr_t);
 PyObject* connect_launcher(Queue* self, PyObject* args) {
   PyObject* launcher;
   EntryPoints* cuda = &self->cuda;
-  if (!PyArg_ParseTuple(args, "O(iKKKKKKKKKK)", &launcher, &cuda->device, &cuda->launch_kernel, &cuda->pointer_attribute,
-                        &cuda->record_event, &cuda->query_event, &cuda->wait_for_event, &cuda->scan_few, &cuda->scan_many,
-                        &cuda->finish, &cuda->event, &cuda->flag)) {
+  if (!PyArg_ParseTuple(args, "O(iKKKKKKKKKK)", &launcher, &cuda->device, &cuda->launch_kernel,
+                        &cuda->pointer_attribute, &cuda->record_event, &cuda->query_event, &cuda->wait_for_event,
+                        &cuda->scan_few, &cuda->scan_many, &cuda->finish, &cuda->event, &cuda->flag)) {
     return NULL;
   }
   return none_unless_failed(put(&self->launcher, new_reference(launcher)));
@@ -54,7 +51,10 @@ static int count_in_tally(PyObject* key) {
 // Consumes Launcher.target, which is None when it must be worked out again. Gives 0 then.
 static int read_target(PyObject* tuple, Target* target) {
   int status = tuple ? tuple != Py_None : -1;
-  if (status > 0 && !PyArg_ParseTuple(tuple, "KKKK", &target->slots, &target->capacity, &target->stream, &target->mirror)) status = -1;
+  if (status > 0 &&
+      !PyArg_ParseTuple(tuple, "KKKK", &target->slots, &target->capacity, &target->stream, &target->mirror)) {
+    status = -1;
+  }
   Py_XDECREF(tuple);
   return status;
 }
@@ -71,7 +71,9 @@ static int launch(Queue* self, unsigned long long kernel, unsigned blocks, const
   void* parameters[] = {argument};
   if (launch_kernel((uintptr_t)kernel, blocks, 1, 1, THREADS, 1, 1, 0, (uintptr_t)target->stream, parameters, NULL)) {
     const unsigned long long address = (uintptr_t)parameters;
-    if (truth_of(PyObject_CallMethod(self->launcher, "launch_in_context", "KIK", kernel, blocks, address)) < 0) return -1;
+    if (truth_of(PyObject_CallMethod(self->launcher, "launch_in_context", "KIK", kernel, blocks, address)) < 0) {
+      return -1;
+    }
   }
   return count_in_tally(name.launches);
 }
@@ -115,7 +117,9 @@ PyObject* request_slots(Queue* self, PyObject* guard_from) {
   const Py_ssize_t first_guarded = PyLong_AsSsize_t(guard_from);
   if (PyErr_Occurred() || !is_connected(self) || find_target(self, &target) < 0) return NULL;
   const int has_left_a_stream = truth_of(PyObject_GetAttr(self->launcher, name.elsewhere));
-  if (has_left_a_stream < 0 || (has_left_a_stream && truth_of(call_method(self->launcher, name.join_streams)) < 0)) return NULL;
+  if (has_left_a_stream < 0 || (has_left_a_stream && truth_of(call_method(self->launcher, name.join_streams)) < 0)) {
+    return NULL;
+  }
   uint64_t finish[] = {target.slots, target.mirror, PyList_GET_SIZE(self->kinds), first_guarded, self->cuda.flag};
   if (launch(self, self->cuda.finish, 1, &target, finish) < 0) return NULL;
   self->mirror = target.mirror;
@@ -140,12 +144,9 @@ PyObject* collect_slots(Queue* self, PyObject* unused) {
   if (count > self->requested) return PyErr_Format(PyExc_RuntimeError, "these slots have not been requested");
   PyObject *peaks = PyList_New(0), *scalars = PyList_New(0), *bad = PyDict_New(), *results = NULL;
   int status = peaks && scalars && bad ? wait_for_slots(self) : -1;
-  const Slot* slots = (const Slot*)(uintptr_t)self->mirror;
-  for (Py_ssize_t index = 0; status >= 0 && index < count; ++index) {
-    const Slot slot = slots[index];
-    status = append_new(peaks, PyFloat_FromDouble(slot.peak));
-    if (status == 0) status = append_new(scalars, PyFloat_FromDouble(slot.first));
-    if (status == 0) status = note_bad(bad, index, slot.nan, slot.posinf, slot.neginf);
+  const Reading* slots = (const Reading*)(uintptr_t)self->mirror;
+  for (Py_ssize_t slot = 0; status >= 0 && slot < count; ++slot) {
+    status = add_reading(peaks, scalars, bad, &slots[slot]);
   }
   if (status >= 0) results = PyTuple_Pack(3, peaks, scalars, bad);
   Py_XDECREF(peaks);

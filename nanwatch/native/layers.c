@@ -16,20 +16,51 @@ static int refers_to(PyObject* ref, PyObject* object) {
 #endif
 }
 
-static int scan_result(PyObject* outputs, PyObject* info, PyObject* result) {
-  if (refers_to(FIELD(outputs, OutputScans, _last_output), result)) return 0;
-  PyObject *scanner = FIELD(outputs, OutputScans, scanner), *is_scanned = FIELD(info, LayerInfo, is_scanned);
-  if (!IS(result, Tensor) || (is_scanned == Py_True && !PyObject_TypeCheck(scanner, &QueueType))) {
-    return truth_of(PyObject_CallMethodObjArgs(outputs, name._scan, info, result, NULL));
+static int add_output(PyObject* outputs, PyObject* info, PyObject* tensor) {
+  PyObject* scanner = FIELD(outputs, OutputScans, scanner);
+  if (!PyObject_TypeCheck(scanner, &QueueType)) {
+    return truth_of(PyObject_CallMethodObjArgs(outputs, name._add, info, tensor, NULL));
   }
-  put(&FIELD(outputs, OutputScans, _is_last_scanned), new_reference(is_scanned));
-  if (put(&FIELD(outputs, OutputScans, _last_output), PyWeakref_NewRef(result, NULL)) < 0) return -1;
-  if (is_scanned != Py_True) return 0;
-  scanner = new_reference(FIELD(outputs, OutputScans, scanner));
-  const int status = queue_tensor(scanner, result, FIELD(info, LayerInfo, gives_floats) == Py_True,
+  Py_INCREF(scanner);
+  const int status = queue_tensor(scanner, tensor, FIELD(info, LayerInfo, gives_floats) == Py_True,
                                   FIELD(info, LayerInfo, is_guarded) == Py_True);
   Py_DECREF(scanner);
   return status < 0 ? -1 : PyList_Append(FIELD(outputs, OutputScans, layers), info);
+}
+
+static int scan_tensor(PyObject* outputs, PyObject* info, PyObject* tensor) {
+  PyObject* is_scanned = FIELD(info, LayerInfo, is_scanned);
+  put(&FIELD(outputs, OutputScans, _is_last_scanned), new_reference(is_scanned));
+  if (put(&FIELD(outputs, OutputScans, _last_output), PyWeakref_NewRef(tensor, NULL)) < 0) return -1;
+  return is_scanned == Py_True ? add_output(outputs, info, tensor) : 0;
+}
+
+// The tensors in a tuple of tensors and Nones; -1 for anything else.
+static Py_ssize_t count_tensors(PyObject* result) {
+  Py_ssize_t count = PyTuple_CheckExact(result) ? 0 : -1;
+  for (Py_ssize_t index = 0; count >= 0 && index < PyTuple_GET_SIZE(result); ++index) {
+    PyObject* item = PyTuple_GET_ITEM(result, index);
+    if (item != Py_None) count = IS(item, Tensor) ? count + 1 : -1;
+  }
+  return count;
+}
+
+static int scan_tuple(PyObject* outputs, PyObject* info, PyObject* tuple, Py_ssize_t tensors) {
+  for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(tuple); ++index) {
+    PyObject* item = PyTuple_GET_ITEM(tuple, index);
+    if (item == Py_None) continue;
+    if (tensors == 1 && refers_to(FIELD(outputs, OutputScans, _last_output), item)) return 0;
+    if (add_output(outputs, info, item) < 0) return -1;
+  }
+  return put(&FIELD(outputs, OutputScans, _is_last_scanned), new_reference(Py_False));
+}
+
+static int scan_result(PyObject* outputs, PyObject* info, PyObject* result) {
+  if (refers_to(FIELD(outputs, OutputScans, _last_output), result)) return 0;
+  if (IS(result, Tensor)) return scan_tensor(outputs, info, result);
+  const Py_ssize_t tensors = FIELD(info, LayerInfo, is_scanned) == Py_True ? count_tensors(result) : -1;
+  if (tensors >= 0) return scan_tuple(outputs, info, result, tensors);
+  return truth_of(PyObject_CallMethodObjArgs(outputs, name._scan, info, result, NULL));
 }
 
 // A failure of the scan is nanwatch's own, and goes to OutputScans._fail.

@@ -8,7 +8,8 @@ struct Shared shared;
 struct Offsets offsets;
 
 static int find_slot(PyObject* class, const char* field, Py_ssize_t* offset) {
-  for (PyMemberDef* member = PyType_Check(class) ? ((PyTypeObject*)class)->tp_members : NULL; member && member->name; ++member) {
+  PyMemberDef* member = PyType_Check(class) ? ((PyTypeObject*)class)->tp_members : NULL;
+  for (; member && member->name; ++member) {
     if (!strcmp(member->name, field)) {
       *offset = member->offset;
       return 0;
@@ -63,7 +64,7 @@ static int add_type(PyObject* module, const char* title, PyTypeObject* type) {
 }
 
 static int fill(PyObject* module) {
-  PyMethodDef* tables[] = {site_functions, tape_functions, row_functions};
+  PyMethodDef* tables[] = {site_functions, tensor_functions, tape_functions, row_functions};
   for (size_t index = 0; index < sizeof tables / sizeof *tables; ++index) {
     if (PyModule_AddFunctions(module, tables[index]) < 0) return -1;
   }

@@ -22,30 +22,36 @@
 #endif
 
 // Attribute names and keys, interned once.
-#define NAMES(X)                                                                                                     \
-  X(__dict__) X(observer) X(is_replay) X(f_lasti) X(shape) X(dtype) X(data_ptr) X(is_dense) X(is_contiguous)         \
-  X(element_size) X(persistable) X(stop_gradient) X(_note_guard) X(_scan) X(_fail) X(_take) X(_sweep)                \
-  X(_prune_graph) X(real_value) X(_scan_alone) X(_is_here) X(target) X(is_composite) X(elsewhere) X(join_streams)        \
-  X(mark_end) X(wait) X(launches) X(waits)
+#define NAMES(X)                                                                                                       \
+  X(__dict__) X(observer) X(is_replay) X(f_lasti) X(is_composite) X(real_value) X(_take) X(_sweep) X(_prune_graph)     \
+  X(_note_guard) X(_scan) X(_add) X(_fail) X(_scan_alone) X(_is_here)                                                  \
+  X(target) X(elsewhere) X(join_streams) X(mark_end) X(wait) X(launches) X(waits)
 
-// What `share` takes. Each module gives all that its twins need before it uses them.
-#define SHARED(X)                                                                                                    \
-  X(Site) X(Entrance) X(is_users) X(classify) X(Observer) X(current) X(Tensor) X(has_memory) X(inplace_version) X(detach)        \
-  X(LayerInfo) X(Inventory) X(OutputScans) X(on_layer) X(Held) X(Link) X(Entry) X(Tape) X(blank_entry) X(clock)      \
-  X(unchanging) X(Counts) X(kind_of) X(tally)
+// What `share` takes, by the module that gives it. Each gives all that its twins need before it uses them.
+#define SHARED(X)                                                                                                      \
+  X(Site) X(Entrance) X(is_users) X(classify)                                                                          \
+  X(Observer) X(current)                                                                                               \
+  X(Tensor) X(has_memory) X(inplace_version) X(detach) X(is_dense) X(is_contiguous) X(data_ptr) X(element_size)        \
+  X(shape) X(dtype) X(persistable) X(stop_gradient)                                                                    \
+  X(LayerInfo) X(Inventory) X(OutputScans) X(on_layer)                                                                 \
+  X(Held) X(Link) X(Entry) X(Tape) X(blank_entry) X(clock) X(unchanging)                                               \
+  X(Counts) X(kind_of) X(tally)
 
 // The slots that the twins use, by class. None of them is ever left unset.
-#define FIELDS(X)                                                                                                    \
-  X(LayerInfo, column) X(LayerInfo, gives_floats) X(LayerInfo, inventory) X(LayerInfo, is_guarded)                   \
-  X(LayerInfo, is_scanned) X(LayerInfo, may_guard) X(LayerInfo, ref) X(Inventory, now) X(Inventory, scans_layers)    \
-  X(OutputScans, scanner) X(OutputScans, layers) X(OutputScans, _known) X(OutputScans, _inventory)                   \
-  X(OutputScans, _depth) X(OutputScans, _last_output) X(OutputScans, _is_last_scanned)                               \
-  X(Observer, on_op) X(Observer, on_layer) X(Observer, before_write) X(Held, content) X(Held, tensor) X(Held, version)                                                                  \
-  X(Link, entry) X(Link, index) X(Link, is_differentiable) X(Link, key) X(Link, state_name) X(Link, value)           \
-  X(Link, version) X(Entry, time) X(Entry, spec) X(Entry, site) X(Entry, ambient) X(Entry, generation)               \
-  X(Entry, is_call) X(Entry, sources) X(Entry, arguments) X(Entry, is_finished) X(Entry, is_released)                \
-  X(Entry, is_differentiable) X(Tape, _links) X(Tape, _constants) X(Tape, _graph) X(Tape, _generation)               \
-  X(Tape, _prune_at) X(Tape, _calls) X(Tape, _bytes) X(Tape, _expire)
+#define FIELDS(X)                                                                                                      \
+  X(Observer, on_op) X(Observer, on_layer) X(Observer, before_write)                                                   \
+  X(LayerInfo, column) X(LayerInfo, gives_floats) X(LayerInfo, inventory) X(LayerInfo, is_guarded)                     \
+  X(LayerInfo, is_scanned) X(LayerInfo, may_guard) X(LayerInfo, ref)                                                   \
+  X(Inventory, now) X(Inventory, scans_layers)                                                                         \
+  X(OutputScans, scanner) X(OutputScans, layers) X(OutputScans, _known) X(OutputScans, _inventory)                     \
+  X(OutputScans, _depth) X(OutputScans, _last_output) X(OutputScans, _is_last_scanned)                                 \
+  X(Held, content) X(Held, tensor) X(Held, version)                                                                    \
+  X(Link, entry) X(Link, index) X(Link, is_differentiable) X(Link, key) X(Link, state_name) X(Link, value)             \
+  X(Link, version)                                                                                                     \
+  X(Entry, time) X(Entry, spec) X(Entry, site) X(Entry, ambient) X(Entry, generation) X(Entry, is_call)                \
+  X(Entry, sources) X(Entry, arguments) X(Entry, is_finished) X(Entry, is_released) X(Entry, is_differentiable)        \
+  X(Tape, _links) X(Tape, _constants) X(Tape, _graph) X(Tape, _generation) X(Tape, _prune_at) X(Tape, _calls)          \
+  X(Tape, _bytes) X(Tape, _expire)
 
 #define DECLARE_OBJECT(text) PyObject* text;
 #define DECLARE_OFFSET(class, field) Py_ssize_t class##_##field;
@@ -64,6 +70,12 @@ static inline PyObject* new_reference(PyObject* object) {
 
 static inline PyObject* call_with(PyObject* function, PyObject* argument) {
   return PyObject_Vectorcall(function, &argument, 1, NULL);
+}
+
+// The value of a property of `object`'s class. This spares the search for it by name.
+static inline PyObject* get_property(PyObject* property, PyObject* object) {
+  const descrgetfunc get = Py_TYPE(property)->tp_descr_get;
+  return get ? get(property, object, (PyObject*)Py_TYPE(object)) : new_reference(property);
 }
 
 static inline PyObject* call_method(PyObject* self, PyObject* method) {
@@ -85,6 +97,10 @@ static inline PyObject* get_by_id(PyObject* dict, PyObject* object) {
 static inline int has_arguments(Py_ssize_t given, Py_ssize_t fewest, Py_ssize_t most) {
   if (given < fewest || given > most) PyErr_Format(PyExc_TypeError, "%zd arguments are the wrong number", given);
   return fewest <= given && given <= most;
+}
+
+static inline PyObject* number_unless_failed(Py_ssize_t number) {
+  return number < 0 ? NULL : PyLong_FromSsize_t(number);
 }
 
 static inline PyObject* none_unless_failed(int status) { return status < 0 ? NULL : new_reference(Py_None); }
@@ -118,9 +134,10 @@ static inline int append_new(PyObject* list, PyObject* result) {
 enum Kind { NOT_MEASURED = -1, F16, BF16, F32, F64 };
 static inline int width_of(int kind) { return kind == F64 ? 8 : kind == F32 ? 4 : 2; }
 
+// What a scan finds, laid out as a slot in kernel.cu.
 typedef struct {
-  double peak, first;
   uint64_t nan, posinf, neginf;
+  double peak, first;
 } Reading;
 
 // peaks.c
@@ -139,7 +156,7 @@ PyObject* handle_layer(PyObject* outputs, PyObject* call, PyObject* const* args,
 int queue_tensor(PyObject* queue, PyObject* tensor, int is_float, int may_wait);
 
 extern PyTypeObject WrapperType, ObservingType, QueueType;
-extern PyMethodDef site_functions[], tape_functions[], tape_methods[], row_functions[];
+extern PyMethodDef site_functions[], tensor_functions[], tape_functions[], tape_methods[], row_functions[];
 
 #ifdef __GNUC__
 #pragma GCC visibility pop

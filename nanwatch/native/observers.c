@@ -1,4 +1,4 @@
-// The twins of `observing` in framework/observers.py, and of the wrappers that ask the observer in ops.py and intercept.py.
+// The twins of `observing` in framework/observers.py, and of the wrappers in ops.py and intercept.py beside it.
 #include "native.h"
 
 enum Role { OP, WRITING_OP, LAYER_CALL };
@@ -39,7 +39,8 @@ static PyObject* leave_block(Observing* self, PyObject* const* args, Py_ssize_t 
   PyObject* own = self->own;
   if (!own) return PyErr_Format(PyExc_RuntimeError, "the block was not entered");
   if (self->begins_replay && forget(own, name.is_replay) < 0) return NULL;
-  return none_unless_failed(self->earlier ? PyDict_SetItem(own, name.observer, self->earlier) : forget(own, name.observer));
+  return none_unless_failed(self->earlier ? PyDict_SetItem(own, name.observer, self->earlier)
+                                          : forget(own, name.observer));
 }
 
 static void free_observing(Observing* self) {
@@ -76,7 +77,9 @@ typedef struct {
 
 static PyObject* handler_for(int role) {
   PyObject* observer = PyObject_GetAttr(shared.current, name.observer);
-  if (observer && !IS(observer, Observer)) Py_SETREF(observer, PyErr_Format(PyExc_TypeError, "%R is no observer", observer));
+  if (observer && !IS(observer, Observer)) {
+    Py_SETREF(observer, PyErr_Format(PyExc_TypeError, "%R is no observer", observer));
+  }
   if (!observer) return NULL;
   PyObject* handler = role == LAYER_CALL ? FIELD(observer, Observer, on_layer) : FIELD(observer, Observer, on_op);
   if (handler == Py_None && role == WRITING_OP) handler = FIELD(observer, Observer, before_write);

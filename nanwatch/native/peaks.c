@@ -89,7 +89,7 @@ static uint64_t count_block(const void* block, size_t count, int kind, Reading* 
 }
 
 Reading measure(const void* address, size_t elements, int kind) {
-  Reading reading = {0.0, 0.0, 0, 0, 0};
+  Reading reading = {0, 0, 0, 0.0, 0.0};
   uint64_t largest = 0;
   for (size_t start = 0; start < elements; start += BLOCK) {
     const char* block = (const char*)address + start * width_of(kind);

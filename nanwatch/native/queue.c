@@ -5,27 +5,31 @@
 enum { HOLD_ELEMENTS = 1 << 20 };  // as in scan/cuda.py
 enum { LONG_SCAN_BYTES = 1 << 20, KIND_SEEN = 2 };
 
+// The kind of the tensor's type, as `kind_of` gives it. Paddle 3 hands out the same object for a type each time.
+static int kind_of_type(Queue* self, PyObject* tensor, int* kind) {
+  PyObject* dtype = get_property(shared.dtype, tensor);
+  if (dtype != self->last_type) self->last_type_number = number_of(dtype ? PyNumber_Long(dtype) : NULL);
+  if (put(&self->last_type, dtype) < 0 || PyErr_Occurred()) return -1;
+  const Py_ssize_t number = self->last_type_number;
+  const int is_cached = 0 <= number && number < KNOWN_TYPES;
+  if (is_cached && self->kind_by_type[number]) {
+    *kind = self->kind_by_type[number] - KIND_SEEN;
+    return 0;
+  }
+  PyObject* answer = call_with(shared.kind_of, tensor);
+  if (!answer) return -1;
+  *kind = answer == Py_None ? NOT_MEASURED : (int)PyLong_AsLong(answer);
+  Py_DECREF(answer);
+  if (is_cached) self->kind_by_type[number] = (signed char)(*kind + KIND_SEEN);
+  return 0;
+}
+
 // Sets NOT_MEASURED for a tensor that is not of a real floating-point type. Asking for the type is slow, so it is
 // left out for four bytes that are promised to be floats.
 static int find_kind(Queue* self, PyObject* tensor, int is_float, int* kind) {
-  const Py_ssize_t width = number_of(call_method(tensor, name.element_size));
-  if (width < 0) return -1;
+  const Py_ssize_t width = number_of(call_with(shared.element_size, tensor));
   *kind = F32;
-  if (is_float && width == 4) return 0;
-  PyObject* dtype = PyObject_GetAttr(tensor, name.dtype);
-  const Py_ssize_t type = number_of(dtype ? PyNumber_Long(dtype) : NULL);
-  Py_XDECREF(dtype);
-  if (PyErr_Occurred()) return -1;
-  const int is_cached = 0 <= type && type < KNOWN_TYPES;
-  if (is_cached && self->kind_by_type[type]) {
-    *kind = self->kind_by_type[type] - KIND_SEEN;
-  } else {
-    PyObject* answer = call_with(shared.kind_of, tensor);
-    if (!answer) return -1;
-    *kind = answer == Py_None ? NOT_MEASURED : (int)PyLong_AsLong(answer);
-    Py_DECREF(answer);
-    if (is_cached) self->kind_by_type[type] = (signed char)(*kind + KIND_SEEN);
-  }
+  if (width < 0 || (!(is_float && width == 4) && kind_of_type(self, tensor, kind) < 0)) return -1;
   if (*kind != NOT_MEASURED && width_of(*kind) != width) *kind = NOT_MEASURED;  // complex
   return 0;
 }
@@ -38,14 +42,14 @@ static int is_here(Queue* self, PyObject* tensor, uint64_t address) {
 // 1 if the tensor is an ordinary one, whose memory `run` then describes; 0 if not; -1 on an error.
 // `run->elements` is kept if it is known already.
 static int describe(Queue* self, PyObject* tensor, int is_float, Run* run) {
-  int status = truth_of(call_method(tensor, name.is_dense));
+  int status = truth_of(call_with(shared.is_dense, tensor));
   if (status <= 0) return status;
-  PyObject* address = call_method(tensor, name.data_ptr);
+  PyObject* address = call_with(shared.data_ptr, tensor);
   if (!address) return -1;
-  run->address = address == Py_None ? 0 : PyLong_AsUnsignedLongLong(address);
+  run->address = address == Py_None ? 0 : (uintptr_t)PyLong_AsVoidPtr(address);
   Py_DECREF(address);
   if (!run->address || PyErr_Occurred()) return PyErr_Occurred() ? -1 : 0;
-  if ((status = truth_of(call_method(tensor, name.is_contiguous))) <= 0) return status;
+  if ((status = truth_of(call_with(shared.is_contiguous, tensor))) <= 0) return status;
   const Py_ssize_t elements = run->elements ? (Py_ssize_t)run->elements : elements_of(tensor);
   if (elements < 0 || find_kind(self, tensor, is_float, &run->kind) < 0) return -1;
   run->elements = elements;
@@ -53,8 +57,8 @@ static int describe(Queue* self, PyObject* tensor, int is_float, Run* run) {
   return is_here(self, tensor, run->address);
 }
 
-int note_bad(PyObject* bad, Py_ssize_t slot, uint64_t nan, uint64_t posinf, uint64_t neginf) {
-  if (!(nan || posinf || neginf)) return 0;
+static int note_bad(PyObject* bad, Py_ssize_t slot, const Reading* reading) {
+  const unsigned long long nan = reading->nan, posinf = reading->posinf, neginf = reading->neginf;
   PyObject* key = PyLong_FromSsize_t(slot);
   PyObject* counts = key ? PyObject_CallFunction(shared.Counts, "KKK", nan, posinf, neginf) : NULL;
   const int status = counts ? PyDict_SetItem(bad, key, counts) : -1;
@@ -63,13 +67,21 @@ int note_bad(PyObject* bad, Py_ssize_t slot, uint64_t nan, uint64_t posinf, uint
   return status;
 }
 
+int add_reading(PyObject* peaks, PyObject* scalars, PyObject* bad, const Reading* reading) {
+  const int is_bad = reading->nan || reading->posinf || reading->neginf;
+  if (is_bad && note_bad(bad, PyList_GET_SIZE(peaks), reading) < 0) return -1;
+  PyObject* peak = PyFloat_FromDouble(reading->peak);
+  if (append_new(peaks, peak) < 0) return -1;
+  // Unless it is negative or non-finite, a single element is its own peak, and needs no second object.
+  return is_bad || reading->first == -reading->peak ? append_new(scalars, PyFloat_FromDouble(reading->first))
+                                                    : PyList_Append(scalars, peak);
+}
+
 static int scan_on_host(Queue* self, const Run* run) {
   PyThreadState* thread = run->elements * width_of(run->kind) > LONG_SCAN_BYTES ? PyEval_SaveThread() : NULL;
   const Reading reading = measure((const void*)(uintptr_t)run->address, (size_t)run->elements, run->kind);
   if (thread) PyEval_RestoreThread(thread);
-  if (note_bad(self->bad, PyList_GET_SIZE(self->kinds), reading.nan, reading.posinf, reading.neginf) < 0) return -1;
-  if (append_new(self->peaks, PyFloat_FromDouble(reading.peak)) < 0) return -1;
-  return append_new(self->scalars, PyFloat_FromDouble(reading.first));
+  return add_reading(self->peaks, self->scalars, self->bad, &reading);
 }
 
 // Give the tensor the next slot. On a GPU the caller keeps it alive until the next launch.
@@ -173,7 +185,7 @@ static PyObject* flush(Queue* self, PyObject* unused) {
   return has_begun(self) ? none_unless_failed(flush_with(self, NULL, 0)) : NULL;
 }
 
-#define OBJECTS(X) X(kinds) X(held) X(peaks) X(scalars) X(bad) X(launcher) X(waiting) X(riding)
+#define OBJECTS(X) X(kinds) X(held) X(peaks) X(scalars) X(bad) X(launcher) X(waiting) X(riding) X(last_type)
 
 static int visit_queue(Queue* self, visitproc visit, void* arg) {
 #define VISIT(field) Py_VISIT(self->field);

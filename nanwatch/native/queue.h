@@ -46,6 +46,8 @@ typedef struct {
   Run behind;
   Py_ssize_t behind_slot;
   int holds_non_floats;
+  PyObject* last_type;
+  Py_ssize_t last_type_number;
   signed char kind_by_type[KNOWN_TYPES];  // 0 until asked, and then KIND_SEEN more than the kind
   EntryPoints cuda;
   uint64_t mirror;       // where the last request sends its slots
@@ -63,7 +65,7 @@ PyObject* collect_slots(Queue* self, PyObject* unused);
 
 // queue.c
 int has_begun(Queue* self);
-int note_bad(PyObject* bad, Py_ssize_t slot, uint64_t nan, uint64_t posinf, uint64_t neginf);
+int add_reading(PyObject* peaks, PyObject* scalars, PyObject* bad, const Reading* reading);
 
 #ifdef __GNUC__
 #pragma GCC visibility pop

@@ -18,8 +18,8 @@ static PyObject* fold(PyObject* module, PyObject* args) {
   Py_buffer row;
   Py_ssize_t first;
   double scale, highest = 0;
-  if (!PyArg_ParseTuple(args, "w*YnO!O!O!d", &row, &flags, &first, &PyList_Type, &owners, &PyList_Type, &peaks, &PyList_Type,
-                        &kinds, &scale)) {
+  if (!PyArg_ParseTuple(args, "w*YnO!O!O!d", &row, &flags, &first, &PyList_Type, &owners, &PyList_Type, &peaks,
+                        &PyList_Type, &kinds, &scale)) {
     return NULL;
   }
   float* cells = row.buf;

@@ -2,7 +2,9 @@
 #include "native.h"
 
 #if PY_VERSION_HEX < 0x03090000
-static PyCodeObject* PyFrame_GetCode(PyFrameObject* frame) { return (PyCodeObject*)new_reference((PyObject*)frame->f_code); }
+static PyCodeObject* PyFrame_GetCode(PyFrameObject* frame) {
+  return (PyCodeObject*)new_reference((PyObject*)frame->f_code);
+}
 
 static PyFrameObject* PyFrame_GetBack(PyFrameObject* frame) {
   Py_XINCREF(frame->f_back);
@@ -24,7 +26,7 @@ static int is_users(PyFrameObject* frame, PyCodeObject* code) {
   return PyErr_Occurred() ? -1 : truth_of(call_with(shared.classify, (PyObject*)frame));
 }
 
-// A new reference; NULL if there is none, or on an error. The codes on the way are added to `passed`, unless it is NULL.
+// A new reference; NULL if there is none, or on an error. The codes on the way go into `passed`, if that is given.
 static PyFrameObject* find_users_frame(PyObject* boundary, PyObject* passed) {
   PyFrameObject* caller = PyEval_GetFrame();
   PyFrameObject* frame = caller ? PyFrame_GetBack(caller) : NULL;

@@ -6,14 +6,12 @@ enum { SMALL_BYTES = 64 << 10, MAX_ENTRIES = 4096, MAX_CALLS = 32, MAX_BYTES = 1
 
 static PyObject* truth(int value) { return new_reference(value ? Py_True : Py_False); }
 
-static PyObject* number_unless_failed(Py_ssize_t number) { return number < 0 ? NULL : PyLong_FromSsize_t(number); }
-
 static int add_to(PyObject** counter, Py_ssize_t amount) {
   return amount > 0 ? put(counter, PyLong_FromSsize_t(PyLong_AsSsize_t(*counter) + amount)) : (int)amount;
 }
 
 static PyObject* new_held(PyObject* tape, PyObject* tensor) {
-  const int is_weight = truth_of(PyObject_GetAttr(tensor, name.persistable));
+  const int is_weight = truth_of(get_property(shared.persistable, tensor));
   if (is_weight < 0 || (!is_weight && add_to(&FIELD(tape, Tape, _bytes), size_of(tensor)) < 0)) return NULL;
   PyObject* held = PyType_GenericAlloc((PyTypeObject*)shared.Held, 0);
   if (!held) return NULL;
@@ -110,6 +108,13 @@ static int sweep_if_full(PyObject* tape) {
   return is_full ? truth_of(call_method(tape, name._sweep)) : 0;
 }
 
+static int take_arguments(PyObject* tape, PyObject* entry, PyObject* args, PyObject* keywords) {
+  if (put(&FIELD(entry, Entry, sources), PyList_New(0)) < 0) return -1;
+  PyObject* positional = take(tape, entry, args, MAX_DEPTH);
+  PyObject* named = positional ? take(tape, entry, keywords, MAX_DEPTH) : NULL;
+  return put(&FIELD(entry, Entry, arguments), Py_BuildValue("NN", positional, named));
+}
+
 // begin(spec, args, kwargs, site, ambient)
 static PyObject* begin(PyObject* tape, PyObject* const* args, Py_ssize_t count) {
   if (!has_arguments(count, 5, 5) || sweep_if_full(tape) < 0) return NULL;
@@ -121,22 +126,17 @@ static PyObject* begin(PyObject* tape, PyObject* const* args, Py_ssize_t count) 
   put(&FIELD(entry, Entry, ambient), new_reference(args[4]));
   put(&FIELD(entry, Entry, is_call), truth(is_call));
   put(&FIELD(entry, Entry, generation), new_reference(FIELD(tape, Tape, _generation)));
-  PyObject *positional = NULL, *named = NULL;
-  if (put(&FIELD(entry, Entry, time), PyIter_Next(shared.clock)) < 0 || put(&FIELD(entry, Entry, sources), PyList_New(0)) < 0 ||
-      !(positional = take(tape, entry, args[1], MAX_DEPTH)) || !(named = take(tape, entry, args[2], MAX_DEPTH)) ||
-      put(&FIELD(entry, Entry, arguments), PyTuple_Pack(2, positional, named)) < 0) {
-    Py_CLEAR(entry);
-  }
-  Py_XDECREF(positional);
-  Py_XDECREF(named);
+  const int has_time = put(&FIELD(entry, Entry, time), PyIter_Next(shared.clock)) == 0;
+  if (!has_time || take_arguments(tape, entry, args[1], args[2]) < 0) Py_CLEAR(entry);
   return entry;
 }
 
 static int link_output(PyObject* tape, PyObject* entry, PyObject* tensor, Py_ssize_t index) {
-  const int is_weight = truth_of(PyObject_GetAttr(tensor, name.persistable));
+  const int is_weight = truth_of(get_property(shared.persistable, tensor));
   if (is_weight) return is_weight < 0 ? -1 : 0;
-  const int is_constant = truth_of(PyObject_GetAttr(tensor, name.stop_gradient));
-  PyObject* link = is_constant < 0 ? NULL : PyObject_CallFunctionObjArgs(shared.Link, tensor, FIELD(tape, Tape, _expire), NULL);
+  const int is_constant = truth_of(get_property(shared.stop_gradient, tensor));
+  PyObject* link =
+      is_constant < 0 ? NULL : PyObject_CallFunctionObjArgs(shared.Link, tensor, FIELD(tape, Tape, _expire), NULL);
   if (!link) return -1;
   FIELD(link, Link, entry) = new_reference(entry);
   FIELD(link, Link, value) = new_reference(Py_None);
@@ -179,7 +179,10 @@ static int keep_constant_sources(PyObject* tape, PyObject* entry) {
   int status = 0;
   for (Py_ssize_t index = 0; status == 0 && index < PyList_GET_SIZE(sources); ++index) {
     PyObject* source = PyList_GET_ITEM(sources, index);
-    if (!IS(source, Link) || FIELD(source, Link, value) != Py_None || FIELD(source, Link, is_differentiable) == Py_True) continue;
+    if (!IS(source, Link) || FIELD(source, Link, value) != Py_None ||
+        FIELD(source, Link, is_differentiable) == Py_True) {
+      continue;
+    }
     PyObject* tensor = call_method(source, name.real_value);
     if (tensor != Py_None) status = tensor ? keep_value(tape, source, tensor, 1) : -1;
     Py_XDECREF(tensor);
@@ -192,14 +195,17 @@ static int keep_constant_sources(PyObject* tape, PyObject* entry) {
 static PyObject* finish(PyObject* tape, PyObject* const* args, Py_ssize_t count) {
   if (!has_arguments(count, 2, 2)) return NULL;
   PyObject *entry = args[0], *outputs = args[1];
-  if (!IS(entry, Entry) || !PyList_Check(outputs)) return PyErr_Format(PyExc_TypeError, "finish takes an entry and a list");
+  if (!IS(entry, Entry) || !PyList_Check(outputs)) {
+    return PyErr_Format(PyExc_TypeError, "finish takes an entry and a list");
+  }
   put(&FIELD(entry, Entry, is_finished), truth(1));
   for (Py_ssize_t index = 0; index < PyList_GET_SIZE(outputs); ++index) {
     PyObject* tensor = PyList_GET_ITEM(outputs, index);
     if (tensor != Py_None && link_output(tape, entry, tensor, index) < 0) return NULL;
   }
   if (file_entry(tape, entry) < 0) return NULL;
-  const int may_start_a_replay = FIELD(entry, Entry, is_differentiable) == Py_True || FIELD(entry, Entry, is_call) == Py_True;
+  const int may_start_a_replay =
+      FIELD(entry, Entry, is_differentiable) == Py_True || FIELD(entry, Entry, is_call) == Py_True;
   return none_unless_failed(may_start_a_replay ? keep_constant_sources(tape, entry) : 0);
 }
 

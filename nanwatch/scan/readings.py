@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from ..core.arrays import Counts
@@ -17,6 +18,16 @@ class Readings(NamedTuple):
     scalars: list[float]  # the value itself, for a tensor of one element
     kinds: list[int]
     bad: dict[int, Counts]  # for the slots that hold a non-finite value
+
+    def as_number(self, slot: int) -> float:
+        """The value of a tensor of one element. A larger one goes by its peak, or by the worst value in it."""
+        if slot in self.bad:
+            counts = self.bad[slot]
+            if counts.nan:
+                return math.nan
+            return math.inf if counts.posinf else -math.inf
+        value, peak = self.scalars[slot], self.peaks[slot]
+        return value if value == -peak else peak
 
     def part(self, start: int, end: int) -> Readings:
         """The slots from `start` to `end`, numbered from 0."""

@@ -33,7 +33,7 @@ def test_gpu_tensors_get_the_fused_kernel():
     assert isinstance(scanner, CudaScanner)
     assert scanner.read().bad == {160: (0, 1, 0)}
     scanner.close()
-    assert launcher.tally["launches"] - before == 1
+    assert launcher.tally["launches"] - before == 2  # the scan, and the one that sends its results
 
 
 def test_a_healthy_step_waits_at_most_once():
