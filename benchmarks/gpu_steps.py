@@ -51,6 +51,15 @@ def bare_wait(optimizer):
 
 
 @contextlib.contextmanager
+def bare_late_wait(optimizer):
+    """The least that a stop at the update can cost: no scan, and a wait for backward once the update is issued."""
+    update, backward_done = optimizer.step, paddle.device.cuda.Event()
+    optimizer.step = lambda: (backward_done.record(), update(), backward_done.synchronize())
+    yield
+    del optimizer.step
+
+
+@contextlib.contextmanager
 def waits_of_hooks(model):
     hooks = [layer.register_forward_post_hook(lambda *_: paddle.device.synchronize()) for layer in model]
     hooks += [weight.register_hook(lambda _: paddle.device.synchronize()) for weight in model.parameters()]
@@ -71,6 +80,7 @@ def variants(model, optimizer):
     found = {
         "plain": contextlib.nullcontext,
         "a bare wait": functools.partial(bare_wait, optimizer),
+        "a bare late wait": functools.partial(bare_late_wait, optimizer),
         "layer": attach,
         "layer, at update": functools.partial(attach, stop_at="update"),
         "step, at update": functools.partial(attach, level="step", stop_at="update"),

@@ -11,7 +11,6 @@ import numpy as np
 import paddle
 
 import nanwatch
-from nanwatch.capture.outputs import OutputScans
 from nanwatch.capture.recorder import Recorder
 from nanwatch.framework.patches import Patches
 from nanwatch.framework.tensors import gradients_of
@@ -60,7 +59,6 @@ def bare_reads(model, optimizer):
 
 
 PARTS = {
-    "outputs": [(OutputScans, "_scan"), (OutputScans, "flush")],
     "gradients and judging": [(moments, "after_backward"), (Session, "judge")],
     "updated weights": [(Updates, "_after_update")],
     "tape and saved state": [(Recorder, name) for name in ("_begin_op", "_begin_call", "_finish_call", "_join")],

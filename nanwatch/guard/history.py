@@ -13,7 +13,7 @@ from typing import Any, Sequence
 import numpy as np
 
 from ..capture.inventory import Inventory, Item, LayerInfo
-from ..core.arrays import F16, F32
+from ..core.arrays import F32
 from ..core.sites import Site
 from ..native import compiled
 from ..report import growth
@@ -24,7 +24,8 @@ from ..storage import folder
 from ..storage.journal import HAS_INF, HAS_NAN, KIND_SHIFT, MEASURED, Journal, Meta
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
-_LARGE_PEAK, _LARGE_LOSS = growth.WORTH_A_LOOK[[F16, F32]].tolist()
+_LARGE_BY_KIND = tuple(growth.WORTH_A_LOOK.tolist())
+_LARGE_LOSS = _LARGE_BY_KIND[F32]
 _FLAGS_BY_KIND = (*(MEASURED | kind << KIND_SHIFT for kind in range(len(WIDTHS))), 0)  # the last is NOT_MEASURED
 _CELL = array("f", [0.0])
 
@@ -35,17 +36,20 @@ def _column_of(owner: LayerInfo | Item) -> int:
 
 def _fold(
     row: array, flags: bytearray, first: int, owners: Sequence[Any], peaks: list[float], kinds: list[int], scale: float
-) -> float:
-    """Each owner is a layer or one of its items, and has a cell from `first` on. Returns the highest peak."""
+) -> bool:
+    """Each owner is a layer or one of its items, and has a cell from `first` on. Returns whether a peak is large."""
+    is_large = False
     for owner, peak, kind in zip(owners, peaks, kinds):
-        cell = first + _column_of(owner)
-        if peak / scale > row[cell]:
-            row[cell] = min(peak / scale, _FLOAT32_MAX)
+        cell, size = first + _column_of(owner), peak / scale
+        if size > row[cell]:
+            row[cell] = min(size, _FLOAT32_MAX)
         flags[cell] |= _FLAGS_BY_KIND[kind]
-    return max(peaks, default=0.0) / scale
+        is_large = is_large or size > _LARGE_BY_KIND[kind]
+    return is_large
 
 
 if compiled is not None:  # native/rows.c
+    compiled.share(large_by_kind=_LARGE_BY_KIND)
     _fold = compiled.fold
 
 
@@ -61,7 +65,8 @@ class History:
         self._learning_rate = math.nan
         self._peaks, self._previous = _CELL * (2 * len(names)), _CELL * (2 * len(names))
         self._flags = bytearray(2 * len(names))
-        self._highest = self._previous_loss = 0.0
+        self._is_large = False  # some peak of the row, for its type
+        self._previous_loss = 0.0
         self._has_warned = False
         self.has_scaler = False  # though backward did not show it, as on a pipeline's earlier stages
         self._site: Site | None = None
@@ -93,21 +98,19 @@ class History:
         self._add(self._layers, items, readings, scale or 1.0)
 
     def _add(self, first: int, owners: Sequence[Any], readings: Readings, scale: float = 1.0) -> None:
-        highest = _fold(self._peaks, self._flags, first, owners, readings.peaks, readings.kinds, scale)
-        if highest > self._highest:
-            self._highest = highest
+        self._is_large |= _fold(self._peaks, self._flags, first, owners, readings.peaks, readings.kinds, scale)
         for slot, counts in readings.bad.items():
             self._flags[first + _column_of(owners[slot])] |= HAS_NAN if counts.nan else HAS_INF
 
     def end_row(self, step: int, loss: float, scale: float | None) -> None:
-        peaks, flags, highest, layers = self._peaks, self._flags, self._highest, self._layers
-        self._peaks, self._flags, self._highest = _CELL * (2 * layers), bytearray(2 * layers), 0.0
+        peaks, flags, is_large, layers = self._peaks, self._flags, self._is_large, self._layers
+        self._peaks, self._flags, self._is_large = _CELL * (2 * layers), bytearray(2 * layers), False
         self.journal.append(step, loss, self._learning_rate, scale or math.nan, peaks, flags)
         if self.board.writer is not None:
             self.board.add("loss_scale", scale, step)
             self.board.add("largest_output", max(peaks[:layers]) if any(flags[:layers]) else None, step)
             self.board.add("largest_gradient", max(peaks[layers:]) if any(flags[layers:]) else None, step)
-        if not self._has_warned and (highest > _LARGE_PEAK or abs(loss) > _LARGE_LOSS):
+        if not self._has_warned and (is_large or abs(loss) > _LARGE_LOSS):
             # Scaled gradients are left out: a GradScaler pushes them towards overflow on purpose.
             self._look_ahead(np.array(peaks), flags, loss, layers if scale or self.has_scaler else 2 * layers)
         self._previous, self._previous_loss = peaks, abs(loss)

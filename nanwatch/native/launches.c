@@ -1,4 +1,4 @@
-// The twins of Launcher.add, flush, request and collect in scan/launcher.py, into the same launcher's slots.
+// The twins of Launcher.add, flush, request, ready and collect in scan/launcher.py, into the same launcher's slots.
 // A call of the driver that fails is made again by the launcher, which enters the device's context or raises.
 #include "queue.h"
 
@@ -11,11 +11,7 @@
 // These mirror kernel.cu and launcher.py.
 enum { THREADS = 256, BLOCK_BYTES = 32768, FEW = 8, GUARDED = 4, FLAG_BITS = 3, GUARDED_BLOCKS = 128 };
 
-enum { DEVICE_ORDINAL = 9 };  // the driver's number for that attribute of a pointer
-
-typedef struct {
-  unsigned long long slots, capacity, stream, mirror;
-} Target;
+enum { DEVICE_ORDINAL = 9, NOT_READY = 600 };  // the driver's numbers
 
 typedef int(CUDA_CALL* LaunchKernel)(uintptr_t, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                                      uintptr_t, void**, void**);
@@ -48,28 +44,27 @@ static int count_in_tally(PyObject* key) {
   return status;
 }
 
-// Consumes Launcher.target, which is None when it must be worked out again. Gives 0 then.
-static int read_target(PyObject* tuple, Target* target) {
-  int status = tuple ? tuple != Py_None : -1;
-  if (status > 0 &&
-      !PyArg_ParseTuple(tuple, "KKKK", &target->slots, &target->capacity, &target->stream, &target->mirror)) {
-    status = -1;
-  }
-  Py_XDECREF(tuple);
-  return status;
-}
-
-static int find_target(Queue* self, Target* target) {
+// Launcher.target is None when it must be worked out again. `self->target` holds its numbers.
+static int find_target(Queue* self) {
   const Py_ssize_t slots = PyList_GET_SIZE(self->kinds) + 1;
-  const int status = read_target(PyObject_GetAttr(self->launcher, name.target), target);
-  if (status < 0 || (status && target->capacity > (uint64_t)slots)) return status;
-  return read_target(PyObject_CallMethod(self->launcher, "retarget", "n", slots), target);
+  Target* target = &self->target;
+  PyObject* found = PyObject_GetAttr(self->launcher, name.target);
+  if (!found) return -1;
+  const int is_as_before = found == self->target_tuple && target->capacity > (uint64_t)slots;
+  Py_DECREF(found);
+  if (is_as_before) return 0;
+  if (put(&self->target_tuple, PyObject_CallMethod(self->launcher, "retarget", "n", slots)) < 0) return -1;
+  if (PyArg_ParseTuple(self->target_tuple, "KKKK", &target->slots, &target->capacity, &target->stream, &target->mirror)) {
+    return 0;
+  }
+  Py_CLEAR(self->target_tuple);
+  return -1;
 }
 
-static int launch(Queue* self, unsigned long long kernel, unsigned blocks, const Target* target, void* argument) {
+static int launch(Queue* self, unsigned long long kernel, unsigned blocks, void* argument) {
   const LaunchKernel launch_kernel = (LaunchKernel)(uintptr_t)self->cuda.launch_kernel;
   void* parameters[] = {argument};
-  if (launch_kernel((uintptr_t)kernel, blocks, 1, 1, THREADS, 1, 1, 0, (uintptr_t)target->stream, parameters, NULL)) {
+  if (launch_kernel((uintptr_t)kernel, blocks, 1, 1, THREADS, 1, 1, 0, (uintptr_t)self->target.stream, parameters, NULL)) {
     const unsigned long long address = (uintptr_t)parameters;
     if (truth_of(PyObject_CallMethod(self->launcher, "launch_in_context", "KIK", kernel, blocks, address)) < 0) {
       return -1;
@@ -81,12 +76,11 @@ static int launch(Queue* self, unsigned long long kernel, unsigned blocks, const
 int launch_table(Queue* self) {
   Table* table = &self->table;
   if (!table->count) return 0;
-  Target target;
-  int status = find_target(self, &target);
+  int status = find_target(self);
   if (status >= 0) {
-    table->target = target.slots;
+    table->target = self->target.slots;
     const unsigned blocks = table->entries[table->count - 1].end_block;
-    status = launch(self, table->count <= FEW ? self->cuda.scan_few : self->cuda.scan_many, blocks, &target, table);
+    status = launch(self, table->count <= FEW ? self->cuda.scan_few : self->cuda.scan_many, blocks, table);
   }
   table->count = 0;
   Py_CLEAR(self->riding);
@@ -113,27 +107,31 @@ static int is_connected(Queue* self) {
 }
 
 PyObject* request_slots(Queue* self, PyObject* guard_from) {
-  Target target;
   const Py_ssize_t first_guarded = PyLong_AsSsize_t(guard_from);
-  if (PyErr_Occurred() || !is_connected(self) || find_target(self, &target) < 0) return NULL;
+  if (PyErr_Occurred() || !is_connected(self) || find_target(self) < 0) return NULL;
   const int has_left_a_stream = truth_of(PyObject_GetAttr(self->launcher, name.elsewhere));
   if (has_left_a_stream < 0 || (has_left_a_stream && truth_of(call_method(self->launcher, name.join_streams)) < 0)) {
     return NULL;
   }
-  uint64_t finish[] = {target.slots, target.mirror, PyList_GET_SIZE(self->kinds), first_guarded, self->cuda.flag};
-  if (launch(self, self->cuda.finish, 1, &target, finish) < 0) return NULL;
-  self->mirror = target.mirror;
+  const Target target = self->target;
   self->requested = PyList_GET_SIZE(self->kinds);
+  uint64_t finish[] = {target.slots, target.mirror, self->requested, first_guarded, self->cuda.flag};
+  if (launch(self, self->cuda.finish, 1, finish) < 0) return NULL;
   const RecordEvent record = (RecordEvent)(uintptr_t)self->cuda.record_event;
   if (record((uintptr_t)self->cuda.event, (uintptr_t)target.stream)) return call_method(self->launcher, name.mark_end);
   Py_RETURN_NONE;
 }
 
+static int query_event(Queue* self) { return ((AskEvent)(uintptr_t)self->cuda.query_event)((uintptr_t)self->cuda.event); }
+
+PyObject* has_slots(Queue* self, PyObject* unused) {
+  return is_connected(self) ? PyBool_FromLong(query_event(self) != NOT_READY) : NULL;
+}
+
 static int wait_for_slots(Queue* self) {
-  const uintptr_t event = (uintptr_t)self->cuda.event;
-  if (((AskEvent)(uintptr_t)self->cuda.query_event)(event) == 0) return 0;
+  if (query_event(self) == 0) return 0;
   PyThreadState* thread = PyEval_SaveThread();
-  const int has_failed = ((AskEvent)(uintptr_t)self->cuda.wait_for_event)(event);
+  const int has_failed = ((AskEvent)(uintptr_t)self->cuda.wait_for_event)((uintptr_t)self->cuda.event);
   PyEval_RestoreThread(thread);
   return has_failed ? truth_of(call_method(self->launcher, name.wait)) : count_in_tally(name.waits);
 }
@@ -144,7 +142,7 @@ PyObject* collect_slots(Queue* self, PyObject* unused) {
   if (count > self->requested) return PyErr_Format(PyExc_RuntimeError, "these slots have not been requested");
   PyObject *peaks = PyList_New(0), *scalars = PyList_New(0), *bad = PyDict_New(), *results = NULL;
   int status = peaks && scalars && bad ? wait_for_slots(self) : -1;
-  const Reading* slots = (const Reading*)(uintptr_t)self->mirror;
+  const Reading* slots = (const Reading*)(uintptr_t)self->target.mirror;
   for (Py_ssize_t slot = 0; status >= 0 && slot < count; ++slot) {
     status = add_reading(peaks, scalars, bad, &slots[slot]);
   }

@@ -35,7 +35,8 @@
   X(shape) X(dtype) X(persistable) X(stop_gradient)                                                                    \
   X(LayerInfo) X(Inventory) X(OutputScans) X(on_layer)                                                                 \
   X(Held) X(Link) X(Entry) X(Tape) X(blank_entry) X(clock) X(unchanging)                                               \
-  X(Counts) X(kind_of) X(tally)
+  X(Counts) X(kind_of) X(tally)                                                                                        \
+  X(large_by_kind)
 
 // The slots that the twins use, by class. None of them is ever left unset.
 #define FIELDS(X)                                                                                                      \

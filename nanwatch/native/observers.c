@@ -3,11 +3,21 @@
 
 enum Role { OP, WRITING_OP, LAYER_CALL };
 
+// What one thread has on top of its stack, which keeps it alive. To ask the thread-local costs as much again as the
+// rest of a wrapper.
+static struct {
+  uint64_t thread;
+  PyObject* observer;  // NULL if it is not known
+} top;
+
+static uint64_t this_thread(void) { return PyThreadState_Get()->id; }
+
 // observing(observer, is_replay=False)
 typedef struct {
   PyObject_HEAD
   PyObject* observer;
   PyObject *own, *earlier;  // the thread's `current.__dict__`, and the observer in it, which is NULL on an empty stack
+  uint64_t thread;
   int is_replay, begins_replay;
 } Observing;
 
@@ -30,7 +40,10 @@ static PyObject* enter_block(Observing* self, PyObject* unused) {
   Py_XSETREF(self->earlier, earlier);
   self->begins_replay = self->is_replay && !PyDict_GetItem(own, name.is_replay);
   if (self->begins_replay && PyDict_SetItem(own, name.is_replay, Py_True) < 0) return NULL;
-  return none_unless_failed(PyDict_SetItem(own, name.observer, self->observer));
+  if (PyDict_SetItem(own, name.observer, self->observer) < 0) return NULL;
+  top.thread = self->thread = this_thread();
+  top.observer = self->observer;
+  Py_RETURN_NONE;
 }
 
 static int forget(PyObject* dict, PyObject* key) { return PyDict_GetItem(dict, key) ? PyDict_DelItem(dict, key) : 0; }
@@ -38,9 +51,13 @@ static int forget(PyObject* dict, PyObject* key) { return PyDict_GetItem(dict, k
 static PyObject* leave_block(Observing* self, PyObject* const* args, Py_ssize_t count) {
   PyObject* own = self->own;
   if (!own) return PyErr_Format(PyExc_RuntimeError, "the block was not entered");
+  top.observer = NULL;
   if (self->begins_replay && forget(own, name.is_replay) < 0) return NULL;
-  return none_unless_failed(self->earlier ? PyDict_SetItem(own, name.observer, self->earlier)
-                                          : forget(own, name.observer));
+  if (!self->earlier) return none_unless_failed(forget(own, name.observer));
+  if (PyDict_SetItem(own, name.observer, self->earlier) < 0) return NULL;
+  top.thread = self->thread;
+  top.observer = self->earlier;
+  Py_RETURN_NONE;
 }
 
 static void free_observing(Observing* self) {
@@ -76,7 +93,8 @@ typedef struct {
 } Wrapper;
 
 static PyObject* handler_for(int role) {
-  PyObject* observer = PyObject_GetAttr(shared.current, name.observer);
+  const int is_known = top.observer && top.thread == this_thread();
+  PyObject* observer = is_known ? new_reference(top.observer) : PyObject_GetAttr(shared.current, name.observer);
   if (observer && !IS(observer, Observer)) {
     Py_SETREF(observer, PyErr_Format(PyExc_TypeError, "%R is no observer", observer));
   }

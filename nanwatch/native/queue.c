@@ -185,7 +185,7 @@ static PyObject* flush(Queue* self, PyObject* unused) {
   return has_begun(self) ? none_unless_failed(flush_with(self, NULL, 0)) : NULL;
 }
 
-#define OBJECTS(X) X(kinds) X(held) X(peaks) X(scalars) X(bad) X(launcher) X(waiting) X(riding) X(last_type)
+#define OBJECTS(X) X(kinds) X(held) X(peaks) X(scalars) X(bad) X(launcher) X(waiting) X(riding) X(last_type) X(target_tuple)
 
 static int visit_queue(Queue* self, visitproc visit, void* arg) {
 #define VISIT(field) Py_VISIT(self->field);
@@ -223,6 +223,7 @@ static PyMethodDef methods[] = {
     {"flush", (PyCFunction)flush, METH_NOARGS, NULL},
     {"connect", (PyCFunction)connect_launcher, METH_VARARGS, NULL},
     {"request_slots", (PyCFunction)request_slots, METH_O, NULL},
+    {"has_slots", (PyCFunction)has_slots, METH_NOARGS, NULL},
     {"collect_slots", (PyCFunction)collect_slots, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -27,6 +27,11 @@ typedef struct {
   TableEntry entries[MANY];
 } Table;
 
+// As in scan/launcher.py.
+typedef struct {
+  unsigned long long slots, capacity, stream, mirror;
+} Target;
+
 // As Launcher.entry_points gives them.
 typedef struct {
   int device;
@@ -50,8 +55,9 @@ typedef struct {
   Py_ssize_t last_type_number;
   signed char kind_by_type[KNOWN_TYPES];  // 0 until asked, and then KIND_SEEN more than the kind
   EntryPoints cuda;
-  uint64_t mirror;       // where the last request sends its slots
-  Py_ssize_t requested;  // and how many
+  PyObject* target_tuple;
+  Target target;
+  Py_ssize_t requested;  // slots
   Table table;
 } Queue;
 
@@ -61,6 +67,7 @@ int add_entry(Queue* self, const Run* run, Py_ssize_t slot, int is_guarded);
 int launch_table(Queue* self);
 PyObject* connect_launcher(Queue* self, PyObject* args);
 PyObject* request_slots(Queue* self, PyObject* guard_from);
+PyObject* has_slots(Queue* self, PyObject* unused);
 PyObject* collect_slots(Queue* self, PyObject* unused);
 
 // queue.c

@@ -17,7 +17,8 @@ static PyObject* fold(PyObject* module, PyObject* args) {
   PyObject *flags, *owners, *peaks, *kinds;
   Py_buffer row;
   Py_ssize_t first;
-  double scale, highest = 0;
+  double scale;
+  int is_large = 0;
   if (!PyArg_ParseTuple(args, "w*YnO!O!O!d", &row, &flags, &first, &PyList_Type, &owners, &PyList_Type, &peaks,
                         &PyList_Type, &kinds, &scale)) {
     return NULL;
@@ -35,10 +36,10 @@ static PyObject* fold(PyObject* module, PyObject* args) {
     const double peak = PyFloat_AsDouble(PyList_GET_ITEM(peaks, slot)) / scale;
     if (kind != NOT_MEASURED) PyByteArray_AS_STRING(flags)[cell] |= (char)(MEASURED | kind << KIND_SHIFT);
     if (peak > cells[cell]) cells[cell] = peak < FLT_MAX ? (float)peak : FLT_MAX;
-    if (peak > highest) highest = peak;
+    if (F16 <= kind && kind <= F64) is_large |= peak > PyFloat_AS_DOUBLE(PyTuple_GET_ITEM(shared.large_by_kind, kind));
   }
   PyBuffer_Release(&row);
-  return PyErr_Occurred() ? NULL : PyFloat_FromDouble(highest);
+  return PyErr_Occurred() ? NULL : PyBool_FromLong(is_large);
 }
 
 PyMethodDef row_functions[] = {{"fold", fold, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};

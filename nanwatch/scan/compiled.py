@@ -27,7 +27,7 @@ class CompiledHostScanner(compiled.Queue, HostScanner):
 class CompiledCudaScanner(compiled.Queue, CudaScanner):
     """Packs, launches and collects in C, with the slots of the same launcher."""
 
-    _request, _collect = compiled.Queue.request_slots, compiled.Queue.collect_slots
+    _request, ready, _collect = compiled.Queue.request_slots, compiled.Queue.has_slots, compiled.Queue.collect_slots
 
     def __init__(self, place: str, make_scanner: Callable[[Tensor], Scanner], index: int) -> None:
         super().__init__(place, make_scanner, index)
