@@ -53,7 +53,7 @@ def bare_wait(optimizer):
 @contextlib.contextmanager
 def bare_late_wait(optimizer):
     """The least that a stop at the update can cost: no scan, and a wait for backward once the update is issued."""
-    update, backward_done = optimizer.step, paddle.device.cuda.Event()
+    update, backward_done = optimizer.step, paddle.device.Event()
     optimizer.step = lambda: (backward_done.record(), update(), backward_done.synchronize())
     yield
     del optimizer.step
