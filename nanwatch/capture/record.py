@@ -168,7 +168,9 @@ class StepRecord(NamedTuple):
         """By address, since `weight.grad` is a new object each time."""
         wanted = address(tensor)
         for entry in reversed(self.writes if wanted else ()):
-            if entry.spec and entry.spec.is_in_place and not entry.is_released and entry not in other_than:
+            if entry.is_released or entry.is_load or entry in other_than:
+                continue
+            if entry.spec and entry.spec.is_in_place:
                 target = entry.arguments[0][entry.spec.writes[0]]
                 if isinstance(target, Held) and address(target.tensor) == wanted:
                     return new_link(tensor, entry, 0)

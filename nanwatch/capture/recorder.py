@@ -155,6 +155,9 @@ class Recorder:
             self._keep(saved)
             item.layer.inventory.written.add(item.name)
             entry.writes_to_state = item.is_state
+            if is_load:
+                entry.is_load, entry.arguments = True, ((), {})
+                self.writes.append(entry)
 
     def _copy_within_limit(self, tensor: Tensor) -> Tensor | None:
         size = size_of(tensor)

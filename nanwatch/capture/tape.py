@@ -121,8 +121,8 @@ class Entry:
     # fmt: off
     __slots__ = (
         "__weakref__", "ambient", "arguments", "entrance", "generation", "is_call", "is_differentiable", "is_finished",
-        "is_released", "is_training", "layer", "output_paths", "ranks", "readings", "scaling", "site", "snapshots",
-        "sources", "spec", "strangers", "time", "writes_to_state",
+        "is_load", "is_released", "is_training", "layer", "output_paths", "ranks", "readings", "scaling", "site",
+        "snapshots", "sources", "spec", "strangers", "time", "writes_to_state",
     )
     # fmt: on
 
@@ -131,6 +131,7 @@ class Entry:
         self.spec, self.site, self.ambient, self.generation = spec, site, ambient, generation
         self.is_call = spec is None or spec.is_composite
         self.is_training = self.is_finished = self.is_released = self.is_differentiable = self.writes_to_state = False
+        self.is_load = False  # it wrote NumPy values to a model's state, and does not keep them
         self.sources: list[Source] = []
         self.arguments: tuple[Any, Any] = ((), {})
         self.layer: weakref.ref | None = None

@@ -119,9 +119,9 @@ def _why(bench: Bench, roles: Roles, incident: Incident, hop: Hop, failing: Fail
 
 def explain_datum(roles: Roles, incident: Incident, datum: Value, mask: np.ndarray | None, name: str | None) -> Finding:
     """No op made it."""
-    role = roles[datum]
-    if role == Role.BATCH or datum.producer is not None:
-        is_sure = datum.producer is not None or roles.is_surely_batch(datum)
+    role, is_made_as_batch = roles[datum], datum.producer is not None and datum.original is None
+    if role == Role.BATCH or is_made_as_batch:
+        is_sure = is_made_as_batch or roles.is_surely_batch(datum)
         finding = found(Kind.BATCH, "non_finite_batch" if is_sure else "non_finite_target", None, name)
         finding.value, finding.mask = datum, mask
         return finding

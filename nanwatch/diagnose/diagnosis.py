@@ -250,7 +250,10 @@ def _describe(culprit: Culprit, incident: Incident, tracer: Tracer) -> Diagnosis
 
 def _describe_older_value(culprit: Culprit, datum: Value, incident: Incident) -> Diagnosis:
     original, record = datum.original, incident.record
-    if original is not None and not culprit.is_intended:
+    target = None if datum.written_to is None else datum.written_to()
+    if incident.registry.item_of(target) is not None:  # the program wrote it into the model, so it is no batch
+        datum.original = target
+    elif original is not None and not culprit.is_intended:
         sender = None if original.persistable else record.tape.sender_of(original)
         if sender is not None:
             return describe_received(datum, [] if sender.rank is None else [sender.rank], culprit.trail, incident)

@@ -31,10 +31,16 @@ class Provenance:
     def __init__(self) -> None:
         self._origins: dict[int, tuple[weakref.ref[Tensor], Origin]] = {}
         self._files: list[tuple[str, dict[int, weakref.ref]]] = []
+        self.has_seen_all_writes = True
 
     def note(self, tensor: Tensor, way: Way, file: str | None = None) -> None:
         key, origins = id(tensor), self._origins
         origins[key] = (weakref.ref(tensor, lambda _: origins.pop(key, None)), Origin(way, user_site(), file))
+
+    def note_raw_write(self) -> None:
+        """It may have gone to any tensor."""
+        self._origins.clear()
+        self.has_seen_all_writes = False
 
     def note_file(self, path: Any, values: list[Any]) -> None:
         """`values` are the tensors and arrays that were read from it."""

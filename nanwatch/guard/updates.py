@@ -284,6 +284,7 @@ class Updates:
         """To memory whose tensor is not known."""
         if self._session.local.thread is not None:
             self._session.touches += 1
+            self._session.provenance.note_raw_write()
             for model in self._session.models.values():
                 model.note_change(model.change or Change(ChangeKind.WRITTEN, model.step, user_site()))
 

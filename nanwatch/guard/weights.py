@@ -149,8 +149,8 @@ def explain_state(diagnosis: Diagnosis, provenance: Provenance, past: Past, regi
             ),
         )
         fault.cause.file, fault.cause.line = origin.site.file, origin.site.line
-    elif item is not None:  # a buffer that no checkpoint holds cannot have been loaded
-        is_built = item.is_buffer and not item.is_state
+    elif item is not None and provenance.has_seen_all_writes:
+        is_built = item.is_buffer and not item.is_state  # a buffer that no checkpoint holds cannot have been loaded
         set_cause(fault, found(Kind.INITIAL, "built_somewhere" if is_built else "built_or_loaded", None, cause.subject))
 
 

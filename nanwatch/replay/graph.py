@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import weakref
 from math import prod
 from typing import Any, Callable, Hashable, Iterable
 
@@ -65,6 +66,7 @@ class Value:
         self.source = self  # where its non-finite values began, as far as flags alone can tell
         self.label: str | None = None  # the model argument that it was passed as
         self.original: Tensor | None = None  # a leaf's tensor in the user's program
+        self.written_to: weakref.ref[Tensor] | None = None  # of the result of an in-place op
         self.inside: Op | None = None  # the PyLayer in which a leaf first appeared
         self.opaque: str | None = None  # why a leaf cannot be taken for data
 

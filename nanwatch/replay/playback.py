@@ -5,6 +5,7 @@ The rules of a replay:
 2. A call is believed only if each layer output has the magnitude and the kinds of non-finite value that were scanned.
 3. A result is believed only if it equals the real one, where that is still to be had.
 4. Where a result is not believed, later entries go on from the real one. Blame stops there, and names no op.
+5. State that was loaded between two entries is put in as it was, and owes nothing to the ops before.
 """
 
 from __future__ import annotations
@@ -109,6 +110,7 @@ class Playback:
         self._returned: list[Any] = []  # keeps alive the tensors that a result hides, as a closure does
         self._resolved: dict[Any, Tensor] = {}
         self._rewound: set[int] = set()  # storages
+        self._loaded: dict[Entry, list[tuple[Tensor, Tensor]]] = {}  # what each load wrote to, and the values it left
         self._mesh: list[int] = []
 
     def run(self, entries: Sequence[Entry]) -> None:
@@ -153,6 +155,9 @@ class Playback:
             raise self.tracer.broken
 
     def _rewind(self, entry: Entry) -> None:
+        if entry.is_load:  # all that came after it has been rewound
+            targets = [each.tensor for each in entry.sources if isinstance(each, Held) and each.content is not None]
+            self._loaded[entry] = [(tensor, tensors.copy_of(tensor)) for tensor in targets]
         for snapshot in entry.snapshots:
             snapshot.restore()
         for source in entry.sources:
@@ -163,6 +168,11 @@ class Playback:
     def _attempt(self, entry: Entry) -> Failure | None:
         if entry.is_released:
             return Failure(say("unknown.released", place=_place_of(entry)))
+        if entry.is_load:
+            for tensor, values in self._loaded[entry]:
+                with self._behind_the_tracer([tensor]):
+                    tensors.overwrite(tensor, values)
+            return None
         first_output = len(self.tracer.layer_outputs)
         try:
             outputs = self._run_entry(entry)
@@ -205,10 +215,22 @@ class Playback:
         """State that the replay itself has made non-finite stays, so that blame can follow it from call to call."""
         for snapshot in entry.snapshots:
             if not any(map(self.tracer.values.was_made_non_finite, snapshot.present_tensors())):
-                snapshot.restore()
+                with self._behind_the_tracer(snapshot.targets()):
+                    snapshot.restore()
             snapshot.prepare_for_replay()
         self.tracer.site, self.tracer.entry = entry.site, entry
         self.tracer.layer = entry.site and self._registry.model_running(entry.site.code)
+
+    @contextlib.contextmanager
+    def _behind_the_tracer(self, targets: Sequence[Tensor]) -> Iterator[None]:
+        """For a block that overwrites state. An op that read it next would seem to have made whatever is new in it."""
+        values = self.tracer.values
+        with unobserved():
+            known = [(each, tensors.copy_of(each), values.copy_kept(each)) for each in filter(values.knows, targets)]
+            yield
+            for tensor, earlier, kept in known:
+                if not _are_equal(earlier, tensor):
+                    values.start_afresh(tensor, kept)
 
     def resolve(self, source: Source | HeldArray) -> Any:
         """The replay's counterpart of an argument of the real step."""

@@ -82,6 +82,22 @@ class Values:
         known = self._known.get(id(tensor))
         return known is not None and known.ref() is tensor and bool(known.value.bad and known.value.producer)
 
+    def knows(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._known or tensors.storage(tensor) in self._by_storage
+
+    def copy_kept(self, tensor: Tensor) -> dict[Value, Tensor]:
+        """Copies of the kept values that share its memory."""
+        return {value: tensors.copy_of(value.kept) for value in self._by_storage.get(tensors.storage(tensor), ())}
+
+    def start_afresh(self, tensor: Tensor, earlier: dict[Value, Tensor]) -> None:
+        """It has changed since `copy_kept`, by no op of this trace. Its next reader meets a new leaf."""
+        storage = tensors.storage(tensor)
+        self._known.pop(id(tensor), None)
+        self._last_writes.pop(storage, None)
+        self._by_storage.pop(storage, None)
+        for value, copy in earlier.items():
+            value.kept = copy
+
     def bind(self, tensor: Tensor, value: Value) -> None:
         self._known[id(tensor)] = _Known(weakref.ref(tensor), value, tensors.version(tensor))
 
@@ -184,6 +200,7 @@ class Values:
             for target in written:
                 if tensors.storage(target) == tensors.storage(tensor) != 0:
                     self.bind(target, value)
+                    value.written_to = weakref.ref(target)
                     self._last_writes.setdefault(tensors.storage(target), []).append(value)
 
     def add_gradient(self, value: Value, run: Pass, tensor: Tensor) -> Value:
