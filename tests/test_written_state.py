@@ -51,10 +51,22 @@ def test_a_nan_that_is_written_is_found_in_the_state(name, write, way, level):
 
 
 @levels
-def test_a_write_to_raw_memory_is_not_said_to_precede_the_watch(level):
+def test_a_write_to_raw_memory_is_not_said_to_precede_the_step(level):
     fault = fault_after(lambda model: model.centre.get_tensor().set(ONE_NAN, paddle.CPUPlace()), level)
     assert (fault.op, fault.subject) == (None, "centre")
-    assert "when the watch began" not in str(fault.cause.why)
+    assert fault.cause.kind == "unknown"
+
+
+def test_a_write_to_raw_memory_before_the_first_call_is_initial():
+    model = Centred()
+
+    def run():
+        model.centre.get_tensor().set(ONE_NAN, paddle.CPUPlace())
+        model(batch()).sum().backward()
+
+    cause = fault_of(model, run).cause
+    assert cause.kind == "initial"
+    assert "when the watch began" not in str(cause.why)
 
 
 @levels

@@ -146,8 +146,6 @@ class Recorder:
         self.tape.unlink(tensor)
         if isinstance(source, Held):
             source.content = self._copy_within_limit(tensor)
-        if not is_load:
-            self.writes.append(entry)
         if item is not None and (item.is_buffer or tensor.stop_gradient):
             content = source.content if isinstance(source, Held) else self._copy_within_limit(tensor)
             saved = SavedItem(item, entry.time, content, [each for each in entry.sources if each is not source])
@@ -157,7 +155,8 @@ class Recorder:
             entry.writes_to_state = item.is_state
             if is_load:
                 entry.is_load, entry.arguments = True, ((), {})
-                self.writes.append(entry)
+        if entry.is_load or not is_load:
+            self.writes.append(entry)
 
     def _copy_within_limit(self, tensor: Tensor) -> Tensor | None:
         size = size_of(tensor)

@@ -153,6 +153,10 @@ class Entry:
         """The source that stands for one of its arguments."""
         return next((each for each in self.sources if tensor_of(each) is tensor), None)
 
+    def copied_sources(self) -> list[Held]:
+        """Those whose earlier content was kept, since the entry may write to them."""
+        return [each for each in self.sources if isinstance(each, Held) and each.content is not None]
+
     def release(self) -> None:
         self.is_released = True
         self.sources, self.arguments = [], ((), {})

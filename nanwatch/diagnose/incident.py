@@ -127,7 +127,7 @@ class Incident:
 
     def _counts(self, write: Entry) -> bool:
         """An update by hand is no part of the step, unless it is what did the harm."""
-        copied = [each.tensor for each in write.sources if isinstance(each, Held) and each.content is not None]
+        copied = [each.tensor for each in write.copied_sources()]
         if any(harm.source and harm.sink in (Sink.WEIGHT, Sink.GRADIENT) for harm in self.harms):
             return bool(copied)
         return any(item.is_buffer or item.is_state for item in filter(None, map(self.registry.item_of, copied)))

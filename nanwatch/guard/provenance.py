@@ -7,6 +7,7 @@ import os
 import weakref
 from typing import Any, Mapping, NamedTuple
 
+from ..capture.tape import clock
 from ..core.sites import Site, user_site
 from ..framework.tensors import Tensor
 
@@ -31,7 +32,7 @@ class Provenance:
     def __init__(self) -> None:
         self._origins: dict[int, tuple[weakref.ref[Tensor], Origin]] = {}
         self._files: list[tuple[str, dict[int, weakref.ref]]] = []
-        self.has_seen_all_writes = True
+        self.raw_write_at: int | None = None  # the last, on the tape's clock
 
     def note(self, tensor: Tensor, way: Way, file: str | None = None) -> None:
         key, origins = id(tensor), self._origins
@@ -40,7 +41,7 @@ class Provenance:
     def note_raw_write(self) -> None:
         """It may have gone to any tensor."""
         self._origins.clear()
-        self.has_seen_all_writes = False
+        self.raw_write_at = next(clock)
 
     def note_file(self, path: Any, values: list[Any]) -> None:
         """`values` are the tensors and arrays that were read from it."""

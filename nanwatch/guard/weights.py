@@ -149,7 +149,10 @@ def explain_state(diagnosis: Diagnosis, provenance: Provenance, past: Past, regi
             ),
         )
         fault.cause.file, fault.cause.line = origin.site.file, origin.site.line
-    elif item is not None and provenance.has_seen_all_writes:
+    elif item is not None and provenance.raw_write_at is not None:
+        if provenance.raw_write_at > past.first_call_at:  # a call may have used it while it was still finite
+            set_cause(fault, Finding(Kind.UNKNOWN, subject=cause.subject))
+    elif item is not None:
         is_built = item.is_buffer and not item.is_state  # a buffer that no checkpoint holds cannot have been loaded
         set_cause(fault, found(Kind.INITIAL, "built_somewhere" if is_built else "built_or_loaded", None, cause.subject))
 

@@ -156,14 +156,12 @@ class Playback:
 
     def _rewind(self, entry: Entry) -> None:
         if entry.is_load:  # all that came after it has been rewound
-            targets = [each.tensor for each in entry.sources if isinstance(each, Held) and each.content is not None]
-            self._loaded[entry] = [(tensor, tensors.copy_of(tensor)) for tensor in targets]
+            self._loaded[entry] = [(each.tensor, tensors.copy_of(each.tensor)) for each in entry.copied_sources()]
         for snapshot in entry.snapshots:
             snapshot.restore()
-        for source in entry.sources:
-            if isinstance(source, Held) and source.content is not None:
-                tensors.overwrite(source.tensor, source.content)
-                self._rewound.add(tensors.storage(source.tensor))
+        for source in entry.copied_sources():
+            tensors.overwrite(source.tensor, source.content)
+            self._rewound.add(tensors.storage(source.tensor))
 
     def _attempt(self, entry: Entry) -> Failure | None:
         if entry.is_released:

@@ -34,9 +34,9 @@ def inventories_of(entries: Iterable[Entry]) -> list[Inventory]:
 
 def rewound_by(entries: Sequence[Entry]) -> list[Tensor]:
     """The tensors that going back to before these entries writes to."""
-    held = [source for entry in entries for source in entry.sources if isinstance(source, Held)]
+    held = [source.tensor for entry in entries for source in entry.copied_sources()]
     saved = [tensor for entry in entries for snapshot in entry.snapshots for tensor in snapshot.targets()]
-    return [source.tensor for source in held if source.content is not None] + saved
+    return held + saved
 
 
 @contextlib.contextmanager
