@@ -94,6 +94,16 @@ def test_a_scalar_keeps_its_sign(dtype):
     assert scan_now([from_host(Array(np.array(-2.5), "float64").astype(dtype), paddle.get_device())]).scalars[0] == -2.5
 
 
+@pytest.mark.skipif(paddle.__version__ < "3", reason="Paddle 2 has one enum of types")
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_type_is_not_taken_for_another_of_the_same_number(count):
+    integers, floats = [tensor([-1, -1], "int16")] * count, [tensor([1, np.nan], "float32")] * count
+    for _ in range(2):
+        assert scan_now(integers).bad == {}
+        with paddle.pir_utils.OldIrGuard():
+            assert scan_now(floats).bad == dict.fromkeys(range(count), (1, 0, 0))
+
+
 def test_what_cannot_be_non_finite_reads_as_zero():
     readings = scan_now([batch(), tensor([-1], "int32"), tensor([True], "bool"), paddle.Tensor()])
     assert readings.bad == {}

@@ -2,36 +2,54 @@
 // on one device. On the CPU it scans at once, and on a GPU it batches launches. Any other tensor goes to `_scan_alone`.
 #include "queue.h"
 
-enum { HOLD_ELEMENTS = 1 << 20 };  // as in scan/cuda.py
-enum { LONG_SCAN_BYTES = 1 << 20, KIND_SEEN = 2 };
+#include <string.h>
 
-// The kind of the tensor's type, as `kind_of` gives it. Paddle 3 hands out the same object for a type each time.
-static int kind_of_type(Queue* self, PyObject* tensor, int* kind) {
-  PyObject* dtype = get_property(shared.dtype, tensor);
-  if (dtype != self->last_type) self->last_type_number = number_of(dtype ? PyNumber_Long(dtype) : NULL);
-  if (put(&self->last_type, dtype) < 0 || PyErr_Occurred()) return -1;
-  const Py_ssize_t number = self->last_type_number;
-  const int is_cached = 0 <= number && number < KNOWN_TYPES;
-  if (is_cached && self->kind_by_type[number]) {
-    *kind = self->kind_by_type[number] - KIND_SEEN;
-    return 0;
-  }
+enum { HOLD_ELEMENTS = 1 << 20 };  // as in scan/cuda.py
+enum { LONG_SCAN_BYTES = 1 << 20, KNOWN_TYPES = 64 };
+
+// The number of a member of one of Paddle's enums, which pybind11 keeps behind the object's first word; or else -1.
+// To ask for it would be the dearest part of describing a tensor.
+static Py_ssize_t number_of_member(PyObject* member) {
+  const int is_pybinds = !strcmp(Py_TYPE(Py_TYPE(member))->tp_name, "pybind11_type");
+  return is_pybinds ? **(int**)(member + 1) : -1;
+}
+
+// As `kind_of` gives it, but NOT_MEASURED for a complex type.
+static int ask_for_kind(PyObject* tensor, int* kind) {
   PyObject* answer = call_with(shared.kind_of, tensor);
-  if (!answer) return -1;
-  *kind = answer == Py_None ? NOT_MEASURED : (int)PyLong_AsLong(answer);
-  Py_DECREF(answer);
-  if (is_cached) self->kind_by_type[number] = (signed char)(*kind + KIND_SEEN);
-  return 0;
+  *kind = answer == Py_None || !answer ? NOT_MEASURED : (int)PyLong_AsLong(answer);
+  const Py_ssize_t width = answer ? number_of(call_with(shared.element_size, tensor)) : -1;
+  Py_XDECREF(answer);
+  if (width_of(*kind) != width) *kind = NOT_MEASURED;
+  return width < 0 ? -1 : 0;
+}
+
+// The answer is kept, once Paddle has confirmed the type's number. Paddle 3 has two enums, whose numbers overlap.
+static int kind_of_type(PyObject* tensor, int* kind) {
+  static struct {
+    PyTypeObject* enumeration;
+    int kind;
+  } known[KNOWN_TYPES];
+  PyObject* dtype = get_property(shared.dtype, tensor);
+  if (!dtype) return -1;
+  const Py_ssize_t number = number_of_member(dtype);
+  const int has_a_place = 0 <= number && number < KNOWN_TYPES;
+  if (has_a_place && known[number].enumeration == Py_TYPE(dtype)) {
+    *kind = known[number].kind;
+  } else if (ask_for_kind(tensor, kind) == 0 && has_a_place && number_of(PyNumber_Long(dtype)) == number) {
+    known[number].enumeration = Py_TYPE(dtype);
+    known[number].kind = *kind;
+  }
+  Py_DECREF(dtype);
+  return PyErr_Occurred() ? -1 : 0;
 }
 
 // Sets NOT_MEASURED for a tensor that is not of a real floating-point type. Asking for the type is slow, so it is
 // left out for four bytes that are promised to be floats.
-static int find_kind(Queue* self, PyObject* tensor, int is_float, int* kind) {
-  const Py_ssize_t width = number_of(call_with(shared.element_size, tensor));
+static int find_kind(PyObject* tensor, int is_float, int* kind) {
+  const Py_ssize_t width = is_float ? number_of(call_with(shared.element_size, tensor)) : 0;
   *kind = F32;
-  if (width < 0 || (!(is_float && width == 4) && kind_of_type(self, tensor, kind) < 0)) return -1;
-  if (*kind != NOT_MEASURED && width_of(*kind) != width) *kind = NOT_MEASURED;  // complex
-  return 0;
+  return width < 0 ? -1 : width == 4 ? 0 : kind_of_type(tensor, kind);
 }
 
 static int is_here(Queue* self, PyObject* tensor, uint64_t address) {
@@ -51,7 +69,7 @@ static int describe(Queue* self, PyObject* tensor, int is_float, Run* run) {
   if (!run->address || PyErr_Occurred()) return PyErr_Occurred() ? -1 : 0;
   if ((status = truth_of(call_with(shared.is_contiguous, tensor))) <= 0) return status;
   const Py_ssize_t elements = run->elements ? (Py_ssize_t)run->elements : elements_of(tensor);
-  if (elements < 0 || find_kind(self, tensor, is_float, &run->kind) < 0) return -1;
+  if (elements < 0 || find_kind(tensor, is_float, &run->kind) < 0) return -1;
   run->elements = elements;
   if (!elements || run->kind == NOT_MEASURED) return 0;
   return is_here(self, tensor, run->address);
@@ -185,7 +203,7 @@ static PyObject* flush(Queue* self, PyObject* unused) {
   return has_begun(self) ? none_unless_failed(flush_with(self, NULL, 0)) : NULL;
 }
 
-#define OBJECTS(X) X(kinds) X(held) X(peaks) X(scalars) X(bad) X(launcher) X(waiting) X(riding) X(last_type) X(target_tuple)
+#define OBJECTS(X) X(kinds) X(held) X(peaks) X(scalars) X(bad) X(launcher) X(waiting) X(riding) X(target_tuple)
 
 static int visit_queue(Queue* self, visitproc visit, void* arg) {
 #define VISIT(field) Py_VISIT(self->field);

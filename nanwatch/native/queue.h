@@ -8,7 +8,7 @@
 #pragma GCC visibility push(hidden)
 #endif
 
-enum { MANY = 168, KNOWN_TYPES = 64 };
+enum { MANY = 168 };
 
 // A dense stretch of memory.
 typedef struct {
@@ -51,9 +51,6 @@ typedef struct {
   Run behind;
   Py_ssize_t behind_slot;
   int holds_non_floats;
-  PyObject* last_type;
-  Py_ssize_t last_type_number;
-  signed char kind_by_type[KNOWN_TYPES];  // 0 until asked, and then KIND_SEEN more than the kind
   EntryPoints cuda;
   PyObject* target_tuple;
   Target target;

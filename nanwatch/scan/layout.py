@@ -13,16 +13,21 @@ from ..framework.tensors import Tensor, name_of_dtype, only_cpu_exists, place_ke
 _KINDS = {"float16": F16, "bfloat16": BF16, "float32": F32, "float64": F64, "complex64": F32, "complex128": F64}
 _MAX_LENGTHS, _MAX_SIMILAR = 64, 5
 
-_kinds_by_type: dict[int, int | None] = {}
+_kinds_by_type: dict[tuple[type, int], int | None] = {}
 _shape_of, _dtype_of = attrgetter("shape"), attrgetter("dtype")
 
 
 def kind_of(tensor: Tensor) -> int | None:
     """None for a type that cannot be non-finite."""
-    number = int(tensor.dtype)  # several times faster than hashing the type
-    if number not in _kinds_by_type:
-        _kinds_by_type[number] = _KINDS.get(name_of_dtype(tensor.dtype))
-    return _kinds_by_type[number]
+    key = _key_of(tensor.dtype)
+    if key not in _kinds_by_type:
+        _kinds_by_type[key] = _KINDS.get(name_of_dtype(tensor.dtype))
+    return _kinds_by_type[key]
+
+
+def _key_of(dtype: Any) -> tuple[type, int]:
+    """Several times faster than hashing it. Paddle 3's old IR has another enum, which uses the same numbers."""
+    return type(dtype), int(dtype)
 
 
 def real_strides(tensor: Tensor, width: int) -> tuple[list[int], list[int]]:
@@ -63,7 +68,7 @@ def layout_of(tensors: Sequence[Tensor], place: str, floats: bool = False) -> tu
     if floats and set(map(Tensor.element_size, tensors)) == {4}:
         dtypes = None  # all are float32, and asking each for its type would cost more
     else:
-        dtypes = list(map(int, map(_dtype_of, tensors)))
+        dtypes = list(map(_key_of, map(_dtype_of, tensors)))
     form = (place, dtypes, list(map(_shape_of, tensors)))
     similar = _layouts.get(len(tensors), [])
     for layout in similar:
