@@ -107,6 +107,8 @@ RECORDED = """
     from nanwatch.guard import lifecycle
     from tests.support import Apply, Net, adam, batch
 
+    ours = nanwatch.__path__[0]
+
     def outputs(h):
         for value in (h, (h, None), (h * 2, h.T), [h * 3], (h.astype("int32"), (h * 4,)), (), h.astype("float64")):
             model.inner(value)
@@ -120,8 +122,9 @@ RECORDED = """
     def entry(each):
         leaves = named_leaves(each.arguments, (Held, Link, HeldArray), "", 2)
         arguments = [[path, source(leaf)] for path, leaf in leaves]
-        through = [code.co_name for code in each.entrance.codes]
-        flags = [each.is_call, each.is_finished, each.is_differentiable, each.is_released, each.generation]
+        through = [code.co_name for code in each.entrance.codes if not code.co_filename.startswith(ours)]
+        flags = [str(each.ambient.amp), each.ambient.gradients, each.ambient.random is None]
+        flags += [each.is_call, each.is_finished, each.is_differentiable, each.is_released, each.generation]
         return [each.spec and each.spec.name, each.site.line, each.entrance.offset, through, flags, arguments]
 
     model, large = Net(outputs, norm=True), paddle.ones([200, 200])
@@ -135,6 +138,9 @@ RECORDED = """
         y = model(x)
         given = model.inner({"y": [y, 1], "array": np.ones(2), "box": types.SimpleNamespace(x=x)})["y"][0]
         loss = -((large * 2)[:1, :1] * given.astype("float64").astype("float32")).sum() - (large + 1 * y.sum()).mean()
+        with paddle.no_grad():
+            loss_weight = paddle.topk(y.flatten(), 2)[0].abs().sum() * paddle.rand([]).ceil()
+        loss = loss * loss_weight
         entries = ancestors([tape.source_of(loss)])
         start = entries[0].time
         found += [*map(entry, entries), len(tape.alive())]

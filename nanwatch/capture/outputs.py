@@ -149,4 +149,5 @@ def _with_more_stack(call: Callable[..., Any], layer: Layer, args: tuple, kwargs
 
 
 if compiled is not None:  # native/layers.c
-    compiled.share(LayerInfo=LayerInfo, Inventory=Inventory, OutputScans=OutputScans, on_layer=OutputScans.on_layer)
+    compiled.share(LayerInfo=LayerInfo, Inventory=Inventory, OutputScans=OutputScans)
+    compiled.share(on_layer=OutputScans.on_layer, fail_scans=OutputScans._fail)

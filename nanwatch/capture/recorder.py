@@ -21,6 +21,7 @@ from ..framework.observers import SILENT, Observer, observing
 from ..framework.ops import OpSpec
 from ..framework.tensors import Tensor, size_of
 from ..messages import say
+from ..native import compiled
 from ..report.notices import contained, own_failure
 from ..storage.journal import EVALUATION, FORWARD, IDLE, LAYER, PASS
 from .inventory import Inventory, Item, LayerInfo
@@ -40,6 +41,8 @@ _TRIAL_CALLS, _TRIAL_BYTES = 2, 4 << 20  # in its first calls a model's small in
 
 class Recorder:
     """Only appends. `keep` is handed each copy of a model's state, and `on_backward` any backward inside a call."""
+
+    __slots__ = ("__dict__", "tape", "trace")  # the compiled core reads these
 
     def __init__(self, registry: Registry, keep: Callable[[Saved], None], on_backward: Callable[..., Any]) -> None:
         self.tape = Tape()
@@ -372,3 +375,9 @@ def is_handed_back(entry: Entry, tensor: Tensor) -> bool:
     """Whether a result of a call is one of its arguments, untouched, and so none of its work."""
     source = entry.source_for(tensor) if tensor.stop_gradient else None
     return source is not None and source.version == tensors.version(tensor)
+
+
+if compiled is not None:  # native/recorder.c
+    compiled.share(Recorder=Recorder, record_op=Recorder.record_op, OpSpec=OpSpec, own_failure=own_failure)
+    compiled.share(Ambient=Ambient, current_amp=current_amp, grad_enabled=grad_enabled)
+    compiled.take_over(Recorder)

@@ -371,5 +371,5 @@ if compiled is not None:  # native/tape.c
     compiled.share(Held=Held, Link=Link, Entry=Entry, Tape=Tape, clock=clock)
     compiled.share(blank_entry=Entry(None, None, Ambient(None, False, None), 0))
     compiled.share(unchanging=ATOMS.union(DTYPE_CLASSES, PLACE_CLASSES))
-    compiled.take_over_tape()
+    compiled.take_over(Tape)
     _expire = compiled.expire

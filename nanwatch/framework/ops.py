@@ -31,7 +31,11 @@ _WRITTEN_ARGUMENTS = {
 class OpSpec:
     """One way into an op. `owner` and `attribute` say where it lives, so that another process can find it."""
 
-    __slots__ = ("attribute", "function", "is_composite", "is_in_place", "name", "owner", "random", "writes")
+    # fmt: off
+    __slots__ = (
+        "attribute", "function", "is_composite", "is_in_place", "name", "only_computes", "owner", "random", "writes",
+    )
+    # fmt: on
 
     def __init__(self, name: str, owner: str, attribute: str, function: Any, writes: tuple[int, ...] = ()) -> None:
         self.name, self.owner, self.attribute, self.function, self.writes = name, owner, attribute, function, writes
@@ -39,6 +43,7 @@ class OpSpec:
         self.random = name in traits.RANDOM or self.is_composite
         # Its result is one of its arguments. BatchNorm's is not: it only updates its statistics on the side.
         self.is_in_place = len(writes) == 1 or 0 in writes
+        self.only_computes = not (writes or self.random or name == "register_hook")
 
     def results(self, args: tuple, result: Any) -> list[Tensor]:
         """The tensors that a call gave. Some in-place ops return None."""
@@ -74,11 +79,11 @@ class Role(enum.IntEnum):
     OP, WRITING_OP, LAYER_CALL = range(3)
 
 
-def fastest(function: Callable[..., Any], wrapper: Any, role: Role) -> Callable[..., Any]:
+def fastest(function: Callable[..., Any], wrapper: Any, role: Role, spec: OpSpec | None = None) -> Callable[..., Any]:
     """The wrapper of `function`, behind its compiled twin if there is one."""
     if compiled is None:
         return wrapper
-    twin = compiled.Wrapper(function, wrapper, role)
+    twin = compiled.Wrapper(function, wrapper, role, spec)
     if role is Role.LAYER_CALL:
         twin.in_python = wrapper
     return twin
@@ -105,7 +110,7 @@ def observed(spec: OpSpec) -> Callable[..., Any]:
     wrapper: Any = writing_op if spec.is_in_place else op
     wrapper.__name__ = wrapper.__qualname__ = spec.attribute
     wrapper.__wrapped__ = function
-    return fastest(function, wrapper, Role.WRITING_OP if spec.is_in_place else Role.OP)
+    return fastest(function, wrapper, Role.WRITING_OP if spec.is_in_place else Role.OP, spec)
 
 
 _wrappers: dict[tuple[str, str], Any] = {}

@@ -63,20 +63,6 @@ static int scan_result(PyObject* outputs, PyObject* info, PyObject* result) {
   return truth_of(PyObject_CallMethodObjArgs(outputs, name._scan, info, result, NULL));
 }
 
-// A failure of the scan is nanwatch's own, and goes to OutputScans._fail.
-static int report_failure(PyObject* outputs) {
-  if (!PyErr_ExceptionMatches(PyExc_Exception)) return -1;
-  PyObject *type, *error, *traceback;
-  PyErr_Fetch(&type, &error, &traceback);
-  PyErr_NormalizeException(&type, &error, &traceback);
-  if (traceback) PyException_SetTraceback(error, traceback);
-  int status = truth_of(PyObject_CallMethodObjArgs(outputs, name._fail, error, NULL));
-  Py_XDECREF(type);
-  Py_XDECREF(error);
-  Py_XDECREF(traceback);
-  return status;
-}
-
 static PyObject* run_layer(PyObject* outputs, PyObject* info, int64_t* now, PyObject* call, PyObject* const* args,
                            size_t count, PyObject* keywords) {
   if (FIELD(info, LayerInfo, may_guard) == Py_True && PyVectorcall_NARGS(count) > 1 &&
@@ -93,7 +79,8 @@ static PyObject* run_layer(PyObject* outputs, PyObject* info, int64_t* now, PyOb
   if (!result) return NULL;
   now[LAYER_WORD] = outer_layer;
   if (put(depth, PyLong_FromLong(outer_depth)) < 0) Py_CLEAR(result);
-  if (result && scans_layers && scan_result(outputs, info, result) < 0 && report_failure(outputs) < 0) Py_CLEAR(result);
+  const int has_failed = result && scans_layers && scan_result(outputs, info, result) < 0;
+  if (has_failed && report_failure(shared.fail_scans, outputs) < 0) Py_CLEAR(result);
   return result;
 }
 

@@ -40,11 +40,13 @@ static PyObject* share(PyObject* module, PyObject* args, PyObject* keywords) {
   Py_RETURN_NONE;
 }
 
-// take_over_tape(): puts the twins of Tape's methods in their place.
-static PyObject* take_over_tape(PyObject* module, PyObject* unused) {
-  for (PyMethodDef* method = tape_methods; method->ml_name; ++method) {
-    PyObject* twin = PyDescr_NewMethod((PyTypeObject*)shared.Tape, method);
-    const int status = twin ? PyObject_SetAttrString(shared.Tape, method->ml_name, twin) : -1;
+// take_over(class): puts the twins of its methods in their place.
+static PyObject* take_over(PyObject* module, PyObject* class) {
+  PyMethodDef* method = class == shared.Tape ? tape_methods : class == shared.Recorder ? recorder_methods : NULL;
+  if (!method) return PyErr_Format(PyExc_TypeError, "the compiled core has no twins for %R", class);
+  for (; method->ml_name; ++method) {
+    PyObject* twin = PyDescr_NewMethod((PyTypeObject*)class, method);
+    const int status = twin ? PyObject_SetAttrString(class, method->ml_name, twin) : -1;
     Py_XDECREF(twin);
     if (status < 0) return NULL;
   }
@@ -53,7 +55,7 @@ static PyObject* take_over_tape(PyObject* module, PyObject* unused) {
 
 static PyMethodDef functions[] = {
     {"share", (PyCFunction)(void (*)(void))share, METH_VARARGS | METH_KEYWORDS, NULL},
-    {"take_over_tape", take_over_tape, METH_NOARGS, NULL},
+    {"take_over", take_over, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_compiled", NULL, -1, functions};
@@ -71,7 +73,7 @@ static int fill(PyObject* module) {
   WrapperType.tp_call = PyVectorcall_Call;  // these are no constants to MSVC
   QueueType.tp_new = PyType_GenericNew;
   if (add_type(module, "Wrapper", &WrapperType) < 0 || add_type(module, "observing", &ObservingType) < 0) return -1;
-  if (add_type(module, "Queue", &QueueType) < 0) return -1;
+  if (add_type(module, "contained", &ContainedType) < 0 || add_type(module, "Queue", &QueueType) < 0) return -1;
   return PyModule_AddStringConstant(module, "instructions", choose_instructions());
 }
 

@@ -24,17 +24,20 @@
 // Attribute names and keys, interned once.
 #define NAMES(X)                                                                                                       \
   X(__dict__) X(observer) X(is_replay) X(f_lasti) X(is_composite) X(real_value) X(_take) X(_sweep) X(_prune_graph)     \
-  X(_note_guard) X(_scan) X(_add) X(_fail) X(_scan_alone) X(_is_here)                                                  \
+  X(begin) X(finish) X(_outputs_of) X(recorder)                                                                        \
+  X(_note_guard) X(_scan) X(_add) X(_scan_alone) X(_is_here)                                                           \
   X(target) X(elsewhere) X(join_streams) X(mark_end) X(wait) X(launches) X(waits)
 
 // What `share` takes, by the module that gives it. Each gives all that its twins need before it uses them.
 #define SHARED(X)                                                                                                      \
   X(Site) X(Entrance) X(is_users) X(classify)                                                                          \
+  X(contain)                                                                                                           \
   X(Observer) X(current)                                                                                               \
   X(Tensor) X(has_memory) X(inplace_version) X(detach) X(is_dense) X(is_contiguous) X(data_ptr) X(element_size)        \
   X(shape) X(dtype) X(persistable) X(stop_gradient)                                                                    \
-  X(LayerInfo) X(Inventory) X(OutputScans) X(on_layer)                                                                 \
+  X(LayerInfo) X(Inventory) X(OutputScans) X(on_layer) X(fail_scans)                                                   \
   X(Held) X(Link) X(Entry) X(Tape) X(blank_entry) X(clock) X(unchanging)                                               \
+  X(Recorder) X(record_op) X(OpSpec) X(Ambient) X(current_amp) X(grad_enabled) X(own_failure)                          \
   X(Counts) X(kind_of) X(tally)                                                                                        \
   X(large_by_kind)
 
@@ -51,8 +54,10 @@
   X(Link, version)                                                                                                     \
   X(Entry, time) X(Entry, spec) X(Entry, site) X(Entry, ambient) X(Entry, generation) X(Entry, is_call)                \
   X(Entry, sources) X(Entry, arguments) X(Entry, is_finished) X(Entry, is_released) X(Entry, is_differentiable)        \
+  X(Entry, entrance)                                                                                                   \
   X(Tape, _links) X(Tape, _constants) X(Tape, _graph) X(Tape, _generation) X(Tape, _prune_at) X(Tape, _calls)          \
-  X(Tape, _bytes) X(Tape, _expire)
+  X(Tape, _bytes) X(Tape, _expire)                                                                                     \
+  X(Recorder, tape) X(Recorder, trace) X(OpSpec, function) X(OpSpec, only_computes)
 
 #define DECLARE_OBJECT(text) PyObject* text;
 #define DECLARE_OFFSET(class, field) Py_ssize_t class##_##field;
@@ -131,6 +136,20 @@ static inline int append_new(PyObject* list, PyObject* result) {
   return status;
 }
 
+// An instance of a NamedTuple. It consumes the items, any of which may be NULL.
+static inline PyObject* named_tuple(PyObject* class, Py_ssize_t count, PyObject* const* items) {
+  PyObject* plain = PyErr_Occurred() ? NULL : PyTuple_New(count);
+  for (Py_ssize_t index = 0; index < count; ++index) {
+    if (plain) PyTuple_SET_ITEM(plain, index, items[index]);
+    else Py_XDECREF(items[index]);
+  }
+  PyObject* args = plain ? PyTuple_Pack(1, plain) : NULL;
+  PyObject* tuple = args ? PyTuple_Type.tp_new((PyTypeObject*)class, args, NULL) : NULL;
+  Py_XDECREF(plain);
+  Py_XDECREF(args);
+  return tuple;
+}
+
 // As in kernel.cu.
 enum Kind { NOT_MEASURED = -1, F16, BF16, F32, F64 };
 static inline int width_of(int kind) { return kind == F64 ? 8 : kind == F32 ? 4 : 2; }
@@ -145,6 +164,12 @@ typedef struct {
 const char* choose_instructions(void);
 Reading measure(const void* address, size_t elements, int kind);
 
+// failures.c. Hands the error that is set to `handler(first, error)`; -1 if it is to go on to the user.
+int report_failure(PyObject* handler, PyObject* first);
+
+// sites.c. As `user_call` gives it.
+PyObject* find_user_call(PyObject* boundary);
+
 // tensors.c; each gives -1 on an error.
 Py_ssize_t elements_of(PyObject* tensor);
 Py_ssize_t size_of(PyObject* tensor);
@@ -156,8 +181,9 @@ PyObject* handle_layer(PyObject* outputs, PyObject* call, PyObject* const* args,
 // queue.c
 int queue_tensor(PyObject* queue, PyObject* tensor, int is_float, int may_wait);
 
-extern PyTypeObject WrapperType, ObservingType, QueueType;
-extern PyMethodDef site_functions[], tensor_functions[], tape_functions[], tape_methods[], row_functions[];
+extern PyTypeObject WrapperType, ObservingType, ContainedType, QueueType;
+extern PyMethodDef site_functions[], tensor_functions[], tape_functions[], row_functions[];
+extern PyMethodDef tape_methods[], recorder_methods[];
 
 #ifdef __GNUC__
 #pragma GCC visibility pop

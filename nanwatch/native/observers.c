@@ -83,12 +83,12 @@ PyTypeObject ObservingType = {
     .tp_methods = observing_methods,
 };
 
-// Wrapper(function, in_python, role). While the observer has no handler for it, it calls `function`. Otherwise it
-// calls `in_python`, but for an ordinary layer inside a watched call.
+// Wrapper(function, in_python, role, spec). While the observer has no handler for it, it calls `function`. It leaves
+// to `in_python` an op that writes, and any layer but an ordinary one inside a watched call.
 typedef struct {
   PyObject_HEAD
   vectorcallfunc vectorcall;
-  PyObject *function, *in_python, *dict;
+  PyObject *function, *in_python, *spec, *dict;
   int role;
 } Wrapper;
 
@@ -106,12 +106,25 @@ static PyObject* handler_for(int role) {
   return handler;
 }
 
+static PyObject* hand_over_op(PyObject* handler, PyObject* spec, PyObject* const* args, Py_ssize_t count) {
+  PyObject *positional = PyTuple_New(count), *named = PyDict_New(), *result = NULL;
+  if (positional && named) {
+    for (Py_ssize_t index = 0; index < count; ++index) PyTuple_SET_ITEM(positional, index, new_reference(args[index]));
+    result = PyObject_Vectorcall(handler, (PyObject*[]){spec, positional, named}, 3, NULL);
+  }
+  Py_XDECREF(positional);
+  Py_XDECREF(named);
+  return result;
+}
+
 static PyObject* call_wrapper(PyObject* object, PyObject* const* args, size_t count, PyObject* keywords) {
   Wrapper* self = (Wrapper*)object;
   PyObject *handler = handler_for(self->role), *result = NULL;
   if (!handler) return NULL;
   if (handler == Py_None) {
     result = PyObject_Vectorcall(self->function, args, count, keywords);
+  } else if (self->role == OP && !keywords) {
+    result = hand_over_op(handler, self->spec, args, PyVectorcall_NARGS(count));
   } else {
     if (PyMethod_Check(handler) && PyMethod_GET_FUNCTION(handler) == shared.on_layer) {
       result = handle_layer(PyMethod_GET_SELF(handler), self->function, args, count, keywords);
@@ -123,13 +136,14 @@ static PyObject* call_wrapper(PyObject* object, PyObject* const* args, size_t co
 }
 
 static PyObject* new_wrapper(PyTypeObject* type, PyObject* args, PyObject* keywords) {
-  PyObject *function, *in_python;
+  PyObject *function, *in_python, *spec;
   int role;
-  if (!PyArg_ParseTuple(args, "OOi", &function, &in_python, &role)) return NULL;
+  if (!PyArg_ParseTuple(args, "OOiO", &function, &in_python, &role, &spec)) return NULL;
   Wrapper* self = (Wrapper*)type->tp_alloc(type, 0);
   if (!self) return NULL;
   self->function = new_reference(function);
   self->in_python = new_reference(in_python);
+  self->spec = new_reference(spec);
   self->role = role;
   self->vectorcall = call_wrapper;
   return (PyObject*)self;
@@ -153,6 +167,7 @@ static PyObject* get_attribute(PyObject* self, PyObject* attribute) {
 static int visit_wrapper(Wrapper* self, visitproc visit, void* arg) {
   Py_VISIT(self->function);
   Py_VISIT(self->in_python);
+  Py_VISIT(self->spec);
   Py_VISIT(self->dict);
   return 0;
 }
@@ -161,6 +176,7 @@ static void free_wrapper(Wrapper* self) {
   PyObject_GC_UnTrack(self);
   Py_XDECREF(self->function);
   Py_XDECREF(self->in_python);
+  Py_XDECREF(self->spec);
   Py_XDECREF(self->dict);
   Py_TYPE(self)->tp_free(self);
 }

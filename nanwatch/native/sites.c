@@ -12,14 +12,6 @@ static PyFrameObject* PyFrame_GetBack(PyFrameObject* frame) {
 }
 #endif
 
-// An instance of a NamedTuple of two. It consumes both, which may be NULL.
-static PyObject* named_pair(PyObject* class, PyObject* first, PyObject* second) {
-  PyObject* args = Py_BuildValue("((NN))", first, second);
-  PyObject* pair = args ? PyTuple_Type.tp_new((PyTypeObject*)class, args, NULL) : NULL;
-  Py_XDECREF(args);
-  return pair;
-}
-
 static int is_users(PyFrameObject* frame, PyCodeObject* code) {
   PyObject* verdict = PyDict_GetItemWithError(shared.is_users, code->co_filename);
   if (verdict) return verdict == Py_True;
@@ -44,7 +36,8 @@ static PyFrameObject* find_users_frame(PyObject* boundary, PyObject* passed) {
 
 static PyObject* site_of(PyFrameObject* frame) {
   if (!frame) return PyErr_Occurred() ? NULL : new_reference(Py_None);
-  return named_pair(shared.Site, (PyObject*)PyFrame_GetCode(frame), PyLong_FromLong(PyFrame_GetLineNumber(frame)));
+  PyObject* line = PyLong_FromLong(PyFrame_GetLineNumber(frame));
+  return named_tuple(shared.Site, 2, (PyObject*[]){(PyObject*)PyFrame_GetCode(frame), line});
 }
 
 static PyObject* user_site(PyObject* module, PyObject* const* args, Py_ssize_t count) {
@@ -55,18 +48,25 @@ static PyObject* user_site(PyObject* module, PyObject* const* args, Py_ssize_t c
   return site;
 }
 
-static PyObject* user_call(PyObject* module, PyObject* const* args, Py_ssize_t count) {
-  PyObject* passed = has_arguments(count, 0, 1) ? PyList_New(0) : NULL;
+PyObject* find_user_call(PyObject* boundary) {
+  PyObject* passed = PyList_New(0);
   if (!passed) return NULL;
-  PyFrameObject* frame = find_users_frame(count ? args[0] : NULL, passed);
-  PyObject *site = site_of(frame), *call = NULL;
+  PyFrameObject* frame = find_users_frame(boundary, passed);
+  PyObject *site = site_of(frame), *entrance = NULL;
   if (site) {
     PyObject* offset = frame ? PyObject_GetAttr((PyObject*)frame, name.f_lasti) : PyLong_FromLong(-1);
-    call = Py_BuildValue("NN", site, named_pair(shared.Entrance, offset, PyList_AsTuple(passed)));
+    entrance = named_tuple(shared.Entrance, 2, (PyObject*[]){offset, PyList_AsTuple(passed)});
   }
+  PyObject* call = entrance ? PyTuple_Pack(2, site, entrance) : NULL;
+  Py_XDECREF(site);
+  Py_XDECREF(entrance);
   Py_XDECREF(frame);
   Py_DECREF(passed);
   return call;
+}
+
+static PyObject* user_call(PyObject* module, PyObject* const* args, Py_ssize_t count) {
+  return has_arguments(count, 0, 1) ? find_user_call(count ? args[0] : NULL) : NULL;
 }
 
 PyMethodDef site_functions[] = {

@@ -16,6 +16,7 @@ from typing import Any, Callable
 from ..core.sites import user_site
 from ..errors import NanWatchWarning, NonFiniteError, brief
 from ..messages import say
+from ..native import compiled
 from .wording import inert, shown
 
 logger = logging.getLogger("nanwatch")
@@ -107,7 +108,17 @@ class contained:
         pass
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> bool:
-        if not isinstance(error, Exception) or isinstance(error, NonFiniteError):
-            return False
-        own_failure(self._part, error)
-        return True
+        return error is not None and _contain(self._part, error)
+
+
+def _contain(part: str, error: BaseException) -> bool:
+    """Whether it was nanwatch's own failure, and has been logged."""
+    if not isinstance(error, Exception) or isinstance(error, NonFiniteError):
+        return False
+    own_failure(part, error)
+    return True
+
+
+if compiled is not None:  # native/failures.c
+    compiled.share(contain=_contain)
+    contained = compiled.contained  # type: ignore[misc]

@@ -1,0 +1,53 @@
+// The twin of Recorder.record_op in capture/recorder.py, for an op that only computes, while nothing is traced.
+#include "native.h"
+
+enum { SPEC, ARGS, KWARGS };  // its arguments
+
+// Recorder._begin_op
+static PyObject* begin_op(PyObject* tape, PyObject* const* given) {
+  PyObject* amp = PyObject_Vectorcall(shared.current_amp, NULL, 0, NULL);
+  PyObject* gradients = amp ? PyObject_Vectorcall(shared.grad_enabled, NULL, 0, NULL) : NULL;
+  PyObject* ambient = named_tuple(shared.Ambient, 3, (PyObject*[]){amp, gradients, new_reference(Py_None)});
+  PyObject *call = ambient ? find_user_call(NULL) : NULL, *entry = NULL;
+  if (call) {
+    PyObject* site = PyTuple_GET_ITEM(call, 0);
+    entry = PyObject_CallMethodObjArgs(tape, name.begin, given[SPEC], given[ARGS], given[KWARGS], site, ambient, NULL);
+  }
+  if (entry) put(&FIELD(entry, Entry, entrance), new_reference(PyTuple_GET_ITEM(call, 1)));
+  Py_XDECREF(ambient);
+  Py_XDECREF(call);
+  return entry;
+}
+
+static int finish_op(PyObject* recorder, PyObject* tape, PyObject* entry, PyObject* const* given, PyObject* result) {
+  PyObject* outputs = IS(result, Tensor) ? PyList_New(1) : NULL;
+  if (outputs) {
+    PyList_SET_ITEM(outputs, 0, new_reference(result));
+  } else if (!PyErr_Occurred()) {
+    outputs = PyObject_CallMethodObjArgs(recorder, name._outputs_of, given[SPEC], given[ARGS], result, NULL);
+  }
+  const int status = outputs ? truth_of(PyObject_CallMethodObjArgs(tape, name.finish, entry, outputs, NULL)) : -1;
+  Py_XDECREF(outputs);
+  return status;
+}
+
+// record_op(spec, args, kwargs)
+static PyObject* record_op(PyObject* recorder, PyObject* const* given, Py_ssize_t count) {
+  if (!has_arguments(count, 3, 3)) return NULL;
+  PyObject *spec = given[SPEC], *args = given[ARGS], *kwargs = given[KWARGS];
+  const int is_ordinary = IS(spec, OpSpec) && FIELD(spec, OpSpec, only_computes) == Py_True &&
+                          FIELD(recorder, Recorder, trace) == Py_None && PyTuple_Check(args) && PyDict_Check(kwargs);
+  if (!is_ordinary) return PyObject_CallFunctionObjArgs(shared.record_op, recorder, spec, args, kwargs, NULL);
+
+  PyObject *tape = FIELD(recorder, Recorder, tape), *entry = begin_op(tape, given);
+  if (!entry && report_failure(shared.own_failure, name.recorder) < 0) return NULL;
+  PyObject* result = PyObject_Call(FIELD(spec, OpSpec, function), args, kwargs);
+  if (result && entry && finish_op(recorder, tape, entry, given, result) < 0 &&
+      report_failure(shared.own_failure, name.recorder) < 0) {
+    Py_CLEAR(result);
+  }
+  Py_XDECREF(entry);
+  return result;
+}
+
+PyMethodDef recorder_methods[] = {{"record_op", FAST(record_op), NULL}, {NULL, NULL, 0, NULL}};
