@@ -13,6 +13,9 @@ import paddle
 from paddle import nn
 
 import nanwatch
+from nanwatch.capture.record import Group, Scans, Sink
+from nanwatch.framework.intercept import intercepting
+from nanwatch.framework.tensors import gradients_of
 
 from .steps import isfinite_hooks
 from .timing import in_fresh_process, interleave, print_overheads
@@ -60,6 +63,22 @@ def bare_late_wait(optimizer):
 
 
 @contextlib.contextmanager
+def bare_scan(model, optimizer):
+    """Level "step" with no tape, no judging and no journal: its wrappers of Paddle, and its scan of the gradients."""
+    update, parameters = optimizer.step, model.parameters()
+
+    def scan_then_update():
+        scans = Scans([Group(Sink.GRADIENT, gradients_of(parameters))])
+        update()
+        scans.read()
+
+    optimizer.step = scan_then_update
+    with intercepting():
+        yield
+    del optimizer.step
+
+
+@contextlib.contextmanager
 def waits_of_hooks(model):
     hooks = [layer.register_forward_post_hook(lambda *_: paddle.device.synchronize()) for layer in model]
     hooks += [weight.register_hook(lambda _: paddle.device.synchronize()) for weight in model.parameters()]
@@ -81,6 +100,7 @@ def variants(model, optimizer):
         "plain": contextlib.nullcontext,
         "a bare wait": functools.partial(bare_wait, optimizer),
         "a bare late wait": functools.partial(bare_late_wait, optimizer),
+        "a bare scan": functools.partial(bare_scan, model, optimizer),
         "layer": attach,
         "layer, at update": functools.partial(attach, stop_at="update"),
         "step, at update": functools.partial(attach, level="step", stop_at="update"),
