@@ -15,7 +15,7 @@ from nanwatch.scan.backup import Cuts
 from nanwatch.scan.choose import scan_now, scanner_for
 from nanwatch.scan.portable import PortableScanner
 from nanwatch.scan.readings import NOT_MEASURED
-from tests.support import batch, tensor
+from tests.support import Net, assert_blames, batch, fault_of, tensor
 
 DTYPES = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
 
@@ -108,6 +108,26 @@ def test_what_cannot_be_non_finite_reads_as_zero():
     readings = scan_now([batch(), tensor([-1], "int32"), tensor([True], "bool"), paddle.Tensor()])
     assert readings.bad == {}
     assert readings.peaks[1:] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("way", ["hook", "forward"])
+def test_integers_from_a_layer_that_usually_gives_floats_are_not_read_as_nan(way):
+    def take_log(hidden):
+        return paddle.log(hidden * model.quantizer(hidden).astype("float32") - 100)  # culprit
+
+    def minus_one(*_):
+        return paddle.full([6, 4], -1, "int32")  # the bits of a NaN
+
+    def run():
+        if way == "hook":
+            model.quantizer.register_forward_post_hook(minus_one)
+        else:
+            model.quantizer.forward = minus_one
+        model(batch()).sum().backward()
+
+    model = Net(take_log)
+    model.quantizer = paddle.nn.Linear(4, 4)
+    assert_blames(fault_of(model, run), "log")
 
 
 def test_a_tensor_on_another_device_keeps_its_slot():

@@ -22,7 +22,6 @@ _HARMLESS = frozenset(
 )
 _CONVOLUTIONS = frozenset({nn.Conv1D, nn.Conv2D, nn.Conv3D})
 _BATCH_NORMS = frozenset({nn.BatchNorm1D, nn.BatchNorm2D, nn.BatchNorm3D})
-_ARITHMETIC = _CONVOLUTIONS | _BATCH_NORMS | {nn.Linear, nn.LayerNorm, nn.GroupNorm, nn.GELU, nn.Silu, nn.Softmax}
 # The output of these is non-finite whenever their input is.
 _GUARDS = _BATCH_NORMS | {nn.Linear}
 
@@ -34,14 +33,13 @@ _COPY_BYTES = 4 << 20  # state is copied at each call up to this much, or a hund
 class LayerInfo:
     """What the hot path needs to know of one layer."""
 
-    __slots__ = ("column", "gives_floats", "inventory", "is_guarded", "is_scanned", "may_guard", "name", "ref")
+    __slots__ = ("column", "inventory", "is_guarded", "is_scanned", "may_guard", "name", "ref")
 
     def __init__(self, name: str, layer: Layer, inventory: Inventory) -> None:
         self.name, self.ref, self.inventory = name, weakref.ref(layer), inventory
         self.column = inventory.column_of(name)
         self.is_scanned = inventory.scans_layers and type(layer) not in _HARMLESS
-        self.gives_floats = type(layer) in _ARITHMETIC and not layers.hooks_of(layer)
-        self.may_guard = self.is_scanned and self.gives_floats and type(layer) in _GUARDS  # until its first call
+        self.may_guard = self.is_scanned and type(layer) in _GUARDS and not layers.hooks_of(layer)  # until it is called
         self.is_guarded = False  # its output need be read only if the next layer's is non-finite
 
     def guard(self, earlier: LayerInfo) -> None:

@@ -101,9 +101,9 @@ class OutputScans:
         if self.scanner is None:
             self.scanner = scanner_for(tensor)
         if info.is_guarded:
-            self.scanner.add_behind(tensor, info.gives_floats)
+            self.scanner.add_behind(tensor)
         else:
-            self.scanner.add(tensor, info.gives_floats)
+            self.scanner.add(tensor)
         self.layers.append(info)
 
     def scan_result(self, info: LayerInfo, outputs: list[Tensor]) -> int | None:

@@ -22,8 +22,7 @@ static int add_output(PyObject* outputs, PyObject* info, PyObject* tensor) {
     return truth_of(PyObject_CallMethodObjArgs(outputs, name._add, info, tensor, NULL));
   }
   Py_INCREF(scanner);
-  const int status = queue_tensor(scanner, tensor, FIELD(info, LayerInfo, gives_floats) == Py_True,
-                                  FIELD(info, LayerInfo, is_guarded) == Py_True);
+  const int status = queue_tensor(scanner, tensor, FIELD(info, LayerInfo, is_guarded) == Py_True);
   Py_DECREF(scanner);
   return status < 0 ? -1 : PyList_Append(FIELD(outputs, OutputScans, layers), info);
 }

@@ -44,7 +44,7 @@
 // The slots that the twins use, by class. None of them is ever left unset.
 #define FIELDS(X)                                                                                                      \
   X(Observer, on_op) X(Observer, on_layer) X(Observer, before_write)                                                   \
-  X(LayerInfo, column) X(LayerInfo, gives_floats) X(LayerInfo, inventory) X(LayerInfo, is_guarded)                     \
+  X(LayerInfo, column) X(LayerInfo, inventory) X(LayerInfo, is_guarded)                                                \
   X(LayerInfo, is_scanned) X(LayerInfo, may_guard) X(LayerInfo, ref)                                                   \
   X(Inventory, now) X(Inventory, scans_layers)                                                                         \
   X(OutputScans, scanner) X(OutputScans, layers) X(OutputScans, _known) X(OutputScans, _inventory)                     \
@@ -179,7 +179,7 @@ Py_ssize_t version_of(PyObject* tensor);
 PyObject* handle_layer(PyObject* outputs, PyObject* call, PyObject* const* args, size_t count, PyObject* keywords);
 
 // queue.c
-int queue_tensor(PyObject* queue, PyObject* tensor, int is_float, int may_wait);
+int queue_tensor(PyObject* queue, PyObject* tensor, int may_wait);
 
 extern PyTypeObject WrapperType, ObservingType, ContainedType, QueueType;
 extern PyMethodDef site_functions[], tensor_functions[], tape_functions[], row_functions[];

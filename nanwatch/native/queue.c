@@ -129,18 +129,18 @@ static int flush_with(Queue* self, PyObject* more, int are_floats) {
     status = add_entry(self, &self->behind, self->behind_slot, 0);
     if (status == 0) status = PyList_SetItem(self->kinds, self->behind_slot, PyLong_FromLong(self->behind.kind));
   }
-  if (status == 0) status = take_slots(self, self->held, !self->holds_non_floats);
+  if (status == 0) status = take_slots(self, self->held, 0);
   if (status == 0 && more) status = take_slots(self, more, are_floats);
   if (status == 0) status = launch_table(self);
-  self->table.count = self->held_elements = self->holds_non_floats = 0;
+  self->table.count = self->held_elements = 0;
   Py_CLEAR(self->waiting);
   return PyList_SetSlice(self->held, 0, PY_SSIZE_T_MAX, NULL) < 0 ? -1 : status;
 }
 
-static int add_large(Queue* self, PyObject* tensor, int is_float, uint64_t elements, int may_wait) {
+static int add_large(Queue* self, PyObject* tensor, uint64_t elements, int may_wait) {
   if (PyList_GET_SIZE(self->held) && flush_with(self, NULL, 0) < 0) return -1;
   Run run = {0, elements, F32};
-  const int puts_off = may_wait && !self->waiting ? describe(self, tensor, is_float, &run) : 0;
+  const int puts_off = may_wait && !self->waiting ? describe(self, tensor, 0, &run) : 0;
   if (puts_off < 0) return -1;
   if (puts_off) {
     self->behind = run;
@@ -149,7 +149,7 @@ static int add_large(Queue* self, PyObject* tensor, int is_float, uint64_t eleme
     return append_new(self->kinds, PyLong_FromLong(NOT_MEASURED));
   }
   const uint64_t queued = self->table.count;
-  if (take_slot(self, tensor, is_float, elements) < 0) return -1;
+  if (take_slot(self, tensor, 0, elements) < 0) return -1;
   if (self->table.count == queued) return flush_with(self, NULL, 0);  // it went the slow way, and cannot stand guard
   if (launch_table(self) < 0) return -1;
   self->riding = self->waiting;
@@ -166,26 +166,21 @@ int has_begun(Queue* self) {
   return 0;
 }
 
-int queue_tensor(PyObject* queue, PyObject* tensor, int is_float, int may_wait) {
+int queue_tensor(PyObject* queue, PyObject* tensor, int may_wait) {
   Queue* self = (Queue*)queue;
   if (!has_begun(self)) return -1;
-  if (!self->launcher) return take_slot(self, tensor, is_float, 0);
+  if (!self->launcher) return take_slot(self, tensor, 0, 0);
   const Py_ssize_t elements = elements_of(tensor);
-  if (elements > HOLD_ELEMENTS) return add_large(self, tensor, is_float, elements, may_wait);
+  if (elements > HOLD_ELEMENTS) return add_large(self, tensor, elements, may_wait);
   if (elements < 0 || PyList_Append(self->held, tensor) < 0) return -1;
-  self->holds_non_floats |= !is_float;
   self->held_elements += elements;
   return self->held_elements > HOLD_ELEMENTS ? flush_with(self, NULL, 0) : 0;
 }
 
-static PyObject* add(PyObject* self, PyObject* const* args, Py_ssize_t count) {
-  if (!has_arguments(count, 1, 2)) return NULL;
-  return none_unless_failed(queue_tensor(self, args[0], count == 2 && args[1] == Py_True, 0));
-}
+static PyObject* add(PyObject* self, PyObject* tensor) { return none_unless_failed(queue_tensor(self, tensor, 0)); }
 
-static PyObject* add_behind(PyObject* self, PyObject* const* args, Py_ssize_t count) {
-  if (!has_arguments(count, 1, 2)) return NULL;
-  return none_unless_failed(queue_tensor(self, args[0], count == 2 && args[1] == Py_True, 1));
+static PyObject* add_behind(PyObject* self, PyObject* tensor) {
+  return none_unless_failed(queue_tensor(self, tensor, 1));
 }
 
 static PyObject* add_all(Queue* self, PyObject* args, PyObject* keywords) {
@@ -235,8 +230,8 @@ static PyMemberDef members[] = {
 };
 
 static PyMethodDef methods[] = {
-    {"add", FAST(add), NULL},
-    {"add_behind", FAST(add_behind), NULL},
+    {"add", add, METH_O, NULL},
+    {"add_behind", add_behind, METH_O, NULL},
     {"add_all", (PyCFunction)(void (*)(void))add_all, METH_VARARGS | METH_KEYWORDS, NULL},
     {"flush", (PyCFunction)flush, METH_NOARGS, NULL},
     {"connect", (PyCFunction)connect_launcher, METH_VARARGS, NULL},

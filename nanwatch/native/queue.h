@@ -50,7 +50,6 @@ typedef struct {
   PyObject *waiting, *riding;  // the tensor of `behind`, and one whose guarded entry is in `table`
   Run behind;
   Py_ssize_t behind_slot;
-  int holds_non_floats;
   EntryPoints cuda;
   PyObject* target_tuple;
   Target target;

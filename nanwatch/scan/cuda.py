@@ -47,7 +47,7 @@ class CudaScanner(Scanner):
         super().__init__(place, make_scanner)
         _scanners.append(self)
 
-    def add(self, tensor: Tensor, is_float: bool = False) -> None:
+    def add(self, tensor: Tensor) -> None:
         kind = self._kind_if_large(tensor)
         if kind is None:
             super().add(tensor)
@@ -59,7 +59,7 @@ class CudaScanner(Scanner):
         if self._put_off:
             self._riding = self._queue_put_off(guarded=True)
 
-    def add_behind(self, tensor: Tensor, is_float: bool = False) -> None:
+    def add_behind(self, tensor: Tensor) -> None:
         """Its scan is launched after the next tensor's, and the device skips it if that one was finite."""
         kind = None if self._put_off else self._kind_if_large(tensor)
         if kind is None:

@@ -40,16 +40,16 @@ class Scanner:
         self._others: dict[str, tuple[Scanner, list[int]]] = {}
         self._is_requested = False
 
-    def add(self, tensor: Tensor, is_float: bool = False) -> None:
+    def add(self, tensor: Tensor) -> None:
         """Take a slot for any tensor at all; one that holds no floating-point values reads as zero."""
         self._held.append(tensor)
         self._held_elements += prod(tensor.shape)
         if self._held_elements > self.hold_elements:
             self.flush()
 
-    def add_behind(self, tensor: Tensor, is_float: bool = False) -> None:
+    def add_behind(self, tensor: Tensor) -> None:
         """Add a tensor that cannot be non-finite unless the next one added is too."""
-        self.add(tensor, is_float)
+        self.add(tensor)
 
     def add_all(self, tensors: Sequence[Tensor], floats: bool = False) -> None:
         """For tensors that come again each step. `floats` promises floating-point ones, as gradients are."""
