@@ -30,15 +30,15 @@ class Graph:
     def __init__(self, roots: Sequence[Tensor], recorder: Recorder, registry: Registry) -> None:
         self.roots: list[Source] = list(map(recorder.tape.source_of, roots))
         self.entries = ancestors(self.roots, through_gradients=True)
-        self.has_gaps = False
         self.inventories: dict[Inventory, None] = {}  # the watched models in it, in order
         self.scalings: list[Scaling] = []
-        variables: list[Tensor] = []
+        self.has_gaps = False
+        sources: list[Source] = []
         for entry in self.entries:
-            variables += _variables_among(entry.sources)
+            sources += entry.sources
             if entry.is_released or (entry.is_call and _hides_its_models(entry)):
                 self.has_gaps = True
-        variables += _variables_among(self.roots)
+        variables = _variables_among(sources + self.roots)
         if variables:
             self._add_variables(variables, recorder, registry)
         self._add_calls(self.entries)
@@ -74,7 +74,7 @@ def _variables_among(sources: Sequence[Source]) -> list[Tensor]:
 def _hides_its_models(entry: Entry) -> bool:
     """Where Paddle's compiler gives up on a function, that runs unseen, and no program shows its weights."""
     is_compiled = entry.spec is not None and entry.spec.attribute == intercept.STATIC
-    return entry.is_released or (is_compiled and not entry.snapshots)
+    return is_compiled and not entry.snapshots
 
 
 def state_groups(models: Sequence[WatchedModel]) -> list[Group]:
