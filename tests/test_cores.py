@@ -15,6 +15,7 @@ import paddle
 import pytest
 
 import nanwatch
+from nanwatch.core.sites import user_call
 from nanwatch.native import compiled
 from tests.support import ROOT, Apply, Net, adam, batch, command, python, train, write_script
 
@@ -98,6 +99,13 @@ def test_no_reference_is_lost_or_kept():
             tracemalloc.stop()
     assert np.abs(after - before).max() < 10 * CALLS
     assert late - early < 40 * CALLS * 12  # the smallest object takes 24 bytes
+
+
+def test_more_calls_than_the_core_remembers_each_keep_their_own_line():
+    program, lines = compile("note_line()\n" * 5000, "many_lines.py", "exec"), []
+    for _ in range(2):
+        exec(program, {"note_line": lambda: lines.append(user_call()[0].line)})
+    assert lines == [*range(1, 5001)] * 2
 
 
 RECORDED = """

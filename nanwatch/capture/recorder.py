@@ -14,7 +14,7 @@ from ..core.calls import GROUP
 from ..core.sites import user_call, user_site
 from ..core.trees import leaves, named_leaves
 from ..framework import ambient, intercept, tensors
-from ..framework.ambient import Ambient, HostRandomState, RandomState, current_amp, grad_enabled
+from ..framework.ambient import HostRandomState, RandomState, current_ambient
 from ..framework.collectives import Collective
 from ..framework.layers import Layer
 from ..framework.observers import SILENT, Observer, observing
@@ -129,7 +129,7 @@ class Recorder:
         written = spec.written(args) if spec.writes else ()
         if spec.name == "register_hook" or (spec.is_in_place and self._is_strangers_weight(written)):
             return None
-        state = Ambient(current_amp(), grad_enabled(), RandomState() if spec.random else None)
+        state = current_ambient().with_random(RandomState()) if spec.random else current_ambient()
         site, entrance = user_call()
         entry = self.tape.begin(spec, args, kwargs, site, state)
         entry.entrance = entrance
@@ -218,7 +218,7 @@ class Recorder:
         with contained("recorder"):
             is_new = inventory is not None and inventory.calls < _TRIAL_CALLS
             random = HostRandomState(whole_numpy=is_new or (inventory is not None and inventory.draws_from_numpy))
-            entry = self.tape.begin(spec, args, kwargs, user_site(), Ambient(current_amp(), grad_enabled(), random))
+            entry = self.tape.begin(spec, args, kwargs, user_site(), current_ambient().with_random(random))
             if inventory is not None and (is_new or inventory.writes_to_inputs):
                 _copy_inputs(entry, _WRITE_BYTES if inventory.writes_to_inputs else _TRIAL_BYTES)
             return entry
@@ -379,5 +379,5 @@ def is_handed_back(entry: Entry, tensor: Tensor) -> bool:
 
 if compiled is not None:  # native/recorder.c
     compiled.share(Recorder=Recorder, record_op=Recorder.record_op, OpSpec=OpSpec, own_failure=own_failure)
-    compiled.share(Ambient=Ambient, current_amp=current_amp, grad_enabled=grad_enabled)
+    compiled.share(current_ambient=current_ambient)
     compiled.take_over(Recorder)

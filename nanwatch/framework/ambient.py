@@ -7,6 +7,8 @@ import contextlib
 import ctypes
 import functools
 import random
+import sys
+import threading
 from typing import Any, Iterator, NamedTuple
 
 import numpy as np
@@ -15,6 +17,7 @@ from numpy.random import MT19937
 from paddle.base import core, framework
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
+from .patches import Patches
 from .tensors import place_named
 
 _O0 = core.AmpLevel.O0
@@ -158,7 +161,39 @@ class Ambient(NamedTuple):
     gradients: bool
     random: RandomState | None
 
+    def with_random(self, random: RandomState) -> Ambient:
+        return Ambient(self.amp, self.gradients, random)
+
     def resumed(self) -> contextlib.AbstractContextManager:
         if self.random:
             self.random.restore()
         return modes(self.amp, self.gradients)
+
+
+_remembered: dict[tuple[int, bool], Ambient] = {}  # by thread and gradient mode
+_is_announced = False
+
+
+def announce_amp_changes(patches: Patches) -> None:
+    """Paddle assigns the level whenever it changes any part of the precision mode."""
+
+    def announcing(level: property) -> property:
+        def assign(owner: object, value: object) -> None:
+            level.__set__(owner, value)
+            _remembered.clear()
+
+        return property(level.__get__, assign)
+
+    for cls in filter(None, [core.Tracer, getattr(core, "AmpAttrs", None)]):
+        patches.set(cls, "_amp_level", announcing(vars(cls)["_amp_level"]))
+    _remembered.clear()
+    patches.set(sys.modules[__name__], "_is_announced", True)
+
+
+def current_ambient() -> Ambient:
+    """Without the random streams. It is remembered, since to ask Paddle takes as long as a small op."""
+    key = threading.get_ident(), grad_enabled()
+    ambient = _remembered.get(key) if _is_announced else None
+    if ambient is None:
+        ambient = _remembered[key] = Ambient(current_amp(), grad_enabled(), None)
+    return ambient

@@ -13,7 +13,7 @@ from paddle.base import core
 
 from ..errors import NonFiniteError
 from ..messages import say
-from . import gpu
+from . import ambient, gpu
 from .collectives import intercept_collectives
 from .layers import Layer
 from .observers import Observer, ReplayRefused, current, observing
@@ -177,6 +177,7 @@ def acquire() -> None:
         install(_patches, _pylayers, "loss.pylayer")
         install(_patches, _static_functions, "loss.to_static")
         install(_patches, gpu.announce_stream_changes, "loss.speed")
+        install(_patches, ambient.announce_amp_changes, "loss.speed")
         install(_patches, intercept_collectives, "loss.collectives")
 
 

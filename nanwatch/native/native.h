@@ -37,7 +37,7 @@
   X(shape) X(dtype) X(persistable) X(stop_gradient)                                                                    \
   X(LayerInfo) X(Inventory) X(OutputScans) X(on_layer) X(fail_scans)                                                   \
   X(Held) X(Link) X(Entry) X(Tape) X(blank_entry) X(clock) X(unchanging)                                               \
-  X(Recorder) X(record_op) X(OpSpec) X(Ambient) X(current_amp) X(grad_enabled) X(own_failure)                          \
+  X(Recorder) X(record_op) X(OpSpec) X(current_ambient) X(own_failure)                                                 \
   X(Counts) X(kind_of) X(tally)                                                                                        \
   X(large_by_kind)
 
@@ -136,18 +136,12 @@ static inline int append_new(PyObject* list, PyObject* result) {
   return status;
 }
 
-// An instance of a NamedTuple. It consumes the items, any of which may be NULL.
-static inline PyObject* named_tuple(PyObject* class, Py_ssize_t count, PyObject* const* items) {
-  PyObject* plain = PyErr_Occurred() ? NULL : PyTuple_New(count);
-  for (Py_ssize_t index = 0; index < count; ++index) {
-    if (plain) PyTuple_SET_ITEM(plain, index, items[index]);
-    else Py_XDECREF(items[index]);
-  }
-  PyObject* args = plain ? PyTuple_Pack(1, plain) : NULL;
-  PyObject* tuple = args ? PyTuple_Type.tp_new((PyTypeObject*)class, args, NULL) : NULL;
-  Py_XDECREF(plain);
-  Py_XDECREF(args);
-  return tuple;
+// A tuple of two, which may be NULL. It consumes both.
+static inline PyObject* pair_of(PyObject* first, PyObject* second) {
+  PyObject* pair = first && second ? PyTuple_Pack(2, first, second) : NULL;
+  Py_XDECREF(first);
+  Py_XDECREF(second);
+  return pair;
 }
 
 // As in kernel.cu.

@@ -5,9 +5,7 @@ enum { SPEC, ARGS, KWARGS };  // its arguments
 
 // Recorder._begin_op
 static PyObject* begin_op(PyObject* tape, PyObject* const* given) {
-  PyObject* amp = PyObject_Vectorcall(shared.current_amp, NULL, 0, NULL);
-  PyObject* gradients = amp ? PyObject_Vectorcall(shared.grad_enabled, NULL, 0, NULL) : NULL;
-  PyObject* ambient = named_tuple(shared.Ambient, 3, (PyObject*[]){amp, gradients, new_reference(Py_None)});
+  PyObject* ambient = PyObject_Vectorcall(shared.current_ambient, NULL, 0, NULL);
   PyObject *call = ambient ? find_user_call(NULL) : NULL, *entry = NULL;
   if (call) {
     PyObject* site = PyTuple_GET_ITEM(call, 0);

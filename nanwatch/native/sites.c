@@ -12,6 +12,16 @@ static PyFrameObject* PyFrame_GetBack(PyFrameObject* frame) {
 }
 #endif
 
+enum { KNOWN_CALLS = 4096 };
+
+// An instance of a NamedTuple of two. It consumes both, which may be NULL.
+static PyObject* named_pair(PyObject* class, PyObject* first, PyObject* second) {
+  PyObject* args = Py_BuildValue("(N)", pair_of(first, second));
+  PyObject* pair = args ? PyTuple_Type.tp_new((PyTypeObject*)class, args, NULL) : NULL;
+  Py_XDECREF(args);
+  return pair;
+}
+
 static int is_users(PyFrameObject* frame, PyCodeObject* code) {
   PyObject* verdict = PyDict_GetItemWithError(shared.is_users, code->co_filename);
   if (verdict) return verdict == Py_True;
@@ -36,8 +46,7 @@ static PyFrameObject* find_users_frame(PyObject* boundary, PyObject* passed) {
 
 static PyObject* site_of(PyFrameObject* frame) {
   if (!frame) return PyErr_Occurred() ? NULL : new_reference(Py_None);
-  PyObject* line = PyLong_FromLong(PyFrame_GetLineNumber(frame));
-  return named_tuple(shared.Site, 2, (PyObject*[]){(PyObject*)PyFrame_GetCode(frame), line});
+  return named_pair(shared.Site, (PyObject*)PyFrame_GetCode(frame), PyLong_FromLong(PyFrame_GetLineNumber(frame)));
 }
 
 static PyObject* user_site(PyObject* module, PyObject* const* args, Py_ssize_t count) {
@@ -48,18 +57,47 @@ static PyObject* user_site(PyObject* module, PyObject* const* args, Py_ssize_t c
   return site;
 }
 
+static PyObject* new_call(PyFrameObject* frame, Py_ssize_t offset, PyObject* passed) {
+  PyObject* site = site_of(frame);
+  if (!site) return NULL;
+  return pair_of(site, named_pair(shared.Entrance, PyLong_FromSsize_t(offset), PyList_AsTuple(passed)));
+}
+
+static int is_same_call(PyObject* call, PyObject* code, Py_ssize_t offset, PyObject* passed) {
+  PyObject *site = PyTuple_GET_ITEM(call, 0), *entrance = PyTuple_GET_ITEM(call, 1);
+  PyObject* codes = PyTuple_GET_ITEM(entrance, 1);
+  int is_same = PyTuple_GET_ITEM(site, 0) == code && PyLong_AsSsize_t(PyTuple_GET_ITEM(entrance, 0)) == offset &&
+                PyTuple_GET_SIZE(codes) == PyList_GET_SIZE(passed);
+  for (Py_ssize_t index = 0; is_same && index < PyList_GET_SIZE(passed); ++index) {
+    is_same = PyTuple_GET_ITEM(codes, index) == PyList_GET_ITEM(passed, index);
+  }
+  return is_same;
+}
+
+// A step makes the same calls as the last. To share their answers spares the collector three objects for each op, and
+// Python its search for the line.
+static PyObject* known_or_new_call(PyFrameObject* frame, PyObject* passed) {
+  static PyObject* known[KNOWN_CALLS];
+  const Py_ssize_t offset = number_of(PyObject_GetAttr((PyObject*)frame, name.f_lasti));
+  if (offset < 0 && PyErr_Occurred()) return NULL;
+  PyObject* code = (PyObject*)PyFrame_GetCode(frame);
+  Py_DECREF(code);  // the frame holds it
+  size_t hash = ((size_t)code >> 4) + (size_t)offset;
+  for (Py_ssize_t index = 0; index < PyList_GET_SIZE(passed); ++index) {
+    hash = 31 * hash + ((size_t)PyList_GET_ITEM(passed, index) >> 4);
+  }
+  PyObject** place = &known[hash % KNOWN_CALLS];
+  if (*place && is_same_call(*place, code, offset, passed)) return new_reference(*place);
+  PyObject* call = new_call(frame, offset, passed);
+  if (call) put(place, new_reference(call));
+  return call;
+}
+
 PyObject* find_user_call(PyObject* boundary) {
   PyObject* passed = PyList_New(0);
   if (!passed) return NULL;
   PyFrameObject* frame = find_users_frame(boundary, passed);
-  PyObject *site = site_of(frame), *entrance = NULL;
-  if (site) {
-    PyObject* offset = frame ? PyObject_GetAttr((PyObject*)frame, name.f_lasti) : PyLong_FromLong(-1);
-    entrance = named_tuple(shared.Entrance, 2, (PyObject*[]){offset, PyList_AsTuple(passed)});
-  }
-  PyObject* call = entrance ? PyTuple_Pack(2, site, entrance) : NULL;
-  Py_XDECREF(site);
-  Py_XDECREF(entrance);
+  PyObject* call = frame ? known_or_new_call(frame, passed) : new_call(NULL, -1, passed);
   Py_XDECREF(frame);
   Py_DECREF(passed);
   return call;

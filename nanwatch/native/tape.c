@@ -112,7 +112,7 @@ static int take_arguments(PyObject* tape, PyObject* entry, PyObject* args, PyObj
   if (put(&FIELD(entry, Entry, sources), PyList_New(0)) < 0) return -1;
   PyObject* positional = take(tape, entry, args, MAX_DEPTH);
   PyObject* named = positional ? take(tape, entry, keywords, MAX_DEPTH) : NULL;
-  return put(&FIELD(entry, Entry, arguments), Py_BuildValue("NN", positional, named));
+  return put(&FIELD(entry, Entry, arguments), pair_of(positional, named));
 }
 
 // begin(spec, args, kwargs, site, ambient)

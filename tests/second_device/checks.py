@@ -1,6 +1,7 @@
 """Tests that need a second device. tests/test_second_device.py builds the plug-in and runs them."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import paddle.nn.functional as F
 import pytest
 
 import nanwatch
+from nanwatch.framework.ambient import current_ambient
 from tests.support import Net, adam, assert_blames, batch, command, fault_of, on_second_device, python, state, train
 
 pytestmark = on_second_device
@@ -80,6 +82,38 @@ def test_a_device_bundle_here_and_on_a_machine_without_the_device(function):
     assert (here.returncode, json.loads(here.stdout)["verdict"]) == (1, "device")
     assert (elsewhere.returncode, json.loads(elsewhere.stdout)["recorded_verdict"]) == (0, "device")
     assert python(Path(bundle, "repro.py")).stdout.endswith("cpu: 0 NaN, 0 Inf\nReproduced\n")
+
+
+def test_each_op_of_a_loss_is_replayed_in_its_own_precision_mode():
+    model = Net()
+
+    def run():
+        outputs = paddle.concat([model(batch()) * 1e9])  # fits float32
+        with paddle.amp.auto_cast(custom_white_list=["concat"]):
+            with paddle.amp.auto_cast(custom_black_list=["concat"]):
+                outputs = paddle.concat([outputs])
+            outputs = paddle.concat([outputs])  # culprit
+        paddle.concat([outputs.astype("float32")]).sum().backward()
+
+    fault = fault_of(model, run)
+    assert "# culprit" in fault.source, fault.reason
+    assert fault.verdict == "precision"
+
+
+def test_the_remembered_precision_mode_is_each_threads_own_and_ends_with_the_watch():
+    def levels():
+        with ThreadPoolExecutor(1) as pool:
+            return [
+                each.amp and each.amp.level.name for each in (current_ambient(), pool.submit(current_ambient).result())
+            ]
+
+    for _ in range(2):
+        with nanwatch.attach(Net()), paddle.amp.auto_cast():
+            assert levels() == ["O1", None]
+        assert levels() == [None, None]
+        with paddle.amp.auto_cast(level="O2"):
+            assert levels() == ["O2", None]
+        assert levels() == [None, None]
 
 
 def scaled_steps(model, scaler, count, loss=lambda y: y.square().mean()):
