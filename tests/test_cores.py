@@ -9,15 +9,20 @@ import tracemalloc
 import zipfile
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import paddle
 import pytest
 
 import nanwatch
+from nanwatch.core.arrays import Array
 from nanwatch.core.sites import user_call
+from nanwatch.framework import meta
+from nanwatch.framework.tensors import from_host, size_of
 from nanwatch.native import compiled
-from tests.support import ROOT, Apply, Net, adam, batch, command, python, train, write_script
+from nanwatch.scan import choose
+from tests.support import ROOT, Apply, Net, adam, batch, command, fault_of, python, train, write_script
 
 CALLS = 200
 needs_compiled = pytest.mark.skipif(compiled is None, reason="the Python core is in use")
@@ -106,6 +111,54 @@ def test_more_calls_than_the_core_remembers_each_keep_their_own_line():
     for _ in range(2):
         exec(program, {"note_line": lambda: lines.append(user_call()[0].line)})
     assert lines == [*range(1, 5001)] * 2
+
+
+@pytest.fixture
+def unconfirmed():
+    compiled.trust_meta(0, [0] * 4)
+    meta.confirm_meta.cache_clear()
+    yield
+    meta.confirm_meta.cache_clear()
+    meta.confirm_meta()
+
+
+def tensors_of_every_form():
+    values = np.arange(-12.0, 12).reshape(2, 3, 4)
+    values[1, 2, 2:] = np.nan, np.inf
+    found = [paddle.Tensor(), batch().to_sparse_coo(2), paddle.nn.Linear(2, 2).weight, paddle.full([1] * 9, np.nan)]
+    for dtype in ("float16", "bfloat16", "float32", "float64", "complex64"):
+        whole = from_host(Array(values, "float64").astype(dtype), "cpu")
+        found += [whole, whole[1], whole[:, 2:], whole[1:, 2:], whole[..., ::2], whole.T, whole[1, 2, 2], whole[:0]]
+    return found + [paddle.full([3], -1, dtype) for dtype in ("int16", "int32", "int64")]
+
+
+@needs_compiled
+def test_a_tensors_form_reads_the_same_as_paddle_tells_it(unconfirmed):
+    def forms():
+        readings = choose.scan_now(tensors)
+        return readings.peaks, readings.kinds, readings.bad, list(map(size_of, tensors))
+
+    tensors = tensors_of_every_form()
+    with mock.patch.object(choose, "confirm_meta"):
+        told = forms()
+    assert meta.confirm_meta()
+    assert forms() == told
+    assert len(told[2]) > 30
+
+
+@needs_compiled
+@pytest.mark.parametrize(("name", "expected"), [("_STRIDES", [1, 2, 6]), ("_first_word", id)])
+def test_a_layout_that_is_not_the_known_one_is_not_trusted(unconfirmed, name, expected):
+    with mock.patch.object(meta, name, expected):
+        assert not meta.confirm_meta()
+        assert fault_of(Net(paddle.log)).op == "log"
+
+
+@needs_compiled
+def test_the_probes_use_up_no_name(unconfirmed):
+    before = batch().name
+    assert meta.confirm_meta()
+    assert int(batch().name.rpartition("_")[2]) == int(before.rpartition("_")[2]) + 1
 
 
 RECORDED = """

@@ -34,7 +34,7 @@
   X(contain)                                                                                                           \
   X(Observer) X(current)                                                                                               \
   X(Tensor) X(has_memory) X(inplace_version) X(detach) X(is_dense) X(is_contiguous) X(data_ptr) X(element_size)        \
-  X(shape) X(dtype) X(persistable) X(stop_gradient)                                                                    \
+  X(shape) X(persistable) X(stop_gradient)                                                                             \
   X(LayerInfo) X(Inventory) X(OutputScans) X(on_layer) X(fail_scans)                                                   \
   X(Held) X(Link) X(Entry) X(Tape) X(blank_entry) X(clock) X(unchanging)                                               \
   X(Recorder) X(record_op) X(OpSpec) X(current_ambient) X(own_failure)                                                 \
@@ -164,6 +164,10 @@ int report_failure(PyObject* handler, PyObject* first);
 // sites.c. As `user_call` gives it.
 PyObject* find_user_call(PyObject* boundary);
 
+// meta.c. Each gives -1 (NOT_MEASURED) where Paddle must be asked. Only a contiguous, real tensor has a kind.
+Py_ssize_t elements_by_meta(PyObject* tensor);
+int kind_by_meta(PyObject* tensor);
+
 // tensors.c; each gives -1 on an error.
 Py_ssize_t elements_of(PyObject* tensor);
 Py_ssize_t size_of(PyObject* tensor);
@@ -176,7 +180,7 @@ PyObject* handle_layer(PyObject* outputs, PyObject* call, PyObject* const* args,
 int queue_tensor(PyObject* queue, PyObject* tensor, int may_wait);
 
 extern PyTypeObject WrapperType, ObservingType, ContainedType, QueueType;
-extern PyMethodDef site_functions[], tensor_functions[], tape_functions[], row_functions[];
+extern PyMethodDef site_functions[], meta_functions[], tensor_functions[], tape_functions[], row_functions[];
 extern PyMethodDef tape_methods[], recorder_methods[];
 
 #ifdef __GNUC__

@@ -2,17 +2,8 @@
 // on one device. On the CPU it scans at once, and on a GPU it batches launches. Any other tensor goes to `_scan_alone`.
 #include "queue.h"
 
-#include <string.h>
-
 enum { HOLD_ELEMENTS = 1 << 20 };  // as in scan/cuda.py
-enum { LONG_SCAN_BYTES = 1 << 20, KNOWN_TYPES = 64 };
-
-// The number of a member of one of Paddle's enums, which pybind11 keeps behind the object's first word; or else -1.
-// To ask for it would be the dearest part of describing a tensor.
-static Py_ssize_t number_of_member(PyObject* member) {
-  const int is_pybinds = !strcmp(Py_TYPE(Py_TYPE(member))->tp_name, "pybind11_type");
-  return is_pybinds ? **(int**)(member + 1) : -1;
-}
+enum { LONG_SCAN_BYTES = 1 << 20 };
 
 // As `kind_of` gives it, but NOT_MEASURED for a complex type.
 static int ask_for_kind(PyObject* tensor, int* kind) {
@@ -24,55 +15,30 @@ static int ask_for_kind(PyObject* tensor, int* kind) {
   return width < 0 ? -1 : 0;
 }
 
-// The answer is kept, once Paddle has confirmed the type's number. Paddle 3 has two enums, whose numbers overlap.
-static int kind_of_type(PyObject* tensor, int* kind) {
-  static struct {
-    PyTypeObject* enumeration;
-    int kind;
-  } known[KNOWN_TYPES];
-  PyObject* dtype = get_property(shared.dtype, tensor);
-  if (!dtype) return -1;
-  const Py_ssize_t number = number_of_member(dtype);
-  const int has_a_place = 0 <= number && number < KNOWN_TYPES;
-  if (has_a_place && known[number].enumeration == Py_TYPE(dtype)) {
-    *kind = known[number].kind;
-  } else if (ask_for_kind(tensor, kind) == 0 && has_a_place && number_of(PyNumber_Long(dtype)) == number) {
-    known[number].enumeration = Py_TYPE(dtype);
-    known[number].kind = *kind;
-  }
-  Py_DECREF(dtype);
-  return PyErr_Occurred() ? -1 : 0;
-}
-
-// Sets NOT_MEASURED for a tensor that is not of a real floating-point type. Asking for the type is slow, so it is
-// left out for four bytes that are promised to be floats.
-static int find_kind(PyObject* tensor, int is_float, int* kind) {
-  const Py_ssize_t width = is_float ? number_of(call_with(shared.element_size, tensor)) : 0;
-  *kind = F32;
-  return width < 0 ? -1 : width == 4 ? 0 : kind_of_type(tensor, kind);
-}
-
 static int is_here(Queue* self, PyObject* tensor, uint64_t address) {
   if (self->launcher) return is_on_card(self, address);
   return self->all_are_here ? 1 : truth_of(PyObject_CallMethodObjArgs((PyObject*)self, name._is_here, tensor, NULL));
 }
 
 // 1 if the tensor is an ordinary one, whose memory `run` then describes; 0 if not; -1 on an error.
-// `run->elements` is kept if it is known already.
-static int describe(Queue* self, PyObject* tensor, int is_float, Run* run) {
-  int status = truth_of(call_with(shared.is_dense, tensor));
+static int describe(Queue* self, PyObject* tensor, Run* run) {
+  run->kind = kind_by_meta(tensor);
+  const int must_ask = run->kind == NOT_MEASURED;
+  int status = must_ask ? truth_of(call_with(shared.is_dense, tensor)) : 1;
   if (status <= 0) return status;
   PyObject* address = call_with(shared.data_ptr, tensor);
   if (!address) return -1;
   run->address = address == Py_None ? 0 : (uintptr_t)PyLong_AsVoidPtr(address);
   Py_DECREF(address);
-  if (!run->address || PyErr_Occurred()) return PyErr_Occurred() ? -1 : 0;
-  if ((status = truth_of(call_with(shared.is_contiguous, tensor))) <= 0) return status;
-  const Py_ssize_t elements = run->elements ? (Py_ssize_t)run->elements : elements_of(tensor);
-  if (elements < 0 || find_kind(tensor, is_float, &run->kind) < 0) return -1;
+  if (!run->address) return PyErr_Occurred() ? -1 : 0;
+  if (must_ask) {
+    if ((status = truth_of(call_with(shared.is_contiguous, tensor))) <= 0) return status;
+    if (ask_for_kind(tensor, &run->kind) < 0) return -1;
+  }
+  const Py_ssize_t elements = elements_of(tensor);
+  if (elements < 0) return -1;
   run->elements = elements;
-  if (!elements || run->kind == NOT_MEASURED) return 0;
-  return is_here(self, tensor, run->address);
+  return elements && run->kind != NOT_MEASURED ? is_here(self, tensor, run->address) : 0;
 }
 
 static int note_bad(PyObject* bad, Py_ssize_t slot, const Reading* reading) {
@@ -103,19 +69,19 @@ static int scan_on_host(Queue* self, const Run* run) {
 }
 
 // Give the tensor the next slot. On a GPU the caller keeps it alive until the next launch.
-static int take_slot(Queue* self, PyObject* tensor, int is_float, uint64_t elements) {
-  Run run = {0, elements, F32};
-  const int is_ordinary = describe(self, tensor, is_float, &run);
+static int take_slot(Queue* self, PyObject* tensor) {
+  Run run;
+  const int is_ordinary = describe(self, tensor, &run);
   if (is_ordinary < 0) return -1;
   if (!is_ordinary) return truth_of(PyObject_CallMethodObjArgs((PyObject*)self, name._scan_alone, tensor, NULL));
   const int status = self->launcher ? add_entry(self, &run, PyList_GET_SIZE(self->kinds), 0) : scan_on_host(self, &run);
   return status < 0 ? -1 : append_new(self->kinds, PyLong_FromLong(run.kind));
 }
 
-static int take_slots(Queue* self, PyObject* tensors, int are_floats) {
+static int take_slots(Queue* self, PyObject* tensors) {
   for (Py_ssize_t index = 0; index < PyList_GET_SIZE(tensors); ++index) {
     PyObject* tensor = new_reference(PyList_GET_ITEM(tensors, index));
-    const int status = take_slot(self, tensor, are_floats, 0);
+    const int status = take_slot(self, tensor);
     Py_DECREF(tensor);
     if (status < 0) return -1;
   }
@@ -123,24 +89,24 @@ static int take_slots(Queue* self, PyObject* tensors, int are_floats) {
 }
 
 // Launch all that has been put off, with `more` behind it.
-static int flush_with(Queue* self, PyObject* more, int are_floats) {
+static int flush_with(Queue* self, PyObject* more) {
   int status = 0;
   if (self->waiting) {  // nothing came after it that could stand guard
     status = add_entry(self, &self->behind, self->behind_slot, 0);
     if (status == 0) status = PyList_SetItem(self->kinds, self->behind_slot, PyLong_FromLong(self->behind.kind));
   }
-  if (status == 0) status = take_slots(self, self->held, 0);
-  if (status == 0 && more) status = take_slots(self, more, are_floats);
+  if (status == 0) status = take_slots(self, self->held);
+  if (status == 0 && more) status = take_slots(self, more);
   if (status == 0) status = launch_table(self);
   self->table.count = self->held_elements = 0;
   Py_CLEAR(self->waiting);
   return PyList_SetSlice(self->held, 0, PY_SSIZE_T_MAX, NULL) < 0 ? -1 : status;
 }
 
-static int add_large(Queue* self, PyObject* tensor, uint64_t elements, int may_wait) {
-  if (PyList_GET_SIZE(self->held) && flush_with(self, NULL, 0) < 0) return -1;
-  Run run = {0, elements, F32};
-  const int puts_off = may_wait && !self->waiting ? describe(self, tensor, 0, &run) : 0;
+static int add_large(Queue* self, PyObject* tensor, int may_wait) {
+  if (PyList_GET_SIZE(self->held) && flush_with(self, NULL) < 0) return -1;
+  Run run;
+  const int puts_off = may_wait && !self->waiting ? describe(self, tensor, &run) : 0;
   if (puts_off < 0) return -1;
   if (puts_off) {
     self->behind = run;
@@ -149,8 +115,8 @@ static int add_large(Queue* self, PyObject* tensor, uint64_t elements, int may_w
     return append_new(self->kinds, PyLong_FromLong(NOT_MEASURED));
   }
   const uint64_t queued = self->table.count;
-  if (take_slot(self, tensor, 0, elements) < 0) return -1;
-  if (self->table.count == queued) return flush_with(self, NULL, 0);  // it went the slow way, and cannot stand guard
+  if (take_slot(self, tensor) < 0) return -1;
+  if (self->table.count == queued) return flush_with(self, NULL);  // it went the slow way, and cannot stand guard
   if (launch_table(self) < 0) return -1;
   self->riding = self->waiting;
   self->waiting = NULL;
@@ -169,12 +135,12 @@ int has_begun(Queue* self) {
 int queue_tensor(PyObject* queue, PyObject* tensor, int may_wait) {
   Queue* self = (Queue*)queue;
   if (!has_begun(self)) return -1;
-  if (!self->launcher) return take_slot(self, tensor, 0, 0);
+  if (!self->launcher) return take_slot(self, tensor);
   const Py_ssize_t elements = elements_of(tensor);
-  if (elements > HOLD_ELEMENTS) return add_large(self, tensor, elements, may_wait);
+  if (elements > HOLD_ELEMENTS) return add_large(self, tensor, may_wait);
   if (elements < 0 || PyList_Append(self->held, tensor) < 0) return -1;
   self->held_elements += elements;
-  return self->held_elements > HOLD_ELEMENTS ? flush_with(self, NULL, 0) : 0;
+  return self->held_elements > HOLD_ELEMENTS ? flush_with(self, NULL) : 0;
 }
 
 static PyObject* add(PyObject* self, PyObject* tensor) { return none_unless_failed(queue_tensor(self, tensor, 0)); }
@@ -186,16 +152,16 @@ static PyObject* add_behind(PyObject* self, PyObject* tensor) {
 static PyObject* add_all(Queue* self, PyObject* args, PyObject* keywords) {
   static char* names[] = {"tensors", "floats", NULL};
   PyObject* given;
-  int are_floats = 0;
+  int are_floats;  // the Python core has a use for it
   if (!PyArg_ParseTupleAndKeywords(args, keywords, "O|p", names, &given, &are_floats) || !has_begun(self)) return NULL;
   PyObject* tensors = PySequence_List(given);
-  const int status = tensors ? flush_with(self, tensors, are_floats) : -1;
+  const int status = tensors ? flush_with(self, tensors) : -1;
   Py_XDECREF(tensors);
   return none_unless_failed(status);
 }
 
 static PyObject* flush(Queue* self, PyObject* unused) {
-  return has_begun(self) ? none_unless_failed(flush_with(self, NULL, 0)) : NULL;
+  return has_begun(self) ? none_unless_failed(flush_with(self, NULL)) : NULL;
 }
 
 #define OBJECTS(X) X(kinds) X(held) X(peaks) X(scalars) X(bad) X(launcher) X(waiting) X(riding) X(target_tuple)

@@ -2,6 +2,8 @@
 #include "native.h"
 
 Py_ssize_t elements_of(PyObject* tensor) {
+  const Py_ssize_t known = elements_by_meta(tensor);
+  if (known >= 0) return known;
   PyObject* shape = get_property(shared.shape, tensor);
   if (shape && !PyList_Check(shape)) Py_SETREF(shape, PySequence_List(shape));
   if (!shape) return -1;

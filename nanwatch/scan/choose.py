@@ -8,6 +8,7 @@ from typing import Callable, Sequence
 
 from ..core.arrays import F32, Counts
 from ..fault import summarise
+from ..framework.meta import confirm_meta
 from ..framework.tensors import Tensor, device_name, has_memory, only_cpu_exists, place_key, to_host
 from ..messages import say
 from ..native import compiled
@@ -39,6 +40,8 @@ def scanner_for(tensor: Tensor) -> Scanner:
 
 
 def _new_scanner(place: str) -> Scanner:
+    if compiled is not None:
+        confirm_meta()
     device = device_name(place)
     if device == "cpu":
         return (HostScanner if compiled is None else CompiledHostScanner)(place, scanner_for)
