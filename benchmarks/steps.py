@@ -21,7 +21,7 @@ from nanwatch.guard.updates import Updates
 
 from . import workloads
 from .abreast import run_abreast
-from .timing import print_overheads
+from .timing import print_overheads, spread
 
 
 @contextlib.contextmanager
@@ -94,8 +94,25 @@ def profile(model, step, steps):
     print("    inside nanwatch at layer:", ", ".join(f"{part} {spent[part] / rest:.1%}" for part in PARTS))
 
 
+def ops_outside_layers(count=500):
+    """An op inside a layer call is passed on unseen, but one in a loss or a loop around the model is taped."""
+    model, inputs = paddle.nn.Linear(8, 8), paddle.randn([4, 8])
+
+    def step():
+        hidden = start = model(inputs)
+        for _ in range(count // 2):
+            hidden = paddle.tanh(hidden) + start
+        hidden.backward()
+
+    variants = {"plain": contextlib.nullcontext, "layer": functools.partial(nanwatch.attach, model)}
+    seconds = run_abreast(variants, step, 0.5, 2, 20, 21)
+    plain, added = (each / count * 1e6 for each in (seconds["plain"], seconds["layer"] - seconds["plain"]))
+    print(f"An op outside any layer: {spread(plain, ' us')} with its backward, and {spread(added, ' us')} to tape")
+
+
 def main():
     paddle.set_device("cpu")
+    ops_outside_layers()
     for name in workloads.TIMED:
         model, optimizer, step = workloads.build(name)
         attach = functools.partial(nanwatch.attach, model)
