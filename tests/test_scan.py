@@ -187,7 +187,7 @@ def test_a_kept_layout_follows_the_tensors():
             arrays = [draw(seed, dtype, size) for seed in range(30)]
             scanner.add(batch())
             tensors = [from_host(array, paddle.get_device()) for array in arrays]
-            scanner.add_all(tensors, floats=True)
+            scanner.add_all(tensors)
             readings = scanner.read()
             for slot, array in enumerate(arrays, 1):
                 assert_matches(readings, slot, array.data)

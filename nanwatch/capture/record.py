@@ -45,9 +45,6 @@ class Sink(enum.Enum):
     MEASURED = enum.auto()
 
 
-_OF_FLOATS = (Sink.GRADIENT, Sink.WEIGHT)
-
-
 class Group(NamedTuple):
     """Tensors of one kind that are scanned together. A model's have `items`; the others have `names`."""
 
@@ -106,7 +103,7 @@ class Scans:
 
     def _queue(self, scanner: Scanner) -> None:
         for group in self.groups:
-            scanner.add_all(group.tensors, group.sink in _OF_FLOATS)
+            scanner.add_all(group.tensors)
         scanner.request(guard_from=len(self._layers))
         self._scanner = scanner
 

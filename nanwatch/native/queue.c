@@ -149,12 +149,8 @@ static PyObject* add_behind(PyObject* self, PyObject* tensor) {
   return none_unless_failed(queue_tensor(self, tensor, 1));
 }
 
-static PyObject* add_all(Queue* self, PyObject* args, PyObject* keywords) {
-  static char* names[] = {"tensors", "floats", NULL};
-  PyObject* given;
-  int are_floats;  // the Python core has a use for it
-  if (!PyArg_ParseTupleAndKeywords(args, keywords, "O|p", names, &given, &are_floats) || !has_begun(self)) return NULL;
-  PyObject* tensors = PySequence_List(given);
+static PyObject* add_all(Queue* self, PyObject* given) {
+  PyObject* tensors = has_begun(self) ? PySequence_List(given) : NULL;
   const int status = tensors ? flush_with(self, tensors) : -1;
   Py_XDECREF(tensors);
   return none_unless_failed(status);
@@ -198,7 +194,7 @@ static PyMemberDef members[] = {
 static PyMethodDef methods[] = {
     {"add", add, METH_O, NULL},
     {"add_behind", add_behind, METH_O, NULL},
-    {"add_all", (PyCFunction)(void (*)(void))add_all, METH_VARARGS | METH_KEYWORDS, NULL},
+    {"add_all", (PyCFunction)add_all, METH_O, NULL},
     {"flush", (PyCFunction)flush, METH_NOARGS, NULL},
     {"connect", (PyCFunction)connect_launcher, METH_VARARGS, NULL},
     {"request_slots", (PyCFunction)request_slots, METH_O, NULL},

@@ -55,21 +55,14 @@ class Layout:
 _layouts: dict[int, list[Layout]] = {}
 
 
-def layout_of(tensors: Sequence[Tensor], place: str, floats: bool = False) -> tuple[Layout, Sequence[int]] | None:
-    """The layout and the addresses; None if a tensor is empty, sparse, strided or elsewhere.
-
-    `floats` promises floating-point tensors, as gradients and weights are.
-    """
+def layout_of(tensors: Sequence[Tensor], place: str) -> tuple[Layout, Sequence[int]] | None:
+    """The layout and the addresses; None if a tensor is empty, sparse, strided or elsewhere."""
     if not tensors or not all(map(Tensor.is_dense, tensors)):
         return None
     addresses = tuple(map(Tensor.data_ptr, tensors))
     if not (all(addresses) and all(map(Tensor.is_contiguous, tensors))):
         return None
-    if floats and set(map(Tensor.element_size, tensors)) == {4}:
-        dtypes = None  # all are float32, and asking each for its type would cost more
-    else:
-        dtypes = list(map(_key_of, map(_dtype_of, tensors)))
-    form = (place, dtypes, list(map(_shape_of, tensors)))
+    form = (place, list(map(_key_of, map(_dtype_of, tensors))), list(map(_shape_of, tensors)))
     similar = _layouts.get(len(tensors), [])
     for layout in similar:
         if layout.form == form:

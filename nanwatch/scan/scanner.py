@@ -51,10 +51,10 @@ class Scanner:
         """Add a tensor that cannot be non-finite unless the next one added is too."""
         self.add(tensor)
 
-    def add_all(self, tensors: Sequence[Tensor], floats: bool = False) -> None:
-        """For tensors that come again each step. `floats` promises floating-point ones, as gradients are."""
+    def add_all(self, tensors: Sequence[Tensor]) -> None:
+        """For tensors that come again each step."""
         self.flush()
-        self._scan(tensors, floats)
+        self._scan(tensors)
 
     def flush(self) -> None:
         """Scan whatever was put off, because its memory is about to change."""
@@ -125,8 +125,8 @@ class Scanner:
         for scanner, _ in self._others.values():
             scanner.close()
 
-    def _scan(self, tensors: Sequence[Tensor], floats: bool = False) -> None:
-        found = layout_of(tensors, self.place, floats) if self.reads_memory and len(tensors) > 2 else None
+    def _scan(self, tensors: Sequence[Tensor]) -> None:
+        found = layout_of(tensors, self.place) if self.reads_memory and len(tensors) > 2 else None
         if found is not None and found[0].all_float:
             self._scan_layout(*found)
             self._kinds += found[0].kinds

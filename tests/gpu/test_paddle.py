@@ -29,7 +29,7 @@ switchable = pytest.mark.skipif(not KERNELS, reason="needs a wheel whose kernels
 def test_gpu_tensors_get_the_fused_kernel():
     scanner = scanner_for(batch())
     before = launcher.tally["launches"]
-    scanner.add_all([batch(seed) for seed in range(160)] + [batch(poison=np.inf)], floats=True)
+    scanner.add_all([batch(seed) for seed in range(160)] + [batch(poison=np.inf)])
     assert isinstance(scanner, CudaScanner)
     assert scanner.read().bad == {160: (0, 1, 0)}
     scanner.close()
