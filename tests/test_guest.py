@@ -1,5 +1,6 @@
 """nanwatch in awkward company: nothing leaks, hangs or stays patched."""
 
+import contextlib
 import copy
 import faulthandler
 import gc
@@ -199,6 +200,22 @@ def test_copies_are_unwatched_and_hold_nothing_of_nanwatch():
         twin(batch(poison=np.nan)).sum().backward()
         assert holds_nothing_of_nanwatch(model)
     assert watch.faults == []
+
+
+@pytest.mark.parametrize("stop_at", ["backward", "update"])
+def test_an_optimizer_keeps_its_fast_attributes(stop_at):
+    """From Python 3.11 an object has no dict until one is asked for, and is slower ever after."""
+
+    def has_a_dict_after(watching):
+        model = Net()
+        optimizer = paddle.optimizer.SGD(0.01, parameters=model.parameters())
+        with watching(model):
+            train(model, optimizer, [batch()] * 3)
+        return any(type(each) is dict and "_accumulators" in each for each in gc.get_referents(optimizer))
+
+    if has_a_dict_after(contextlib.nullcontext):
+        pytest.skip("this Python or Paddle makes the dict by itself")
+    assert not has_a_dict_after(lambda model: nanwatch.attach(model, stop_at=stop_at))
 
 
 def test_an_exception_inside_forward_passes_untouched():

@@ -1,7 +1,12 @@
-"""The private state of optimizers and gradient scalers."""
+"""The private state of optimizers and gradient scalers.
+
+Nothing here asks for a real optimizer's `__dict__`. From Python 3.11 that slows every later use of its attributes, and
+Paddle's loop has some fifteen for each weight.
+"""
 
 from __future__ import annotations
 
+from types import MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +19,25 @@ from .tensors import Tensor
 def unwrap(optimizer: Any) -> Any:
     """The Paddle optimizer inside fleet's wrappers, or None if this is no optimizer."""
     for _ in range(8):
-        if isinstance(optimizer, Optimizer) and "_accumulators" in vars(optimizer):
+        if isinstance(optimizer, Optimizer) and _has_own_state(optimizer):
             return optimizer
         members = getattr(optimizer, "__dict__", {})
         optimizer = next((members[name] for name in ("_inner_opt", "_optim", "_optimizer") if name in members), None)
     return None
+
+
+def _has_own_state(optimizer: Optimizer) -> bool:
+    """A wrapper's `__getattr__` would give that of the optimizer inside."""
+    try:
+        object.__getattribute__(optimizer, "_accumulators")
+    except AttributeError:
+        return False
+    return True
+
+
+def _is_plainly_one_of(optimizer: Optimizer, classes: tuple[type, ...]) -> bool:
+    """It is no subclass, and has not been given a `step` of its own."""
+    return type(optimizer) in classes and optimizer.step == MethodType(type(optimizer).step, optimizer)
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -100,7 +119,7 @@ class Written(NamedTuple):
 
 def written_by_update(optimizer: Optimizer, parameters: int) -> Written | None:
     """For an update of so many parameters. None if that is not known, or not yet there."""
-    if type(optimizer) not in _KNOWN or "step" in vars(optimizer) or getattr(optimizer, "_use_multi_tensor", False):
+    if not _is_plainly_one_of(optimizer, _KNOWN) or getattr(optimizer, "_use_multi_tensor", False):
         return None
     groups = optimizer._accumulators
     if type(optimizer) is not _kinds.SGD and min(map(len, groups.values()), default=0) < parameters:
@@ -124,12 +143,12 @@ class Settings(NamedTuple):
 
 def signature_of(optimizer: Optimizer) -> tuple:
     """What a schedule may change between two updates."""
-    return tuple(map(vars(optimizer).get, _SCHEDULED))
+    return tuple([getattr(optimizer, name, None) for name in _SCHEDULED])
 
 
 def settings_of(optimizer: Optimizer, parameters: list[Tensor]) -> Settings | None:
     """None unless it is one of Paddle's plain optimizers, with settings in their ordinary ranges."""
-    if type(optimizer) not in _BOUNDED or "step" in vars(optimizer) or getattr(optimizer, "_lr_ratio", None):
+    if not _is_plainly_one_of(optimizer, _BOUNDED) or getattr(optimizer, "_lr_ratio", None):
         return None
     groups = [group for group in optimizer._param_groups if isinstance(group, dict)]
 
