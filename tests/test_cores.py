@@ -115,7 +115,7 @@ def test_more_calls_than_the_core_remembers_each_keep_their_own_line():
 
 @pytest.fixture
 def unconfirmed():
-    compiled.trust_meta(0, [0] * 4)
+    compiled.trust_meta(0, [0] * 4, 0)
     meta.confirm_meta.cache_clear()
     yield
     meta.confirm_meta.cache_clear()

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-import operator
 import threading
 import weakref
-from itertools import chain, compress
+from itertools import chain
 from typing import Any, Iterable, NamedTuple, Sequence
 
 from paddle import nn
@@ -15,6 +14,7 @@ from ..core.objects import CONTAINERS, GENERATORS
 from ..framework import layers, tensors
 from ..framework.layers import Layer
 from ..framework.tensors import Tensor, size_of
+from ..native import compiled
 
 # The output of these is finite whenever their input is, so scanning it would show nothing new.
 _HARMLESS = frozenset(
@@ -154,8 +154,6 @@ class Inventory:
         self.items = list(items.values())
         self.parameters = [item for item in self.items if not item.is_buffer]
         self.state = [item for item in self.items if item.is_state]
-        self._holders = [item.holder for item in self.parameters]
-        self._keys = [item.key for item in self.parameters]
         self.copy_limit = max(_COPY_BYTES, sum(size_of(item.fetch()) for item in self.parameters) // 100)
         self.copied = self._choose_copies()
         if model is not None:
@@ -183,16 +181,8 @@ class Inventory:
         return scope
 
     def trainable(self) -> tuple[Sequence[Item], list[Tensor]]:
-        """The parameters that now take gradients. This runs in each step, so its loops are all in C."""
-        found = list(map(dict.get, self._holders, self._keys))
-        try:
-            frozen = list(map(tensors.needs_no_gradient, found))
-        except AttributeError:  # one has been removed
-            frozen = [tensor is None or tensor.stop_gradient for tensor in found]
-        if True not in frozen:
-            return self.parameters, found
-        chosen = list(map(operator.not_, frozen))
-        return list(compress(self.parameters, chosen)), list(compress(found, chosen))
+        """The parameters that now take gradients."""
+        return trainable_among(self.parameters)
 
 
 def _items_of(layer: Layer, info: LayerInfo, path: str) -> Iterable[Item]:
@@ -216,3 +206,19 @@ def present(items: Iterable[Item]) -> tuple[list[Item], list[Tensor]]:
             bound.append(item)
             found.append(tensor)
     return bound, found
+
+
+def trainable_among(items: Iterable[Item]) -> tuple[list[Item], list[Tensor]]:
+    """Like `present`, for the tensors that now take gradients."""
+    chosen, found = [], []
+    for item in items:
+        tensor = item.holder.get(item.key)
+        if tensor is not None and not tensor.stop_gradient:
+            chosen.append(item)
+            found.append(tensor)
+    return chosen, found
+
+
+if compiled is not None:  # native/inventory.c
+    compiled.share(Item=Item)
+    trainable_among = compiled.trainable_among

@@ -29,7 +29,6 @@ detach = Tensor.detach
 _clone = Tensor.clone
 _copy_into = Tensor.copy_
 clear_gradient = Tensor.clear_gradient
-needs_no_gradient = attrgetter("stop_gradient")
 
 add_gradient_hook = private(Tensor, "_register_grad_hook", lambda tensor, hook: None, "loss.backward_ops")
 remove_gradient_hook = private(Tensor, "_remove_grad_hook", lambda tensor, hook: None)
@@ -204,4 +203,6 @@ if compiled is not None:  # native/tensors.c
     compiled.share(is_dense=Tensor.is_dense, is_contiguous=Tensor.is_contiguous, data_ptr=Tensor.data_ptr)
     compiled.share(element_size=Tensor.element_size, shape=Tensor.shape)
     compiled.share(persistable=Tensor.persistable, stop_gradient=Tensor.stop_gradient)
+    compiled.share(gradient=_gradient, gradient_of=gradient_of)
     size_of, version = compiled.size_of, compiled.version
+    gradients_of, holds_only_tensors = compiled.gradients_of, compiled.holds_only_tensors

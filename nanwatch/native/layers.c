@@ -34,16 +34,6 @@ static int scan_tensor(PyObject* outputs, PyObject* info, PyObject* tensor) {
   return is_scanned == Py_True ? add_output(outputs, info, tensor) : 0;
 }
 
-// The tensors in a tuple of tensors and Nones; -1 for anything else.
-static Py_ssize_t count_tensors(PyObject* result) {
-  Py_ssize_t count = PyTuple_CheckExact(result) ? 0 : -1;
-  for (Py_ssize_t index = 0; count >= 0 && index < PyTuple_GET_SIZE(result); ++index) {
-    PyObject* item = PyTuple_GET_ITEM(result, index);
-    if (item != Py_None) count = IS(item, Tensor) ? count + 1 : -1;
-  }
-  return count;
-}
-
 static int scan_tuple(PyObject* outputs, PyObject* info, PyObject* tuple, Py_ssize_t tensors) {
   for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(tuple); ++index) {
     PyObject* item = PyTuple_GET_ITEM(tuple, index);

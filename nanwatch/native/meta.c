@@ -1,5 +1,5 @@
-// Reads a dense tensor's type, shape and strides where Paddle keeps them, since to ask for them costs more than to scan
-// a small tensor. Nothing is read so until framework/meta.py has found them there. The address is always asked for.
+// Reads a dense tensor's type, shape, strides and address where Paddle keeps them, since to ask for them costs more than
+// to scan a small tensor. Nothing is read so until framework/meta.py has found them there.
 #include "native.h"
 
 enum { MAX_RANK = 9, KINDS = F64 + 1 };
@@ -13,18 +13,27 @@ typedef struct {
   char unused_flags[2];
   Axes shape;
   int type, unused_layout;
-  void* unused_words[4];
+  void* unused_words[3];
+  size_t offset;
   Axes strides;
 } Meta;
+
+// How a phi::Allocation begins. From Paddle 3 a subclass may work out its address in another way, so only the probes'
+// class is read: that of the CPU's ordinary memory.
+typedef struct {
+  uintptr_t class, address;
+  size_t size;
+} Allocation;
 
 // How a phi::DenseTensor begins. A Tensor's first word points to one, or to an object of another class, or is NULL.
 typedef struct {
   uintptr_t class;
   char unused_number;
   Meta meta;
+  const Allocation* memory;
 } DenseTensor;
 
-static uintptr_t dense_class;  // 0 until it is trusted
+static uintptr_t dense_class, memory_class;  // 0 until they are trusted
 static int type_by_kind[KINDS];
 
 static const DenseTensor* body_of(PyObject* tensor) {
@@ -67,6 +76,17 @@ int kind_by_meta(PyObject* tensor) {
   return NOT_MEASURED;
 }
 
+int run_by_meta(PyObject* tensor, Run* run) {
+  run->kind = memory_class ? kind_by_meta(tensor) : NOT_MEASURED;
+  if (run->kind == NOT_MEASURED) return 0;
+  const DenseTensor* body = body_of(tensor);
+  const Allocation* memory = body->memory;
+  if (!memory || memory->class != memory_class || !memory->address) return 0;
+  run->address = memory->address + body->meta.offset;
+  run->elements = elements_by_meta(tensor);
+  return run->elements && body->meta.offset + run->elements * width_of(run->kind) <= memory->size;
+}
+
 static PyObject* as_list(const Axes* axes) {
   PyObject* list = PyList_New(0);
   for (int axis = 0; list && has_rank(axes) && axis < axes->rank; ++axis) {
@@ -75,21 +95,24 @@ static PyObject* as_list(const Axes* axes) {
   return list;
 }
 
-// read_meta(probe): its class, type, shape and strides, if Paddle's layout is the one above.
+// read_meta(probe): its class, type, shape, strides, offset and allocation, if Paddle's layout is the one above.
 static PyObject* read_meta(PyObject* module, PyObject* probe) {
   const DenseTensor* body = body_of(probe);
   if (!body) return PyErr_Format(PyExc_TypeError, "a probe must be a dense tensor");
   const Meta* meta = &body->meta;
-  return Py_BuildValue("KiNN", (unsigned long long)body->class, meta->type, as_list(&meta->shape),
-                       as_list(&meta->strides));
+  return Py_BuildValue("KiNNnN", (unsigned long long)body->class, meta->type, as_list(&meta->shape),
+                       as_list(&meta->strides), (Py_ssize_t)meta->offset, PyLong_FromVoidPtr((void*)body->memory));
 }
 
-// trust_meta(class, types by kind)
+// trust_meta(class, types by kind, class of allocation)
 static PyObject* trust_meta(PyObject* module, PyObject* args) {
-  unsigned long long class;
+  unsigned long long class, allocation;
   int* types = type_by_kind;
-  if (!PyArg_ParseTuple(args, "K(iiii)", &class, &types[F16], &types[BF16], &types[F32], &types[F64])) return NULL;
+  if (!PyArg_ParseTuple(args, "K(iiii)K", &class, &types[F16], &types[BF16], &types[F32], &types[F64], &allocation)) {
+    return NULL;
+  }
   dense_class = (uintptr_t)class;
+  memory_class = (uintptr_t)allocation;
   Py_RETURN_NONE;
 }
 

@@ -24,7 +24,7 @@
 // Attribute names and keys, interned once.
 #define NAMES(X)                                                                                                       \
   X(__dict__) X(observer) X(is_replay) X(f_lasti) X(is_composite) X(real_value) X(_take) X(_sweep) X(_prune_graph)     \
-  X(begin) X(finish) X(_outputs_of) X(recorder)                                                                        \
+  X(begin) X(finish) X(_outputs_of) X(recorder) X(stop_gradient)                                                       \
   X(_note_guard) X(_scan) X(_add) X(_scan_alone) X(_is_here)                                                           \
   X(target) X(elsewhere) X(join_streams) X(mark_end) X(wait) X(launches) X(waits)
 
@@ -34,8 +34,8 @@
   X(contain)                                                                                                           \
   X(Observer) X(current)                                                                                               \
   X(Tensor) X(has_memory) X(inplace_version) X(detach) X(is_dense) X(is_contiguous) X(data_ptr) X(element_size)        \
-  X(shape) X(persistable) X(stop_gradient)                                                                             \
-  X(LayerInfo) X(Inventory) X(OutputScans) X(on_layer) X(fail_scans)                                                   \
+  X(shape) X(persistable) X(stop_gradient) X(gradient) X(gradient_of)                                                 \
+  X(LayerInfo) X(Inventory) X(OutputScans) X(on_layer) X(fail_scans) X(Item)                                           \
   X(Held) X(Link) X(Entry) X(Tape) X(blank_entry) X(clock) X(unchanging)                                               \
   X(Recorder) X(record_op) X(OpSpec) X(current_ambient) X(own_failure)                                                 \
   X(Counts) X(kind_of) X(tally)                                                                                        \
@@ -67,6 +67,11 @@ extern struct Offsets { FIELDS(DECLARE_OFFSET) } offsets;
 
 #define FIELD(object, class, field) (*(PyObject**)((char*)(object) + offsets.class##_##field))
 #define IS(object, class) ((PyObject*)Py_TYPE(object) == shared.class)
+#ifdef __GNUC__
+#define PREFETCH(address) __builtin_prefetch(address)  // only a hint, so any address will do
+#else
+#define PREFETCH(address) ((void)(address))
+#endif
 #define FAST(function) (PyCFunction)(void (*)(void))function, METH_FASTCALL
 
 static inline PyObject* new_reference(PyObject* object) {
@@ -148,6 +153,12 @@ static inline PyObject* pair_of(PyObject* first, PyObject* second) {
 enum Kind { NOT_MEASURED = -1, F16, BF16, F32, F64 };
 static inline int width_of(int kind) { return kind == F64 ? 8 : kind == F32 ? 4 : 2; }
 
+// A dense stretch of memory.
+typedef struct {
+  uint64_t address, elements;
+  int kind;
+} Run;
+
 // What a scan finds, laid out as a slot in kernel.cu.
 typedef struct {
   uint64_t nan, posinf, neginf;
@@ -167,11 +178,15 @@ PyObject* find_user_call(PyObject* boundary);
 // meta.c. Each gives -1 (NOT_MEASURED) where Paddle must be asked. Only a contiguous, real tensor has a kind.
 Py_ssize_t elements_by_meta(PyObject* tensor);
 int kind_by_meta(PyObject* tensor);
+// Whether it has a kind and elements, in the CPU's ordinary memory. If so, `run` describes them.
+int run_by_meta(PyObject* tensor, Run* run);
 
 // tensors.c; each gives -1 on an error.
 Py_ssize_t elements_of(PyObject* tensor);
 Py_ssize_t size_of(PyObject* tensor);
 Py_ssize_t version_of(PyObject* tensor);
+// The tensors in a tuple of tensors and Nones; -1 for anything else.
+Py_ssize_t count_tensors(PyObject* result);
 
 // layers.c. NULL without an error if it leaves the call to Python.
 PyObject* handle_layer(PyObject* outputs, PyObject* call, PyObject* const* args, size_t count, PyObject* keywords);
@@ -181,7 +196,7 @@ int queue_tensor(PyObject* queue, PyObject* tensor, int may_wait);
 
 extern PyTypeObject WrapperType, ObservingType, ContainedType, QueueType;
 extern PyMethodDef site_functions[], meta_functions[], tensor_functions[], tape_functions[], row_functions[];
-extern PyMethodDef tape_methods[], recorder_methods[];
+extern PyMethodDef inventory_functions[], tape_methods[], recorder_methods[];
 
 #ifdef __GNUC__
 #pragma GCC visibility pop

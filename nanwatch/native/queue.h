@@ -10,12 +10,6 @@
 
 enum { MANY = 168 };
 
-// A dense stretch of memory.
-typedef struct {
-  uint64_t address, elements;
-  int kind;
-} Run;
-
 // These mirror kernel.cu.
 typedef struct {
   uint64_t address, meta;

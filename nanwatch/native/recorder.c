@@ -17,13 +17,19 @@ static PyObject* begin_op(PyObject* tape, PyObject* const* given) {
   return entry;
 }
 
-static int finish_op(PyObject* recorder, PyObject* tape, PyObject* entry, PyObject* const* given, PyObject* result) {
-  PyObject* outputs = IS(result, Tensor) ? PyList_New(1) : NULL;
-  if (outputs) {
-    PyList_SET_ITEM(outputs, 0, new_reference(result));
-  } else if (!PyErr_Occurred()) {
-    outputs = PyObject_CallMethodObjArgs(recorder, name._outputs_of, given[SPEC], given[ARGS], result, NULL);
+// Recorder._outputs_of
+static PyObject* outputs_of(PyObject* recorder, PyObject* const* given, PyObject* result) {
+  if (IS(result, Tensor)) {
+    PyObject* outputs = PyList_New(1);
+    if (outputs) PyList_SET_ITEM(outputs, 0, new_reference(result));
+    return outputs;
   }
+  if (PyTuple_CheckExact(result) && count_tensors(result) == PyTuple_GET_SIZE(result)) return PySequence_List(result);
+  return PyObject_CallMethodObjArgs(recorder, name._outputs_of, given[SPEC], given[ARGS], result, NULL);
+}
+
+static int finish_op(PyObject* recorder, PyObject* tape, PyObject* entry, PyObject* const* given, PyObject* result) {
+  PyObject* outputs = outputs_of(recorder, given, result);
   const int status = outputs ? truth_of(PyObject_CallMethodObjArgs(tape, name.finish, entry, outputs, NULL)) : -1;
   Py_XDECREF(outputs);
   return status;

@@ -28,14 +28,14 @@ static int is_users(PyFrameObject* frame, PyCodeObject* code) {
   return PyErr_Occurred() ? -1 : truth_of(call_with(shared.classify, (PyObject*)frame));
 }
 
-// A new reference; NULL if there is none, or on an error. The codes on the way go into `passed`, if that is given.
+// A new reference; NULL if there is none, or on an error. The codes on the way go into `passed`.
 static PyFrameObject* find_users_frame(PyObject* boundary, PyObject* passed) {
   PyFrameObject* caller = PyEval_GetFrame();
   PyFrameObject* frame = caller ? PyFrame_GetBack(caller) : NULL;
   while (frame && (PyObject*)frame != boundary) {
     PyCodeObject* code = PyFrame_GetCode(frame);
     int verdict = is_users(frame, code);
-    if (!verdict && passed) verdict = PyList_Append(passed, (PyObject*)code);
+    if (!verdict) verdict = PyList_Append(passed, (PyObject*)code);
     Py_DECREF(code);
     if (verdict > 0) return frame;
     Py_SETREF(frame, verdict < 0 ? NULL : PyFrame_GetBack(frame));
@@ -47,14 +47,6 @@ static PyFrameObject* find_users_frame(PyObject* boundary, PyObject* passed) {
 static PyObject* site_of(PyFrameObject* frame) {
   if (!frame) return PyErr_Occurred() ? NULL : new_reference(Py_None);
   return named_pair(shared.Site, (PyObject*)PyFrame_GetCode(frame), PyLong_FromLong(PyFrame_GetLineNumber(frame)));
-}
-
-static PyObject* user_site(PyObject* module, PyObject* const* args, Py_ssize_t count) {
-  if (!has_arguments(count, 0, 1)) return NULL;
-  PyFrameObject* frame = find_users_frame(count ? args[0] : NULL, NULL);
-  PyObject* site = site_of(frame);
-  Py_XDECREF(frame);
-  return site;
 }
 
 static PyObject* new_call(PyFrameObject* frame, Py_ssize_t offset, PyObject* passed) {
@@ -105,6 +97,12 @@ PyObject* find_user_call(PyObject* boundary) {
 
 static PyObject* user_call(PyObject* module, PyObject* const* args, Py_ssize_t count) {
   return has_arguments(count, 0, 1) ? find_user_call(count ? args[0] : NULL) : NULL;
+}
+
+static PyObject* user_site(PyObject* module, PyObject* const* args, Py_ssize_t count) {
+  PyObject* call = user_call(module, args, count);
+  if (call) Py_SETREF(call, new_reference(PyTuple_GET_ITEM(call, 0)));
+  return call;
 }
 
 PyMethodDef site_functions[] = {
