@@ -8,8 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import nanwatch
 from nanwatch.core.arrays import F32, Array, count_bad
 from nanwatch.framework.tensors import from_host, place_key
+from nanwatch.guard import lifecycle
 from nanwatch.scan import build_ptx
 from nanwatch.scan.backup import Cuts
 from nanwatch.scan.choose import scan_now, scanner_for
@@ -128,6 +130,20 @@ def test_integers_from_a_layer_that_usually_gives_floats_are_not_read_as_nan(way
     model = Net(take_log)
     model.quantizer = paddle.nn.Linear(4, 4)
     assert_blames(fault_of(model, run), "log")
+
+
+@pytest.mark.parametrize("register", ["register_forward_pre_hook", "register_forward_post_hook"])
+@pytest.mark.parametrize("calls_before", [0, 2])
+def test_a_layer_that_gains_a_hook_no_longer_stands_guard(register, calls_before):
+    """A GPU reads a guarded output only if the next one is non-finite, and a hook may clean that."""
+    model = paddle.nn.Sequential(*(paddle.nn.Linear(4, 4) for _ in range(4)))
+    with nanwatch.attach(model):
+        for _ in range(calls_before):
+            model(batch()).sum().backward()
+        getattr(model[2], register)(hook=lambda *_: None)
+        model(batch()).sum().backward()
+        find = lifecycle.hooks().session.registry.find
+        assert [find(layer).is_guarded for layer in model] == [True, False, True, False]
 
 
 def test_a_tensor_on_another_device_keeps_its_slot():

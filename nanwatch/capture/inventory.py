@@ -33,7 +33,7 @@ _COPY_BYTES = 4 << 20  # state is copied at each call up to this much, or a hund
 class LayerInfo:
     """What the hot path needs to know of one layer."""
 
-    __slots__ = ("column", "inventory", "is_guarded", "is_scanned", "may_guard", "name", "ref")
+    __slots__ = ("column", "guarded", "inventory", "is_guarded", "is_scanned", "may_guard", "name", "ref")
 
     def __init__(self, name: str, layer: Layer, inventory: Inventory) -> None:
         self.name, self.ref, self.inventory = name, weakref.ref(layer), inventory
@@ -41,10 +41,18 @@ class LayerInfo:
         self.is_scanned = inventory.scans_layers and type(layer) not in _HARMLESS
         self.may_guard = self.is_scanned and type(layer) in _GUARDS and not layers.hooks_of(layer)  # until it is called
         self.is_guarded = False  # its output need be read only if the next layer's is non-finite
+        self.guarded: LayerInfo | None = None  # the layer for which it is that next one
 
     def guard(self, earlier: LayerInfo) -> None:
         """This layer has been given the other's output. A norm hides its size too, so it guards only a convolution."""
         earlier.is_guarded = type(self.ref()) is nn.Linear or type(earlier.ref()) in _CONVOLUTIONS
+        self.guarded = earlier
+
+    def stop_guarding(self) -> None:
+        """It has been given a hook, which may take a NaN out of its input or its output."""
+        self.may_guard = False
+        if self.guarded is not None:
+            self.guarded.is_guarded = False
 
 
 class Item(NamedTuple):
