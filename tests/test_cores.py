@@ -16,10 +16,11 @@ import paddle
 import pytest
 
 import nanwatch
+from nanwatch.capture.inventory import Inventory
 from nanwatch.core.arrays import Array
 from nanwatch.core.sites import user_call
 from nanwatch.framework import meta
-from nanwatch.framework.tensors import from_host, size_of
+from nanwatch.framework.tensors import from_host, size_of, version
 from nanwatch.native import compiled
 from nanwatch.scan import choose
 from tests.support import ROOT, Apply, Net, adam, batch, command, fault_of, python, train, write_script
@@ -126,6 +127,8 @@ def tensors_of_every_form():
     values = np.arange(-12.0, 12).reshape(2, 3, 4)
     values[1, 2, 2:] = np.nan, np.inf
     found = [paddle.Tensor(), batch().to_sparse_coo(2), paddle.nn.Linear(2, 2).weight, paddle.full([1] * 9, np.nan)]
+    found += [paddle.Tensor(value=values, place=paddle.CPUPlace(), zero_copy=True), batch(poison=np.nan)]
+    found[-1]._clear_dataptr()
     for dtype in ("float16", "bfloat16", "float32", "float64", "complex64"):
         whole = from_host(Array(values, "float64").astype(dtype), "cpu")
         found += [whole, whole[1], whole[:, 2:], whole[1:, 2:], whole[..., ::2], whole.T, whole[1, 2, 2], whole[:0]]
@@ -136,9 +139,9 @@ def tensors_of_every_form():
 def test_a_tensors_form_reads_the_same_as_paddle_tells_it(unconfirmed):
     def forms():
         readings = choose.scan_now(tensors)
-        return readings.peaks, readings.kinds, readings.bad, list(map(size_of, tensors))
+        return readings.peaks, readings.kinds, readings.bad, list(map(size_of, tensors)), list(map(version, tensors))
 
-    tensors = tensors_of_every_form()
+    tensors = [*tensors_of_every_form(), batch().scale_(2.0)]
     with mock.patch.object(choose, "confirm_meta"):
         told = forms()
     assert meta.confirm_meta()
@@ -152,6 +155,39 @@ def test_a_layout_that_is_not_the_known_one_is_not_trusted(unconfirmed, name, ex
     with mock.patch.object(meta, name, expected):
         assert not meta.confirm_meta()
         assert fault_of(Net(paddle.log)).op == "log"
+
+
+@needs_compiled
+@pytest.mark.parametrize("moved", [{"offset": 0}, {"offset": 4}, {"allocation": 8}])
+def test_an_address_that_is_not_where_it_is_looked_for_is_asked_for(unconfirmed, moved):
+    """To follow the third would crash."""
+    read = compiled.read_meta
+    assert meta._class_of_memory(meta._probe("float32"))
+    with mock.patch.object(compiled, "read_meta", lambda probe: meta.Meta(*read(probe))._replace(**moved)):
+        assert not meta._class_of_memory(meta._probe("float32"))
+        assert meta.confirm_meta()
+    assert fault_of(Net(paddle.log)).op == "log"
+
+
+@needs_compiled
+def test_no_byte_beyond_a_tensors_memory_is_read():
+    overlong = batch()
+    overlong.get_tensor()._set_dims([1 << 28])
+    with pytest.raises(Exception, match="memory"):
+        choose.scan_now([overlong])
+
+
+def test_frozen_and_removed_weights_are_left_out_of_those_that_train():
+    model = paddle.nn.LayerList([paddle.nn.Linear(1, 1) for _ in range(50)])
+    inventory = Inventory(model)
+    for layer in model[::3]:
+        layer.weight.stop_gradient = True
+    model[16].bias = None
+    del model[49].bias
+    items, weights = inventory.trainable()
+    expected = {name: id(weight) for name, weight in model.named_parameters() if not weight.stop_gradient}
+    assert [(item.name, id(weight)) for item, weight in zip(items, weights)] == list(expected.items())
+    assert len(items) == len(weights) == 81
 
 
 @needs_compiled
