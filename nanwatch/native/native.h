@@ -67,11 +67,6 @@ extern struct Offsets { FIELDS(DECLARE_OFFSET) } offsets;
 
 #define FIELD(object, class, field) (*(PyObject**)((char*)(object) + offsets.class##_##field))
 #define IS(object, class) ((PyObject*)Py_TYPE(object) == shared.class)
-#ifdef __GNUC__
-#define PREFETCH(address) __builtin_prefetch(address)  // only a hint, so any address will do
-#else
-#define PREFETCH(address) ((void)(address))
-#endif
 #define FAST(function) (PyCFunction)(void (*)(void))function, METH_FASTCALL
 
 static inline PyObject* new_reference(PyObject* object) {
