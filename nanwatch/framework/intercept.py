@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from typing import Any, Callable, Iterator
+from typing import Any, Iterator
 
 import paddle
 from paddle import _C_ops, _legacy_C_ops

@@ -1,5 +1,5 @@
-// Reads a dense tensor's type, shape, strides and address where Paddle keeps them, since to ask for them costs more than
-// to scan a small tensor. Nothing is read so until framework/meta.py has found them there.
+// Reads a dense tensor's type, shape, strides and address where Paddle keeps them, since to ask for them costs more
+// than to scan a small tensor. Nothing is read so until framework/meta.py has found them there.
 #include "native.h"
 
 enum { MAX_RANK = 9, KINDS = F64 + 1 };
