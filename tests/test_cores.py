@@ -170,6 +170,14 @@ def test_an_address_that_is_not_where_it_is_looked_for_is_asked_for(unconfirmed,
 
 
 @needs_compiled
+def test_without_a_way_to_slice_a_probe_the_address_is_asked_for(unconfirmed, monkeypatch):
+    monkeypatch.delattr(type(batch().get_tensor()), "_slice")
+    assert not meta._class_of_memory(meta._probe("float32"))
+    assert meta.confirm_meta()
+    assert choose.scan_now([batch(poison=np.nan)]).bad == {0: (1, 0, 0)}
+
+
+@needs_compiled
 def test_no_byte_beyond_a_tensors_memory_is_read():
     overlong = batch()
     overlong.get_tensor()._set_dims([1 << 28])

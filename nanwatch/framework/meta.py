@@ -44,7 +44,10 @@ def confirm_meta() -> bool:
 
 def _class_of_memory(probe: Tensor) -> int:
     """0 if the address is not where it is looked for. The pointer is followed only if it behaves as the right one."""
-    half = Tensor(probe.get_tensor()._slice(1, 2), core.CPUPlace(), _NAME)
+    try:
+        half = Tensor(probe.get_tensor()._slice(1, 2), core.CPUPlace(), _NAME)
+    except (AttributeError, TypeError, ValueError):  # that private API has moved
+        return 0
     whole, part, other = (Meta(*compiled.read_meta(each)) for each in (probe, half, _probe("float32")))
     if not (whole.allocation == part.allocation != other.allocation):
         return 0
