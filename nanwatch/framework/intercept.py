@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 import paddle
 from paddle import _C_ops, _legacy_C_ops
@@ -43,35 +43,37 @@ def _layers(patches: Patches) -> None:
     patches.set(Layer, "__call__", fastest(call, __call__, Role.LAYER_CALL))
 
 
-def _backward(patches: Patches) -> None:
-    def around(run: Any, roots: Any, seeds: Any, retain_graph: Any, *rest: Any) -> Any:
-        __tracebackhide__ = True
-        backward, handler = functools.partial(run, roots, seeds, retain_graph, *rest), current.observer.on_backward
-        if handler is None:
-            return backward()
-        return handler(backward, [*roots], [*(seeds or ())], bool(retain_graph))
-
-    patches.wrap(core.eager, "run_backward", around)
-
-
-def _public_backward(patches: Patches) -> None:
-    def around(run: Any, *args: Any, **kwargs: Any) -> Any:
-        backward, handler = functools.partial(run, *args, **kwargs), current.observer.on_backward
-        if handler is None:
-            return backward()
-        roots = args[0] if args else kwargs["tensors"]
-        seeds = args[1] if len(args) > 1 else kwargs.get("grad_tensor", kwargs.get("grad_tensors"))
-        retain_graph = args[2] if len(args) > 2 else kwargs.get("retain_graph")
-        return handler(backward, _as_list(roots), _as_list(seeds), bool(retain_graph))
-
-    patches.wrap(paddle.Tensor, "backward", around)
-    patches.wrap(paddle.autograd, "backward", around)
+def _backward_call(run: Callable[[], Any], roots: Any, seeds: Any, retain_graph: Any) -> Any:
+    __tracebackhide__ = True
+    handler = current.observer.on_backward
+    if handler is None:
+        return run()
+    return handler(run, _as_list(roots), _as_list(seeds), bool(retain_graph))
 
 
 def _as_list(tensors: Any) -> list[Tensor]:
     if tensors is None:
         return []
     return list(tensors) if isinstance(tensors, (list, tuple)) else [tensors]
+
+
+def _backward(patches: Patches) -> None:
+    def around(run: Any, roots: Any, seeds: Any, retain_graph: Any, *rest: Any) -> Any:
+        __tracebackhide__ = True
+        return _backward_call(functools.partial(run, roots, seeds, retain_graph, *rest), roots, seeds, retain_graph)
+
+    patches.wrap(core.eager, "run_backward", around)
+
+
+def _public_backward(patches: Patches) -> None:
+    def around(run: Any, *args: Any, **kwargs: Any) -> Any:
+        roots = args[0] if args else kwargs["tensors"]
+        seeds = args[1] if len(args) > 1 else kwargs.get("grad_tensor", kwargs.get("grad_tensors"))
+        retain_graph = args[2] if len(args) > 2 else kwargs.get("retain_graph")
+        return _backward_call(functools.partial(run, *args, **kwargs), roots, seeds, retain_graph)
+
+    patches.wrap(paddle.Tensor, "backward", around)
+    patches.wrap(paddle.autograd, "backward", around)
 
 
 def _grad(patches: Patches) -> None:
