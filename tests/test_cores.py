@@ -20,7 +20,7 @@ from nanwatch.capture.inventory import Inventory
 from nanwatch.core.arrays import Array
 from nanwatch.core.sites import user_call
 from nanwatch.framework import meta
-from nanwatch.framework.tensors import from_host, size_of, version
+from nanwatch.framework.tensors import from_host, place_key, size_of, version
 from nanwatch.native import compiled
 from nanwatch.scan import choose
 from tests.support import ROOT, Apply, Net, adam, batch, command, fault_of, python, train, write_script
@@ -116,7 +116,7 @@ def test_more_calls_than_the_core_remembers_each_keep_their_own_line():
 
 @pytest.fixture
 def unconfirmed():
-    compiled.trust_meta(0, [0] * 4, 0)
+    compiled.trust_meta(0, [0] * 4)
     meta.confirm_meta.cache_clear()
     yield
     meta.confirm_meta.cache_clear()
@@ -162,17 +162,26 @@ def test_a_layout_that_is_not_the_known_one_is_not_trusted(unconfirmed, name, ex
 def test_an_address_that_is_not_where_it_is_looked_for_is_asked_for(unconfirmed, moved):
     """To follow the third would crash."""
     read = compiled.read_meta
-    assert meta._class_of_memory(meta._probe("float32"))
+    assert meta._find_place(meta._probe("float32")) is not None
     with mock.patch.object(compiled, "read_meta", lambda probe: meta.Meta(*read(probe))._replace(**moved)):
-        assert not meta._class_of_memory(meta._probe("float32"))
+        assert meta._find_place(meta._probe("float32")) is None
         assert meta.confirm_meta()
+    assert fault_of(Net(paddle.log)).op == "log"
+
+
+@needs_compiled
+def test_a_place_that_is_not_where_it_is_looked_for_is_asked_for(unconfirmed):
+    with mock.patch.object(meta, "_CPU", meta._GPU):
+        assert meta._find_place(meta._probe("float32")) is None
+        assert meta.confirm_meta()
+    assert place_key(batch()) == str(batch().place)
     assert fault_of(Net(paddle.log)).op == "log"
 
 
 @needs_compiled
 def test_without_a_way_to_slice_a_probe_the_address_is_asked_for(unconfirmed, monkeypatch):
     monkeypatch.delattr(type(batch().get_tensor()), "_slice")
-    assert not meta._class_of_memory(meta._probe("float32"))
+    assert meta._find_place(meta._probe("float32")) is None
     assert meta.confirm_meta()
     assert choose.scan_now([batch(poison=np.nan)]).bad == {0: (1, 0, 0)}
 

@@ -1,4 +1,4 @@
-"""Checks that Paddle keeps a dense tensor's type, shape, strides and address where native/meta.c would read them."""
+"""Checks that Paddle keeps a dense tensor's type, shape, strides, address and place where native/meta.c reads them."""
 
 from __future__ import annotations
 
@@ -10,11 +10,13 @@ import numpy as np
 from paddle.base import core
 
 from ..native import compiled
+from . import gpu
 from .tensors import Tensor, name_of_dtype
 
 _DTYPES = ["float16", "bfloat16", "float32", "float64", "int32"]  # the four kinds in order, and one that is none
 _SHAPE, _STRIDES = [2, 3, 5], [15, 5, 1]
 _MAX_PADDED_BYTES = 4096  # of a probe's allocation
+_CPU, _GPU = 1, 2  # Paddle's types of device
 _NAME = "nanwatch_probe"  # with a name of its own, a probe uses up none of those that end up in checkpoints
 
 
@@ -25,6 +27,21 @@ class Meta(NamedTuple):
     strides: list[int]
     offset: int  # in bytes
     allocation: int  # a pointer
+
+
+class Allocation(ctypes.Structure):
+    """As in native/meta.c."""
+
+    _fields_ = (
+        ("memory_class", ctypes.c_size_t),
+        ("address", ctypes.c_size_t),
+        ("size", ctypes.c_size_t),
+        ("deleter", ctypes.c_void_p),
+        ("places", ctypes.c_uint8 * 8 * 2),  # Paddle 3 has a serial number in the first
+    )
+
+    def has_place(self, at: int, device_type: int, device: int) -> bool:
+        return self.places[at][:2] == [device, device_type]
 
 
 @functools.lru_cache(maxsize=None)
@@ -38,22 +55,47 @@ def confirm_meta() -> bool:
         return False
     if len({meta.dense_class for meta in found}) != 1 or len({meta.dtype for meta in found}) != len(found):
         return False
-    compiled.trust_meta(found[0].dense_class, [meta.dtype for meta in found[:-1]], _class_of_memory(probes[0]))
+    compiled.trust_meta(found[0].dense_class, [meta.dtype for meta in found[:-1]])
+    place_at = _find_place(probes[0])
+    if place_at is not None:
+        compiled.trust_memory(False, _allocation_of(probes[0]).memory_class, place_at)
     return True
 
 
-def _class_of_memory(probe: Tensor) -> int:
-    """0 if the address is not where it is looked for. The pointer is followed only if it behaves as the right one."""
+def confirm_gpu_memory(index: int) -> bool:
+    """The CPU's probes show where to look, and one on this GPU that its memory keeps the same there."""
+    place_at = _find_place(_probe("float32")) if confirm_meta() else None
+    if place_at is None:
+        return False
+    probe = gpu.allocate(1, index)
+    memory = _allocation_of(probe)
+    if memory.address != probe.data_ptr() or not memory.has_place(place_at, _GPU, index):
+        return False
+    compiled.trust_memory(True, memory.memory_class, place_at)
+    return True
+
+
+def _find_place(probe: Tensor) -> int | None:
+    """Which of an allocation's `places` is the one. None unless its address and size are as expected too."""
     try:
         half = Tensor(probe.get_tensor()._slice(1, 2), core.CPUPlace(), _NAME)
     except (AttributeError, TypeError, ValueError):  # that private API has moved
-        return 0
-    whole, part, other = (Meta(*compiled.read_meta(each)) for each in (probe, half, _probe("float32")))
-    if not (whole.allocation == part.allocation != other.allocation):
-        return 0
-    memory_class, address, size = (ctypes.c_size_t * 3).from_address(part.allocation)
-    is_there = (address, address + part.offset) == (probe.data_ptr(), half.data_ptr()) and part.offset > 0
-    return memory_class if is_there and 2 * part.offset <= size <= _MAX_PADDED_BYTES else 0
+        return None
+    other = _probe("float32")
+    whole, part, apart = (Meta(*compiled.read_meta(each)) for each in (probe, half, other))
+    if not (whole.allocation == part.allocation != apart.allocation):  # only then is the pointer safe to follow
+        return None
+    memory = _allocation_of(probe)
+    has_address = (memory.address, memory.address + part.offset) == (probe.data_ptr(), half.data_ptr())
+    if not (has_address and 0 < 2 * part.offset <= memory.size <= _MAX_PADDED_BYTES):
+        return None
+    both = (memory, _allocation_of(other))
+    return next((at for at in (0, 1) if all(each.has_place(at, _CPU, 0) for each in both)), None)
+
+
+def _allocation_of(probe: Tensor) -> Allocation:
+    """A view, which lasts as long as the probe."""
+    return Allocation.from_address(Meta(*compiled.read_meta(probe)).allocation)
 
 
 def _probe(dtype: str) -> Tensor:

@@ -203,6 +203,6 @@ if compiled is not None:  # native/tensors.c
     compiled.share(is_dense=Tensor.is_dense, is_contiguous=Tensor.is_contiguous, data_ptr=Tensor.data_ptr)
     compiled.share(element_size=Tensor.element_size, shape=Tensor.shape)
     compiled.share(persistable=Tensor.persistable, stop_gradient=Tensor.stop_gradient)
-    compiled.share(gradient=_gradient, gradient_of=gradient_of)
-    size_of, version = compiled.size_of, compiled.version
+    compiled.share(gradient=_gradient, gradient_of=gradient_of, place_key=place_key, place_keys={})
+    size_of, version, place_key = compiled.size_of, compiled.version, compiled.place_key
     gradients_of, holds_only_tensors = compiled.gradients_of, compiled.holds_only_tensors

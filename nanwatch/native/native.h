@@ -24,7 +24,7 @@
 // Attribute names and keys, interned once.
 #define NAMES(X)                                                                                                       \
   X(__dict__) X(observer) X(is_replay) X(f_lasti) X(is_composite) X(real_value) X(_take) X(_sweep) X(_prune_graph)     \
-  X(begin) X(finish) X(_outputs_of) X(recorder) X(stop_gradient)                                                       \
+  X(begin) X(finish) X(_outputs_of) X(recorder)                                                                        \
   X(_note_guard) X(_scan) X(_add) X(_scan_alone) X(_is_here)                                                           \
   X(target) X(elsewhere) X(join_streams) X(mark_end) X(wait) X(launches) X(waits)
 
@@ -34,7 +34,7 @@
   X(contain)                                                                                                           \
   X(Observer) X(current)                                                                                               \
   X(Tensor) X(has_memory) X(inplace_version) X(detach) X(is_dense) X(is_contiguous) X(data_ptr) X(element_size)        \
-  X(shape) X(persistable) X(stop_gradient) X(gradient) X(gradient_of)                                                  \
+  X(shape) X(persistable) X(stop_gradient) X(gradient) X(gradient_of) X(place_key) X(place_keys)                       \
   X(LayerInfo) X(Inventory) X(OutputScans) X(on_layer) X(fail_scans) X(Item)                                           \
   X(Held) X(Link) X(Entry) X(Tape) X(blank_entry) X(clock) X(unchanging)                                               \
   X(Recorder) X(record_op) X(OpSpec) X(current_ambient) X(own_failure)                                                 \
@@ -152,6 +152,7 @@ static inline int width_of(int kind) { return kind == F64 ? 8 : kind == F32 ? 4 
 typedef struct {
   uint64_t address, elements;
   int kind;
+  int place;  // a number other than 0 for each device; only `run_by_meta` sets it
 } Run;
 
 // What a scan finds, laid out as a slot in kernel.cu.
@@ -173,7 +174,7 @@ PyObject* find_user_call(PyObject* boundary);
 // meta.c. Each gives -1 (NOT_MEASURED) where Paddle must be asked. Only a contiguous, real tensor has a kind.
 Py_ssize_t elements_by_meta(PyObject* tensor);
 int kind_by_meta(PyObject* tensor);
-// Whether it has a kind and elements, in the CPU's ordinary memory. If so, `run` describes them.
+// Whether it has a kind and elements, in the ordinary memory of the CPU or a GPU. If so, `run` describes them.
 int run_by_meta(PyObject* tensor, Run* run);
 
 // tensors.c; each gives -1 on an error.

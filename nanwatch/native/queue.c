@@ -22,7 +22,11 @@ static int is_here(Queue* self, PyObject* tensor, uint64_t address) {
 
 // 1 if the tensor is an ordinary one, whose memory `run` then describes; 0 if not; -1 on an error.
 static int describe(Queue* self, PyObject* tensor, Run* run) {
-  if (!self->launcher && run_by_meta(tensor, run)) return is_here(self, tensor, run->address);
+  if (run_by_meta(tensor, run)) {
+    const int status = run->place == self->place ? 1 : is_here(self, tensor, run->address);
+    if (status > 0) self->place = run->place;
+    return status;
+  }
   run->kind = kind_by_meta(tensor);
   const int must_ask = run->kind == NOT_MEASURED;
   int status = must_ask ? truth_of(call_with(shared.is_dense, tensor)) : 1;

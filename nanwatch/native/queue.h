@@ -39,6 +39,7 @@ typedef struct {
   PyObject *kinds, *held, *peaks, *scalars, *bad;
   Py_ssize_t held_elements;
   char all_are_here;
+  int place;  // of the last run that turned out to be here
 
   PyObject* launcher;          // NULL on the CPU
   PyObject *waiting, *riding;  // the tensor of `behind`, and one whose guarded entry is in `table`

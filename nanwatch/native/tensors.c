@@ -1,4 +1,4 @@
-// The twins of size_of, version, gradients_of and holds_only_tensors in framework/tensors.py.
+// The twins of size_of, version, place_key, gradients_of and holds_only_tensors in framework/tensors.py.
 #include "native.h"
 
 Py_ssize_t elements_of(PyObject* tensor) {
@@ -49,6 +49,21 @@ static PyObject* version_in_python(PyObject* module, PyObject* tensor) {
   return number_unless_failed(version_of(tensor));
 }
 
+// Paddle takes as long to spell out a place as to run an op, so each is asked for once.
+static PyObject* place_key(PyObject* module, PyObject* tensor) {
+  Run run;
+  if (!run_by_meta(tensor, &run)) return call_with(shared.place_key, tensor);
+  PyObject* number = PyLong_FromLong(run.place);
+  PyObject* key = number ? PyDict_GetItem(shared.place_keys, number) : NULL;
+  Py_XINCREF(key);
+  if (number && !key) {
+    key = call_with(shared.place_key, tensor);
+    if (key && PyDict_SetItem(shared.place_keys, number, key) < 0) Py_CLEAR(key);
+  }
+  Py_XDECREF(number);
+  return key;
+}
+
 static PyObject* gradients_of(PyObject* module, PyObject* parameters) {
   PyObject* found = PySequence_List(parameters);  // each gives its place to its gradient
   for (Py_ssize_t index = 0; found && index < PyList_GET_SIZE(found); ++index) {
@@ -72,6 +87,7 @@ static PyObject* holds_only_tensors(PyObject* module, PyObject* given) {
 PyMethodDef tensor_functions[] = {
     {"gradients_of", gradients_of, METH_O, NULL},
     {"holds_only_tensors", holds_only_tensors, METH_O, NULL},
+    {"place_key", place_key, METH_O, NULL},
     {"size_of", size_in_python, METH_O, NULL},
     {"version", version_in_python, METH_O, NULL},
     {NULL, NULL, 0, NULL},

@@ -15,9 +15,11 @@ from paddle import nn
 
 import nanwatch
 from nanwatch.capture.record import Group, Scans, Sink
-from nanwatch.framework.tensors import checked_device
+from nanwatch.framework.meta import confirm_gpu_memory
+from nanwatch.framework.tensors import checked_device, place_key
+from nanwatch.native import compiled
 from nanwatch.scan import launcher
-from nanwatch.scan.choose import scanner_for
+from nanwatch.scan.choose import scan_now, scanner_for
 from nanwatch.scan.cuda import CudaScanner
 from tests.support import ROOT, Net, adam, batch, command, fault_of, python, state, tensor, train, write_script
 
@@ -34,6 +36,21 @@ def test_gpu_tensors_get_the_fused_kernel():
     assert scanner.read().bad == {160: (0, 1, 0)}
     scanner.close()
     assert launcher.tally["launches"] - before == 2  # the scan, and the one that sends its results
+
+
+@pytest.mark.skipif(compiled is None, reason="the Python core is in use")
+def test_the_core_finds_the_address_and_the_place_of_gpu_memory():
+    assert confirm_gpu_memory(0)
+
+
+def test_each_tensor_is_read_on_its_own_device():
+    whole = tensor([[1, 2], [3, np.inf], [np.nan, -6]])
+    mixed = [whole, whole.cpu(), whole.pin_memory(), whole[1:], whole.cpu()[2:], whole.pin_memory(), whole[:1]]
+    assert list(map(place_key, mixed)) == [str(each.place) for each in mixed]
+    for tensors in (mixed, mixed[1:], mixed[2:]):
+        readings, arrays = scan_now(tensors), [each.numpy() for each in tensors]
+        assert readings.peaks == [np.abs(each[np.isfinite(each)]).max() for each in arrays]
+        assert sorted(readings.bad) == [slot for slot, each in enumerate(arrays) if not np.isfinite(each).all()]
 
 
 def test_a_healthy_step_waits_at_most_once():
