@@ -20,7 +20,8 @@ def main():
         for rank in range(RANKS):
             journal = Journal(Meta(["", *map(str, range(1, LAYERS))], "Net", rank, RANKS, host="elsewhere"))
             for step, row in enumerate(peaks):
-                journal.append(step, 1.0, 0.1, np.nan, row, flags)
+                journal.peaks[:], journal.flags[:] = row.astype("float32"), flags
+                journal.append(step, 1.0, 0.1, np.nan)
             journal.move_to(create_private(Path(folder, f"rank{rank}-0.journal")))
         start = time.perf_counter()
         run = subprocess.run(

@@ -122,7 +122,8 @@ def test_a_thousand_ranks_are_merged_with_the_first_death_first(capsys):
         journal = Journal(Meta(["", "a"], "Net", rank, 1000, host="elsewhere"))
         journal.note.stack_file = f"rank{rank}.stack"
         journal.save_note()
-        journal.append(6, 1.0, 0.1, np.nan, np.ones(4), bytearray([MEASURED] * 4))
+        journal.peaks[:], journal.flags[:] = np.ones(4, "float32"), bytes([MEASURED] * 4)
+        journal.append(6, 1.0, 0.1, np.nan)
         journal.now[STEP], journal.now[PASS], journal.now[LAYER] = 7, FORWARD, 1
         journal.move_to(open(f"run/rank{rank}-0.journal", "w+b"))  # noqa: SIM115
         fatal = "Fatal Python error: Floating point exception\n\n" * (rank == 617)

@@ -14,7 +14,7 @@ from ..core.objects import CONTAINERS, GENERATORS
 from ..framework import layers, tensors
 from ..framework.layers import Layer
 from ..framework.tensors import Tensor, size_of
-from ..native import compiled
+from ..native import compiled, quick
 
 # The output of these is finite whenever their input is, so scanning it would show nothing new.
 _HARMLESS = frozenset(
@@ -55,6 +55,7 @@ class LayerInfo:
             self.guarded.is_guarded = False
 
 
+@quick
 class Item(NamedTuple):
     """A parameter or buffer by where it is kept, since the attribute may be bound to another tensor later."""
 

@@ -10,6 +10,7 @@ from typing import Any, Container, NamedTuple, Sequence
 from ..core.arrays import Counts
 from ..framework.observers import unobserved
 from ..framework.tensors import Tensor, address
+from ..native import quick
 from ..report.notices import contained
 from ..scan.choose import scan_copies, scanner_for
 from ..scan.readings import Readings
@@ -45,6 +46,7 @@ class Sink(enum.Enum):
     MEASURED = enum.auto()
 
 
+@quick
 class Group(NamedTuple):
     """Tensors of one kind that are scanned together. A model's have `items`; the others have `names`."""
 
@@ -63,6 +65,7 @@ class Group(NamedTuple):
 _tensors_of = attrgetter("tensors")
 
 
+@quick
 class LayerReadings(NamedTuple):
     """The outputs of the layers in one call, in order."""
 
@@ -73,6 +76,7 @@ class LayerReadings(NamedTuple):
         return [(self.layers[slot], counts) for slot, counts in sorted(self.readings.bad.items())]
 
 
+@quick
 class Span(NamedTuple):
     """The slots of one call's layer outputs."""
 
@@ -149,6 +153,7 @@ class Scans:
             self._scanner = None
 
 
+@quick
 class StepRecord(NamedTuple):
     """All that it takes to judge a step at a later time, and to replay it any number of times."""
 

@@ -17,6 +17,7 @@ from numpy.random import MT19937
 from paddle.base import core, framework
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
+from ..native import quick
 from .patches import Patches
 from .tensors import place_named
 
@@ -156,6 +157,7 @@ def random_state_kept() -> Iterator[None]:
         state.restore()
 
 
+@quick
 class Ambient(NamedTuple):
     amp: Amp | None
     gradients: bool

@@ -13,6 +13,7 @@ import numpy as np
 import paddle
 from paddle.optimizer import Optimizer
 
+from ..native import quick
 from .tensors import Tensor
 
 
@@ -130,6 +131,7 @@ def written_by_update(optimizer: Optimizer, parameters: int) -> Written | None:
     return written
 
 
+@quick
 class Settings(NamedTuple):
     """The worst case of an optimizer's settings over its parameters, apart from the learning rate."""
 

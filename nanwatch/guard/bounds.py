@@ -11,12 +11,14 @@ from typing import NamedTuple, Sequence
 
 from ..core.arrays import F16
 from ..framework.optimizers import Settings
+from ..native import quick
 from ..scan.readings import Readings
 
 _LIMIT = 1e15  # its square, and a sum of millions of those, are still finite in float32
 _MAX_AGE = 64  # updates; the proof assumes that the optimizer's kernel is right
 
 
+@quick
 class Bound(NamedTuple):
     """No weight that one optimizer trains, and nothing in its state, is larger than this."""
 

@@ -7,12 +7,12 @@ import os
 import socket
 import sys
 import time
-from array import array
 from typing import Any, Sequence
 
 import numpy as np
 
 from ..capture.inventory import Inventory, Item, LayerInfo
+from ..capture.record import LayerReadings
 from ..core.arrays import F32
 from ..core.sites import Site
 from ..native import compiled
@@ -27,7 +27,6 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _LARGE_BY_KIND = tuple(growth.WORTH_A_LOOK.tolist())
 _LARGE_LOSS = _LARGE_BY_KIND[F32]
 _FLAGS_BY_KIND = (*(MEASURED | kind << KIND_SHIFT for kind in range(len(WIDTHS))), 0)  # the last is NOT_MEASURED
-_CELL = array("f", [0.0])
 
 
 def _column_of(owner: LayerInfo | Item) -> int:
@@ -35,21 +34,23 @@ def _column_of(owner: LayerInfo | Item) -> int:
 
 
 def _fold(
-    row: array, flags: bytearray, first: int, owners: Sequence[Any], peaks: list[float], kinds: list[int], scale: float
+    peaks: Any, flags: Any, first: int, owners: Sequence[LayerInfo | Item], readings: Readings, scale: float
 ) -> bool:
     """Each owner is a layer or one of its items, and has a cell from `first` on. Returns whether a peak is large."""
     is_large = False
-    for owner, peak, kind in zip(owners, peaks, kinds):
+    for owner, peak, kind in zip(owners, readings.peaks, readings.kinds):
         cell, size = first + _column_of(owner), peak / scale
-        if size > row[cell]:
-            row[cell] = min(size, _FLOAT32_MAX)
+        if size > peaks[cell]:
+            peaks[cell] = min(size, _FLOAT32_MAX)
         flags[cell] |= _FLAGS_BY_KIND[kind]
         is_large = is_large or size > _LARGE_BY_KIND[kind]
+    for slot, counts in readings.bad.items():
+        flags[first + _column_of(owners[slot])] |= HAS_NAN if counts.nan else HAS_INF
     return is_large
 
 
 if compiled is not None:  # native/rows.c
-    compiled.share(large_by_kind=_LARGE_BY_KIND)
+    compiled.share(Readings=Readings, fold=_fold, large_by_kind=_LARGE_BY_KIND)
     _fold = compiled.fold
 
 
@@ -63,10 +64,7 @@ class History:
         self.journal, self.board = Journal(meta), Board(writer)
         self._inventory, self._layers = inventory, len(names)
         self._learning_rate = math.nan
-        self._peaks, self._previous = _CELL * (2 * len(names)), _CELL * (2 * len(names))
-        self._flags = bytearray(2 * len(names))
         self._is_large = False  # some peak of the row, for its type
-        self._previous_loss = 0.0
         self._has_warned = False
         self.has_scaler = False  # though backward did not show it, as on a pipeline's earlier stages
         self._site: Site | None = None
@@ -85,41 +83,43 @@ class History:
     def note_learning_rate(self, rate: float | None) -> None:
         self._learning_rate = math.nan if rate is None else rate
 
-    def add_outputs(self, layers: Sequence[LayerInfo], readings: Readings, is_alone: bool) -> None:
+    def add_outputs(self, outputs: LayerReadings, is_alone: bool) -> None:
         """Unless this model was alone in the call, the other models' layers are among these."""
+        layers, readings = outputs
         if is_alone:
-            self._add(0, layers, readings)
+            self._is_large |= _fold(self.journal.peaks, self.journal.flags, 0, layers, readings, 1.0)
             return
         for slot, layer in enumerate(layers):
             if layer.inventory is self._inventory:
-                self._add(0, [layer], readings.part(slot, slot + 1))
+                self.add_outputs(LayerReadings([layer], readings.part(slot, slot + 1)), is_alone=True)
 
-    def add_gradients(self, items: Sequence[Item | None], readings: Readings, scale: float | None) -> None:
-        self._add(self._layers, items, readings, scale or 1.0)
-
-    def _add(self, first: int, owners: Sequence[Any], readings: Readings, scale: float = 1.0) -> None:
-        self._is_large |= _fold(self._peaks, self._flags, first, owners, readings.peaks, readings.kinds, scale)
-        for slot, counts in readings.bad.items():
-            self._flags[first + _column_of(owners[slot])] |= HAS_NAN if counts.nan else HAS_INF
+    def add_gradients(self, items: Sequence[Any], readings: Readings, scale: float | None) -> None:
+        self._is_large |= _fold(self.journal.peaks, self.journal.flags, self._layers, items, readings, scale or 1.0)
 
     def end_row(self, step: int, loss: float, scale: float | None) -> None:
-        peaks, flags, is_large, layers = self._peaks, self._flags, self._is_large, self._layers
-        self._peaks, self._flags, self._is_large = _CELL * (2 * layers), bytearray(2 * layers), False
-        self.journal.append(step, loss, self._learning_rate, scale or math.nan, peaks, flags)
+        is_large, self._is_large = self._is_large, False
         if self.board.writer is not None:
-            self.board.add("loss_scale", scale, step)
-            self.board.add("largest_output", max(peaks[:layers]) if any(flags[:layers]) else None, step)
-            self.board.add("largest_gradient", max(peaks[layers:]) if any(flags[layers:]) else None, step)
-        if not self._has_warned and (is_large or abs(loss) > _LARGE_LOSS):
+            self._add_to_board(step, scale)
+        self.journal.append(step, loss, self._learning_rate, scale or math.nan)
+        if (is_large or abs(loss) > _LARGE_LOSS) and not self._has_warned:
             # Scaled gradients are left out: a GradScaler pushes them towards overflow on purpose.
-            self._look_ahead(np.array(peaks), flags, loss, layers if scale or self.has_scaler else 2 * layers)
-        self._previous, self._previous_loss = peaks, abs(loss)
+            self._look_ahead(self._layers if scale or self.has_scaler else 2 * self._layers)
 
-    def _look_ahead(self, peaks: np.ndarray, flags: bytearray, loss: float, watched_cells: int) -> None:
-        kinds = np.frombuffer(flags, np.uint8) >> KIND_SHIFT
-        rising = (peaks > growth.WORTH_A_LOOK[kinds]) & (peaks > self._previous)
+    def _add_to_board(self, step: int, scale: float | None) -> None:
+        peaks, flags, layers = self.journal.peaks, self.journal.flags, self._layers
+        self.board.add("loss_scale", scale, step)
+        self.board.add("largest_output", max(peaks[:layers]) if any(flags[:layers]) else None, step)
+        self.board.add("largest_gradient", max(peaks[layers:]) if any(flags[layers:]) else None, step)
+
+    def _look_ahead(self, watched_cells: int) -> None:
+        rows = self.journal.rows(last=2)
+        if len(rows) < 2:
+            return
+        before, now = rows
+        peaks = now["peaks"]
+        rising = (peaks > growth.WORTH_A_LOOK[now["flags"] >> KIND_SHIFT]) & (peaks > before["peaks"])
         cells = sorted(np.flatnonzero(rising[:watched_cells]).tolist(), key=lambda cell: -peaks[cell])[:4]
-        if abs(loss) > max(self._previous_loss, _LARGE_LOSS):
+        if abs(now["loss"]) > max(abs(before["loss"]), _LARGE_LOSS):
             cells.append(len(peaks))
         message = growth.coming_overflow(self.journal.rows(), self.journal.meta.layers, cells) if cells else None
         if message:
@@ -134,7 +134,7 @@ class History:
 
     def last_gradient(self, layer: LayerInfo | None) -> float | None:
         """The largest of the last step, in that layer or else in the whole model."""
-        rows = self.journal.rows()
+        rows = self.journal.rows(last=1)
         if not len(rows):
             return None
         gradients = rows["peaks"][-1, self._layers :]

@@ -81,7 +81,7 @@ def _write_rows(case: Case, groups: Sequence[Group], readings: Sequence[Readings
             if entry.snapshots and entry.has_called(model.inventory):
                 has_taken_part = True
                 if entry.readings is not None:
-                    model.history.add_outputs(*entry.readings, is_alone=len(entry.snapshots) == 1)
+                    model.history.add_outputs(entry.readings, is_alone=len(entry.snapshots) == 1)
         for group, read in zip(groups, readings):
             if group.sink is Sink.GRADIENT and group.inventory is model.inventory:
                 has_taken_part = True

@@ -38,8 +38,8 @@
   X(LayerInfo) X(Inventory) X(OutputScans) X(on_layer) X(fail_scans) X(Item)                                           \
   X(Held) X(Link) X(Entry) X(Tape) X(blank_entry) X(clock) X(unchanging)                                               \
   X(Recorder) X(record_op) X(OpSpec) X(current_ambient) X(own_failure)                                                 \
-  X(Counts) X(kind_of) X(tally)                                                                                        \
-  X(large_by_kind)
+  X(Counts) X(Readings) X(kind_of) X(tally)                                                                            \
+  X(fold) X(large_by_kind)
 
 // The slots that the twins use, by class. None of them is ever left unset.
 #define FIELDS(X)                                                                                                      \
@@ -192,7 +192,7 @@ int queue_tensor(PyObject* queue, PyObject* tensor, int may_wait);
 
 extern PyTypeObject WrapperType, ObservingType, ContainedType, QueueType;
 extern PyMethodDef site_functions[], meta_functions[], tensor_functions[], tape_functions[], row_functions[];
-extern PyMethodDef inventory_functions[], tape_methods[], recorder_methods[];
+extern PyMethodDef inventory_functions[], tuple_functions[], tape_methods[], recorder_methods[];
 
 #ifdef __GNUC__
 #pragma GCC visibility pop

@@ -7,10 +7,9 @@ docs/formats.md describes the layout.
 import json
 import struct
 import time
-from array import array
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, Dict, Iterable, List, Optional
+from typing import Any, BinaryIO, Dict, List, Optional
 
 import numpy as np
 
@@ -21,6 +20,7 @@ from .mapping import mapped
 VERSION = 1
 _MAGIC = b"NWJOURNL"
 _HEADER = struct.Struct("<8s4I")  # magic, version, bytes of Meta, layers, rows
+_SCALARS = struct.Struct("<q4d")  # with which a row begins, as in `row_type`
 _NOW_AT, _NOTE_AT, _META_AT = 24, 64, 8192
 _MAX_BYTES = 256 << 20
 
@@ -82,12 +82,14 @@ class History:
 
 
 class Journal:
-    """Lives in memory until it is given a file."""
+    """Lives in memory until it is given a file. `peaks` and `flags` are the cells of the next row, to be filled in."""
 
     def __init__(self, meta: Meta) -> None:
         self.meta, self.note = meta, Note()
         self._type = row_type(len(meta.layers))
-        self._row = struct.Struct(f"<q4d{8 * len(meta.layers)}s{2 * len(meta.layers)}s")  # mirrors row_type
+        self._row, self._blank_row = bytearray(self._type.itemsize), bytes(self._type.itemsize)
+        cells = memoryview(self._row)[_SCALARS.size :]
+        self.peaks, self.flags = cells[: 8 * len(meta.layers)].cast("f"), cells[8 * len(meta.layers) :]
         self._capacity = int(np.clip((2 << 20) // self._type.itemsize, 64, 256))
         text = json.dumps(plain.to_plain(meta)).encode()
         self._rows_at = _META_AT + len(text)
@@ -119,20 +121,23 @@ class Journal:
         text = json.dumps(shortened, ensure_ascii=False).encode(errors="replace")
         self._content[_NOTE_AT:_META_AT] = text[:room].ljust(room)
 
-    def append(
-        self, step: int, loss: float, rate: float, scale: float, peaks: Iterable[float], flags: bytearray
-    ) -> None:
-        at = self._rows_at + self.now[WRITTEN] % self._capacity * self._row.size
-        self._row.pack_into(self._content, at, step, time.time(), loss, rate, scale, array("f", peaks).tobytes(), flags)
-        self.now[WRITTEN] += 1
+    def append(self, step: int, loss: float, rate: float, scale: float) -> None:
+        """Write the next row, and clear its cells for the one after."""
+        row, now = self._row, self.now
+        _SCALARS.pack_into(row, 0, step, time.time(), loss, rate, scale)
+        at = self._rows_at + now[WRITTEN] % self._capacity * len(row)
+        self._content[at : at + len(row)] = row
+        row[:] = self._blank_row
+        now[WRITTEN] += 1
 
-    def rows(self) -> np.ndarray:
-        return _in_order(self._rows, self.now[WRITTEN])
+    def rows(self, last: Optional[int] = None) -> np.ndarray:
+        return _in_order(self._rows, self.now[WRITTEN], last)
 
 
-def _in_order(ring: np.ndarray, written: int) -> np.ndarray:
+def _in_order(ring: np.ndarray, written: int, last: Optional[int] = None) -> np.ndarray:
     """The slot that is written next is left out, since a kill may have torn it."""
-    return ring[np.arange(max(0, written - len(ring) + 1), written) % len(ring)]
+    count = min(written, last or len(ring) - 1)
+    return ring[np.arange(written - count, written) % len(ring)]
 
 
 def read_journal(path: Path) -> History:
