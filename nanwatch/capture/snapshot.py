@@ -11,7 +11,7 @@ from ..framework.layers import Layer
 from ..framework.observers import unobserved
 from ..framework.tensors import Tensor
 from ..scan.choose import save_values
-from .inventory import Inventory, Item, present
+from .inventory import Inventory, Item, Scope, present
 
 if TYPE_CHECKING:
     from .tape import Source
@@ -57,16 +57,13 @@ class Snapshot(Saved):
     _items: Sequence[Item] = ()
     _tensors: Sequence[Tensor] = ()
     _restore_values: objects.Restore | None = None
+    _authored: _Authored | None = None
 
     def __init__(self, inventory: Inventory, layer: Layer, time: int) -> None:
         super().__init__(inventory, id(layer), time)
         scope = inventory.scope_of(layer)
-        authored = scope.authored()
-        self._attributes: list[Any] = list(map(vars, authored))
-        self._earlier_attributes = list(map(dict.copy, self._attributes))
-        self._buffers = list(map(layers.buffers_of, authored))
-        self._earlier_buffers = {id(each): _bindings_in(each) for each in filter(None, self._buffers)}
-        self._refills = _saved_containers(scope.containers)
+        if scope.has_authored:
+            self._authored = _Authored(scope)
         self._scope, self._layer, self._was_training = scope, weakref.ref(layer), layer.training
         self.may_change = bool(scope.copied) and scope.may_change()
         if self.may_change:
@@ -90,10 +87,8 @@ class Snapshot(Saved):
             self.uncopied.append(item)
 
     def rewind_attributes(self) -> None:
-        for attributes, earlier in zip(self._attributes, self._earlier_attributes):
-            objects.refill(attributes, earlier)
-        for restore in self._refills:
-            restore()
+        if self._authored is not None:
+            self._authored.restore_attributes()
 
     def prepare_for_replay(self) -> None:
         layer = self._layer()
@@ -112,8 +107,8 @@ class Snapshot(Saved):
         return [*self._tensors, *(tensor for tensor, _ in self.weights.values())]
 
     def restore(self) -> None:
-        for buffers in self._buffers:
-            self._earlier_buffers.get(id(buffers), _Bindings()).restore(buffers)
+        if self._authored is not None:
+            self._authored.restore_buffers()
         for item, tensor in zip(self._items, self._tensors):
             if item.key in item.holder:
                 item.holder[item.key] = tensor
@@ -122,6 +117,28 @@ class Snapshot(Saved):
                 self._restore_values()
             for tensor, content in self.weights.values():
                 tensors.overwrite(tensor, content)
+
+
+class _Authored:
+    """What the layers that are not Paddle's own had bound to their attributes and buffers."""
+
+    def __init__(self, scope: Scope) -> None:
+        authored = scope.authored()
+        self._attributes: list[Any] = list(map(vars, authored))
+        self._earlier_attributes = list(map(dict.copy, self._attributes))
+        self._buffers = list(map(layers.buffers_of, authored))
+        self._earlier_buffers = {id(each): _bindings_in(each) for each in filter(None, self._buffers)}
+        self._refills = _saved_containers(scope.containers)
+
+    def restore_attributes(self) -> None:
+        for attributes, earlier in zip(self._attributes, self._earlier_attributes):
+            objects.refill(attributes, earlier)
+        for restore in self._refills:
+            restore()
+
+    def restore_buffers(self) -> None:
+        for buffers in self._buffers:
+            self._earlier_buffers.get(id(buffers), _Bindings()).restore(buffers)
 
 
 class _Bindings(NamedTuple):

@@ -43,12 +43,12 @@ def _layers(patches: Patches) -> None:
     patches.set(Layer, "__call__", fastest(call, __call__, Role.LAYER_CALL))
 
 
-def _backward_call(run: Callable[[], Any], roots: Any, seeds: Any, retain_graph: Any) -> Any:
+def _around_backward(run: Callable[..., Any], roots: Any, seeds: Any, retain_graph: Any, *rest: Any) -> Any:
     __tracebackhide__ = True
-    handler = current.observer.on_backward
+    handler, call = current.observer.on_backward, functools.partial(run, roots, seeds, retain_graph, *rest)
     if handler is None:
-        return run()
-    return handler(run, _as_list(roots), _as_list(seeds), bool(retain_graph))
+        return call()
+    return handler(call, _as_list(roots), _as_list(seeds), bool(retain_graph))
 
 
 def _as_list(tensors: Any) -> list[Tensor]:
@@ -58,11 +58,7 @@ def _as_list(tensors: Any) -> list[Tensor]:
 
 
 def _backward(patches: Patches) -> None:
-    def around(run: Any, roots: Any, seeds: Any, retain_graph: Any, *rest: Any) -> Any:
-        __tracebackhide__ = True
-        return _backward_call(functools.partial(run, roots, seeds, retain_graph, *rest), roots, seeds, retain_graph)
-
-    patches.wrap(core.eager, "run_backward", around)
+    patches.wrap(core.eager, "run_backward", _around_backward)
 
 
 def _public_backward(patches: Patches) -> None:
@@ -70,7 +66,7 @@ def _public_backward(patches: Patches) -> None:
         roots = args[0] if args else kwargs["tensors"]
         seeds = args[1] if len(args) > 1 else kwargs.get("grad_tensor", kwargs.get("grad_tensors"))
         retain_graph = args[2] if len(args) > 2 else kwargs.get("retain_graph")
-        return _backward_call(functools.partial(run, *args, **kwargs), roots, seeds, retain_graph)
+        return _around_backward(lambda *_: run(*args, **kwargs), roots, seeds, retain_graph)
 
     patches.wrap(paddle.Tensor, "backward", around)
     patches.wrap(paddle.autograd, "backward", around)

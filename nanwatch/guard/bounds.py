@@ -6,7 +6,6 @@ and on the optimizer's state is carried from update to update. They are read aga
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple, Sequence
 
 from ..core.arrays import F16
@@ -50,6 +49,6 @@ class Bound(NamedTuple):
             state = max(self.state, gradient)
             move = rate * (state / (settings.epsilon * (1 - settings.momentum)) + settings.decay * self.weights)
         weights = self.weights + move
-        if not self.is_old and math.isfinite(move) and max(weights, state, gradient) < _LIMIT:
+        if self.age < _MAX_AGE and weights < _LIMIT and state < _LIMIT and gradient < _LIMIT:  # no NaN passes
             return Bound(weights, state, settings, self.read_at, self.age + 1)
         return None

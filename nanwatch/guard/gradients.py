@@ -9,6 +9,7 @@ import numpy as np
 import paddle
 
 from ..framework import ambient, tensors
+from ..framework.observers import unobserved
 from ..framework.patches import Patches
 from ..framework.tensors import Tensor
 from ..scan.choose import scan_now
@@ -71,7 +72,9 @@ class Gradients:
         self._stale.update({id(parameter): weakref.ref(parameter) for parameter in parameters})
 
     def clear_stale(self) -> None:
-        if self._stale:
+        if not self._stale:
+            return
+        with unobserved():
             alive = [ref() for ref in self._stale.values()]
             having = [each for each in alive if each is not None and tensors.gradient_of(each) is not None]
             self._stale.clear()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from operator import attrgetter
 from types import FrameType
 from typing import Any, Callable
 
@@ -23,6 +22,7 @@ from ..framework.tensors import Tensor
 from ..report.notices import contained
 from ..storage.journal import BACKWARD, IDLE
 from . import moments, returns, survival
+from .case import Case
 from .models import WatchedModel, set_pass
 from .session import Session, Thread
 from .updates import Updates
@@ -30,7 +30,6 @@ from .weights import Change, ChangeKind
 
 _MAX_CALLS, _MAX_UNREAD_SLOTS = 16, 1 << 14  # without a backward
 _MAX_TRACED_OPS, _MAX_TRACED_EVALUATIONS = 100_000, 4
-_stops_late = attrgetter("stops_late")
 
 
 class Hooks:
@@ -225,50 +224,39 @@ class Hooks:
         __tracebackhide__ = True
         session, thread = self.session, self.session.thread()
         recorder = thread.recorder
-        if session.is_capturing():
-            with unobserved():
+        with unobserved():
+            if session.is_capturing():
                 return run()
-        returns.stop_waiting()
-        session.judge_late()
-        graph = moments.Graph(roots, recorder, session.registry)
-        trained = models = session.models_of(graph.inventories)
-        if graph.has_gaps:  # any model's gradients may be about to change
-            trained = session.models_of(session.models)
-            models = session.models_of([*graph.inventories, *session.models])
-        elif not thread.undo.unchecked.issubset(graph.inventories):
-            models = session.models_of([*graph.inventories, *thread.undo.unchecked])
-        self._before_backward(graph, trained)
-        if recorder.trace is None:
-            with unobserved():
+            returns.stop_waiting()
+            session.judge_late()
+            graph = moments.Graph(roots, recorder, session.registry)
+            trained = models = session.models_of(graph.inventories)
+            if graph.has_gaps:  # any model's gradients may be about to change
+                trained = session.models_of(session.models)
+                models = session.models_of([*graph.inventories, *session.models])
+            elif not thread.undo.unchecked.issubset(graph.inventories):
+                models = session.models_of([*graph.inventories, *thread.undo.unchecked])
+            self._before_backward(graph, trained)
+            if recorder.trace is None:
                 result = run()
-        else:
-            with observing(recorder.trace.observer_for_backward()):
-                result = recorder.trace.on_backward(run, roots, seeds, retain_graph)
-        is_late = all(map(_stops_late, models)) and not (thread.is_updating or recorder.running)
-        try:
-            if not models:
-                recorder.tape.after_backward(() if retain_graph else graph.entries)
-                return result
-            with unobserved():
-                case = moments.after_backward(recorder, graph, roots, seeds, trained, models)
-            case.touches, case.is_spent, case.update = session.touches, not retain_graph, models[0].updates
-            case.survived = thread.take_survived(graph.entries)
-            session.peers.after_backward(case)
-            if case.waits_for_vote:  # nothing can be decided before then, so there is no need to wait for the device
-                models[0].pending.append(case)
-                recorder.trace = None
-            elif is_late and not case.is_meeting and case.survived is None:
-                thread.late, recorder.trace = case, None
             else:
-                session.judge_after_weights(case)
-        finally:
-            self._end_step(thread, trained)
+                with observing(recorder.trace.observer_for_backward()):
+                    result = recorder.trace.on_backward(run, roots, seeds, retain_graph)
+            try:
+                if models:
+                    case = moments.after_backward(recorder, graph, roots, seeds, trained, models)
+                    case.is_spent = not retain_graph
+                    self._judge_or_put_off(thread, case)
+                else:
+                    recorder.tape.after_backward(() if retain_graph else graph.entries)
+            finally:
+                self._end_step(thread, trained)
         self.updates.remove_detached(trained)
         return result
 
     def _before_backward(self, graph: moments.Graph, trained: list[WatchedModel]) -> None:
         session = self.session
-        with contained("recorder"), unobserved():
+        with contained("recorder"):
             for model in trained:
                 session.registry.refresh_if_stale(model.inventory)
                 if not model.inventory.calls:  # its weights are used with no layer call
@@ -283,6 +271,23 @@ class Hooks:
             if not model.step:
                 model.first_inputs.update({id(each): each for each in held_tensors(ancestors(graph.roots))})
         set_pass(trained, BACKWARD)
+
+    def _judge_or_put_off(self, thread: Thread, case: Case) -> None:
+        __tracebackhide__ = True
+        session, recorder = self.session, thread.recorder
+        case.touches, case.update = session.touches, case.models[0].updates
+        case.survived = thread.take_survived(case.spent)
+        session.peers.after_backward(case)
+        is_late = not (case.is_meeting or case.survived or thread.is_updating or recorder.running)
+        for model in case.models:
+            is_late = is_late and model.stops_late
+        if case.waits_for_vote:  # nothing can be decided before then, so there is no need to wait for the device
+            case.models[0].pending.append(case)
+            recorder.trace = None
+        elif is_late:
+            thread.late, recorder.trace = case, None
+        else:
+            session.judge_after_weights(case)
 
     def _end_step(self, thread: Thread, trained: list[WatchedModel]) -> None:
         recorder = thread.recorder

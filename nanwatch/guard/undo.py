@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
 from typing import Callable, Hashable, Iterable, Iterator, NamedTuple, Sequence
 
 from ..capture.inventory import Inventory, present
@@ -43,17 +42,16 @@ class UndoLog:
     """One thread's copies of state. An undo goes back to the last verified point and no further."""
 
     def __init__(self) -> None:
-        self._logs: weakref.WeakKeyDictionary[Inventory, _Log] = weakref.WeakKeyDictionary()
+        self._logs: dict[Inventory, _Log] = {}  # from a model's first copy until `forget`
         self.unchecked: set[Inventory] = set()  # those whose state may have changed since it was scanned
 
     def _log_of(self, inventory: Inventory) -> _Log:
-        log = self._logs.get(inventory)
-        if log is None:
-            log = self._logs[inventory] = _Log()
-        return log
+        return self._logs.get(inventory) or _Log()
 
     def add(self, saved: Saved) -> None:
-        log = self._log_of(saved.inventory)
+        log = self._logs.get(saved.inventory)
+        if log is None:
+            log = self._logs[saved.inventory] = _Log()
         log.recent.append(saved)
         log.firsts.setdefault(saved.key, saved)
         self.unchecked.add(saved.inventory)
@@ -80,10 +78,9 @@ class UndoLog:
 
     def after_update(self, inventory: Inventory) -> None:
         """State that was written to since backward has still to be checked."""
-        is_unchecked = inventory in self.unchecked
-        self.move_point(inventory)
-        if is_unchecked:
-            self.unchecked.add(inventory)
+        log = self._logs.get(inventory)
+        if log is not None:
+            log.verified_at, log.recent, log.firsts, log.since_update = next(clock), [], {}, {}
 
     def move_point(self, inventory: Inventory, keep_update: bool = False) -> None:
         """After a clean check, an undo, a load or an update."""

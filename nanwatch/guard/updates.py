@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from operator import attrgetter
 from typing import Any, Callable, Mapping, Sequence
 
 from ..capture.inventory import present
@@ -28,8 +27,6 @@ from .optimizers import Optimizers, WatchedOptimizer
 from .provenance import Way
 from .session import Session, Thread
 from .weights import Change, ChangeKind, state_group
-
-_is_update_cancelled = attrgetter("is_update_cancelled")
 
 
 class Updates:
@@ -119,9 +116,10 @@ class Updates:
                     model.history.has_scaler |= case.has_scaler
                 session.judge_after_weights(case) if is_meeting else session.judge(case)
             watched.is_state_checked = True
-        with unobserved():
-            is_empty = session.gradients.leaves_nothing_for(parameters)
-        return takes_closure or not (is_empty or any(map(_is_update_cancelled, models)))
+        is_left_out = session.gradients.leaves_nothing_for(parameters)
+        for model in models:
+            is_left_out = is_left_out or model.is_update_cancelled
+        return takes_closure or not is_left_out
 
     def _unchecked_groups(
         self, watched: WatchedOptimizer, optimizer: Optimizer, unchecked: list[WatchedModel]
