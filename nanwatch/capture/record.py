@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import weakref
-from operator import attrgetter
 from typing import Any, Container, NamedTuple, Sequence
 
 from ..core.arrays import Counts
@@ -62,9 +61,6 @@ class Group(NamedTuple):
         return self.names[slot] if item is None else item.name
 
 
-_tensors_of = attrgetter("tensors")
-
-
 @quick
 class LayerReadings(NamedTuple):
     """The outputs of the layers in one call, in order."""
@@ -95,7 +91,7 @@ class Scans:
         layers: Sequence[LayerInfo] = (),
         spans: Sequence[Span] = (),
     ) -> None:
-        self.groups = list(filter(_tensors_of, groups))
+        self.groups = [group for group in groups if group.tensors]
         self._layers, self._spans = layers, spans
         self._scanner: Scanner | None = None
         self._readings: list[Readings] | None = None

@@ -258,17 +258,15 @@ class Recorder:
         return result
 
     def _finish_call(self, entry: Entry, result: Any, info: LayerInfo | None) -> None:
-        named = [("", result)] if type(result) is Tensor else named_leaves(result, Tensor, "", OBJECT_LEVELS)
-        paths, outputs, own = [], [], []
-        for path, tensor in named:
-            paths.append(path)
-            outputs.append(tensor)
-            own.append(None if is_handed_back(entry, tensor) else tensor)
+        paths, outputs = [""], [result]
+        if type(result) is not Tensor:
+            named = list(named_leaves(result, Tensor, "", OBJECT_LEVELS))
+            paths, outputs = [path for path, _ in named], [tensor for _, tensor in named]
         if info is not None and entry.is_training:
             slot = self._outputs.scan_result(info, outputs)
             if slot is not None:
-                entry.output_paths = dict(enumerate(paths, slot - self._first_slot))
-        self.tape.finish(entry, own)
+                entry.first_output, entry.output_paths = slot - self._first_slot, paths
+        self.tape.finish(entry, [None if is_handed_back(entry, tensor) else tensor for tensor in outputs])
 
     def _close_span(self) -> None:
         if self.running is not None and self.running.snapshots and self.running.readings is None:
@@ -331,7 +329,8 @@ class Recorder:
         """Queue the scans of `groups` behind those of the layer outputs, and hand over the step as it stands."""
         self._close_span()
         spans, self._spans, self._first_slot = self._spans, [], 0
-        scans = Scans(groups, *self._outputs.take(), spans)
+        scanner, layers = self._outputs.take()
+        scans = Scans(groups, scanner, layers, spans)
         calls = tuple(self.calls if calls is None else calls)
         return StepRecord(moment, scans, self.tape, calls, tuple(self.writes), roots, seeds, self.trace)
 

@@ -10,7 +10,7 @@ import functools
 import itertools
 import weakref
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Callable, Iterable, Mapping, NamedTuple, Sequence, Union
+from typing import TYPE_CHECKING, Any, Callable, Iterable, NamedTuple, Sequence, Union
 
 import numpy as np
 
@@ -37,7 +37,6 @@ _MAX_AGE = 64  # backward calls that an unused graph is kept for, as a pipeline 
 # Work that needs no gradient is kept up to these limits.
 _MAX_ENTRIES, _MAX_CALLS, _MAX_BYTES, _MAX_BYTES_BETWEEN_STEPS = 4096, 32, 128 << 20, 16 << 20
 
-_NO_PATHS: Mapping[int, str] = {}
 _NO_RANKS: frozenset[int] = frozenset()
 
 clock = itertools.count()
@@ -120,9 +119,9 @@ class Entry:
 
     # fmt: off
     __slots__ = (
-        "__weakref__", "ambient", "arguments", "entrance", "generation", "is_call", "is_differentiable", "is_finished",
-        "is_load", "is_released", "is_training", "layer", "output_paths", "ranks", "readings", "scaling", "site",
-        "snapshots", "sources", "spec", "strangers", "time", "writes_to_state",
+        "__weakref__", "ambient", "arguments", "entrance", "first_output", "generation", "is_call", "is_differentiable",
+        "is_finished", "is_load", "is_released", "is_training", "layer", "output_paths", "ranks", "readings", "scaling",
+        "site", "snapshots", "sources", "spec", "strangers", "time", "writes_to_state",
     )
     # fmt: on
 
@@ -138,7 +137,8 @@ class Entry:
         self.snapshots: Sequence[Snapshot] = ()  # the watched models' state from just before the call
         self.strangers: Sequence[StrangerState] = ()  # the same for unwatched layers that had a part in its result
         self.readings: LayerReadings | None = None  # what the scans read of its layers' outputs
-        self.output_paths = _NO_PATHS  # which of those are the call's own outputs
+        self.first_output = 0  # from this slot of those on, they are the call's own outputs
+        self.output_paths: Sequence[str] = ()  # of each of these in its result
         self.scaling: Scaling | None = None
         self.entrance = NO_ENTRANCE  # of an op
         self.ranks = _NO_RANKS  # those that it talked to

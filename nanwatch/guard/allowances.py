@@ -92,11 +92,12 @@ class Allowances:
     def learn_from_healthy(self, entry: Entry, was_trained_on: bool, was_traced: bool) -> None:
         """What a call gave out did no harm. Whether a NaN was masked or swallowed, the next calls will show."""
         assert entry.readings is not None
+        paths = dict(enumerate(entry.output_paths, entry.first_output))
         for slot, counts in entry.readings.readings.bad.items():
             layer = entry.readings.layers[slot]
             self.usual_layers.add(layer)
-            if was_trained_on and slot in entry.output_paths:
-                key = _key_of(entry.output_paths[slot])
+            if was_trained_on and slot in paths:
+                key = _key_of(paths[slot])
                 self._harmless_outputs[key] = self._harmless_outputs.get(key, 0) | kinds_in(counts)
             if counts.nan and was_traced:
                 self._sightings[layer], self.traces_due = _MAX_SIGHTINGS, 0

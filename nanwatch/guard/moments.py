@@ -36,7 +36,7 @@ class Graph:
         sources: list[Source] = []
         for entry in self.entries:
             sources += entry.sources
-            if entry.is_released or (entry.is_call and _hides_its_models(entry)):
+            if entry.is_released or (entry.is_call and not entry.snapshots and _is_compiled(entry)):
                 self.has_gaps = True
         variables = _variables_among(sources + self.roots)
         if variables:
@@ -71,18 +71,23 @@ def _variables_among(sources: Sequence[Source]) -> list[Tensor]:
     return [source.tensor for source in sources if type(source) is Held and not source.tensor.stop_gradient]
 
 
-def _hides_its_models(entry: Entry) -> bool:
+def _is_compiled(entry: Entry) -> bool:
     """Where Paddle's compiler gives up on a function, that runs unseen, and no program shows its weights."""
-    is_compiled = entry.spec is not None and entry.spec.attribute == intercept.STATIC
-    return is_compiled and not entry.snapshots
+    return entry.spec is not None and entry.spec.attribute == intercept.STATIC
 
 
-def state_groups(models: Sequence[WatchedModel]) -> list[Group]:
+def state_groups(models: Sequence[WatchedModel], calls: Sequence[Entry] = ()) -> list[Group]:
+    """With the weights that `calls` wrote to, as a call does that initialises one from the first batch."""
     groups = []
     for model in models:
         if model.inventory.state:
             items, found = present(model.inventory.state)
             groups.append(Group(Sink.STATE, found, model.inventory, items))
+    for entry in calls:
+        for snapshot in entry.snapshots:
+            if snapshot.written:
+                items, found = present(item for item in snapshot.written if not (item.is_buffer or item.is_state))
+                groups.append(Group(Sink.STATE, found, snapshot.inventory, items))
     return groups
 
 
@@ -93,17 +98,6 @@ def gradient_group(inventory: Inventory, items: Sequence[Item], parameters: list
         items = [item for item, gradient in zip(items, found) if gradient is not None]
         found = [gradient for gradient in found if gradient is not None]
     return Group(Sink.GRADIENT, found, inventory, items)
-
-
-def _written_weight_groups(calls: Sequence[Entry]) -> list[Group]:
-    """A call can write to a weight, as one that is initialised from the first batch."""
-    groups = []
-    for entry in calls:
-        for snapshot in entry.snapshots:
-            if snapshot.written:
-                items, found = present(item for item in snapshot.written if not (item.is_buffer or item.is_state))
-                groups.append(Group(Sink.STATE, found, snapshot.inventory, items))
-    return groups
 
 
 def after_backward(
@@ -126,7 +120,7 @@ def after_backward(
     is_watched = graph.inventories or any(entry.snapshots for entry in ancestors(graph.roots))  # if only by its values
     if is_watched and not sent:
         groups.append(Group(Sink.LOSS, losses, names=[_THE_LOSS] * len(losses), sources=sources))
-    groups += state_groups(models) + _written_weight_groups(recorder.calls)
+    groups += state_groups(models, recorder.calls)
     parameters = list(graph.strangers)
     for model in trained:
         items, trainable = model.inventory.trainable()
@@ -162,15 +156,14 @@ def after_evaluation(recorder: Recorder, models: list[WatchedModel], entry: Entr
     groups = [Group(Sink.OUTPUT, list(outputs.values()), models[0].inventory, names=list(outputs), sources=sources)]
     calls = [] if entry is None else [entry]
     if entry is None or any(snapshot.may_change for snapshot in entry.snapshots):
-        groups += state_groups(models) + _written_weight_groups(calls)
+        groups += state_groups(models, calls)
     record = recorder.seal(Moment.EVALUATION, groups, sources, calls=[*recorder.calls, *calls])
     return Case(record, models)
 
 
 def without_backward(recorder: Recorder, models: list[WatchedModel]) -> Case:
     """Calls that have not reached a backward can still have harmed running statistics."""
-    groups = state_groups(models) + _written_weight_groups(recorder.calls)
-    return Case(recorder.seal(Moment.CALLS, groups), models)
+    return Case(recorder.seal(Moment.CALLS, state_groups(models, recorder.calls)), models)
 
 
 def apart(moment: Moment, recorder: Recorder, groups: Sequence[Group]) -> StepRecord:

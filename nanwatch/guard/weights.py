@@ -48,8 +48,8 @@ class Change(NamedTuple):
 
     @classmethod
     def by(cls, optimizer: Optimizer, step: int, site: Site | None) -> Change:
-        settings = optimizers.learning_rate(optimizer), optimizers.epsilon(optimizer)
-        return cls(ChangeKind.UPDATED, step, site, type(optimizer).__name__, *settings)
+        rate, epsilon = optimizers.learning_rate(optimizer), optimizers.epsilon(optimizer)
+        return cls(ChangeKind.UPDATED, step, site, type(optimizer).__name__, rate, epsilon)
 
     @property
     def is_by_the_program(self) -> bool:

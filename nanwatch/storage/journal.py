@@ -87,8 +87,8 @@ class Journal:
     def __init__(self, meta: Meta) -> None:
         self.meta, self.note = meta, Note()
         self._type = row_type(len(meta.layers))
-        self._row, self._blank_row = bytearray(self._type.itemsize), bytes(self._type.itemsize)
-        cells = memoryview(self._row)[_SCALARS.size :]
+        self._row, self._blank_row = memoryview(bytearray(self._type.itemsize)), bytes(self._type.itemsize)
+        cells = self._row[_SCALARS.size :]
         self.peaks, self.flags = cells[: 8 * len(meta.layers)].cast("f"), cells[8 * len(meta.layers) :]
         self._capacity = int(np.clip((2 << 20) // self._type.itemsize, 64, 256))
         text = json.dumps(plain.to_plain(meta)).encode()
