@@ -62,7 +62,7 @@ PARTS = {
     "gradients and judging": [(moments, "after_backward"), (Session, "judge")],
     "updated weights": [(Updates, "_after_update")],
     "tape and saved state": [(Recorder, name) for name in ("_begin_op", "_begin_call", "_finish_call", "_join")],
-    "journal": [(History, name) for name in ("add_outputs", "add_gradients", "end_row")],
+    "journal": [(History, "_add"), (History, "end_row")],
 }
 
 

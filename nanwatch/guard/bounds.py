@@ -49,6 +49,6 @@ class Bound(NamedTuple):
             state = max(self.state, gradient)
             move = rate * (state / (settings.epsilon * (1 - settings.momentum)) + settings.decay * self.weights)
         weights = self.weights + move
-        if self.age < _MAX_AGE and weights < _LIMIT and state < _LIMIT and gradient < _LIMIT:  # no NaN passes
+        if not self.is_old and weights < _LIMIT and state < _LIMIT and gradient < _LIMIT:  # no NaN passes
             return Bound(weights, state, settings, self.read_at, self.age + 1)
         return None

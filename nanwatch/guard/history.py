@@ -34,23 +34,21 @@ def _column_of(owner: LayerInfo | Item) -> int:
 
 
 def _fold(
-    peaks: Any, flags: Any, first: int, owners: Sequence[LayerInfo | Item], readings: Readings, scale: float
+    row: Any, flags: Any, first: int, owners: Sequence[Any], peaks: list[float], kinds: list[int], scale: float
 ) -> bool:
     """Each owner is a layer or one of its items, and has a cell from `first` on. Returns whether a peak is large."""
     is_large = False
-    for owner, peak, kind in zip(owners, readings.peaks, readings.kinds):
+    for owner, peak, kind in zip(owners, peaks, kinds):
         cell, size = first + _column_of(owner), peak / scale
-        if size > peaks[cell]:
-            peaks[cell] = min(size, _FLOAT32_MAX)
+        if size > row[cell]:
+            row[cell] = min(size, _FLOAT32_MAX)
         flags[cell] |= _FLAGS_BY_KIND[kind]
         is_large = is_large or size > _LARGE_BY_KIND[kind]
-    for slot, counts in readings.bad.items():
-        flags[first + _column_of(owners[slot])] |= HAS_NAN if counts.nan else HAS_INF
     return is_large
 
 
 if compiled is not None:  # native/rows.c
-    compiled.share(Readings=Readings, fold=_fold, large_by_kind=_LARGE_BY_KIND)
+    compiled.share(large_by_kind=_LARGE_BY_KIND)
     _fold = compiled.fold
 
 
@@ -85,31 +83,38 @@ class History:
 
     def add_outputs(self, outputs: LayerReadings, is_alone: bool) -> None:
         """Unless this model was alone in the call, the other models' layers are among these."""
-        layers, readings = outputs
         if is_alone:
-            self._is_large |= _fold(self.journal.peaks, self.journal.flags, 0, layers, readings, 1.0)
+            self._add(0, outputs.layers, outputs.readings, 1.0)
             return
-        for slot, layer in enumerate(layers):
+        for slot, layer in enumerate(outputs.layers):
             if layer.inventory is self._inventory:
-                self.add_outputs(LayerReadings([layer], readings.part(slot, slot + 1)), is_alone=True)
+                self._add(0, [layer], outputs.readings.part(slot, slot + 1), 1.0)
 
-    def add_gradients(self, items: Sequence[Any], readings: Readings, scale: float | None) -> None:
-        self._is_large |= _fold(self.journal.peaks, self.journal.flags, self._layers, items, readings, scale or 1.0)
+    def add_gradients(self, items: Sequence[Item | None], readings: Readings, scale: float | None) -> None:
+        self._add(self._layers, items, readings, scale or 1.0)
+
+    def _add(self, first: int, owners: Sequence[Any], readings: Readings, scale: float) -> None:
+        flags = self.journal.flags
+        if _fold(self.journal.peaks, flags, first, owners, readings.peaks, readings.kinds, scale):
+            self._is_large = True
+        for slot in readings.bad:
+            flags[first + _column_of(owners[slot])] |= HAS_NAN if readings.bad[slot].nan else HAS_INF
 
     def end_row(self, step: int, loss: float, scale: float | None) -> None:
         is_large, self._is_large = self._is_large, False
+        self.journal.append(step, loss, self._learning_rate, scale or math.nan)
         if self.board.writer is not None:
             self._add_to_board(step, scale)
-        self.journal.append(step, loss, self._learning_rate, scale or math.nan)
         if (is_large or abs(loss) > _LARGE_LOSS) and not self._has_warned:
             # Scaled gradients are left out: a GradScaler pushes them towards overflow on purpose.
             self._look_ahead(self._layers if scale or self.has_scaler else 2 * self._layers)
 
     def _add_to_board(self, step: int, scale: float | None) -> None:
-        peaks, flags, layers = self.journal.peaks, self.journal.flags, self._layers
+        (row,) = self.journal.rows(last=1)
         self.board.add("loss_scale", scale, step)
-        self.board.add("largest_output", max(peaks[:layers]) if any(flags[:layers]) else None, step)
-        self.board.add("largest_gradient", max(peaks[layers:]) if any(flags[layers:]) else None, step)
+        for name, cells in ("largest_output", slice(self._layers)), ("largest_gradient", slice(self._layers, None)):
+            if row["flags"][cells].any():
+                self.board.add(name, float(row["peaks"][cells].max()), step)
 
     def _look_ahead(self, watched_cells: int) -> None:
         rows = self.journal.rows(last=2)

@@ -78,9 +78,10 @@ class UndoLog:
 
     def after_update(self, inventory: Inventory) -> None:
         """State that was written to since backward has still to be checked."""
-        log = self._logs.get(inventory)
-        if log is not None:
-            log.verified_at, log.recent, log.firsts, log.since_update = next(clock), [], {}, {}
+        is_unchecked = inventory in self.unchecked
+        self.move_point(inventory)
+        if is_unchecked:
+            self.unchecked.add(inventory)
 
     def move_point(self, inventory: Inventory, keep_update: bool = False) -> None:
         """After a clean check, an undo, a load or an update."""

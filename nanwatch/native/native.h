@@ -38,8 +38,8 @@
   X(LayerInfo) X(Inventory) X(OutputScans) X(on_layer) X(fail_scans) X(Item)                                           \
   X(Held) X(Link) X(Entry) X(Tape) X(blank_entry) X(clock) X(unchanging)                                               \
   X(Recorder) X(record_op) X(OpSpec) X(current_ambient) X(own_failure)                                                 \
-  X(Counts) X(Readings) X(kind_of) X(tally)                                                                            \
-  X(fold) X(large_by_kind)
+  X(Counts) X(kind_of) X(tally)                                                                                        \
+  X(large_by_kind)
 
 // The slots that the twins use, by class. None of them is ever left unset.
 #define FIELDS(X)                                                                                                      \
