@@ -19,7 +19,7 @@ from .tensors import Tensor
 
 def unwrap(optimizer: Any) -> Any:
     """The Paddle optimizer inside fleet's wrappers, or None if this is no optimizer."""
-    if type(optimizer) in _KNOWN:
+    if type(optimizer) in _KNOWN:  # none of these is a wrapper
         return optimizer
     for _ in range(8):
         if isinstance(optimizer, Optimizer) and _has_own_state(optimizer):

@@ -36,7 +36,7 @@ class Graph:
         sources: list[Source] = []
         for entry in self.entries:
             sources += entry.sources
-            if entry.is_released or (entry.is_call and not entry.snapshots and _is_compiled(entry)):
+            if entry.is_released or (entry.is_call and _hides_its_models(entry)):
                 self.has_gaps = True
         variables = _variables_among(sources + self.roots)
         if variables:
@@ -71,9 +71,9 @@ def _variables_among(sources: Sequence[Source]) -> list[Tensor]:
     return [source.tensor for source in sources if type(source) is Held and not source.tensor.stop_gradient]
 
 
-def _is_compiled(entry: Entry) -> bool:
+def _hides_its_models(entry: Entry) -> bool:
     """Where Paddle's compiler gives up on a function, that runs unseen, and no program shows its weights."""
-    return entry.spec is not None and entry.spec.attribute == intercept.STATIC
+    return not entry.snapshots and entry.spec is not None and entry.spec.attribute == intercept.STATIC
 
 
 def state_groups(models: Sequence[WatchedModel], calls: Sequence[Entry] = ()) -> list[Group]:
