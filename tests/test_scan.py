@@ -17,7 +17,7 @@ from nanwatch.scan.backup import Cuts
 from nanwatch.scan.choose import scan_now, scanner_for
 from nanwatch.scan.portable import PortableScanner
 from nanwatch.scan.readings import NOT_MEASURED
-from tests.support import Net, assert_blames, batch, fault_of, tensor
+from tests.support import Net, assert_blames, batch, fault_of, python, tensor
 
 DTYPES = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
 
@@ -190,9 +190,11 @@ def test_saved_values_come_back():
 
 
 def test_the_shipped_ptx_is_what_the_source_compiles_to():
+    """In a process of its own, since NVRTC leaves the locale set to ASCII."""
     pytest.importorskip("nvidia.cuda_nvrtc")
+    run = python("-c", "from nanwatch.scan import build_ptx; print(build_ptx.compile_ptx(), end='')")
     shipped = Path(build_ptx.__file__).with_name("kernel.ptx").read_text()
-    assert build_ptx.compile_ptx() == shipped
+    assert run.stdout == shipped, run.stderr
     assert ".target sm_60" in shipped
 
 
