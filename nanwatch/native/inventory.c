@@ -11,7 +11,7 @@ static int add_if_trainable(PyObject* chosen, PyObject* found, PyObject* item) {
   PyObject* tensor = PyDict_GetItem(PyTuple_GET_ITEM(item, HOLDER), PyTuple_GET_ITEM(item, KEY));
   if (!tensor || tensor == Py_None) return 0;
   Py_INCREF(tensor);
-  int status = truth_of(get_property(shared.stop_gradient, tensor));
+  int status = truth_of(PyObject_GetAttr(tensor, name.stop_gradient));
   if (status == 0) status = PyList_Append(chosen, item) < 0 ? -1 : PyList_Append(found, tensor);
   Py_DECREF(tensor);
   return status;
