@@ -83,7 +83,7 @@ class Scope:
         self._stateful = list({item.layer: item.layer.ref for item in self.copied}.values())
         # Layers that are not Paddle's own may keep state in their attributes, and in the containers among those.
         authored = [each for each in inside if not layers.is_builtin(each)]
-        self._authored, self.has_authored = list(map(weakref.ref, authored)), bool(authored)
+        self._authored = list(map(weakref.ref, authored))
         self.containers = [(weakref.ref(each), name) for each in authored for name in _mutable_attributes(each)]
 
     def authored(self) -> list[Layer]:

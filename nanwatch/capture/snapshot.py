@@ -11,7 +11,7 @@ from ..framework.layers import Layer
 from ..framework.observers import unobserved
 from ..framework.tensors import Tensor
 from ..scan.choose import save_values
-from .inventory import Inventory, Item, Scope, present
+from .inventory import Inventory, Item, present
 
 if TYPE_CHECKING:
     from .tape import Source
@@ -62,8 +62,9 @@ class Snapshot(Saved):
     def __init__(self, inventory: Inventory, layer: Layer, time: int) -> None:
         super().__init__(inventory, id(layer), time)
         scope = inventory.scope_of(layer)
-        if scope.has_authored:
-            self._authored = _Authored(scope)
+        authored = scope.authored()
+        if authored:
+            self._authored = _Authored(authored, scope.containers)
         self._scope, self._layer, self._was_training = scope, weakref.ref(layer), layer.training
         self.may_change = bool(scope.copied) and scope.may_change()
         if self.may_change:
@@ -122,13 +123,12 @@ class Snapshot(Saved):
 class _Authored:
     """What the layers that are not Paddle's own had bound to their attributes and buffers."""
 
-    def __init__(self, scope: Scope) -> None:
-        authored = scope.authored()
+    def __init__(self, authored: Sequence[Layer], containers: Sequence[tuple[weakref.ref[Layer], str]]) -> None:
         self._attributes: list[Any] = list(map(vars, authored))
         self._earlier_attributes = list(map(dict.copy, self._attributes))
         self._buffers = list(map(layers.buffers_of, authored))
         self._earlier_buffers = {id(each): _bindings_in(each) for each in filter(None, self._buffers)}
-        self._refills = _saved_containers(scope.containers)
+        self._refills = _saved_containers(containers)
 
     def restore_attributes(self) -> None:
         for attributes, earlier in zip(self._attributes, self._earlier_attributes):
