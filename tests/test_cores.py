@@ -23,6 +23,7 @@ from nanwatch.core.arrays import Array
 from nanwatch.core.sites import user_call
 from nanwatch.framework import meta
 from nanwatch.framework.tensors import from_host, place_key, size_of, version
+from nanwatch.guard import lifecycle
 from nanwatch.native import compiled
 from nanwatch.scan import choose
 from tests.support import ROOT, Apply, Net, adam, batch, command, fault_of, python, train, write_script
@@ -114,6 +115,35 @@ def test_more_calls_than_the_core_remembers_each_keep_their_own_line():
     for _ in range(2):
         exec(program, {"note_line": lambda: lines.append(user_call()[0].line)})
     assert lines == [*range(1, 5001)] * 2
+
+
+class Router(paddle.nn.Layer):
+    """Calls its layers in the order of `route`."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = (paddle.nn.Conv1D(1, 1, 1) for _ in range(3))
+        self.route = "abc"
+
+    def forward(self, x):
+        for name in self.route:
+            x = getattr(self, name)(x)
+        return x
+
+
+def test_each_output_goes_to_its_own_layer_when_the_order_of_the_calls_or_a_name_changes():
+    def layers_scanned(route):
+        model.route = route
+        model(paddle.ones([1, 1, 2]))
+        return "".join(info.name for info in lifecycle.hooks().session.thread().recorder._outputs.take()[1])
+
+    model = Router()
+    with nanwatch.attach(model):
+        for route in ("abc", "abc", "acb", "aaab", "cba", "abc"):
+            assert layers_scanned(route) == route
+        model.d = model.b
+        del model.b
+        assert layers_scanned("adc") == "adc"
 
 
 def test_a_quick_tuple_is_built_as_any_other():

@@ -33,7 +33,7 @@ _COPY_BYTES = 4 << 20  # state is copied at each call up to this much, or a hund
 class LayerInfo:
     """What the hot path needs to know of one layer."""
 
-    __slots__ = ("column", "guarded", "inventory", "is_guarded", "is_scanned", "may_guard", "name", "ref")
+    __slots__ = ("column", "guarded", "inventory", "is_guarded", "is_scanned", "may_guard", "name", "ref", "successor")
 
     def __init__(self, name: str, layer: Layer, inventory: Inventory) -> None:
         self.name, self.ref, self.inventory = name, weakref.ref(layer), inventory
@@ -42,6 +42,7 @@ class LayerInfo:
         self.may_guard = self.is_scanned and type(layer) in _GUARDS and not layers.hooks_of(layer)  # until it is called
         self.is_guarded = False  # its output need be read only if the next layer's is non-finite
         self.guarded: LayerInfo | None = None  # the layer for which it is that next one
+        self.successor: LayerInfo | None = None  # the compiled core's guess at the layer that is called next
 
     def guard(self, earlier: LayerInfo) -> None:
         """This layer has been given the other's output. A norm hides its size too, so it guards only a convolution."""

@@ -30,8 +30,8 @@ class OutputScans:
 
     # fmt: off
     __slots__ = (
-        "_call_stranger", "_depth", "_inventory", "_is_last_scanned", "_join", "_known", "_last_output", "_registry",
-        "layers", "scanner",
+        "_call_stranger", "_depth", "_inventory", "_is_last_scanned", "_join", "_known", "_last_layer", "_last_output",
+        "_registry", "layers", "scanner",
     )
     # fmt: on
 
@@ -44,11 +44,12 @@ class OutputScans:
         self._call_stranger = call_stranger
         self._inventory: Inventory | None = None
         self._depth = 0
+        self._last_layer: LayerInfo | None = None  # the compiled core guesses the next one from it
         self._last_output: Callable[[], Tensor | None] = _nothing
         self._is_last_scanned = False
 
     def begin_call(self) -> None:
-        self._inventory, self._depth, self._last_output = None, 0, _nothing
+        self._inventory, self._depth, self._last_layer, self._last_output = None, 0, None, _nothing
 
     def on_layer(self, call: Callable[..., Any], layer: Layer, args: tuple, kwargs: dict) -> Any:
         __tracebackhide__ = True

@@ -106,6 +106,8 @@ class Registry:
 
     def _index_afresh(self) -> None:
         strangers = dict(self._strangers)
+        for info in list(self.layers.values()):
+            info.successor = None  # it may be about to lose its place here
         self.layers.clear()
         self._items, self._forwards = {}, {}
         for inventory in self.inventories:

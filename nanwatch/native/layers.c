@@ -3,6 +3,13 @@
 
 enum { LAYER_WORD = 2, DEEP = 24 };  // as in storage/journal.py and capture/outputs.py
 
+// Asks for memory that is about to be used, without waiting for it. Any address will do, even one that is not valid.
+#ifdef __GNUC__
+#define PREFETCH(address) __builtin_prefetch(address)
+#else
+#define PREFETCH(address) (void)(address)
+#endif
+
 // `ref` is a weak reference, or a function that stands for a dead one.
 static int refers_to(PyObject* ref, PyObject* object) {
   if (!PyWeakref_Check(ref)) return 0;
@@ -73,11 +80,28 @@ static PyObject* run_layer(PyObject* outputs, PyObject* info, int64_t* now, PyOb
   return result;
 }
 
+// Borrowed; NULL if the layer is not known. A step calls its layers in the same order as the last, so the one that
+// followed the previous layer then is tried first, and the registry is searched only if that guess is wrong.
+static PyObject* find_info(PyObject* outputs, PyObject* layer) {
+  PyObject* last = FIELD(outputs, OutputScans, _last_layer);
+  PyObject* info = last == Py_None ? Py_None : FIELD(last, LayerInfo, successor);
+  if (info == Py_None || !refers_to(FIELD(info, LayerInfo, ref), layer)) {
+    info = get_by_id(FIELD(outputs, OutputScans, _known), layer);
+    if (!info || !refers_to(FIELD(info, LayerInfo, ref), layer)) return NULL;
+    if (last != Py_None) put(&FIELD(last, LayerInfo, successor), new_reference(info));
+  }
+  put(&FIELD(outputs, OutputScans, _last_layer), new_reference(info));
+  PyObject* next = FIELD(info, LayerInfo, successor);  // it has time to arrive while this layer runs
+  PREFETCH(next);
+  PREFETCH(&FIELD(next, LayerInfo, successor));
+  return info;
+}
+
 PyObject* handle_layer(PyObject* outputs, PyObject* call, PyObject* const* args, size_t count, PyObject* keywords) {
   const long depth = PyLong_AsLong(FIELD(outputs, OutputScans, _depth));
   if (!PyVectorcall_NARGS(count) || depth <= 0 || depth == DEEP) return NULL;
-  PyObject* info = get_by_id(FIELD(outputs, OutputScans, _known), args[0]);
-  if (!info || !refers_to(FIELD(info, LayerInfo, ref), args[0])) return NULL;
+  PyObject* info = find_info(outputs, args[0]);
+  if (!info) return NULL;
   PyObject* inventory = FIELD(info, LayerInfo, inventory);
   PyObject* now = FIELD(inventory, Inventory, now);
   if (inventory != FIELD(outputs, OutputScans, _inventory) || !PyMemoryView_Check(now)) return NULL;

@@ -45,10 +45,10 @@
 #define FIELDS(X)                                                                                                      \
   X(Observer, on_op) X(Observer, on_layer) X(Observer, before_write)                                                   \
   X(LayerInfo, column) X(LayerInfo, inventory) X(LayerInfo, is_guarded)                                                \
-  X(LayerInfo, is_scanned) X(LayerInfo, may_guard) X(LayerInfo, ref)                                                   \
+  X(LayerInfo, is_scanned) X(LayerInfo, may_guard) X(LayerInfo, ref) X(LayerInfo, successor)                           \
   X(Inventory, now) X(Inventory, scans_layers)                                                                         \
   X(OutputScans, scanner) X(OutputScans, layers) X(OutputScans, _known) X(OutputScans, _inventory)                     \
-  X(OutputScans, _depth) X(OutputScans, _last_output) X(OutputScans, _is_last_scanned)                                 \
+  X(OutputScans, _depth) X(OutputScans, _last_output) X(OutputScans, _is_last_scanned) X(OutputScans, _last_layer)     \
   X(Held, content) X(Held, tensor) X(Held, version)                                                                    \
   X(Link, entry) X(Link, index) X(Link, is_differentiable) X(Link, key) X(Link, state_name) X(Link, value)             \
   X(Link, version)                                                                                                     \
