@@ -22,7 +22,15 @@ from nanwatch.capture.record import Group, Sink, Span
 from nanwatch.core.arrays import Array
 from nanwatch.core.sites import user_call
 from nanwatch.framework import meta
-from nanwatch.framework.tensors import from_host, place_key, size_of, version
+from nanwatch.framework.tensors import (
+    GradientsOf,
+    from_host,
+    gradients_of,
+    have_dense_gradients,
+    place_key,
+    size_of,
+    version,
+)
 from nanwatch.guard import lifecycle
 from nanwatch.native import compiled
 from nanwatch.scan import choose
@@ -233,10 +241,82 @@ def test_a_place_that_is_not_where_it_is_looked_for_is_asked_for(unconfirmed):
 
 @needs_compiled
 def test_without_a_way_to_slice_a_probe_the_address_is_asked_for(unconfirmed, monkeypatch):
-    monkeypatch.delattr(type(batch().get_tensor()), "_slice")
-    assert meta._find_place(meta._probe("float32")) is None
-    assert meta.confirm_meta()
+    with monkeypatch.context() as patch:  # it must be back before `unconfirmed` probes again
+        patch.delattr(type(batch().get_tensor()), "_slice")
+        assert meta._find_place(meta._probe("float32")) is None
+        assert meta.confirm_meta()
     assert choose.scan_now([batch(poison=np.nan)]).bad == {0: (1, 0, 0)}
+
+
+def weights_with_gradients_of_every_form():
+    weights = []
+    for gradient in tensors_of_every_form():
+        if size_of(gradient) and gradient.is_dense():
+            weights.append(paddle.Tensor(value=gradient))
+            weights[-1].stop_gradient = False
+            weights[-1]._copy_gradient_from(gradient)
+    return weights
+
+
+@needs_compiled
+def test_a_gradient_reads_the_same_through_its_weight():
+    assert meta.confirm_meta()
+    weights = [each for each in weights_with_gradients_of_every_form() if have_dense_gradients([each])]
+    through, told = choose.scan_now(GradientsOf(weights)), choose.scan_now(gradients_of(weights))
+    assert (through.peaks, through.kinds, through.bad) == (told.peaks, told.kinds, told.bad)
+    assert len(told.bad) > 30
+
+
+@needs_compiled
+def test_a_gradient_that_is_absent_cleared_or_sparse_is_asked_for():
+    assert meta.confirm_meta()
+    model, table = Net(), paddle.nn.Embedding(3, 2, sparse=True)
+    assert not have_dense_gradients(model.parameters())
+    (model(batch()).sum() + table(paddle.to_tensor([1])).sum()).backward()
+    assert have_dense_gradients(model.parameters())
+    assert not have_dense_gradients([*model.parameters(), table.weight])
+    model.last.weight.clear_gradient(False)
+    assert not have_dense_gradients(model.parameters())
+
+
+@needs_compiled
+@pytest.mark.parametrize(
+    "wrong",
+    [mock.patch.object(meta.Shared, "is_safe_to_follow", False), mock.patch.object(meta, "gradient_of", paddle.clone)],
+)
+def test_a_gradient_that_is_not_where_it_is_looked_for_is_asked_for(unconfirmed, wrong):
+    model = Net()
+    model(batch()).sum().backward()
+    with wrong:
+        assert meta.confirm_meta()
+    assert not have_dense_gradients(model.parameters())
+    assert fault_of(Net(lambda h: (h * 0).sqrt())).phase == "backward"
+
+
+@needs_compiled
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda weight: weight.clear_gradient(False),
+        paddle.Tensor.clear_gradient,
+        lambda weight: weight.grad.detach().zero_(),
+    ],
+)
+def test_a_gradient_that_is_gone_by_a_late_stop_is_reported_as_if_it_had_been_held(edit):
+    def report():
+        model = Net(lambda h: (h * 0).sqrt())
+        with pytest.raises(nanwatch.NonFiniteError) as stop, nanwatch.attach(model, stop_at="update"):
+            model(batch()).sum().backward()
+            for weight in model.parameters():
+                edit(weight)
+            model(batch())
+        fault = stop.value.fault
+        return fault.phase, fault.op, fault.line, fault.device, fault.output, fault.notes, fault.state
+
+    with mock.patch("nanwatch.framework.tensors.have_dense_gradients", return_value=False):
+        held = report()
+    assert report() == held
+    assert held[:2] == ("backward", "sqrt")
 
 
 @needs_compiled

@@ -1,4 +1,4 @@
-"""Checks that Paddle keeps a dense tensor's type, shape, strides, address and place where native/meta.c reads them."""
+"""Checks that Paddle keeps a dense tensor's form, memory and gradient where native/meta.c reads them."""
 
 from __future__ import annotations
 
@@ -11,11 +11,14 @@ from paddle.base import core
 
 from ..native import compiled
 from . import gpu
-from .tensors import Tensor, name_of_dtype
+from .observers import unobserved
+from .tensors import Tensor, gradient_of, name_of_dtype
 
 _DTYPES = ["float16", "bfloat16", "float32", "float64", "int32"]  # the four kinds in order, and one that is none
 _SHAPE, _STRIDES = [2, 3, 5], [15, 5, 1]
 _MAX_PADDED_BYTES = 4096  # of a probe's allocation
+_LOWEST_ADDRESS = 1 << 16
+_OWNER_BYTES = (16, 24)  # of a shared pointer's counts, by the C++ library
 _CPU, _GPU = 1, 2  # Paddle's types of device
 _NAME = "nanwatch_probe"  # with a name of its own, a probe uses up none of those that end up in checkpoints
 
@@ -44,6 +47,17 @@ class Allocation(ctypes.Structure):
         return self.places[at][:2] == [device, device_type]
 
 
+class Shared(ctypes.Structure):
+    """A std::shared_ptr."""
+
+    _fields_ = (("pointer", ctypes.c_size_t), ("owner", ctypes.c_size_t))
+
+    @property
+    def is_safe_to_follow(self) -> bool:
+        """`make_shared` puts the object just behind its owner, which two words of anything else would hardly show."""
+        return self.owner >= _LOWEST_ADDRESS and self.pointer - self.owner in _OWNER_BYTES
+
+
 @functools.lru_cache(maxsize=None)
 def confirm_meta() -> bool:
     """If not, the compiled core goes on asking Paddle. Not for import time: to allocate fixes the allocator's flags."""
@@ -59,9 +73,11 @@ def confirm_meta() -> bool:
     place_at = _find_place(probes[0])
     if place_at is not None:
         compiled.trust_memory(False, _allocation_of(probes[0]).memory_class, place_at)
+    compiled.trust_gradients(_find_autograd_class())
     return True
 
 
+@functools.lru_cache(maxsize=None)
 def confirm_gpu_memory(index: int) -> bool:
     """The CPU's probes show where to look, and one on this GPU that its memory keeps the same there."""
     place_at = _find_place(_probe("float32")) if confirm_meta() else None
@@ -93,6 +109,20 @@ def _find_place(probe: Tensor) -> int | None:
     return next((at for at in (0, 1) if all(each.has_place(at, _CPU, 0) for each in both)), None)
 
 
+def _find_autograd_class() -> int:
+    """The class of the object through which a tensor leads to its gradient; 0 if that is not the way."""
+    probe = _probe("float32")
+    with unobserved():
+        probe.stop_gradient, probe.grad = False, _probe("float32")
+    autograd = Shared.from_address(id(probe) + object.__basicsize__ + ctypes.sizeof(Shared))
+    if not autograd.is_safe_to_follow:
+        return 0
+    gradient = Shared.from_address(autograd.pointer + ctypes.sizeof(ctypes.c_size_t))
+    if not gradient.is_safe_to_follow or _word_at(gradient.pointer) != _first_word(gradient_of(probe)):
+        return 0
+    return _word_at(autograd.pointer)
+
+
 def _allocation_of(probe: Tensor) -> Allocation:
     """A view, which lasts as long as the probe."""
     return Allocation.from_address(Meta(*compiled.read_meta(probe)).allocation)
@@ -109,4 +139,8 @@ def _points_to_its_body(probe: Tensor) -> bool:
 
 
 def _first_word(instance: object) -> int:
-    return ctypes.c_size_t.from_address(id(instance) + object.__basicsize__).value
+    return _word_at(id(instance) + object.__basicsize__)
+
+
+def _word_at(address: int) -> int:
+    return ctypes.c_size_t.from_address(address).value

@@ -35,6 +35,7 @@
   X(Observer) X(current)                                                                                               \
   X(Tensor) X(has_memory) X(inplace_version) X(detach) X(is_dense) X(is_contiguous) X(data_ptr) X(element_size)        \
   X(shape) X(persistable) X(stop_gradient) X(gradient) X(gradient_of) X(place_key) X(place_keys)                       \
+  X(GradientsOf)                                                                                                       \
   X(LayerInfo) X(Inventory) X(OutputScans) X(on_layer) X(fail_scans) X(Item)                                           \
   X(Held) X(Link) X(Entry) X(Tape) X(blank_entry) X(clock) X(unchanging)                                               \
   X(Recorder) X(record_op) X(OpSpec) X(current_ambient) X(own_failure)                                                 \
@@ -44,6 +45,7 @@
 // The slots that the twins use, by class. None of them is ever left unset.
 #define FIELDS(X)                                                                                                      \
   X(Observer, on_op) X(Observer, on_layer) X(Observer, before_write)                                                   \
+  X(GradientsOf, parameters)                                                                                           \
   X(LayerInfo, column) X(LayerInfo, inventory) X(LayerInfo, is_guarded)                                                \
   X(LayerInfo, is_scanned) X(LayerInfo, may_guard) X(LayerInfo, ref) X(LayerInfo, successor)                           \
   X(Inventory, now) X(Inventory, scans_layers)                                                                         \
@@ -176,6 +178,7 @@ Py_ssize_t elements_by_meta(PyObject* tensor);
 int kind_by_meta(PyObject* tensor);
 // Whether it has a kind and elements, in the ordinary memory of the CPU or a GPU. If so, `run` describes them.
 int run_by_meta(PyObject* tensor, Run* run);
+int gradient_by_meta(PyObject* parameter, Run* run);  // the same for its gradient
 
 // tensors.c; each gives -1 on an error.
 Py_ssize_t elements_of(PyObject* tensor);

@@ -73,14 +73,36 @@ static int scan_on_host(Queue* self, const Run* run) {
   return add_reading(self->peaks, self->scalars, self->bad, &reading);
 }
 
+static int take_run(Queue* self, const Run* run) {
+  const int status = self->launcher ? add_entry(self, run, PyList_GET_SIZE(self->kinds), 0) : scan_on_host(self, run);
+  return status < 0 ? -1 : append_new(self->kinds, PyLong_FromLong(run->kind));
+}
+
 // Give the tensor the next slot. On a GPU the caller keeps it alive until the next launch.
 static int take_slot(Queue* self, PyObject* tensor) {
   Run run;
   const int is_ordinary = describe(self, tensor, &run);
   if (is_ordinary < 0) return -1;
   if (!is_ordinary) return truth_of(PyObject_CallMethodObjArgs((PyObject*)self, name._scan_alone, tensor, NULL));
-  const int status = self->launcher ? add_entry(self, &run, PyList_GET_SIZE(self->kinds), 0) : scan_on_host(self, &run);
-  return status < 0 ? -1 : append_new(self->kinds, PyLong_FromLong(run.kind));
+  return take_run(self, &run);
+}
+
+// Only one that is not ordinary, or may not be here, is made into a Tensor. Its parameter keeps its memory alive.
+static int take_gradient(Queue* self, PyObject* gradients, Py_ssize_t index) {
+  Run run;
+  PyObject* parameter = PyList_GET_ITEM(FIELD(gradients, GradientsOf, parameters), index);
+  if (gradient_by_meta(parameter, &run) && run.place == self->place) return take_run(self, &run);
+  PyObject* gradient = PySequence_GetItem(gradients, index);
+  const int status = gradient ? take_slot(self, gradient) : -1;
+  Py_XDECREF(gradient);
+  return status;
+}
+
+static int take_gradients(Queue* self, PyObject* gradients) {
+  for (Py_ssize_t index = 0; index < PyList_GET_SIZE(FIELD(gradients, GradientsOf, parameters)); ++index) {
+    if (take_gradient(self, gradients, index) < 0) return -1;
+  }
+  return 0;
 }
 
 static int take_slots(Queue* self, PyObject* tensors) {
@@ -93,7 +115,7 @@ static int take_slots(Queue* self, PyObject* tensors) {
   return 0;
 }
 
-// Launch all that has been put off, with `more` behind it.
+// Launch all that has been put off, with `more` behind it: a list or a GradientsOf.
 static int flush_with(Queue* self, PyObject* more) {
   int status = 0;
   if (self->waiting) {  // nothing came after it that could stand guard
@@ -101,7 +123,7 @@ static int flush_with(Queue* self, PyObject* more) {
     if (status == 0) status = PyList_SetItem(self->kinds, self->behind_slot, PyLong_FromLong(self->behind.kind));
   }
   if (status == 0) status = take_slots(self, self->held);
-  if (status == 0 && more) status = take_slots(self, more);
+  if (status == 0 && more) status = IS(more, GradientsOf) ? take_gradients(self, more) : take_slots(self, more);
   if (status == 0) status = launch_table(self);
   self->table.count = self->held_elements = 0;
   Py_CLEAR(self->waiting);
@@ -155,7 +177,9 @@ static PyObject* add_behind(PyObject* self, PyObject* tensor) {
 }
 
 static PyObject* add_all(Queue* self, PyObject* given) {
-  PyObject* tensors = has_begun(self) ? PySequence_List(given) : NULL;
+  if (!has_begun(self)) return NULL;
+  const int are_gradients = IS(given, GradientsOf) && is_list(FIELD(given, GradientsOf, parameters));
+  PyObject* tensors = are_gradients ? new_reference(given) : PySequence_List(given);
   const int status = tensors ? flush_with(self, tensors) : -1;
   Py_XDECREF(tensors);
   return none_unless_failed(status);

@@ -16,7 +16,7 @@ from paddle import nn
 import nanwatch
 from nanwatch.capture.record import Group, Scans, Sink
 from nanwatch.framework.meta import confirm_gpu_memory
-from nanwatch.framework.tensors import checked_device, place_key
+from nanwatch.framework.tensors import checked_device, have_dense_gradients, place_key
 from nanwatch.native import compiled
 from nanwatch.scan import launcher
 from nanwatch.scan.choose import scan_now, scanner_for
@@ -40,7 +40,10 @@ def test_gpu_tensors_get_the_fused_kernel():
 
 @pytest.mark.skipif(compiled is None, reason="the Python core is in use")
 def test_the_core_finds_the_address_and_the_place_of_gpu_memory():
+    model = Net()
+    model(batch()).sum().backward()
     assert confirm_gpu_memory(0)
+    assert have_dense_gradients(model.parameters())
 
 
 def test_each_tensor_is_read_on_its_own_device():
