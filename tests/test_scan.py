@@ -8,10 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import nanwatch
 from nanwatch.core.arrays import F32, Array, count_bad
 from nanwatch.framework.tensors import from_host, place_key
-from nanwatch.guard import lifecycle
 from nanwatch.scan import build_ptx
 from nanwatch.scan.backup import Cuts
 from nanwatch.scan.choose import scan_now, scanner_for
@@ -69,12 +67,16 @@ def test_large_small_and_put_off_tensors_keep_their_slots():
     tensors = [from_host(array, paddle.get_device()) for array in arrays]
     for _ in range(20):
         chosen, behind = random.randint(len(arrays), size=8).tolist(), (random.rand(8) < 0.4).tolist()
-        for index, put_off in zip(chosen, behind):
+        vouches = (random.rand(8) < 0.7).tolist()
+        for index, put_off, is_guard in zip(chosen, behind, vouches):
+            if is_guard:
+                scanner.vouch()
             (scanner.add_behind if put_off else scanner.add)(tensors[index])
         readings = scanner.read()
         for slot, index in enumerate(chosen):
             if readings.kinds[slot] == NOT_MEASURED and slot + 1 not in readings.bad:
                 assert behind[slot]
+                assert vouches[slot + 1]
             else:
                 assert_matches(readings, slot, arrays[index].data)
     scanner.close()
@@ -130,20 +132,6 @@ def test_integers_from_a_layer_that_usually_gives_floats_are_not_read_as_nan(way
     model = Net(take_log)
     model.quantizer = paddle.nn.Linear(4, 4)
     assert_blames(fault_of(model, run), "log")
-
-
-@pytest.mark.parametrize("register", ["register_forward_pre_hook", "register_forward_post_hook"])
-@pytest.mark.parametrize("calls_before", [0, 2])
-def test_a_layer_that_gains_a_hook_no_longer_stands_guard(register, calls_before):
-    """A GPU reads a guarded output only if the next one is non-finite, and a hook may clean that."""
-    model = paddle.nn.Sequential(*(paddle.nn.Linear(4, 4) for _ in range(4)))
-    with nanwatch.attach(model):
-        for _ in range(calls_before):
-            model(batch()).sum().backward()
-        getattr(model[2], register)(hook=lambda *_: None)
-        model(batch()).sum().backward()
-        find = lifecycle.hooks().session.registry.find
-        assert [find(layer).is_guarded for layer in model] == [True, False, True, False]
 
 
 def test_a_tensor_on_another_device_keeps_its_slot():

@@ -22,8 +22,9 @@ _HARMLESS = frozenset(
 )
 _CONVOLUTIONS = frozenset({nn.Conv1D, nn.Conv2D, nn.Conv3D})
 _BATCH_NORMS = frozenset({nn.BatchNorm1D, nn.BatchNorm2D, nn.BatchNorm3D})
-# The output of these is non-finite whenever their input is.
+# The output of these is non-finite whenever their input is, unless a program has replaced Paddle's `forward`.
 _GUARDS = _BATCH_NORMS | {nn.Linear}
+_GUARDING_FORWARDS = [cls.forward for cls in _GUARDS if layers.has_builtin_forward(cls)]
 
 _DOUBTS_FOR_A_LOOK = 64
 _STATISTIC_BYTES = 64 << 10  # BatchNorm's statistics are frozen parameters; a larger frozen one is taken for a weight
@@ -33,27 +34,26 @@ _COPY_BYTES = 4 << 20  # state is copied at each call up to this much, or a hund
 class LayerInfo:
     """What the hot path needs to know of one layer."""
 
-    __slots__ = ("column", "guarded", "inventory", "is_guarded", "is_scanned", "may_guard", "name", "ref", "successor")
+    __slots__ = ("column", "inventory", "is_guarded", "is_scanned", "may_guard", "name", "ref", "successor")
 
     def __init__(self, name: str, layer: Layer, inventory: Inventory) -> None:
         self.name, self.ref, self.inventory = name, weakref.ref(layer), inventory
         self.column = inventory.column_of(name)
         self.is_scanned = inventory.scans_layers and type(layer) not in _HARMLESS
-        self.may_guard = self.is_scanned and type(layer) in _GUARDS and not layers.hooks_of(layer)  # until it is called
-        self.is_guarded = False  # its output need be read only if the next layer's is non-finite
-        self.guarded: LayerInfo | None = None  # the layer for which it is that next one
+        self.may_guard = self.is_scanned and type(layer) in _GUARDS  # until it is called
+        self.is_guarded = False  # its output is expected to go straight into a guard, so its scan waits to see
         self.successor: LayerInfo | None = None  # the compiled core's guess at the layer that is called next
 
     def guard(self, earlier: LayerInfo) -> None:
         """This layer has been given the other's output. A norm hides its size too, so it guards only a convolution."""
         earlier.is_guarded = type(self.ref()) is nn.Linear or type(earlier.ref()) in _CONVOLUTIONS
-        self.guarded = earlier
 
-    def stop_guarding(self) -> None:
-        """It has been given a hook, which may take a NaN out of its input or its output."""
-        self.may_guard = False
-        if self.guarded is not None:
-            self.guarded.is_guarded = False
+    def shows_bad_input(self) -> bool:
+        """Whether the scan of its next output would. A hook or another `forward` may take a NaN out on the way."""
+        layer = self.ref()
+        if layer is None or not self.is_scanned or layers.has_hooks(layer):
+            return False
+        return getattr(layer.forward, "__func__", None) in _GUARDING_FORWARDS
 
 
 @quick

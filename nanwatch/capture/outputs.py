@@ -61,12 +61,13 @@ class OutputScans:
         if info.inventory is not self._inventory:
             self._inventory = info.inventory
             self._join(info.inventory, layer)
-        if info.may_guard and args:
-            self._note_guard(info, args[0])
+        guarded = self._guarded_scanner(info, args[0]) if args else None
         now, depth = info.inventory.now, self._depth
         outer, now[LAYER], self._depth = now[LAYER], info.column, depth + 1
         result = _with_more_stack(call, layer, args, kwargs) if depth == _DEEP else call(layer, *args, **kwargs)
         now[LAYER], self._depth = outer, depth
+        if guarded is not None:
+            guarded.vouch()
         if depth and info.inventory.scans_layers and result is not self._last_output():
             try:
                 self._scan(info, result)
@@ -74,10 +75,19 @@ class OutputScans:
                 self._fail(error)
         return result
 
-    def _note_guard(self, info: LayerInfo, given: Any) -> None:
-        info.may_guard = False
-        if self._is_last_scanned and self._last_output() is given:
-            info.guard(self.layers[-1])
+    def _guarded_scanner(self, info: LayerInfo, given: Any) -> Scanner | None:
+        """The scanner, if it has put off the scan of `given` and the output of this call can stand in for it.
+
+        Only a layer's first call says which scans to put off. Any later one may take another way, so each is checked.
+        """
+        if info.may_guard:
+            info.may_guard = False
+            if self._is_last_scanned and self._last_output() is given:
+                info.guard(self.layers[-1])
+        scanner = self.scanner
+        if scanner is not None and scanner.waiting is given and info.shows_bad_input():
+            return scanner
+        return None
 
     def _find_new(self, layer: Layer) -> LayerInfo | None:
         try:

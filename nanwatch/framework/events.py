@@ -1,4 +1,4 @@
-"""Tells a listener about updates, loss scaling, loading, saving, new hooks, and buffers bound to another tensor."""
+"""Tells a listener about updates, loss scaling, loading, saving, and buffers bound to another tensor."""
 
 from __future__ import annotations
 
@@ -51,8 +51,6 @@ class Listener(Protocol):
 
     def on_rebind(self, layer: Layer, name: str, tensor: Tensor) -> None: ...
 
-    def on_new_hook(self, layer: Layer) -> None: ...
-
     def on_loader_error(self, error: BaseException) -> None: ...
 
 
@@ -77,7 +75,6 @@ class Events:
         install(self._patches, self._loading, "loss.loading")
         install(self._patches, self._saving, "loss.saving")
         install(self._patches, self._assignments, "loss.rebinding")
-        install(self._patches, self._hook_registrations, "loss.ops")
         install(self._patches, self._raw_writes, "loss.loading")
         install(self._patches, self._writes_from_a_vector, "loss.loading")
         install(self._patches, self._fleet_wrappers, "loss.speed")
@@ -126,14 +123,6 @@ class Events:
         for name in () if self._covers_reads else ("numpy", "item"):
             self._patches.wrap(Tensor, name, around)
         self._covers_reads = True
-
-    def _hook_registrations(self, patches: Patches) -> None:
-        def around(register: Any, layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
-            self._listener.on_new_hook(layer)
-            return register(layer, *args, **kwargs)
-
-        for name in ("register_forward_pre_hook", "register_forward_post_hook"):
-            patches.wrap(Layer, name, around)
 
     def _raw_writes(self, patches: Patches) -> None:
         """`weight.get_tensor().set(...)`, and the replay of a CUDA graph, which may hold whole steps."""

@@ -40,6 +40,11 @@ def is_builtin(layer: Layer) -> bool:
     return type(layer).__module__.startswith("paddle.")
 
 
+def has_builtin_forward(cls: type[Layer]) -> bool:
+    """By where it was written, since `functools.wraps` gives a replacement Paddle's `__module__`."""
+    return getattr(cls.forward, "__globals__", {}).get("__name__", "").startswith("paddle.")
+
+
 def own_attributes(layer: Layer) -> dict[str, Any]:
     """What the layer's author stored on it, as opposed to Paddle's bookkeeping."""
     return {name: value for name, value in vars(layer).items() if name not in _BOOKKEEPING}
@@ -47,6 +52,10 @@ def own_attributes(layer: Layer) -> dict[str, Any]:
 
 def hooks_of(layer: Layer) -> list[Any]:
     return [*layer._forward_pre_hooks.values(), *layer._forward_post_hooks.values()]
+
+
+def has_hooks(layer: Layer) -> bool:
+    return bool(layer._forward_pre_hooks or layer._forward_post_hooks)
 
 
 def use_original_methods(layer: Layer) -> None:

@@ -241,11 +241,6 @@ class Updates:
             if item is not None:
                 self._session.thread().recorder.record_rebinding(item, tensor)
 
-    def on_new_hook(self, layer: Layer) -> None:
-        info = self._session.registry.find(layer)
-        if info is not None:
-            info.stop_guarding()
-
     def on_scale(self, scaler: Any, loss: Tensor, scaled: Tensor) -> None:
         with contained("recorder"):
             recorder = self._session.thread().recorder

@@ -59,22 +59,38 @@ static int scan_result(PyObject* outputs, PyObject* info, PyObject* result) {
   return truth_of(PyObject_CallMethodObjArgs(outputs, name._scan, info, result, NULL));
 }
 
-static PyObject* run_layer(PyObject* outputs, PyObject* info, int64_t* now, PyObject* call, PyObject* const* args,
-                           size_t count, PyObject* keywords) {
-  if (FIELD(info, LayerInfo, may_guard) == Py_True && PyVectorcall_NARGS(count) > 1 &&
-      truth_of(PyObject_CallMethodObjArgs(outputs, name._note_guard, info, args[1], NULL)) < 0) {
-    return NULL;
-  }
+// OutputScans._guarded_scanner, which is called only if it may have something to learn or to check.
+static PyObject* guarded_scanner(PyObject* outputs, PyObject* info, PyObject* given) {
+  PyObject* scanner = FIELD(outputs, OutputScans, scanner);
+  const int may_be_waiting = PyObject_TypeCheck(scanner, &QueueType) ? is_waiting(scanner, given) : scanner != Py_None;
+  if (!may_be_waiting && FIELD(info, LayerInfo, may_guard) != Py_True) Py_RETURN_NONE;
+  return PyObject_CallMethodObjArgs(outputs, name._guarded_scanner, info, given, NULL);
+}
+
+static PyObject* call_layer(PyObject* outputs, PyObject* info, int64_t* now, PyObject* call, PyObject* const* args,
+                            size_t count, PyObject* keywords) {
   PyObject** depth = &FIELD(outputs, OutputScans, _depth);
   const long outer_depth = PyLong_AsLong(*depth);
   const int64_t outer_layer = now[LAYER_WORD];
-  const int scans_layers = FIELD(FIELD(info, LayerInfo, inventory), Inventory, scans_layers) == Py_True;
   now[LAYER_WORD] = PyLong_AsLong(FIELD(info, LayerInfo, column));
   if (put(depth, PyLong_FromLong(outer_depth + 1)) < 0) return NULL;
   PyObject* result = PyObject_Vectorcall(call, args, count, keywords);
   if (!result) return NULL;
   now[LAYER_WORD] = outer_layer;
   if (put(depth, PyLong_FromLong(outer_depth)) < 0) Py_CLEAR(result);
+  return result;
+}
+
+static PyObject* run_layer(PyObject* outputs, PyObject* info, int64_t* now, PyObject* call, PyObject* const* args,
+                           size_t count, PyObject* keywords) {
+  PyObject* guarded = PyVectorcall_NARGS(count) > 1 ? guarded_scanner(outputs, info, args[1]) : new_reference(Py_None);
+  if (!guarded) return NULL;
+  PyObject* result = call_layer(outputs, info, now, call, args, count, keywords);
+  if (result && guarded != Py_None && truth_of(PyObject_CallMethodObjArgs(guarded, name.vouch, NULL)) < 0) {
+    Py_CLEAR(result);
+  }
+  Py_DECREF(guarded);
+  const int scans_layers = FIELD(FIELD(info, LayerInfo, inventory), Inventory, scans_layers) == Py_True;
   const int has_failed = result && scans_layers && scan_result(outputs, info, result) < 0;
   if (has_failed && report_failure(shared.fail_scans, outputs) < 0) Py_CLEAR(result);
   return result;

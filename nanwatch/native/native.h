@@ -25,7 +25,7 @@
 #define NAMES(X)                                                                                                       \
   X(__dict__) X(observer) X(is_replay) X(f_lasti) X(is_composite) X(real_value) X(_take) X(_sweep) X(_prune_graph)     \
   X(begin) X(finish) X(_outputs_of) X(recorder) X(stop_gradient)                                                       \
-  X(_note_guard) X(_scan) X(_add) X(_scan_alone) X(_is_here)                                                           \
+  X(_guarded_scanner) X(vouch) X(_scan) X(_add) X(_scan_alone) X(_is_here)                                             \
   X(target) X(elsewhere) X(join_streams) X(mark_end) X(wait) X(launches) X(waits)
 
 // What `share` takes, by the module that gives it. Each gives all that its twins need before it uses them.
@@ -192,6 +192,7 @@ PyObject* handle_layer(PyObject* outputs, PyObject* call, PyObject* const* args,
 
 // queue.c
 int queue_tensor(PyObject* queue, PyObject* tensor, int may_wait);
+int is_waiting(PyObject* queue, PyObject* tensor);
 
 extern PyTypeObject WrapperType, ObservingType, ContainedType, QueueType;
 extern PyMethodDef site_functions[], meta_functions[], tensor_functions[], tape_functions[], row_functions[];

@@ -115,13 +115,14 @@ static int take_slots(Queue* self, PyObject* tensors) {
   return 0;
 }
 
+static int add_waiting(Queue* self, int is_guarded) {
+  if (add_entry(self, &self->behind, self->behind_slot, is_guarded) < 0) return -1;
+  return is_guarded ? 0 : PyList_SetItem(self->kinds, self->behind_slot, PyLong_FromLong(self->behind.kind));
+}
+
 // Launch all that has been put off, with `more` behind it: a list or a GradientsOf.
 static int flush_with(Queue* self, PyObject* more) {
-  int status = 0;
-  if (self->waiting) {  // nothing came after it that could stand guard
-    status = add_entry(self, &self->behind, self->behind_slot, 0);
-    if (status == 0) status = PyList_SetItem(self->kinds, self->behind_slot, PyLong_FromLong(self->behind.kind));
-  }
+  int status = self->waiting ? add_waiting(self, 0) : 0;  // nothing came after it that could stand guard
   if (status == 0) status = take_slots(self, self->held);
   if (status == 0 && more) status = IS(more, GradientsOf) ? take_gradients(self, more) : take_slots(self, more);
   if (status == 0) status = launch_table(self);
@@ -139,6 +140,7 @@ static int add_large(Queue* self, PyObject* tensor, int may_wait) {
     self->behind = run;
     self->behind_slot = PyList_GET_SIZE(self->kinds);
     self->waiting = new_reference(tensor);
+    self->is_vouched = 0;
     return append_new(self->kinds, PyLong_FromLong(NOT_MEASURED));
   }
   const uint64_t queued = self->table.count;
@@ -147,7 +149,7 @@ static int add_large(Queue* self, PyObject* tensor, int may_wait) {
   if (launch_table(self) < 0) return -1;
   self->riding = self->waiting;
   self->waiting = NULL;
-  return self->riding ? add_entry(self, &self->behind, self->behind_slot, 1) : 0;
+  return self->riding ? add_waiting(self, self->is_vouched) : 0;
 }
 
 static int is_list(PyObject* object) { return object && PyList_Check(object); }
@@ -170,10 +172,17 @@ int queue_tensor(PyObject* queue, PyObject* tensor, int may_wait) {
   return self->held_elements > HOLD_ELEMENTS ? flush_with(self, NULL) : 0;
 }
 
+int is_waiting(PyObject* queue, PyObject* tensor) { return ((Queue*)queue)->waiting == tensor; }
+
 static PyObject* add(PyObject* self, PyObject* tensor) { return none_unless_failed(queue_tensor(self, tensor, 0)); }
 
 static PyObject* add_behind(PyObject* self, PyObject* tensor) {
   return none_unless_failed(queue_tensor(self, tensor, 1));
+}
+
+static PyObject* vouch(Queue* self, PyObject* unused) {
+  self->is_vouched = 1;
+  Py_RETURN_NONE;
 }
 
 static PyObject* add_all(Queue* self, PyObject* given) {
@@ -210,6 +219,7 @@ static void free_queue(Queue* self) {
 }
 
 static PyMemberDef members[] = {
+    {"waiting", T_OBJECT, offsetof(Queue, waiting), READONLY, NULL},
     {"_kinds", T_OBJECT_EX, offsetof(Queue, kinds), 0, NULL},
     {"_held", T_OBJECT_EX, offsetof(Queue, held), 0, NULL},
     {"_held_elements", T_PYSSIZET, offsetof(Queue, held_elements), 0, NULL},
@@ -223,6 +233,7 @@ static PyMemberDef members[] = {
 static PyMethodDef methods[] = {
     {"add", add, METH_O, NULL},
     {"add_behind", add_behind, METH_O, NULL},
+    {"vouch", (PyCFunction)vouch, METH_NOARGS, NULL},
     {"add_all", (PyCFunction)add_all, METH_O, NULL},
     {"flush", (PyCFunction)flush, METH_NOARGS, NULL},
     {"connect", (PyCFunction)connect_launcher, METH_VARARGS, NULL},

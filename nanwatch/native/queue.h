@@ -42,9 +42,10 @@ typedef struct {
   int place;  // of the last run that turned out to be here
 
   PyObject* launcher;          // NULL on the CPU
-  PyObject *waiting, *riding;  // the tensor of `behind`, and one whose guarded entry is in `table`
+  PyObject *waiting, *riding;  // the tensor of `behind`, and one whose entry waits in `table`
   Run behind;
   Py_ssize_t behind_slot;
+  int is_vouched;
   EntryPoints cuda;
   PyObject* target_tuple;
   Target target;

@@ -27,7 +27,7 @@ gpu.stream_listeners.append(_leave_stream)
 
 
 class _PutOff(NamedTuple):
-    """The scan of a tensor that is read only if the next one is non-finite."""
+    """The scan of a tensor that may turn out to need reading only if the next one is non-finite."""
 
     slot: int
     tensor: Tensor
@@ -43,7 +43,8 @@ class CudaScanner(Scanner):
         self._index = index
         self._launcher = Launcher(index, functools.partial(gpu.current_stream, index), gpu.sees_stream_changes)
         self._put_off: _PutOff | None = None
-        self._riding: Tensor | None = None  # kept alive until its guarded scan rides on the next launch
+        self._is_vouched = False  # of the scan that is put off
+        self._riding: Tensor | None = None  # kept alive until its scan rides on the next launch
         super().__init__(place, make_scanner)
         _scanners.append(self)
 
@@ -57,18 +58,25 @@ class CudaScanner(Scanner):
         self._launcher.scan(len(self._kinds), tensor.data_ptr(), prod(tensor.shape), kind)
         self._kinds.append(kind)
         if self._put_off:
-            self._riding = self._queue_put_off(guarded=True)
+            self._riding = self._queue_put_off(guarded=self._is_vouched)
 
     def add_behind(self, tensor: Tensor) -> None:
-        """Its scan is launched after the next tensor's, and the device skips it if that one was finite."""
+        """Its scan is launched after the next tensor's, and once vouched for is skipped if that one was finite."""
         kind = None if self._put_off else self._kind_if_large(tensor)
         if kind is None:
             self.add(tensor)
             return
         if self._held:
             self.flush()
-        self._put_off = _PutOff(len(self._kinds), tensor, kind)
+        self._put_off, self._is_vouched = _PutOff(len(self._kinds), tensor, kind), False
         self._kinds.append(NOT_MEASURED)
+
+    @property
+    def waiting(self) -> Tensor | None:
+        return self._put_off.tensor if self._put_off else None
+
+    def vouch(self) -> None:
+        self._is_vouched = True
 
     def _kind_if_large(self, tensor: Tensor) -> int | None:
         """None unless it is a large, contiguous, real tensor on this device."""

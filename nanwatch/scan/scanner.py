@@ -48,8 +48,16 @@ class Scanner:
             self.flush()
 
     def add_behind(self, tensor: Tensor) -> None:
-        """Add a tensor that cannot be non-finite unless the next one added is too."""
+        """Like `add`, but its scan may wait for the next tensor's, and is left out if `vouch` makes it needless."""
         self.add(tensor)
+
+    @property
+    def waiting(self) -> Tensor | None:
+        """The tensor whose scan `add_behind` has put off."""
+        return None
+
+    def vouch(self) -> None:
+        """The waiting tensor cannot be non-finite unless the next one added is too."""
 
     def add_all(self, tensors: Sequence[Tensor]) -> None:
         """For tensors that come again each step."""

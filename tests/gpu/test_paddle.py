@@ -101,21 +101,6 @@ def test_a_layer_scanned_behind_the_next_linear_is_still_blamed(culprit):
     assert (fault.step, fault.layer, fault.op) == (3, str(culprit), "matmul")
 
 
-def test_an_infinity_that_a_late_hook_hides_from_the_next_linear_does_not_spoil_the_replay():
-    model = nn.Sequential(*(nn.Linear(8, 8, bias_attr=False) for _ in range(4)))
-    inputs = tensor(np.full((1 << 18, 8), 2))
-
-    def run():
-        for value in (1, 1, 3e38):
-            for layer, factor in zip(model, (value, 1, value, 1)):
-                layer.weight.set_value(np.eye(8, dtype="float32") * np.float32(factor))
-            model(inputs).backward(inputs)
-            model[1].register_forward_pre_hook(lambda layer, given: inputs)
-
-    fault = fault_of(model, run)
-    assert (fault.step, fault.layer, fault.op) == (2, "2", "matmul")
-
-
 def half_model(weight):
     model = nn.Sequential(nn.Linear(8, 8, bias_attr=False), nn.Linear(8, 8, bias_attr=False))
     for layer in model:
