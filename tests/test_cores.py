@@ -180,6 +180,7 @@ def unconfirmed():
     compiled.trust_meta(0, [0] * 4)
     meta.confirm_meta.cache_clear()
     yield
+    meta.confirm_gpu_memory.cache_clear()  # `trust_meta` has ended the trust in GPU memory too
     meta.confirm_meta.cache_clear()
     meta.confirm_meta()
 
