@@ -55,6 +55,7 @@ def hooks_of(layer: Layer) -> list[Any]:
 
 
 def has_hooks(layer: Layer) -> bool:
+    """For the hot path: `hooks_of` builds a list, which takes twice as long."""
     return bool(layer._forward_pre_hooks or layer._forward_post_hooks)
 
 
