@@ -10,7 +10,6 @@ import tracemalloc
 import zipfile
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 import numpy as np
 import paddle
@@ -21,20 +20,11 @@ from nanwatch.capture.inventory import Inventory
 from nanwatch.capture.record import Group, Sink, Span
 from nanwatch.core.arrays import Array
 from nanwatch.core.sites import user_call
-from nanwatch.framework import meta
-from nanwatch.framework.tensors import (
-    GradientsOf,
-    from_host,
-    gradients_of,
-    have_dense_gradients,
-    place_key,
-    size_of,
-    version,
-)
+from nanwatch.framework.tensors import from_host
 from nanwatch.guard import lifecycle
 from nanwatch.native import compiled
 from nanwatch.scan import choose
-from tests.support import ROOT, Apply, Net, adam, batch, command, fault_of, python, train, write_script
+from tests.support import ROOT, Apply, Net, adam, batch, command, python, train, write_script
 
 CALLS = 200
 needs_compiled = pytest.mark.skipif(compiled is None, reason="the Python core is in use")
@@ -175,126 +165,29 @@ def test_a_quick_tuple_refuses_wrong_arguments(args, kwargs, complaint):
         Span(*args, **kwargs)
 
 
-@pytest.fixture
-def unconfirmed():
-    compiled.trust_meta(0, [0] * 4)
-    meta.confirm_meta.cache_clear()
-    yield
-    meta.confirm_gpu_memory.cache_clear()  # `trust_meta` has ended the trust in GPU memory too
-    meta.confirm_meta.cache_clear()
-    meta.confirm_meta()
-
-
 def tensors_of_every_form():
     values = np.arange(-12.0, 12).reshape(2, 3, 4)
     values[1, 2, 2:] = np.nan, np.inf
     found = [paddle.Tensor(), batch().to_sparse_coo(2), paddle.nn.Linear(2, 2).weight, paddle.full([1] * 9, np.nan)]
     found += [paddle.Tensor(value=values, place=paddle.CPUPlace(), zero_copy=True), batch(poison=np.nan)]
     found[-1]._clear_dataptr()
+    if hasattr(paddle.Tensor, "_clear_to_zero_allocation"):
+        found.append(batch(poison=np.nan))
+        found[-1]._clear_to_zero_allocation()
     for dtype in ("float16", "bfloat16", "float32", "float64", "complex64"):
         whole = from_host(Array(values, "float64").astype(dtype), "cpu")
         found += [whole, whole[1], whole[:, 2:], whole[1:, 2:], whole[..., ::2], whole.T, whole[1, 2, 2], whole[:0]]
     return found + [paddle.full([3], -1, dtype) for dtype in ("int16", "int32", "int64")]
 
 
-@needs_compiled
-def test_a_tensors_form_reads_the_same_as_paddle_tells_it(unconfirmed):
-    def forms():
-        readings = choose.scan_now(tensors)
-        return readings.peaks, readings.kinds, readings.bad, list(map(size_of, tensors)), list(map(version, tensors))
-
-    tensors = [*tensors_of_every_form(), batch().scale_(2.0)]
-    with mock.patch.object(choose, "confirm_meta"):
-        told = forms()
-    assert meta.confirm_meta()
-    assert forms() == told
-    assert len(told[2]) > 30
+def test_a_tensor_of_any_form_reads_as_its_copy_in_numpy_does():
+    tensors = tensors_of_every_form()
+    scanned = choose.scan_now(tensors)
+    copied = choose.scan_copies(tensors)
+    assert sorted(scanned.bad) == sorted(copied.bad)
+    assert len(copied.bad) > 30
 
 
-@needs_compiled
-@pytest.mark.parametrize(("name", "expected"), [("_STRIDES", [1, 2, 6]), ("_first_word", id)])
-def test_a_layout_that_is_not_the_known_one_is_not_trusted(unconfirmed, name, expected):
-    with mock.patch.object(meta, name, expected):
-        assert not meta.confirm_meta()
-        assert fault_of(Net(paddle.log)).op == "log"
-
-
-@needs_compiled
-@pytest.mark.parametrize("moved", [{"offset": 0}, {"offset": 4}, {"allocation": 8}])
-def test_an_address_that_is_not_where_it_is_looked_for_is_asked_for(unconfirmed, moved):
-    """To follow the third would crash."""
-    read = compiled.read_meta
-    assert meta._find_place(meta._probe("float32")) is not None
-    with mock.patch.object(compiled, "read_meta", lambda probe: meta.Meta(*read(probe))._replace(**moved)):
-        assert meta._find_place(meta._probe("float32")) is None
-        assert meta.confirm_meta()
-    assert fault_of(Net(paddle.log)).op == "log"
-
-
-@needs_compiled
-def test_a_place_that_is_not_where_it_is_looked_for_is_asked_for(unconfirmed):
-    with mock.patch.object(meta, "_CPU", meta._GPU):
-        assert meta._find_place(meta._probe("float32")) is None
-        assert meta.confirm_meta()
-    assert place_key(batch()) == str(batch().place)
-    assert fault_of(Net(paddle.log)).op == "log"
-
-
-@needs_compiled
-def test_without_a_way_to_slice_a_probe_the_address_is_asked_for(unconfirmed, monkeypatch):
-    with monkeypatch.context() as patch:  # it must be back before `unconfirmed` probes again
-        patch.delattr(type(batch().get_tensor()), "_slice")
-        assert meta._find_place(meta._probe("float32")) is None
-        assert meta.confirm_meta()
-    assert choose.scan_now([batch(poison=np.nan)]).bad == {0: (1, 0, 0)}
-
-
-def weights_with_gradients_of_every_form():
-    weights = []
-    for gradient in tensors_of_every_form():
-        if size_of(gradient) and gradient.is_dense():
-            weights.append(paddle.Tensor(value=gradient))
-            weights[-1].stop_gradient = False
-            weights[-1]._copy_gradient_from(gradient)
-    return weights
-
-
-@needs_compiled
-def test_a_gradient_reads_the_same_through_its_weight():
-    assert meta.confirm_meta()
-    weights = [each for each in weights_with_gradients_of_every_form() if have_dense_gradients([each])]
-    through, told = choose.scan_now(GradientsOf(weights)), choose.scan_now(gradients_of(weights))
-    assert (through.peaks, through.kinds, through.bad) == (told.peaks, told.kinds, told.bad)
-    assert len(told.bad) > 30
-
-
-@needs_compiled
-def test_a_gradient_that_is_absent_cleared_or_sparse_is_asked_for():
-    assert meta.confirm_meta()
-    model, table = Net(), paddle.nn.Embedding(3, 2, sparse=True)
-    assert not have_dense_gradients(model.parameters())
-    (model(batch()).sum() + table(paddle.to_tensor([1])).sum()).backward()
-    assert have_dense_gradients(model.parameters())
-    assert not have_dense_gradients([*model.parameters(), table.weight])
-    model.last.weight.clear_gradient(False)
-    assert not have_dense_gradients(model.parameters())
-
-
-@needs_compiled
-@pytest.mark.parametrize(
-    "wrong",
-    [mock.patch.object(meta.Shared, "is_safe_to_follow", False), mock.patch.object(meta, "gradient_of", paddle.clone)],
-)
-def test_a_gradient_that_is_not_where_it_is_looked_for_is_asked_for(unconfirmed, wrong):
-    model = Net()
-    model(batch()).sum().backward()
-    with wrong:
-        assert meta.confirm_meta()
-    assert not have_dense_gradients(model.parameters())
-    assert fault_of(Net(lambda h: (h * 0).sqrt())).phase == "backward"
-
-
-@needs_compiled
 @pytest.mark.parametrize(
     "edit",
     [
@@ -303,21 +196,14 @@ def test_a_gradient_that_is_not_where_it_is_looked_for_is_asked_for(unconfirmed,
         lambda weight: weight.grad.detach().zero_(),
     ],
 )
-def test_a_gradient_that_is_gone_by_a_late_stop_is_reported_as_if_it_had_been_held(edit):
-    def report():
-        model = Net(lambda h: (h * 0).sqrt())
-        with pytest.raises(nanwatch.NonFiniteError) as stop, nanwatch.attach(model, stop_at="update"):
-            model(batch()).sum().backward()
-            for weight in model.parameters():
-                edit(weight)
-            model(batch())
-        fault = stop.value.fault
-        return fault.phase, fault.op, fault.line, fault.device, fault.output, fault.notes, fault.state
-
-    with mock.patch("nanwatch.framework.tensors.have_dense_gradients", return_value=False):
-        held = report()
-    assert report() == held
-    assert held[:2] == ("backward", "sqrt")
+def test_a_gradient_that_is_gone_by_a_late_stop_is_still_reported(edit):
+    model = Net(lambda h: (h * 0).sqrt())
+    with pytest.raises(nanwatch.NonFiniteError) as stop, nanwatch.attach(model, stop_at="update"):
+        model(batch()).sum().backward()
+        for weight in model.parameters():
+            edit(weight)
+        model(batch())
+    assert (stop.value.fault.phase, stop.value.fault.op) == ("backward", "sqrt")
 
 
 @needs_compiled
@@ -339,13 +225,6 @@ def test_frozen_and_removed_weights_are_left_out_of_those_that_train():
     expected = {name: id(weight) for name, weight in model.named_parameters() if not weight.stop_gradient}
     assert [(item.name, id(weight)) for item, weight in zip(items, weights)] == list(expected.items())
     assert len(items) == len(weights) == 81
-
-
-@needs_compiled
-def test_the_probes_use_up_no_name(unconfirmed):
-    before = batch().name
-    assert meta.confirm_meta()
-    assert int(batch().name.rpartition("_")[2]) == int(before.rpartition("_")[2]) + 1
 
 
 RECORDED = """

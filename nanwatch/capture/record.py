@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import weakref
+from itertools import chain
 from typing import Any, Container, NamedTuple, Sequence
 
 from ..core.arrays import Counts
@@ -11,7 +12,7 @@ from ..framework.observers import unobserved
 from ..framework.tensors import Tensor, address
 from ..native import quick
 from ..report.notices import contained
-from ..scan.choose import scan_copies, scanner_for
+from ..scan.choose import scan_copies, scanner_for_any
 from ..scan.readings import Readings
 from ..scan.scanner import Restore, Scanner
 from .inventory import Inventory, Item, LayerInfo
@@ -97,7 +98,7 @@ class Scans:
         self._readings: list[Readings] | None = None
         with contained("scan"):
             if scanner is None and self.groups:
-                scanner = scanner_for(self.groups[0].tensors[0])
+                scanner = scanner_for_any(chain.from_iterable(group.tensors for group in self.groups))
             if scanner is not None:
                 self._queue(scanner)
 

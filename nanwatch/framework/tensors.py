@@ -180,28 +180,6 @@ def gradients_of(parameters: Sequence[Tensor]) -> list[Any]:
     return gradients if holds_only_tensors(gradients) else list(map(gradient_of, parameters))
 
 
-class GradientsOf(Sequence[Tensor]):
-    """The gradients of parameters that each have one. The compiled core scans them without making a Tensor of each."""
-
-    __slots__ = ("parameters",)
-
-    def __init__(self, parameters: list[Tensor]) -> None:
-        self.parameters = parameters
-
-    def __len__(self) -> int:
-        return len(self.parameters)
-
-    def __getitem__(self, index: Any) -> Any:
-        """One that has been cleared since has no memory, as a Tensor that had been made of it would have none."""
-        gradient = gradient_of(self.parameters[index])
-        return Tensor() if gradient is None else gradient
-
-
-def have_dense_gradients(parameters: list[Tensor]) -> bool:
-    """Whether that is known without asking Paddle, which only the compiled core can do."""
-    return False
-
-
 def holds_only_tensors(items: Sequence[Any]) -> bool:
     """`None in items` would compare element by element, with Paddle's `==`."""
     return type(None) not in map(type, items)
@@ -225,8 +203,6 @@ if compiled is not None:  # native/tensors.c
     compiled.share(is_dense=Tensor.is_dense, is_contiguous=Tensor.is_contiguous, data_ptr=Tensor.data_ptr)
     compiled.share(element_size=Tensor.element_size, shape=Tensor.shape)
     compiled.share(persistable=Tensor.persistable, stop_gradient=Tensor.stop_gradient)
-    compiled.share(gradient=_gradient, gradient_of=gradient_of, place_key=place_key, place_keys={})
-    compiled.share(GradientsOf=GradientsOf)
-    have_dense_gradients = compiled.have_dense_gradients
-    size_of, version, place_key = compiled.size_of, compiled.version, compiled.place_key
+    compiled.share(gradient=_gradient, gradient_of=gradient_of)
+    size_of, version = compiled.size_of, compiled.version
     gradients_of, holds_only_tensors = compiled.gradients_of, compiled.holds_only_tensors

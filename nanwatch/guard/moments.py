@@ -93,8 +93,6 @@ def state_groups(models: Sequence[WatchedModel], calls: Sequence[Entry] = ()) ->
 
 def gradient_group(inventory: Inventory, items: Sequence[Item], parameters: list[Tensor]) -> Group:
     """Of what `Inventory.trainable` gives."""
-    if tensors.have_dense_gradients(parameters):
-        return Group(Sink.GRADIENT, tensors.GradientsOf(parameters), inventory, items)
     found = tensors.gradients_of(parameters)
     if not tensors.holds_only_tensors(found):
         items = [item for item, gradient in zip(items, found) if gradient is not None]

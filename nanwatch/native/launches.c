@@ -11,7 +11,7 @@
 // These mirror kernel.cu and launcher.py.
 enum { THREADS = 256, BLOCK_BYTES = 32768, FEW = 8, GUARDED = 4, FLAG_BITS = 3, GUARDED_BLOCKS = 128 };
 
-enum { DEVICE_ORDINAL = 9, NOT_READY = 600 };  // the driver's numbers
+enum { MEMORY_TYPE = 2, DEVICE_MEMORY = 2, DEVICE_ORDINAL = 9, NOT_READY = 600 };  // the driver's numbers
 
 typedef int(CUDA_CALL* LaunchKernel)(uintptr_t, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                                      uintptr_t, void**, void**);
@@ -30,9 +30,12 @@ PyObject* connect_launcher(Queue* self, PyObject* args) {
   return none_unless_failed(put(&self->launcher, new_reference(launcher)));
 }
 
+// Pinned memory of the host has a device ordinal too, so the type of the memory is asked for as well.
 int is_on_card(Queue* self, uint64_t address) {
   int device = -1;
+  int type = 0;
   const PointerAttribute ask = (PointerAttribute)(uintptr_t)self->cuda.pointer_attribute;
+  if (ask(&type, MEMORY_TYPE, address) != 0 || type != DEVICE_MEMORY) return 0;
   return ask(&device, DEVICE_ORDINAL, address) == 0 && device == self->cuda.device;
 }
 
@@ -83,7 +86,6 @@ int launch_table(Queue* self) {
     status = launch(self, table->count <= FEW ? self->cuda.scan_few : self->cuda.scan_many, blocks, table);
   }
   table->count = 0;
-  Py_CLEAR(self->riding);
   return status;
 }
 

@@ -34,8 +34,7 @@
   X(contain)                                                                                                           \
   X(Observer) X(current)                                                                                               \
   X(Tensor) X(has_memory) X(inplace_version) X(detach) X(is_dense) X(is_contiguous) X(data_ptr) X(element_size)        \
-  X(shape) X(persistable) X(stop_gradient) X(gradient) X(gradient_of) X(place_key) X(place_keys)                       \
-  X(GradientsOf)                                                                                                       \
+  X(shape) X(persistable) X(stop_gradient) X(gradient) X(gradient_of)                                                  \
   X(LayerInfo) X(Inventory) X(OutputScans) X(on_layer) X(fail_scans) X(Item)                                           \
   X(Held) X(Link) X(Entry) X(Tape) X(blank_entry) X(clock) X(unchanging)                                               \
   X(Recorder) X(record_op) X(OpSpec) X(current_ambient) X(own_failure)                                                 \
@@ -45,7 +44,6 @@
 // The slots that the twins use, by class. None of them is ever left unset.
 #define FIELDS(X)                                                                                                      \
   X(Observer, on_op) X(Observer, on_layer) X(Observer, before_write)                                                   \
-  X(GradientsOf, parameters)                                                                                           \
   X(LayerInfo, column) X(LayerInfo, inventory) X(LayerInfo, is_guarded)                                                \
   X(LayerInfo, is_scanned) X(LayerInfo, may_guard) X(LayerInfo, ref) X(LayerInfo, successor)                           \
   X(Inventory, now) X(Inventory, scans_layers)                                                                         \
@@ -154,7 +152,6 @@ static inline int width_of(int kind) { return kind == F64 ? 8 : kind == F32 ? 4 
 typedef struct {
   uint64_t address, elements;
   int kind;
-  int place;  // a number other than 0 for each device; only `run_by_meta` sets it
 } Run;
 
 // What a scan finds, laid out as a slot in kernel.cu.
@@ -173,13 +170,6 @@ int report_failure(PyObject* handler, PyObject* first);
 // sites.c. As `user_call` gives it.
 PyObject* find_user_call(PyObject* boundary);
 
-// meta.c. Each gives -1 (NOT_MEASURED) where Paddle must be asked. Only a contiguous, real tensor has a kind.
-Py_ssize_t elements_by_meta(PyObject* tensor);
-int kind_by_meta(PyObject* tensor);
-// Whether it has a kind and elements, in the ordinary memory of the CPU or a GPU. If so, `run` describes them.
-int run_by_meta(PyObject* tensor, Run* run);
-int gradient_by_meta(PyObject* parameter, Run* run);  // the same for its gradient
-
 // tensors.c; each gives -1 on an error.
 Py_ssize_t elements_of(PyObject* tensor);
 Py_ssize_t size_of(PyObject* tensor);
@@ -195,7 +185,7 @@ int queue_tensor(PyObject* queue, PyObject* tensor, int may_wait);
 int is_waiting(PyObject* queue, PyObject* tensor);
 
 extern PyTypeObject WrapperType, ObservingType, ContainedType, QueueType;
-extern PyMethodDef site_functions[], meta_functions[], tensor_functions[], tape_functions[], row_functions[];
+extern PyMethodDef site_functions[], tensor_functions[], tape_functions[], row_functions[];
 extern PyMethodDef inventory_functions[], tuple_functions[], tape_methods[], recorder_methods[];
 
 #ifdef __GNUC__

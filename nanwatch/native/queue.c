@@ -22,24 +22,16 @@ static int is_here(Queue* self, PyObject* tensor, uint64_t address) {
 
 // 1 if the tensor is an ordinary one, whose memory `run` then describes; 0 if not; -1 on an error.
 static int describe(Queue* self, PyObject* tensor, Run* run) {
-  if (run_by_meta(tensor, run)) {
-    const int status = run->place == self->place ? 1 : is_here(self, tensor, run->address);
-    if (status > 0) self->place = run->place;
-    return status;
-  }
-  run->kind = kind_by_meta(tensor);
-  const int must_ask = run->kind == NOT_MEASURED;
-  int status = must_ask ? truth_of(call_with(shared.is_dense, tensor)) : 1;
+  int status = truth_of(call_with(shared.is_dense, tensor));
+  if (status > 0) status = truth_of(call_with(shared.has_memory, tensor));
+  if (status > 0) status = truth_of(call_with(shared.is_contiguous, tensor));
   if (status <= 0) return status;
   PyObject* address = call_with(shared.data_ptr, tensor);
   if (!address) return -1;
   run->address = address == Py_None ? 0 : (uintptr_t)PyLong_AsVoidPtr(address);
   Py_DECREF(address);
   if (!run->address) return PyErr_Occurred() ? -1 : 0;
-  if (must_ask) {
-    if ((status = truth_of(call_with(shared.is_contiguous, tensor))) <= 0) return status;
-    if (ask_for_kind(tensor, &run->kind) < 0) return -1;
-  }
+  if (ask_for_kind(tensor, &run->kind) < 0) return -1;
   const Py_ssize_t elements = elements_of(tensor);
   if (elements < 0) return -1;
   run->elements = elements;
@@ -87,24 +79,6 @@ static int take_slot(Queue* self, PyObject* tensor) {
   return take_run(self, &run);
 }
 
-// Only one that is not ordinary, or may not be here, is made into a Tensor. Its parameter keeps its memory alive.
-static int take_gradient(Queue* self, PyObject* gradients, Py_ssize_t index) {
-  Run run;
-  PyObject* parameter = PyList_GET_ITEM(FIELD(gradients, GradientsOf, parameters), index);
-  if (gradient_by_meta(parameter, &run) && run.place == self->place) return take_run(self, &run);
-  PyObject* gradient = PySequence_GetItem(gradients, index);
-  const int status = gradient ? take_slot(self, gradient) : -1;
-  Py_XDECREF(gradient);
-  return status;
-}
-
-static int take_gradients(Queue* self, PyObject* gradients) {
-  for (Py_ssize_t index = 0; index < PyList_GET_SIZE(FIELD(gradients, GradientsOf, parameters)); ++index) {
-    if (take_gradient(self, gradients, index) < 0) return -1;
-  }
-  return 0;
-}
-
 static int take_slots(Queue* self, PyObject* tensors) {
   for (Py_ssize_t index = 0; index < PyList_GET_SIZE(tensors); ++index) {
     PyObject* tensor = new_reference(PyList_GET_ITEM(tensors, index));
@@ -115,16 +89,20 @@ static int take_slots(Queue* self, PyObject* tensors) {
   return 0;
 }
 
+// Its address is asked for only now, since Paddle may have moved it while the next layer ran.
 static int add_waiting(Queue* self, int is_guarded) {
-  if (add_entry(self, &self->behind, self->behind_slot, is_guarded) < 0) return -1;
-  return is_guarded ? 0 : PyList_SetItem(self->kinds, self->behind_slot, PyLong_FromLong(self->behind.kind));
+  Run run;
+  const int is_ordinary = describe(self, self->waiting, &run);
+  if (is_ordinary <= 0) return is_ordinary;
+  if (add_entry(self, &run, self->behind_slot, is_guarded) < 0) return -1;
+  return is_guarded ? 0 : PyList_SetItem(self->kinds, self->behind_slot, PyLong_FromLong(run.kind));
 }
 
-// Launch all that has been put off, with `more` behind it: a list or a GradientsOf.
+// Launch all that has been put off, with `more` behind it.
 static int flush_with(Queue* self, PyObject* more) {
   int status = self->waiting ? add_waiting(self, 0) : 0;  // nothing came after it that could stand guard
   if (status == 0) status = take_slots(self, self->held);
-  if (status == 0 && more) status = IS(more, GradientsOf) ? take_gradients(self, more) : take_slots(self, more);
+  if (status == 0 && more) status = take_slots(self, more);
   if (status == 0) status = launch_table(self);
   self->table.count = self->held_elements = 0;
   Py_CLEAR(self->waiting);
@@ -137,7 +115,6 @@ static int add_large(Queue* self, PyObject* tensor, int may_wait) {
   const int puts_off = may_wait && !self->waiting ? describe(self, tensor, &run) : 0;
   if (puts_off < 0) return -1;
   if (puts_off) {
-    self->behind = run;
     self->behind_slot = PyList_GET_SIZE(self->kinds);
     self->waiting = new_reference(tensor);
     self->is_vouched = 0;
@@ -147,9 +124,10 @@ static int add_large(Queue* self, PyObject* tensor, int may_wait) {
   if (take_slot(self, tensor) < 0) return -1;
   if (self->table.count == queued) return flush_with(self, NULL);  // it went the slow way, and cannot stand guard
   if (launch_table(self) < 0) return -1;
-  self->riding = self->waiting;
-  self->waiting = NULL;
-  return self->riding ? add_waiting(self, self->is_vouched) : 0;
+  int status = self->waiting ? add_waiting(self, self->is_vouched) : 0;
+  if (status == 0) status = launch_table(self);
+  Py_CLEAR(self->waiting);
+  return status;
 }
 
 static int is_list(PyObject* object) { return object && PyList_Check(object); }
@@ -187,8 +165,7 @@ static PyObject* vouch(Queue* self, PyObject* unused) {
 
 static PyObject* add_all(Queue* self, PyObject* given) {
   if (!has_begun(self)) return NULL;
-  const int are_gradients = IS(given, GradientsOf) && is_list(FIELD(given, GradientsOf, parameters));
-  PyObject* tensors = are_gradients ? new_reference(given) : PySequence_List(given);
+  PyObject* tensors = PySequence_List(given);
   const int status = tensors ? flush_with(self, tensors) : -1;
   Py_XDECREF(tensors);
   return none_unless_failed(status);
@@ -198,7 +175,7 @@ static PyObject* flush(Queue* self, PyObject* unused) {
   return has_begun(self) ? none_unless_failed(flush_with(self, NULL)) : NULL;
 }
 
-#define OBJECTS(X) X(kinds) X(held) X(peaks) X(scalars) X(bad) X(launcher) X(waiting) X(riding) X(target_tuple)
+#define OBJECTS(X) X(kinds) X(held) X(peaks) X(scalars) X(bad) X(launcher) X(waiting) X(target_tuple)
 
 static int visit_queue(Queue* self, visitproc visit, void* arg) {
 #define VISIT(field) Py_VISIT(self->field);

@@ -39,11 +39,9 @@ typedef struct {
   PyObject *kinds, *held, *peaks, *scalars, *bad;
   Py_ssize_t held_elements;
   char all_are_here;
-  int place;  // of the last run that turned out to be here
 
-  PyObject* launcher;          // NULL on the CPU
-  PyObject *waiting, *riding;  // the tensor of `behind`, and one whose entry waits in `table`
-  Run behind;
+  PyObject* launcher;  // NULL on the CPU
+  PyObject* waiting;   // the tensor whose scan has been put off
   Py_ssize_t behind_slot;
   int is_vouched;
   EntryPoints cuda;

@@ -1,9 +1,7 @@
-// The twins of size_of, version, place_key, gradients_of and holds_only_tensors in framework/tensors.py.
+// The twins of size_of, version, gradients_of and holds_only_tensors in framework/tensors.py.
 #include "native.h"
 
 Py_ssize_t elements_of(PyObject* tensor) {
-  const Py_ssize_t known = elements_by_meta(tensor);
-  if (known >= 0) return known;
   PyObject* shape = get_property(shared.shape, tensor);
   if (shape && !PyList_Check(shape)) Py_SETREF(shape, PySequence_List(shape));
   if (!shape) return -1;
@@ -17,8 +15,6 @@ Py_ssize_t elements_of(PyObject* tensor) {
 }
 
 Py_ssize_t size_of(PyObject* tensor) {
-  Run run;
-  if (run_by_meta(tensor, &run)) return (Py_ssize_t)run.elements * width_of(run.kind);
   const int has_memory = truth_of(call_with(shared.has_memory, tensor));
   const Py_ssize_t elements = has_memory > 0 ? elements_of(tensor) : has_memory;
   if (elements <= 0) return elements;
@@ -27,8 +23,6 @@ Py_ssize_t size_of(PyObject* tensor) {
 }
 
 Py_ssize_t version_of(PyObject* tensor) {
-  Run run;
-  if (run_by_meta(tensor, &run)) return number_of(call_with(shared.inplace_version, tensor));
   int has_version = truth_of(call_with(shared.is_dense, tensor));
   if (has_version > 0) has_version = truth_of(call_with(shared.has_memory, tensor));
   return has_version > 0 ? number_of(call_with(shared.inplace_version, tensor)) : has_version;
@@ -47,21 +41,6 @@ static PyObject* size_in_python(PyObject* module, PyObject* tensor) { return num
 
 static PyObject* version_in_python(PyObject* module, PyObject* tensor) {
   return number_unless_failed(version_of(tensor));
-}
-
-// Paddle takes as long to spell out a place as to run an op, so each is asked for once.
-static PyObject* place_key(PyObject* module, PyObject* tensor) {
-  Run run;
-  if (!run_by_meta(tensor, &run)) return call_with(shared.place_key, tensor);
-  PyObject* number = PyLong_FromLong(run.place);
-  PyObject* key = number ? PyDict_GetItem(shared.place_keys, number) : NULL;
-  Py_XINCREF(key);
-  if (number && !key) {
-    key = call_with(shared.place_key, tensor);
-    if (key && PyDict_SetItem(shared.place_keys, number, key) < 0) Py_CLEAR(key);
-  }
-  Py_XDECREF(number);
-  return key;
 }
 
 static PyObject* gradients_of(PyObject* module, PyObject* parameters) {
@@ -87,7 +66,6 @@ static PyObject* holds_only_tensors(PyObject* module, PyObject* given) {
 PyMethodDef tensor_functions[] = {
     {"gradients_of", gradients_of, METH_O, NULL},
     {"holds_only_tensors", holds_only_tensors, METH_O, NULL},
-    {"place_key", place_key, METH_O, NULL},
     {"size_of", size_in_python, METH_O, NULL},
     {"version", version_in_python, METH_O, NULL},
     {NULL, NULL, 0, NULL},

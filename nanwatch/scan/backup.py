@@ -42,9 +42,7 @@ class Cuts:
         return np.column_stack([sources, np.array(pieces)[self._piece] + self._in_piece, self._bytes])
 
 
-def back_up_if_bad(
-    launcher: Launcher, index: int, tensors: Sequence[Tensor], layout: Layout, addresses: Sequence[int]
-) -> Restore | None:
+def back_up_if_bad(launcher: Launcher, index: int, tensors: Sequence[Tensor], layout: Layout) -> Restore | None:
     """None where the copy would raise the peak of memory."""
     if "backup" not in layout.plans:
         share = gpu.reserved(index) // _PIECES_IN_THE_POOL
@@ -57,7 +55,8 @@ def back_up_if_bad(
         smaller = cuts.piece_bytes // 2
         layout.plans["backup"] = Cuts(layout.sizes, smaller) if smaller >= _SMALLEST_PIECE else None
         return None
-    launcher.copy_if_bad(cuts.copies(addresses, _addresses(pieces)))
+    # Addresses are asked for after the last allocation, since any of those may move a tensor.
+    launcher.copy_if_bad(cuts.copies(_addresses(tensors), _addresses(pieces)))
 
     def restore() -> None:
         """By the tensors' present addresses: a kernel that falls back to the CPU moves those that it updates."""

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from typing import Callable, Sequence
+from typing import Callable, Iterable, Sequence
 
 from ..core.arrays import F32, Counts
 from ..fault import summarise
-from ..framework.meta import confirm_meta
 from ..framework.tensors import Tensor, device_name, has_memory, only_cpu_exists, place_key, to_host
 from ..messages import say
 from ..native import compiled
@@ -28,8 +27,16 @@ _without_kernel: set[str] = set()
 
 
 def scanner_for(tensor: Tensor) -> Scanner:
-    """It is the caller's alone, until that closes it."""
-    place = "Place(cpu)" if only_cpu_exists() else place_key(tensor)
+    """Give a scanner for the tensor's device. It is the caller's alone, until that closes it."""
+    return scanner_for_any([tensor])
+
+
+def scanner_for_any(tensors: Iterable[Tensor]) -> Scanner:
+    """Give a scanner for the device of the first tensor that has memory. Sharding leaves some without."""
+    first = next(filter(has_memory, tensors), None)
+    place = "Place(cpu)"
+    if first is not None and not only_cpu_exists():
+        place = place_key(first)
     pool = _idle[place]
     try:
         scanner = pool.pop()
@@ -40,8 +47,6 @@ def scanner_for(tensor: Tensor) -> Scanner:
 
 
 def _new_scanner(place: str) -> Scanner:
-    if compiled is not None:
-        confirm_meta()
     device = device_name(place)
     if device == "cpu":
         return (HostScanner if compiled is None else CompiledHostScanner)(place, scanner_for)
@@ -58,12 +63,11 @@ def scan_now(tensors: Sequence[Tensor]) -> Readings:
     """Scan the tensors and wait for the answer."""
     if not tensors:
         return Readings([], [], [], {})
-    scanner = scanner_for(tensors[0])
-    try:
-        scanner.add_all(tensors)
-        return scanner.read()
-    finally:
-        scanner.close()
+    scanner = scanner_for_any(tensors)
+    scanner.add_all(tensors)
+    readings = scanner.read()
+    scanner.close()  # not after an exception: a scanner that was cut short must not serve again
+    return readings
 
 
 def scan_copies(tensors: Sequence[Tensor]) -> Readings:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Callable
 
 from ..core.arrays import Counts
-from ..framework.meta import confirm_gpu_memory
 from ..framework.tensors import Tensor, only_cpu_exists
 from ..native import compiled
 from .cuda import CudaScanner
@@ -33,4 +32,3 @@ class CompiledCudaScanner(compiled.Queue, CudaScanner):
     def __init__(self, place: str, make_scanner: Callable[[Tensor], Scanner], index: int) -> None:
         super().__init__(place, make_scanner, index)
         self.connect(self._launcher, self._launcher.entry_points())
-        confirm_gpu_memory(index)

@@ -44,7 +44,6 @@ class CudaScanner(Scanner):
         self._launcher = Launcher(index, functools.partial(gpu.current_stream, index), gpu.sees_stream_changes)
         self._put_off: _PutOff | None = None
         self._is_vouched = False  # of the scan that is put off
-        self._riding: Tensor | None = None  # kept alive until its scan rides on the next launch
         super().__init__(place, make_scanner)
         _scanners.append(self)
 
@@ -58,7 +57,7 @@ class CudaScanner(Scanner):
         self._launcher.scan(len(self._kinds), tensor.data_ptr(), prod(tensor.shape), kind)
         self._kinds.append(kind)
         if self._put_off:
-            self._riding = self._queue_put_off(guarded=self._is_vouched)
+            self._launch_put_off(guarded=self._is_vouched)
 
     def add_behind(self, tensor: Tensor) -> None:
         """Its scan is launched after the next tensor's, and once vouched for is skipped if that one was finite."""
@@ -85,21 +84,23 @@ class CudaScanner(Scanner):
         kind = kind_of(tensor)
         return kind if kind is not None and WIDTHS[kind] == tensor.element_size() else None
 
-    def _queue_put_off(self, guarded: bool) -> Tensor:
+    def _launch_put_off(self, guarded: bool) -> None:
+        """Launch the scan that was put off. Its address is asked for only now, since Paddle may have moved it."""
         assert self._put_off is not None
-        (slot, tensor, kind), self._put_off = self._put_off, None
+        slot, tensor, kind = self._put_off
+        self._put_off = None
+        if not self._is_here(tensor):  # the program has freed it
+            return
         self._launcher.add(slot, tensor.data_ptr(), prod(tensor.shape), kind, guarded)
+        self._launcher.flush()
         if not guarded:
             self._kinds[slot] = kind
-        return tensor
 
     def flush(self) -> None:
         if self._put_off:  # nothing came after it that could stand guard
-            self._launcher.flush()
-            self._riding = self._queue_put_off(guarded=False)
+            self._launch_put_off(guarded=False)
         super().flush()
         self._launcher.flush()
-        self._riding = None
 
     def _scan_dense(self, tensor: Tensor, kind: int) -> None:
         slot, address = len(self._kinds), tensor.data_ptr()
@@ -129,16 +130,19 @@ class CudaScanner(Scanner):
     def _collect(self) -> tuple[list[float], list[float], dict[int, Counts]]:
         return self._launcher.collect()
 
-    def _copy_out(self, layout: Layout, addresses: Sequence[int]) -> Callable[[int, int, int], None]:
+    def _copy_out(self, layout: Layout, tensors: Sequence[Tensor]) -> Callable[[int, int, int], None]:
         if "copy" not in layout.plans:
             layout.plans["copy"] = pack_copies(layout.sizes)
         launcher, buffer = self._launcher, gpu.allocate(sum(layout.sizes), self._index)
+        addresses = list(map(Tensor.data_ptr, tensors))  # an allocation may have moved them
         launcher.gather(layout.plans["copy"], addresses, buffer.data_ptr())
         return lambda address, offset, size: launcher.copy(address, buffer.data_ptr() + offset, size)
 
     def save_if_bad(self, tensors: Sequence[Tensor]) -> Restore | None:
-        found = None if self._others else layout_to_copy(tensors, self.place)
-        return None if found is None else back_up_if_bad(self._launcher, self._index, tensors, *found)
+        layout = layout_to_copy(tensors, self.place)
+        if layout is None or self._others:
+            return None
+        return back_up_if_bad(self._launcher, self._index, tensors, layout)
 
     def _discard(self) -> None:
         self._held.clear()

@@ -175,7 +175,8 @@ class HostScanner(Scanner):
     def _collect(self) -> tuple[list[float], list[float], dict[int, Counts]]:
         return self._peaks, self._scalars, self._bad
 
-    def _copy_out(self, layout: Layout, addresses: Sequence[int]) -> Callable[[int, int, int], None]:
+    def _copy_out(self, layout: Layout, tensors: Sequence[Tensor]) -> Callable[[int, int, int], None]:
+        addresses = map(Tensor.data_ptr, tensors)
         saved = b"".join(
             [_MEMORY[start - _BASE : start - _BASE + size] for start, size in zip(addresses, layout.sizes)]
         )

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import weakref
 from math import prod
-from operator import attrgetter, is_
+from operator import attrgetter
 from typing import Any, Sequence
 
 from ..core.arrays import BF16, F16, F32, F64
-from ..framework.tensors import Tensor, name_of_dtype, only_cpu_exists, place_key
+from ..framework.tensors import Tensor, has_memory, name_of_dtype, only_cpu_exists, place_key
 
 _KINDS = {"float16": F16, "bfloat16": BF16, "float32": F32, "float64": F64, "complex64": F32, "complex128": F64}
 _MAX_LENGTHS, _MAX_SIMILAR = 64, 5
@@ -49,7 +48,6 @@ class Layout:
         self.all_float = len(self.kinds) == len(kinds)
         self.plans: dict[str, Any] = {}  # what a scan has worked out from the above
         self.checked: Sequence[int] = ()  # the last addresses that were seen to be on the device
-        self.copied: Sequence[weakref.ref[Tensor]] = ()  # the last tensors that it was used to copy
 
 
 _layouts: dict[int, list[Layout]] = {}
@@ -57,7 +55,7 @@ _layouts: dict[int, list[Layout]] = {}
 
 def layout_of(tensors: Sequence[Tensor], place: str) -> tuple[Layout, Sequence[int]] | None:
     """The layout and the addresses; None if a tensor is empty, sparse, strided or elsewhere."""
-    if not tensors or not all(map(Tensor.is_dense, tensors)):
+    if not (tensors and all(map(Tensor.is_dense, tensors)) and all(map(has_memory, tensors))):
         return None
     addresses = tuple(map(Tensor.data_ptr, tensors))
     if not (all(addresses) and all(map(Tensor.is_contiguous, tensors))):
@@ -79,13 +77,9 @@ def layout_of(tensors: Sequence[Tensor], place: str) -> tuple[Layout, Sequence[i
     return layout, addresses
 
 
-def layout_to_copy(tensors: Sequence[Tensor], place: str) -> tuple[Layout, Sequence[int]] | None:
-    """Quicker for tensors that come again: the very same ones at the same addresses still own the same bytes."""
-    for layout in _layouts.get(len(tensors), ()):
-        is_known = layout.copied and all(map(is_, map(weakref.ref.__call__, layout.copied), tensors))
-        if is_known and layout.form[0] == place and layout.checked == tuple(map(Tensor.data_ptr, tensors)):
-            return layout, layout.checked
+def layout_to_copy(tensors: Sequence[Tensor], place: str) -> Layout | None:
+    """Give the layout alone. Whoever copies must allocate first, and only then ask for the addresses."""
     found = layout_of(tensors, place)
-    if found is not None:
-        found[0].copied = list(map(weakref.ref, tensors))
-    return found
+    if found is None:
+        return None
+    return found[0]

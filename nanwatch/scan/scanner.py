@@ -8,7 +8,7 @@ from math import prod
 from typing import Callable, Sequence
 
 from ..core.arrays import F32, Counts
-from ..framework.tensors import Tensor, copy_of, dense_part, only_cpu_exists, overwrite, place_key, size_of
+from ..framework.tensors import Tensor, address, copy_of, dense_part, only_cpu_exists, overwrite, place_key, size_of
 from .layout import Layout, kind_of, layout_of, layout_to_copy
 from .readings import Readings
 
@@ -104,10 +104,11 @@ class Scanner:
 
     def save(self, tensors: Sequence[Tensor]) -> Restore:
         """Copy the tensors' values without waiting. Returns the function that puts them back."""
-        found = layout_to_copy(tensors, self.place) if self.reads_memory else None
-        if found is None or sum(found[0].sizes) > _MAX_GATHERED_BYTES:
+        layout = layout_to_copy(tensors, self.place) if self.reads_memory else None
+        if layout is None or sum(layout.sizes) > _MAX_GATHERED_BYTES:
             return functools.partial(_overwrite_all, tensors, [copy_of(tensor) for tensor in tensors])
-        sizes, copy_back = found[0].sizes, self._copy_out(*found)
+        sizes = layout.sizes
+        copy_back = self._copy_out(layout, tensors)
 
         def restore() -> None:
             for tensor, offset, size in zip(tensors, itertools.accumulate(sizes, initial=0), sizes):
@@ -156,7 +157,7 @@ class Scanner:
 
     def _is_here(self, tensor: Tensor) -> bool:
         """Whether its address can be used. A distributed tensor has that of its shard, and the shape of the whole."""
-        return tensor.is_dense() and bool(tensor.data_ptr()) and (only_cpu_exists() or place_key(tensor) == self.place)
+        return bool(address(tensor)) and (only_cpu_exists() or place_key(tensor) == self.place)
 
     def _pass_on(self, tensor: Tensor) -> None:
         place = place_key(tensor)
@@ -177,7 +178,7 @@ class Scanner:
     def _scan_layout(self, layout: Layout, addresses: Sequence[int]) -> None:
         raise NotImplementedError
 
-    def _copy_out(self, layout: Layout, addresses: Sequence[int]) -> Callable[[int, int, int], None]:
+    def _copy_out(self, layout: Layout, tensors: Sequence[Tensor]) -> Callable[[int, int, int], None]:
         """Copy all into one buffer. Returns a function that copies (to address, from offset, bytes) back."""
         raise NotImplementedError
 

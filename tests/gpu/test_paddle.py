@@ -15,9 +15,7 @@ from paddle import nn
 
 import nanwatch
 from nanwatch.capture.record import Group, Scans, Sink
-from nanwatch.framework.meta import confirm_gpu_memory
-from nanwatch.framework.tensors import checked_device, have_dense_gradients, place_key
-from nanwatch.native import compiled
+from nanwatch.framework.tensors import checked_device, place_key
 from nanwatch.scan import launcher
 from nanwatch.scan.choose import scan_now, scanner_for
 from nanwatch.scan.cuda import CudaScanner
@@ -38,12 +36,14 @@ def test_gpu_tensors_get_the_fused_kernel():
     assert launcher.tally["launches"] - before == 2  # the scan, and the one that sends its results
 
 
-@pytest.mark.skipif(compiled is None, reason="the Python core is in use")
-def test_the_core_finds_the_address_and_the_place_of_gpu_memory():
-    model = Net()
-    model(batch()).sum().backward()
-    assert confirm_gpu_memory(0)
-    assert have_dense_gradients(model.parameters())
+def test_pinned_memory_is_read_at_once_on_the_host():
+    """The program may fill it again before a kernel would get to it."""
+    scanner = scanner_for(batch())
+    pinned = batch(poison=np.nan).pin_memory()
+    scanner.add_all([pinned])
+    assert list(scanner._others) == [place_key(pinned)]
+    assert scanner.read().bad == {0: (1, 0, 0)}
+    scanner.close()
 
 
 def test_each_tensor_is_read_on_its_own_device():
