@@ -1,6 +1,7 @@
 """What many tests share."""
 
 import atexit
+import ctypes
 import functools
 import os
 import runpy
@@ -10,6 +11,7 @@ import sys
 import tempfile
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -59,6 +61,43 @@ def batch(seed=0, poison=None):
 
 def adam(model, rate=0.01):
     return paddle.optimizer.Adam(rate, parameters=model.parameters())
+
+
+def enabled_scaler(scale):
+    """Paddle turns a GradScaler off on the CPU, unless it takes the place for a GPU."""
+    grad_scaler = paddle.amp.grad_scaler
+    grad_scaler.amp_global_state().amp_dtype = "float16"
+    with mock.patch.object(grad_scaler, "_dygraph_tracer", mock.MagicMock()):
+        scaler = paddle.amp.GradScaler(init_loss_scaling=scale)
+    assert scaler.is_enable()
+    return scaler
+
+
+def with_first(tensor, value):
+    """Its values in NumPy, with another first element."""
+    values = tensor.numpy().copy()
+    values.flat[0] = value
+    return values
+
+
+def write_to_memory(tensor, value):
+    """As a C++ extension or another library writes."""
+    ctypes.c_float.from_address(tensor.data_ptr()).value = value
+
+
+@paddle.no_grad()
+def write_to_a_view(tensor, value):
+    tensor.reshape([-1])[:1].zero_().add_(paddle.full([1], value))
+
+
+# Ways to set the first element of a float32 tensor on the CPU.
+WRITES = {
+    "memory": write_to_memory,
+    "set_value": lambda tensor, value: tensor.set_value(with_first(tensor, value)),
+    "get_tensor": lambda tensor, value: tensor.get_tensor().set(with_first(tensor, value), paddle.CPUPlace()),
+    "detach": lambda tensor, value: tensor.detach().copy_(paddle.to_tensor(with_first(tensor, value)), True),
+    "view": write_to_a_view,
+}
 
 
 def train(model, optimizer, batches):
@@ -147,6 +186,7 @@ def run_on_second_device(*tests):
     assert "skipped" not in run.stdout.splitlines()[-1]
 
 
+needs_paddle_3_3 = pytest.mark.skipif(paddle.__version__ < "3.3", reason="this API came with Paddle 3.3")
 on_second_device = pytest.mark.skipif(
     paddle.get_device() != "faultydev:0", reason="run by a test that loads the plug-in"
 )

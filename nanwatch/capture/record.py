@@ -16,7 +16,7 @@ from ..scan.choose import scan_copies, scanner_for_any
 from ..scan.readings import Readings
 from ..scan.scanner import Restore, Scanner
 from .inventory import Inventory, Item, LayerInfo
-from .tape import Entry, Held, Link, Source, Tape, new_link
+from .tape import Entry, Link, Source, Tape, new_link
 
 
 class Moment(enum.Enum):
@@ -116,9 +116,11 @@ class Scans:
         """Whether any group is non-finite, as a tensor on the device; None where there is none to be had."""
         return None if self._scanner is None else self._scanner.flag()
 
-    def save_if_bad(self, tensors: Sequence[Tensor]) -> Restore | None:
-        """Have the tensors copied aside, behind these scans, if they find anything. None where that cannot be done."""
-        return None if self._scanner is None else self._scanner.save_if_bad(tensors)
+    def save_if_bad(self, tensors: Sequence[Tensor], earlier: Scans) -> Restore | None:
+        """Have the tensors copied aside if these scans or the earlier ones find anything. None if that cannot be."""
+        if self._scanner is None or earlier._scanner is None:
+            return None
+        return self._scanner.save_if_bad(tensors, earlier._scanner)
 
     def read(self) -> list[Readings]:
         """By group. Each call is given its layers' readings. If the scan fails, the groups are checked in NumPy."""
@@ -169,8 +171,6 @@ class StepRecord(NamedTuple):
         for entry in reversed(self.writes if wanted else ()):
             if entry.is_released or entry.is_load or entry in other_than:
                 continue
-            if entry.spec and entry.spec.is_in_place:
-                target = entry.arguments[0][entry.spec.writes[0]]
-                if isinstance(target, Held) and address(target.tensor) == wanted:
-                    return new_link(tensor, entry, 0)
+            if any(address(each.tensor) == wanted for each in entry.written):
+                return new_link(tensor, entry, 0)
         return None

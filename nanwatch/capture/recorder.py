@@ -18,7 +18,7 @@ from ..framework.ambient import HostRandomState, RandomState, current_ambient
 from ..framework.collectives import Collective
 from ..framework.layers import Layer
 from ..framework.observers import SILENT, Observer, observing
-from ..framework.ops import OpSpec
+from ..framework.ops import OpSpec, outs_in
 from ..framework.tensors import Tensor, size_of
 from ..messages import say
 from ..native import compiled
@@ -28,14 +28,15 @@ from .inventory import Inventory, Item, LayerInfo
 from .outputs import OutputScans
 from .record import Group, Moment, Scans, Sink, Span, StepRecord
 from .registry import Registry
-from .snapshot import Saved, SavedItem, Snapshot
+from .snapshot import CopyBudget, Saved, SavedItem, Snapshot
 from .strangers import Strangers, StrangerState
-from .tape import OBJECT_LEVELS, Entry, Held, Link, Source, Tape, clock
+from .tape import OBJECT_LEVELS, Entry, Held, Link, Source, Tape, Written, clock
 
 _MAX_WRITES = 4096
 _MAX_SENT = 256  # tensors on their way through a pipeline
 _WRITE_BYTES = 64 << 20  # of tensors that are overwritten in one step, so much is copied first
 _WEIGHT_WRITE_BYTES = 4 << 20  # and so much of weights, which a hand-written update overwrites in every step
+_STATE_WRITE_BYTES = 512 << 20  # and so much of large buffers, such as a queue of keys, and of weights inside a call
 _TRIAL_CALLS, _TRIAL_BYTES = 2, 4 << 20  # in its first calls a model's small inputs are copied, in case it writes there
 
 
@@ -57,6 +58,7 @@ class Recorder:
         self._spans: list[Span] = []
         self._first_slot = 0  # of the running call
         self._bytes_copied = 0
+        self._state_copies = CopyBudget(_STATE_WRITE_BYTES)
         self._in_call = Observer(None, self._outputs.on_layer, on_backward, self._before_write, self._on_program, True)
         self._in_call = self._in_call.replace(on_collective=self._on_collective)
         self._sent: deque[Scans] = deque()
@@ -82,7 +84,7 @@ class Recorder:
             result = spec.function(*args, **kwargs)
         if entry is not None:
             try:
-                self.tape.finish(entry, self._outputs_of(spec, args, result))
+                self.tape.finish(entry, self._outputs_of(spec, args, kwargs, result))
             except Exception as error:
                 own_failure("recorder", error)
         return result
@@ -119,15 +121,19 @@ class Recorder:
         if self.running is not None:
             self.running.ranks = self.running.ranks.union(spec.ranks)
 
-    def _outputs_of(self, spec: OpSpec, args: tuple, result: Any) -> list[Tensor | None]:
+    def _outputs_of(self, spec: OpSpec, args: tuple, kwargs: dict, result: Any) -> list[Tensor | None]:
         """A model's buffer is known by its owner, and not as the result of all the writes that it has had."""
-        if spec.is_in_place:
-            return [None if self._registry.item_of(each) else each for each in spec.results(args, result)]
+        outs = outs_in(kwargs)
+        if spec.is_in_place or outs:
+            return [None if self._registry.item_of(each) else each for each in [*spec.results(args, result), *outs]]
         return [result] if type(result) is Tensor else leaves(result, Tensor)
 
     def _begin_op(self, spec: OpSpec, args: tuple, kwargs: dict) -> Entry | None:
-        written = spec.written(args) if spec.writes else ()
-        if spec.name == "register_hook" or (spec.is_in_place and self._is_strangers_weight(written)):
+        written = spec.written(args) if spec.writes else []
+        if kwargs:
+            written = [*written, *outs_in(kwargs)]
+        is_overwrite = bool(written) and (spec.is_in_place or not spec.writes)  # and not a write on the side
+        if spec.name == "register_hook" or (is_overwrite and self._is_strangers_weight(written)):
             return None
         state = current_ambient().with_random(RandomState()) if spec.random else current_ambient()
         site, entrance = user_call()
@@ -135,33 +141,60 @@ class Recorder:
         entry.entrance = entrance
         if type(spec) is Collective:
             entry.ranks = frozenset(spec.ranks)
+        is_load = bool(written) and any(isinstance(each, np.ndarray) for each in args)
         for tensor in written:
-            self._note_write(entry, tensor, is_load=any(isinstance(each, np.ndarray) for each in args))
+            overwritten = self._note_write(entry, tensor, is_load)
+            if is_overwrite:
+                entry.written = [*entry.written, *overwritten]
         return entry
 
     def _is_strangers_weight(self, written: Sequence[Tensor]) -> bool:
         """As in an EMA, which writes to each in every step."""
-        return any(tensor.persistable and self._registry.item_of(tensor) is None for tensor in written)
+        return any(tensor.persistable and not self._registry.items_sharing(tensor) for tensor in written)
 
-    def _note_write(self, entry: Entry, tensor: Tensor, is_load: bool) -> None:
-        item = self._registry.item_of(tensor)
+    def _note_write(self, entry: Entry, tensor: Tensor, is_load: bool) -> list[Written]:
+        """Copy what the op is about to overwrite. Returns those of the tensors that are older than the tape."""
         source = entry.source_for(tensor)
         self.tape.unlink(tensor)
-        if isinstance(source, Held):
-            source.content = self._copy_within_limit(tensor)
-        if item is not None and (item.is_buffer or tensor.stop_gradient):
-            content = source.content if isinstance(source, Held) else self._copy_within_limit(tensor)
-            saved = SavedItem(item, entry.time, content, [each for each in entry.sources if each is not source])
-            saved.uncopied = [item] if content is None else []
-            self._keep(saved)
-            item.layer.inventory.written.add(item.name)
-            entry.writes_to_state = item.is_state
-            if is_load:
-                entry.is_load, entry.arguments = True, ((), {})
+        given = [each for each in entry.sources if each is not source]
+        rebinds = entry.spec is not None and entry.spec.attribute == intercept.SET_DATA
+        if rebinds:  # the memory that it shares stays as it is
+            items = list(filter(None, [self._registry.item_of(tensor)]))
+            self._registry.forget_addresses()
+        else:
+            items = self._registry.items_sharing(tensor)
+        targets: list[tuple[Held, Item | None]] = []
+        for item in items:
+            if isinstance(source, Held) and source.tensor is item.fetch():
+                targets.append((source, item))
+            else:  # it is written through another tensor, so the op does not name it
+                targets.append((Held(item.fetch()), item))
+                entry.sources.append(targets[-1][0])
+        if isinstance(source, Held) and not items:
+            targets.append((source, None))
+        written = []
+        for held, owner in targets:
+            held.content = self._copy_within_limit(held.tensor, owner)
+            written.append(Written(held.tensor, tensors.detach(held.tensor) if rebinds else None))
+            if owner is not None and (owner.is_buffer or held.tensor.stop_gradient):
+                self._keep_state(entry, SavedItem(owner, entry.time, held.content, given), is_load)
         if entry.is_load or not is_load:
             self.writes.append(entry)
+        return written
 
-    def _copy_within_limit(self, tensor: Tensor) -> Tensor | None:
+    def _keep_state(self, entry: Entry, saved: SavedItem, is_load: bool) -> None:
+        """Hand on the copy of a buffer or a frozen weight that an op is about to write to."""
+        self._keep(saved)
+        saved.inventory.written.add(saved.item.name)
+        entry.writes_to_state = saved.item.is_state
+        if is_load:
+            entry.is_load = True
+            entry.arguments = ((), {})
+
+    def _copy_within_limit(self, tensor: Tensor, item: Item | None) -> Tensor | None:
+        """Copy a tensor that is about to be overwritten, unless this step has had its share of such copies."""
+        if item is not None and item.is_buffer:
+            return self._state_copies.take(tensor)
         size = size_of(tensor)
         if not size or self._bytes_copied + size > (_WEIGHT_WRITE_BYTES if tensor.persistable else _WRITE_BYTES):
             return None
@@ -171,11 +204,14 @@ class Recorder:
     def record_rebinding(self, item: Item, tensor: Tensor) -> None:
         """A buffer is about to be bound to `tensor`."""
         item.layer.inventory.written.add(item.name)
-        if self.running is None:
-            source = self.tape.source_of(tensor)
-            self._keep(SavedItem(item, next(clock), None, [source]))
-            if isinstance(source, Link) and item.is_state and tensor.stop_gradient:
-                source.state_name = item.name
+        if self.running is not None:
+            for snapshot in self._snapshots_of(item):
+                snapshot.before_rebinding(item)
+            return
+        source = self.tape.source_of(tensor)
+        self._keep(SavedItem(item, next(clock), None, [source], is_rebinding=True))
+        if isinstance(source, Link) and item.is_state and tensor.stop_gradient:
+            source.state_name = item.name
 
     def record_layer(
         self, info: LayerInfo | None, call: Callable[..., Any], layer: Layer, args: tuple, kwargs: dict
@@ -281,7 +317,7 @@ class Recorder:
             if entry.layer is None or entry.layer() is not layer:  # more of this model than the one layer may follow
                 layer = inventory.model()
             self._registry.refresh_if_stale(inventory, layer)
-            snapshot = Snapshot(inventory, layer, entry.time)
+            snapshot = Snapshot(inventory, layer, entry.time, entry.ambient.gradients)
             if entry.ambient.gradients and not entry.snapshots:
                 self.calls.append(entry)
             if entry.is_training:
@@ -309,14 +345,19 @@ class Recorder:
 
     def _before_write(self, tensor: Tensor | None) -> None:
         self._outputs.flush()
-        item = self._registry.item_of(tensor)
-        if item is not None and self.running is not None:
-            item.layer.inventory.written.add(item.name)
-            self._join(item.layer.inventory, item.layer.ref())
-            with contained("recorder"):
-                for snapshot in self.running.snapshots:
-                    if snapshot.inventory is item.layer.inventory:
-                        snapshot.before_write(item)
+        if self.running is None:
+            return
+        with contained("recorder"):
+            for item in self._registry.items_sharing(tensor):
+                item.layer.inventory.written.add(item.name)
+                for snapshot in self._snapshots_of(item):
+                    snapshot.before_write(item, self._state_copies)
+
+    def _snapshots_of(self, item: Item) -> list[Snapshot]:
+        """Find the running call's copy of the model that holds the item, and make it if the call has none yet."""
+        assert self.running is not None
+        self._join(item.layer.inventory, item.layer.ref())
+        return [snapshot for snapshot in self.running.snapshots if snapshot.inventory is item.layer.inventory]
 
     def seal(
         self,
@@ -338,12 +379,17 @@ class Recorder:
         """The check after an update covers the weights, so writes to the state wait for the next backward."""
         if self.writes:
             self.writes = deque((entry for entry in self.writes if entry.writes_to_state), _MAX_WRITES)
-        self._bytes_copied = 0
+        self._renew_budgets()
 
     def end_step(self) -> None:
         self.calls, self.last_call = [], None
         self.writes.clear()
+        self._renew_budgets()
+
+    def _renew_budgets(self) -> None:
         self._bytes_copied = 0
+        self._state_copies = CopyBudget(_STATE_WRITE_BYTES)
+        self._registry.forget_addresses()
 
     def let_go(self, spent: Sequence[Entry], trace: Any) -> None:
         """A backward has been judged."""

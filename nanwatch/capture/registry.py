@@ -10,6 +10,7 @@ from ..framework import layers
 from ..framework.layers import Layer
 from ..framework.tensors import Tensor
 from .inventory import Inventory, Item, LayerInfo
+from .memory import MemoryMap
 
 
 class Registry:
@@ -24,6 +25,7 @@ class Registry:
         self._forwards: dict[CodeType, LayerInfo] = {}
         self._strangers: weakref.WeakKeyDictionary[Layer, bool] = weakref.WeakKeyDictionary()
         self._rebindings = 0
+        self._memory: MemoryMap | None = None  # made when a step first needs it
 
     def add(self, inventory: Inventory) -> None:
         self.inventories = [*self.inventories, inventory]
@@ -72,6 +74,24 @@ class Registry:
         item = self._items.get(id(tensor))
         return item if item is not None and item.fetch() is tensor else None
 
+    def items_sharing(self, tensor: Tensor | None) -> list[Item]:
+        """List the weights and buffers that a write to this tensor would change."""
+        if tensor is None:
+            return []
+        item = self.item_of(tensor)
+        if item is not None:
+            return [item]
+        memory = self._memory
+        if memory is None:
+            memory = self._memory = MemoryMap(
+                each for inventory in self.inventories for each in inventory.items if _is_kept(each)
+            )
+        return memory.sharing(tensor)
+
+    def forget_addresses(self) -> None:
+        """Have them asked for again, since tensors may have moved."""
+        self._memory = None
+
     def owners_of(self, tensors: Iterable[Tensor]) -> list[Inventory]:
         return list({item.layer.inventory: None for item in map(self.item_of, tensors) if item is not None})
 
@@ -83,6 +103,8 @@ class Registry:
             if self._rebindings > len(self._items):
                 self.index_tensors()
             self._items[id(later)] = item
+            if item.is_state:
+                self.forget_addresses()
         return item
 
     def _index(self, inventory: Inventory) -> None:
@@ -96,6 +118,7 @@ class Registry:
             self._forwards[type(model).forward.__code__] = inventory.layers[id(model)]
 
     def _index_tensors(self, inventory: Inventory) -> None:
+        self.forget_addresses()
         self._items.update({id(item.fetch()): item for item in inventory.items if not self.item_of(item.fetch())})
 
     def index_tensors(self) -> None:
@@ -110,6 +133,13 @@ class Registry:
             info.successor = None  # it may be about to lose its place here
         self.layers.clear()
         self._items, self._forwards = {}, {}
+        self.forget_addresses()
         for inventory in self.inventories:
             self._index(inventory)
         self._strangers.update({layer: holds for layer, holds in strangers.items() if not self.find(layer)})
+
+
+def _is_kept(item: Item) -> bool:
+    """Whether it lasts from step to step, unlike an activation that `forward` has left on an attribute."""
+    tensor = item.fetch()
+    return tensor is not None and (not item.is_buffer or tensor.stop_gradient)

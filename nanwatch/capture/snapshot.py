@@ -20,6 +20,26 @@ _STASH_BYTES = 1 << 20  # holding a larger tensor that forward stashed on a laye
 _MAX_CONTAINER = 256  # a longer one is a vocabulary or a log
 
 
+class CopyBudget:
+    """Copies tensors until so many bytes are used up."""
+
+    def __init__(self, size: int) -> None:
+        self._room = size
+
+    def take(self, tensor: Tensor) -> Tensor | None:
+        """None if there is no room left for it, in the budget or on its device."""
+        size = tensors.size_of(tensor)
+        if size > self._room:
+            return None
+        try:
+            copy = tensors.copy_of(tensor)
+        except MemoryError:
+            self._room = 0
+            return None
+        self._room -= size
+        return copy
+
+
 class Saved:
     """Part of a model's state as it was at `time` on the tape. Two with the same `key` hold the same part."""
 
@@ -30,6 +50,10 @@ class Saved:
     def restore(self) -> None:
         raise NotImplementedError
 
+    def holds(self, item: Item) -> bool:
+        """Whether `restore` puts that item back."""
+        raise NotImplementedError
+
     def targets(self) -> list[Tensor]:
         """Those that `restore` writes to."""
         raise NotImplementedError
@@ -38,13 +62,27 @@ class Saved:
 class SavedItem(Saved):
     """One buffer or statistic, from before a write outside any layer call. `sources` are what was written."""
 
-    def __init__(self, item: Item, time: int, content: Tensor | None, sources: list[Source]) -> None:
+    def __init__(
+        self, item: Item, time: int, content: Tensor | None, sources: list[Source], is_rebinding: bool = False
+    ) -> None:
         super().__init__(item.layer.inventory, item.name, time)
-        self._item, self.tensor, self._content, self.sources = item, item.fetch(), content, sources
+        self.item = item
+        self.tensor = item.fetch()
+        self.sources = sources
+        self._content = content
+        self._memory = None
+        if content is not None:
+            self._memory = tensors.detach(self.tensor)
+        elif not is_rebinding:
+            self.uncopied = [item]
+
+    def holds(self, item: Item) -> bool:
+        return item is self.item and not self.uncopied
 
     def restore(self) -> None:
-        self._item.holder[self._item.key] = self.tensor
+        self.item.holder[self.item.key] = self.tensor
         if self._content is not None:
+            tensors.restore_memory(self.tensor, self._memory)
             tensors.overwrite(self.tensor, self._content)
 
     def targets(self) -> list[Tensor]:
@@ -59,7 +97,7 @@ class Snapshot(Saved):
     _restore_values: objects.Restore | None = None
     _authored: _Authored | None = None
 
-    def __init__(self, inventory: Inventory, layer: Layer, time: int) -> None:
+    def __init__(self, inventory: Inventory, layer: Layer, time: int, has_gradients: bool) -> None:
         super().__init__(inventory, id(layer), time)
         scope = inventory.scope_of(layer)
         authored = scope.authored()
@@ -72,20 +110,40 @@ class Snapshot(Saved):
             self._restore_values = save_values(self._tensors)
         self.weights: dict[str, tuple[Tensor, Tensor]] = {}  # those that the call wrote to, and their earlier values
         self.written: list[Item] = []
-        self._room = inventory.copy_limit
+        self._memory: dict[str, tuple[Tensor, Tensor]] = {}  # each tensor that it wrote to, and the memory that it had
+        self._bindings: dict[str, tuple[Item, Tensor]] = {}  # the large buffers that it bound to another tensor
+        self._is_inference = not (has_gradients or layer.training)
+        self._inference_copies = CopyBudget(inventory.copy_limit)
 
-    def before_write(self, item: Item) -> None:
-        """Weights and large buffers are copied only when a call turns out to write to them."""
-        if any(item is known for known in (*self._items, *self.written)):
+    def before_write(self, item: Item, budget: CopyBudget) -> None:
+        """Copy a weight or a large buffer, now that the call turns out to write to it.
+
+        Inference has a small budget of its own, or a decoder's whole cache would be copied for each token.
+        """
+        if item.name in self._memory:
+            return
+        tensor = item.fetch()
+        self._memory[item.name] = (tensor, tensors.detach(tensor))
+        if any(item is known for known in self._items):
             return
         self.written.append(item)
         self.may_change = True
-        tensor = item.fetch()
-        if tensors.size_of(tensor) <= self._room:
-            self._room -= tensors.size_of(tensor)
-            self.weights[item.name] = (tensor, tensors.copy_of(tensor))
-        else:
+        if self._is_inference:
+            budget = self._inference_copies
+        copy = budget.take(tensor)
+        if copy is None:
             self.uncopied.append(item)
+        else:
+            self.weights[item.name] = (tensor, copy)
+
+    def before_rebinding(self, item: Item) -> None:
+        """Keep the tensor of a saved buffer, which the call is about to bind to another. That needs no copy."""
+        if item.is_state:
+            self.may_change = True
+            self._bindings.setdefault(item.name, (item, item.fetch()))
+
+    def holds(self, item: Item) -> bool:
+        return item.name in self.weights
 
     def rewind_attributes(self) -> None:
         if self._authored is not None:
@@ -113,7 +171,11 @@ class Snapshot(Saved):
         for item, tensor in zip(self._items, self._tensors):
             if item.key in item.holder:
                 item.holder[item.key] = tensor
+        for item, tensor in self._bindings.values():
+            item.holder[item.key] = tensor
         with unobserved():
+            for tensor, memory in self._memory.values():
+                tensors.restore_memory(tensor, memory)
             if self._restore_values is not None:
                 self._restore_values()
             for tensor, content in self.weights.values():

@@ -107,6 +107,13 @@ class Scaling(NamedTuple):
     source: Source
 
 
+class Written(NamedTuple):
+    """A tensor that an op wrote to, itself or through another tensor on the same memory."""
+
+    tensor: Tensor
+    memory: Tensor | None  # what it had before, if the op gave it other memory
+
+
 class Sender(NamedTuple):
     """Where a tensor that a collective wrote has come from."""
 
@@ -121,7 +128,7 @@ class Entry:
     __slots__ = (
         "__weakref__", "ambient", "arguments", "entrance", "first_output", "generation", "is_call", "is_differentiable",
         "is_finished", "is_load", "is_released", "is_training", "layer", "output_paths", "ranks", "readings", "scaling",
-        "site", "snapshots", "sources", "spec", "strangers", "time", "writes_to_state",
+        "site", "snapshots", "sources", "spec", "strangers", "time", "writes_to_state", "written",
     )
     # fmt: on
 
@@ -141,6 +148,7 @@ class Entry:
         self.output_paths: Sequence[str] = ()  # of each of these in its result
         self.scaling: Scaling | None = None
         self.entrance = NO_ENTRANCE  # of an op
+        self.written: Sequence[Written] = ()  # what an op overwrote that is older than the tape
         self.ranks = _NO_RANKS  # those that it talked to
 
     def has_called(self, inventory: Inventory) -> bool:
@@ -160,7 +168,7 @@ class Entry:
     def release(self) -> None:
         self.is_released = True
         self.sources, self.arguments = [], ((), {})
-        self.snapshots = self.strangers = ()
+        self.snapshots = self.strangers = self.written = ()
         self.readings = self.scaling = None
 
 

@@ -29,6 +29,8 @@ TENSOR_METHODS = {
     "_new_shared_tensor": "assign",
     "_copy_to": "memcpy",
     "clone": "assign",
+    "contiguous": "assign",
+    "to_sparse_csr": "to_sparse_csr",
     "copy_": "assign",
     "detach": "detach",
     "set_value": "set_value",

@@ -19,6 +19,7 @@ from ..replay.playback import Failure, Playback, Unreplayable, replayed
 from ..replay.tracer import Tracer, named_arguments
 from ..replay.values import Keep
 from ..report.notices import contained, own_failure
+from ..scan.choose import scan_now
 from . import audit
 from .account import account_for
 from .blame import Culprit, blame
@@ -172,8 +173,20 @@ def _replayed_values(harm: Harm, playback: Playback) -> list[Value]:
             tensor = harm.item and harm.item.fetch()
     except Unreplayable:
         return []
-    values = [] if tensor is None else [tracer.values.of(tracer.stand_ins.get(id(tensor), tensor))]
-    return [value for value in values if value.agrees_with(harm.peak, harm.counts)]
+    if tensor is None:
+        return []
+    value = tracer.values.of(tracer.stand_ins.get(id(tensor), tensor))
+    if value.agrees_with(harm.peak, harm.counts) or _is_part_of(tensor, harm):
+        return [value]
+    return []
+
+
+def _is_part_of(view: Tensor, harm: Harm) -> bool:
+    """Whether the replay wrote to the harmed tensor through this view, and left it just as the scan had read it."""
+    if harm.tensor is None or not tensors.storage(view) or tensors.storage(view) != tensors.storage(harm.tensor):
+        return False
+    readings = scan_now([harm.tensor])
+    return readings.bad.get(0) == harm.counts and readings.peaks[0] == harm.peak
 
 
 def _without_reproduction(incident: Incident, tracer: Tracer, failure: Failure | None) -> Diagnosis:

@@ -48,6 +48,11 @@ class Harm:
         return say("harm.output", path=self.name) if self.sink is Sink.OUTPUT else self.name
 
     @property
+    def is_in_state(self) -> bool:
+        """Whether its tensor is kept from step to step."""
+        return self.sink in (Sink.STATE, Sink.WEIGHT, Sink.OPTIMIZER)
+
+    @property
     def is_from_backward(self) -> bool:
         return self.sink is Sink.SENT_BACK or (self.sink is Sink.GRADIENT and self.source is None)
 

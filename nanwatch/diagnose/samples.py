@@ -109,7 +109,7 @@ def samples_at(rows: Rows, roles: Roles, incident: Incident) -> list[Sample]:
         containers: list[object] = [loaded.content]
     else:
         positions, size = rows.positions, roles.batch_size or 0
-        is_data_set = is_cut and incident.step > 0 and not incident.past.is_new(original)
+        is_data_set = is_cut and incident.past.updates > 0 and not incident.past.is_new(original)
         indices = list(rows.in_start) if is_data_set else [None] * len(positions)
         containers = [_first_arguments(incident)]
         containers += incident.containers_holding(original) if rows.in_start == positions and not is_cut else []

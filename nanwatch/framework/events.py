@@ -20,6 +20,7 @@ from .tensors import Tensor
 
 # Between them, fleet's wrappers touch every gradient and weight. That is no part of the step, so none of it is taped.
 IN_FLEET = Observer(is_watching=True)
+IN_SAVE = Observer()  # its content has been checked, so the saves inside it need not be
 
 
 class Listener(Protocol):
@@ -27,13 +28,13 @@ class Listener(Protocol):
 
     def on_update(self, optimizer: Optimizer, run: Callable[[], Any], takes_closure: bool) -> Any: ...
 
-    def on_gradients_touched(self) -> None: ...
-
     def on_scale(self, scaler: Any, loss: Tensor, scaled: Tensor) -> None: ...
 
     def before_load(self) -> None: ...
 
     def on_load(self, layer: Layer, given: Any) -> None: ...
+
+    def on_load_in_place(self, content: Any, path: Any) -> None: ...
 
     def on_file_read(self, path: Any, content: Any) -> None: ...
 
@@ -49,6 +50,8 @@ class Listener(Protocol):
 
     def before_read(self) -> None: ...
 
+    def before_gradient_read(self) -> None: ...
+
     def on_rebind(self, layer: Layer, name: str, tensor: Tensor) -> None: ...
 
     def on_loader_error(self, error: BaseException) -> None: ...
@@ -62,6 +65,17 @@ def _family(cls: Any) -> Iterator[type]:
 
 def _is_watched() -> bool:
     return current.observer.is_watching and paddle.in_dynamic_mode()
+
+
+def _content_and_path(args: tuple, kwargs: dict) -> tuple[Any, Any]:
+    """Find the first two arguments of a function that saves or loads, whether given by position or by name."""
+    content = next((kwargs[name] for name in ("obj", "layer", "state_dict") if name in kwargs), None)
+    path = kwargs.get("path", kwargs.get("f"))
+    if args:
+        content = args[0]
+    if len(args) > 1:
+        path = args[1]
+    return content, path
 
 
 class Events:
@@ -81,7 +95,9 @@ class Events:
         install(self._patches, loaders.follow_loaders, "loss.samples")
         loaders.follow_threads(self._patches, listener.on_loader_error)
         self._covers_reads = False
+        self._covers_gradient_reads = False
         self.cover_optimizers()
+        self.cover_gradient_reads()
 
     def close(self) -> None:
         self._patches.undo()
@@ -103,7 +119,6 @@ class Events:
             __tracebackhide__ = True
             if not _is_watched():
                 return method(*args, **kwargs)
-            self._listener.on_gradients_touched()
             with observing(IN_FLEET):
                 return method(*args, **kwargs)
 
@@ -123,6 +138,26 @@ class Events:
         for name in () if self._covers_reads else ("numpy", "item"):
             self._patches.wrap(Tensor, name, around)
         self._covers_reads = True
+
+    def cover_gradient_reads(self) -> None:
+        """Tell the listener when the program asks for a gradient, as any update by hand must."""
+        if not self._covers_gradient_reads:
+            self._covers_gradient_reads = True
+            install(self._patches, self._gradient_reads, "loss.gradient_reads")
+
+    def _gradient_reads(self, patches: Patches) -> None:
+        def announcing(read: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+            def announce_and_read(tensor: Tensor) -> Any:
+                __tracebackhide__ = True
+                if current.observer.is_watching:
+                    self._listener.before_gradient_read()
+                return read(tensor)
+
+            return announce_and_read
+
+        grad = vars(Tensor)["grad"]
+        patches.set(Tensor, "grad", property(announcing(grad.__get__), grad.__set__, doc=grad.__doc__))
+        patches.set(Tensor, "_grad_ivar", announcing(Tensor._grad_ivar))
 
     def _raw_writes(self, patches: Patches) -> None:
         """`weight.get_tensor().set(...)`, and the replay of a CUDA graph, which may hold whole steps."""
@@ -192,20 +227,34 @@ class Events:
                 self._listener.on_file_read(args[0] if args else kwargs["path"], content)
             return content
 
+        def around_fill(fill: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if not _is_watched():
+                return fill(*args, **kwargs)
+            self._listener.before_load()
+            try:
+                with unobserved():
+                    return fill(*args, **kwargs)
+            finally:
+                self._listener.on_load_in_place(*_content_and_path(args, kwargs))
+
         patches.wrap(paddle, "load", around_read)
-        for name in ("set_state_dict", "set_dict", "load_dict"):
-            patches.wrap(Layer, name, telling(self._listener.on_load))
-        patches.wrap(Optimizer, "set_state_dict", telling(self._listener.on_optimizer_load))
+        for name in ("set_state_dict", "set_dict", "load_dict", "load_state_dict"):  # each is bound to its own function
+            if name in vars(Layer):
+                patches.wrap(Layer, name, telling(self._listener.on_load))
+            if name in vars(Optimizer):
+                patches.wrap(Optimizer, name, telling(self._listener.on_optimizer_load))
+        if hasattr(paddle.distributed, "load_state_dict"):
+            original = paddle.distributed.load_state_dict
+            patches.wrap(paddle.distributed, "load_state_dict", around_fill)
+            replace_aliases(patches, {id(original): paddle.distributed.load_state_dict})
 
     def _saving(self, patches: Patches) -> None:
         def around(save: Any, /, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             refuse_in_replay("refused.save")
-            given = [*args, *kwargs.values()]
-            if not _is_watched() or len(given) < 2:
+            if current.observer is IN_SAVE or not paddle.in_dynamic_mode():
                 return save(*args, **kwargs)
-            target = kwargs.get("path", given[1])
-            content = next(each for each in given if each is not target)
+            content, target = _content_and_path(args, kwargs)
             layer = exported_layer(content) if save is export else None
             if layer is not None:
                 return self._listener.on_export(layer, target, lambda: save(*args, **kwargs))

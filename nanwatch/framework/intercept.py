@@ -24,6 +24,7 @@ from .tensors import Tensor, gradient_of
 
 # Entry points that run Python code, or a whole graph, and count as one op to whoever records them.
 PYLAYER, PYLAYER_BACKWARD, GRAD, STATIC = "apply", "backward", "grad", "to_static"
+SET_DATA = "set_data_"  # the op that stands for `tensor.data = value`
 
 
 def _layers(patches: Patches) -> None:
@@ -91,6 +92,32 @@ def _gradient_setter(patches: Patches) -> None:
         descriptor.__set__(tensor, value)
 
     patches.set(Tensor, "grad", property(descriptor.__get__, assign, doc=descriptor.__doc__))
+
+
+def _data_setter(patches: Patches) -> None:
+    """`tensor.data = value` gives the tensor the other's memory, in C++. An observer is shown that as an op."""
+    descriptor = vars(Tensor)["data"]
+    assign = observed(OpSpec("assign", "Tensor", SET_DATA, descriptor.__set__, writes=(0,)))
+    patches.set(Tensor, "data", property(descriptor.__get__, assign, doc=descriptor.__doc__))
+
+
+def _applied_functions(patches: Patches) -> None:
+    """`tensor.apply_(function)` calls the function from C++, and then does what the setter of `data` does."""
+    if not hasattr(Tensor, "_apply_"):
+        return
+    apply_in_place = Tensor._apply_
+    apply = Tensor._apply
+
+    def take_over(tensor: Tensor, value: Tensor) -> Tensor:
+        return apply_in_place(tensor, lambda _: value)
+
+    def hand_on(value: Tensor) -> Tensor:
+        return apply(value, lambda same: same)
+
+    assign = observed(OpSpec("assign", "Tensor", SET_DATA, take_over, writes=(0,)))
+    alias = observed(OpSpec("assign", "Tensor", "_apply", hand_on))
+    patches.set(Tensor, "_apply_", lambda tensor, function: assign(tensor, function(tensor)))
+    patches.set(Tensor, "_apply", lambda tensor, function: alias(function(tensor)))
 
 
 def _pylayers(patches: Patches) -> None:
@@ -170,6 +197,8 @@ def acquire() -> None:
         install(_patches, intercept_ops, "loss.ops")
         install(_patches, _grad, "loss.grad")
         install(_patches, _gradient_setter, "loss.gradient_setter")
+        install(_patches, _data_setter, "loss.ops")
+        install(_patches, _applied_functions, "loss.ops")
         install(_patches, _pylayers, "loss.pylayer")
         install(_patches, _static_functions, "loss.to_static")
         install(_patches, gpu.announce_stream_changes, "loss.speed")

@@ -53,6 +53,14 @@ class OpSpec:
         return [args[index] for index in self.writes if index < len(args) and isinstance(args[index], Tensor)]
 
 
+def outs_in(kwargs: dict) -> list[Tensor]:
+    """List the tensors that an op is given as `out=`. It fills them, and they stand for its results from then on."""
+    out = kwargs.get("out")
+    if out is None:
+        return []
+    return leaves(out, Tensor)
+
+
 def describe(owner: str, attribute: str, function: Any) -> OpSpec:
     writes = _WRITTEN_ARGUMENTS.get(attribute, (0,) if writes_first_argument(attribute) else ())
     if owner == "Tensor":
@@ -93,6 +101,8 @@ def observed(spec: OpSpec) -> Callable[..., Any]:
     function = spec.function
 
     def op(*args: Any, **kwargs: Any) -> Any:
+        if kwargs and kwargs.get("out") is not None and not spec.is_composite:
+            return writing_op(*args, **kwargs)
         handler = current.observer.on_op
         if handler is None:
             return function(*args, **kwargs)
@@ -101,7 +111,7 @@ def observed(spec: OpSpec) -> Callable[..., Any]:
     def writing_op(*args: Any, **kwargs: Any) -> Any:
         observer = current.observer
         if observer.before_write is not None:
-            for tensor in spec.written(args)[:1]:
+            for tensor in [*spec.written(args)[:1], *outs_in(kwargs)]:
                 observer.before_write(tensor)
         if observer.on_op is None:
             return function(*args, **kwargs)
@@ -147,26 +157,35 @@ _aliases: dict[str, tuple[int, int, list[str]]] = {}  # by module: its id, its s
 def replace_aliases(patches: Patches, replacements: dict[int, Any]) -> None:
     """Patch the names that modules bound to these functions earlier, as `from paddle.linalg import matmul` does."""
     for name, module in sys.modules.copy().items():
-        if type(module) is not ModuleType:
+        if not issubclass(type(module), ModuleType):
             continue
-        members, known = module.__dict__, _aliases.get(name)
+        members = _members_of(module)
+        known = _aliases.get(name)
         if known is None or known[0] != id(module) or known[1] != len(members):
             known = _aliases[name] = (id(module), len(members), _names_to_look_at(name, module))
         for key in known[2]:
-            if id(members.get(key)) in replacements:
-                patches.set(module, key, replacements[id(members[key])])
+            value = members.get(key)
+            if id(value) not in replacements and type(value) is FunctionType:  # it may be an earlier watch's wrapper
+                value = getattr(value, "__wrapped__", None)
+            if id(value) in replacements:
+                patches.set(module, key, replacements[id(value)])
+
+
+def _members_of(module: ModuleType) -> dict[str, Any]:
+    """Read a module's names without waking one that loads itself at its first use."""
+    return ModuleType.__getattribute__(module, "__dict__")
 
 
 def _names_to_look_at(name: str, module: ModuleType) -> list[str]:
-    members = vars(module)
+    members = _members_of(module)
     is_compiled = ".libpaddle" in getattr(members.get("__spec__"), "name", members.get("__name__", ""))
-    if is_compiled or module in (_C_ops, _legacy_C_ops) or name.startswith("nanwatch."):
+    if is_compiled or module is _C_ops or module is _legacy_C_ops or name.startswith("nanwatch."):
         return []
     return [key for key, value in list(members.items()) if _may_be_patched(value)]
 
 
 def _may_be_patched(value: object) -> bool:
     if type(value) is FunctionType:
-        is_wanted = "save" in value.__name__ or value.__name__ == "vector_to_parameters"
+        is_wanted = "save" in value.__name__ or value.__name__ in ("vector_to_parameters", "load_state_dict")
         return is_wanted and str(value.__module__).startswith("paddle.")
     return type(value) is BuiltinFunctionType and "paddle" in str(value.__module__ or "paddle")

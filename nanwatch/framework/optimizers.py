@@ -13,7 +13,6 @@ import numpy as np
 import paddle
 from paddle.optimizer import Optimizer
 
-from ..native import quick
 from .tensors import Tensor
 
 
@@ -58,8 +57,8 @@ class StateTensor(NamedTuple):
     tensor: Tensor
 
 
-def state_of(optimizer: Optimizer) -> list[StateTensor]:
-    """Moments and master weights, those too that have been loaded and not yet used."""
+def moments_of(optimizer: Optimizer) -> list[StateTensor]:
+    """List the optimizer's moments, those too that have been loaded and not yet used."""
     found = []
     for kind, by_owner in optimizer._accumulators.items():
         # Adam's powers of beta cannot go wrong, and they live on the CPU, which would split the scan over two devices.
@@ -70,10 +69,13 @@ def state_of(optimizer: Optimizer) -> list[StateTensor]:
             found.append(
                 StateTensor("state", name, paddle.to_tensor(value) if isinstance(value, np.ndarray) else value)
             )
+    return found
+
+
+def master_weights_of(optimizer: Optimizer) -> list[StateTensor]:
+    """List the float32 copies that the optimizer keeps of half-precision weights."""
     masters = getattr(optimizer, "_master_weights", {})
-    return found + [
-        StateTensor("master weight", owner, each) for owner, each in masters.items() if isinstance(each, Tensor)
-    ]
+    return [StateTensor("master weight", owner, each) for owner, each in masters.items() if isinstance(each, Tensor)]
 
 
 def has_scaler(optimizer: Optimizer) -> bool:
@@ -107,10 +109,17 @@ def overflows_per_decrease(scaler: Any) -> int:
 
 
 _kinds = paddle.optimizer
-_BOUNDED = (_kinds.SGD, _kinds.Momentum, _kinds.Adam, _kinds.AdamW)
-_KNOWN = (*_BOUNDED, _kinds.Adadelta, _kinds.Adagrad, _kinds.Adamax, _kinds.Lamb, _kinds.RMSProp)
-_SCHEDULED = ("_momentum", "_beta1", "_beta2", "_epsilon", "_weight_decay", "_rescale_grad", "_grad_clip")
-_CLIPS = (paddle.nn.ClipGradByGlobalNorm, paddle.nn.ClipGradByNorm, paddle.nn.ClipGradByValue)
+_KNOWN = (
+    _kinds.SGD,
+    _kinds.Momentum,
+    _kinds.Adam,
+    _kinds.AdamW,
+    _kinds.Adadelta,
+    _kinds.Adagrad,
+    _kinds.Adamax,
+    _kinds.Lamb,
+    _kinds.RMSProp,
+)
 
 
 class Written(NamedTuple):
@@ -131,48 +140,3 @@ def written_by_update(optimizer: Optimizer, parameters: int) -> Written | None:
     for kind, by_owner in groups.items():
         (written.powers if "_pow" in kind else written.moments).extend(by_owner.values())
     return written
-
-
-@quick
-class Settings(NamedTuple):
-    """The worst case of an optimizer's settings over its parameters, apart from the learning rate."""
-
-    momentum: float  # Adam's beta1
-    epsilon: float | None  # None unless it divides by the root of a second moment
-    decay: float
-    rate_factor: float
-    gradient_factor: float
-    signature: tuple
-
-
-def signature_of(optimizer: Optimizer) -> tuple:
-    """What a schedule may change between two updates."""
-    return tuple([getattr(optimizer, name, None) for name in _SCHEDULED])
-
-
-def settings_of(optimizer: Optimizer, parameters: list[Tensor]) -> Settings | None:
-    """None unless it is one of Paddle's plain optimizers, with settings in their ordinary ranges."""
-    if not _is_plainly_one_of(optimizer, _BOUNDED) or getattr(optimizer, "_lr_ratio", None):
-        return None
-    groups = [group for group in optimizer._param_groups if isinstance(group, dict)]
-
-    def values(name: str) -> list[Any]:
-        given = [getattr(optimizer, f"_{name}", None), *(group.get(name) for group in groups)]
-        return [value for value in given if value is not None]
-
-    decays = [*values("weight_decay"), *values("regularization_coeff"), optimizer.regularization]
-    decays += [getattr(parameter, "regularizer", None) for parameter in parameters]
-    decays = [getattr(decay, "_coeff", decay) for decay in decays if decay is not None]
-    rates = [(getattr(parameter, "optimize_attr", None) or {}).get("learning_rate", 1.0) for parameter in parameters]
-    momenta, epsilons, factors = values("momentum") + values("beta1"), values("epsilon"), values("rescale_grad")
-    clips = values("grad_clip")
-    limits = [getattr(clip, name) for clip in clips for name in ("clip_norm", "max") if hasattr(clip, name)]
-    numbers = [*decays, *rates, *momenta, *values("beta2"), *epsilons, *factors, *limits]
-    if not all(type(number) in (int, float) and 0 <= number < 1e6 for number in numbers):
-        return None
-    if any(type(clip) not in _CLIPS or getattr(clip, "min", 0) > 0 for clip in clips):
-        return None
-    if any(beta >= 0.999999 for beta in momenta + values("beta2")) or any(each < 1e-20 for each in epsilons + limits):
-        return None
-    worst = (max(decays, default=0.0), max(rates, default=1.0), max(factors, default=1.0))
-    return Settings(max(momenta, default=0.0), min(epsilons, default=None), *worst, signature_of(optimizer))

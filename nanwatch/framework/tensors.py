@@ -28,6 +28,7 @@ _dtype_names: dict[Any, str] = {}
 detach = Tensor.detach
 _clone = Tensor.clone
 _copy_into = Tensor.copy_
+set_data = vars(Tensor)["data"].__set__
 clear_gradient = Tensor.clear_gradient
 
 add_gradient_hook = private(Tensor, "_register_grad_hook", lambda tensor, hook: None, "loss.backward_ops")
@@ -107,6 +108,15 @@ def overwrite(tensor: Tensor, source: Tensor) -> None:
         tensor = tensor._local_value()
     if has_memory(tensor) and has_memory(source) and (tensor.shape, tensor.dtype) == (source.shape, source.dtype):
         _copy_into(detach(tensor), source, True)
+
+
+def restore_memory(tensor: Tensor, earlier: Tensor) -> None:
+    """Give a tensor back the memory that it had when `earlier` was detached from it.
+
+    After `tensor.data = other` the two share their memory, so to overwrite the tensor would change `other` too.
+    """
+    if address(tensor) and address(earlier) and address(tensor) != address(earlier):
+        set_data(tensor, detach(earlier))
 
 
 def device_of(tensor: Tensor) -> str:

@@ -30,7 +30,8 @@ class Allowances:
         self.masks: set[Hashable] = set()  # evaluations whose infinities a replay has shown to be meant
         self.usual_layers: set[LayerInfo] = set()  # non-finite in a healthy step: masks, missing data
         self.reported: dict[str, Harm] = {}  # let through under "warn"
-        self.expects_bad_update = False  # because bad gradients were let through
+        self.stopped_for: set[str] = set()  # the names of the tensors that were non-finite at a stop, until mended
+        self.expects_bad_update = False  # because bad gradients were let through; until the next clean backward
         self.traces_due = 0  # steps to trace, to see where a harmless NaN goes
 
     @property
@@ -84,10 +85,13 @@ class Allowances:
         self._from_the_start[harm.name] = harm.counts
 
     def forget_mended(self, group: Group, readings: Readings) -> None:
-        if self._from_the_start or self.reported:
+        """Forget the tensors that are finite again. The names of moments are slow to work out, and none starts bad."""
+        may_have_started_bad = bool(self._from_the_start) and group.sink is not Sink.OPTIMIZER
+        if may_have_started_bad or self.reported or self.stopped_for:
             for slot in set(range(len(group.tensors))) - set(readings.bad):
                 self._from_the_start.pop(group.name_at(slot), None)
                 self.reported.pop(group.name_at(slot), None)
+                self.stopped_for.discard(group.name_at(slot))
 
     def learn_from_healthy(self, entry: Entry, was_trained_on: bool, was_traced: bool) -> None:
         """What a call gave out did no harm. Whether a NaN was masked or swallowed, the next calls will show."""
@@ -111,6 +115,9 @@ def _is_trained(harm: Harm) -> bool:
 
 
 def may_start_so(harm: Harm) -> bool:
+    """Whether a program may mean a tensor to hold these values. No moment of an optimizer holds a mask."""
+    if harm.sink is Sink.OPTIMIZER:
+        return False
     is_buffer = harm.item is not None and harm.item.is_buffer
     return is_accepted_start(harm.counts, prod(harm.tensor.shape), is_buffer)
 

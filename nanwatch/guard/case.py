@@ -13,7 +13,6 @@ from ..diagnose.incident import Diagnosis, Harm
 from ..fault import Fault
 from ..framework.tensors import Tensor
 from ..replay.partners import Partners
-from ..scan.readings import Readings
 from .models import WatchedModel
 from .policy import Action
 from .weights import Change
@@ -36,11 +35,11 @@ class Case:
     scaler: Any = None
     change: Change | None = None  # what wrote to the weights
     is_spent: bool = False  # no other backward can run through that
-    touches: int = 0  # the session's count of writes to what may be gradients
-    on_clean: Callable[[Sequence[Readings]], None] | None = None
+    optimizer_load: Change | None = None  # what filled the state of an optimizer that has not been used since
     site: Site | None = None
     target: str | None = None  # of a save
     output_is_inner: Callable[[], bool] | None = None  # whether a method of the model has yet to work on it
+    is_last_look: bool = False  # before a save or at the end: what has stopped the run once does not stop it again
     is_by_hand: bool = False  # an update with no optimizer, which cannot be left out
     spans_threads: bool = False  # a model with running statistics was called in another thread, which has their copy
     survived: Case | None = None  # the call that raised on NaN, and that this step's call stood in for

@@ -45,13 +45,19 @@ class Gradients:
             self._cleared.add(id(tensor))
         return clear(tensor, *args, **kwargs)
 
-    @property
-    def has_earlier(self) -> bool:
-        return bool(self._copies)
+    def has_earlier(self, parameters: Iterable[Tensor]) -> bool:
+        return not self._copies.keys().isdisjoint(map(id, parameters))
+
+    def _take_copies(self, parameters: Iterable[Tensor]) -> dict[int, _Copy]:
+        """Remove the copies of these parameters' gradients. Any others belong to another thread's backward."""
+        if not self._copies:
+            return {}
+        return {id(each): self._copies.pop(id(each)) for each in parameters if id(each) in self._copies}
 
     def copy_aside(self, parameters: Sequence[Tensor]) -> None:
-        """Ahead of a backward that may be skipped."""
-        self._copies, self._absent = {}, set()
+        """Copy the gradients that have accumulated, ahead of a backward that may be skipped."""
+        self._take_copies(parameters)
+        self._absent.difference_update(map(id, parameters))
         for parameter, gradient in zip(parameters, tensors.gradients_of(parameters)):
             key = id(parameter)
             if gradient is None:
@@ -61,14 +67,14 @@ class Gradients:
                 self._copies[key] = _Copy(tensors.copy_of(tensors.dense_part(gradient)), rows)
         self._cleared.difference_update(map(id, parameters))
 
-    def keep_last(self, parameters: Iterable[Tensor]) -> None:
-        self._copies = {}
+    def keep_last(self, parameters: Sequence[Tensor]) -> None:
+        self._take_copies(parameters)
         if self._skipped:
             self._skipped.difference_update(map(id, parameters))
 
-    def leave_for_inspection(self, parameters: Iterable[Tensor]) -> None:
+    def leave_for_inspection(self, parameters: Sequence[Tensor]) -> None:
         """After a stop. If the program goes on, they are cleared before they can do harm."""
-        self._copies = {}
+        self._take_copies(parameters)
         self._stale.update({id(parameter): weakref.ref(parameter) for parameter in parameters})
 
     def clear_stale(self) -> None:
@@ -81,9 +87,9 @@ class Gradients:
             if scan_now(tensors.gradients_of(having)).bad:
                 self.drop_all(having)
 
-    def drop_last(self, parameters: Iterable[Tensor], keep_buffers: bool = False) -> None:
+    def drop_last(self, parameters: Sequence[Tensor], keep_buffers: bool = False) -> None:
         """Leave each gradient as it was before the last backward. Other ranks may need its buffer to be there."""
-        copies, self._copies = self._copies, {}
+        copies = self._take_copies(parameters)
         copies = {key: copy for key, copy in copies.items() if key not in self._cleared}
         earlier = scan_now([copy.values for copy in copies.values()])
         if not (any(earlier.peaks) or earlier.bad):  # they were zeroed by hand

@@ -101,6 +101,7 @@ class Hooks:
             return result
         model.history.note_site(entry.site)
         if entry.is_training:
+            model.training_thread = thread
             self._after_training_call(thread)
         else:
             self._after_evaluation(thread, model, entry, result, layer)
@@ -267,15 +268,15 @@ class Hooks:
                 trainable = [weight for model in trained for weight in model.inventory.trainable()[1]]
                 session.gradients.copy_aside([*graph.strangers, *trainable])
         for model in trained:
-            model.gradients_checked_at, model.is_update_cancelled = None, False
-            if not model.step:
+            model.is_update_cancelled = False
+            if not model.trained_steps:
                 model.first_inputs.update({id(each): each for each in held_tensors(ancestors(graph.roots))})
         set_pass(trained, BACKWARD)
 
     def _judge_or_put_off(self, thread: Thread, case: Case) -> None:
         __tracebackhide__ = True
         session, recorder = self.session, thread.recorder
-        case.touches, case.update = session.touches, case.models[0].updates
+        case.update = case.models[0].updates
         case.survived = thread.take_survived(case.spent)
         session.peers.after_backward(case)
         is_late = not (case.is_meeting or case.survived or thread.is_updating or recorder.running)
@@ -286,6 +287,8 @@ class Hooks:
             recorder.trace = None
         elif is_late:
             thread.late, recorder.trace = case, None
+            for model in case.models:
+                model.training_thread = thread
         else:
             session.judge_after_weights(case)
 
@@ -293,6 +296,7 @@ class Hooks:
         recorder = thread.recorder
         for model in trained:
             model.has_new_gradients, model.inventory.trains_in = True, None
+            model.trained_steps += 1
             if not model.has_had_optimizer and model.change is None:  # an update by hand may follow, and go unseen
                 model.note_change(Change(ChangeKind.UPDATED, model.step))
         self.session.steps.count += 1

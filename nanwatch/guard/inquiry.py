@@ -47,10 +47,8 @@ def inquire(case: Case, registry: Registry, undo: UndoLog, provenance: Provenanc
 def _inquire(case: Case, registry: Registry, undo: UndoLog) -> Diagnosis | None:
     if case.moment is Moment.SAVE:
         return _before_save(case)
-    if case.moment in (Moment.WEIGHTS, Moment.UPDATE) and case.harms[0].sink is not Sink.GRADIENT:
-        return _after_write_to_weights(case, registry)
-    if case.moment is Moment.UPDATE:
-        return _after_write_to_gradients(case, registry)
+    if case.moment in (Moment.WEIGHTS, Moment.UPDATE):
+        return _after_write(case, registry)
     if case.partners is not None or case.evidence:
         return _with_unseen_write(case, diagnose(incident_of(case, _nearest(case.harms), registry)))
     for harm in case.harms:
@@ -77,7 +75,8 @@ def _nearest(harms: Sequence[Harm]) -> Sequence[Harm]:
 
 
 def _before_save(case: Case) -> Diagnosis:
-    diagnosis = describe_weights(case.harms[:1], Change(ChangeKind.WRITTEN, case.step, case.site), case.step, None)
+    change = Change(ChangeKind.WRITTEN, case.step, case.site)
+    diagnosis = describe_weights(case.harms[:1], change, case.step, case.owner)
     diagnosis.fault.harm = say("harm.save", path=case.target) if case.target else say("harm.stream")
     return diagnosis
 
@@ -155,7 +154,7 @@ def _accident_behind(case: Case, harm: Harm, registry: Registry) -> Diagnosis | 
     The run may be healthy, so only the write and the work behind it are replayed.
     """
     write = harm.source or case.record.last_write_to(harm.tensor)
-    if write is None or not case.step:
+    if write is None or not case.model_of(harm.inventory).trained_steps:
         return None
     alone = copy.copy(case)
     alone.record = case.record._replace(calls=(), roots=(), seeds=(), trace=None)
@@ -177,13 +176,7 @@ def _with_unseen_write(case: Case, diagnosis: Diagnosis) -> Diagnosis:
         harms = [harm for harm in harms if not model.allowances.covers_state(harm, is_start=True)]
         if harms:
             case.harms += harms
-            since = model.unread_since()
-            change = (
-                Change(ChangeKind.WRITTEN, case.step)
-                if since is None
-                else model.last_update._replace(unread_since=since)
-            )
-            return describe_weights(harms, change, case.step, None)
+            return describe_weights(harms, Change(ChangeKind.UNSEEN, case.step), case.step, model)
     return diagnosis
 
 
@@ -205,15 +198,25 @@ def _time_of_write(harm: Harm) -> int:
     return harm.source.entry.time if isinstance(harm.source, Link) else 0
 
 
-def _after_write_to_weights(case: Case, registry: Registry) -> Diagnosis | None:
-    case.harms = [harm for harm in case.harms if tensors.to_host(harm.tensor).bad().any()]  # some are mended by now
+def _after_write(case: Case, registry: Registry) -> Diagnosis | None:
+    """Diagnose what a scan at a fixed point has found, unless an undo or the program has mended it since."""
+    case.harms = [harm for harm in case.harms if tensors.to_host(harm.tensor).bad().any()]
     if not case.harms:
         return None
-    harm, change = case.harms[0], case.change or Change(ChangeKind.LOADED, case.step, case.site)
+    if case.harms[0].sink is Sink.GRADIENT:
+        return _after_write_to_gradients(case, registry)
+    return _after_write_to_weights(case, registry)
+
+
+def _after_write_to_weights(case: Case, registry: Registry) -> Diagnosis:
     diagnosis = _op_behind_write(case, registry)
     if diagnosis is None:
-        gradient = case.models[0].history.last_gradient(harm.item and harm.item.layer)
-        return describe_weights(case.harms, change, case.step, gradient)
+        harm = case.harms[0]
+        change = case.change
+        if harm.item is None and case.optimizer_load is not None:
+            change = case.optimizer_load
+        assert change is not None
+        return describe_weights(case.harms, change, case.step, case.model_of(harm.inventory))
     diagnosis.fault.phase, diagnosis.fault.subject = "optimizer", diagnosis.fault.harm
     return diagnosis
 

@@ -1,7 +1,8 @@
 """`stop_at="update"`: lets an update be issued before its step has been judged, so that the GPU never runs dry.
 
-Behind the step's scans, the device copies the weights and the optimizer's state aside, but only if those scans found
-something. The update follows. Only then does the host read the scans, and on a fault it copies everything back.
+Behind the scans of the step and of all that the update reads, the device copies the weights and the optimizer's state
+aside, but only if those scans found something. The update follows. Only then does the host read the scans, and on a
+fault it copies everything back.
 """
 
 from __future__ import annotations
@@ -10,12 +11,11 @@ from typing import Any, Callable, NamedTuple, Sequence
 
 from ..framework import optimizers, tensors
 from ..framework.observers import unobserved
-from ..framework.optimizers import Optimizer
 from ..framework.tensors import Tensor
 from ..scan.choose import save_values
 from ..scan.scanner import Restore
 from .case import Case
-from .optimizers import WatchedOptimizer
+from .optimizers import Update
 from .policy import Action
 from .session import Session
 
@@ -31,40 +31,47 @@ class LateStops:
     def __init__(self, session: Session) -> None:
         self._session = session
 
-    def back_up(
-        self, case: Case, watched: WatchedOptimizer, optimizer: Optimizer, parameters: Sequence[Tensor]
-    ) -> Backup | None:
-        """None where the step is better judged first: its scans are done, or the update could not be taken back."""
-        scans = case.record.scans
-        if scans.is_ready() or not self._is_all_that_is_unchecked(case, watched):
+    def may_go_first(self, update: Update) -> bool:
+        """Whether there is a backward still running on the device, that the update could be queued behind."""
+        late = self._session.thread().late
+        if late is None or update.takes_closure or not update.watched.models:
+            return False
+        if late.scaler is not None or self._session.peers.exist:
+            return False
+        return not late.record.scans.is_ready()
+
+    def back_up(self, late: Case, check: Case, update: Update) -> Backup | None:
+        """Queue the copy. None where the step is better judged first: its scans are done, or no copy would be whole."""
+        moving = _moving(update.parameters, update.watched.has_state_for)
+        if moving is None:
             return None
-        moving = _moving(parameters, watched.has_state_for)
-        state = None if moving is None else optimizers.written_by_update(optimizer, len(moving))
-        if moving is None or state is None or scans.is_ready():  # a card that had only the scans left is done by now
+        state = optimizers.written_by_update(update.optimizer, len(moving))
+        if state is None or late.record.scans.is_ready():  # a card that had only the scans left is done by now
             return None
-        restore = scans.save_if_bad([*moving, *state.moments])
+        restore = check.record.scans.save_if_bad([*moving, *state.moments], late.record.scans)
         if restore is None:
             return None
         return Backup([*moving, *state.moments, *state.powers], [restore, save_values(state.powers)])
 
-    def _is_all_that_is_unchecked(self, case: Case, watched: WatchedOptimizer) -> bool:
-        if case.touches != self._session.touches or case.scaler is not None or self._session.peers.exist:
-            return False
-        return watched.is_state_checked and set(case.trained).issuperset(watched.models)
-
-    def update_then_judge(self, case: Case, backup: Backup, run: Callable[[], Any]) -> tuple[bool, Any]:
+    def update_then_judge(self, late: Case, check: Case, backup: Backup, update: Update) -> tuple[bool, Any]:
         """Returns whether the update stands, and its result. If not, the step was skipped and the update undone."""
         __tracebackhide__ = True
+        session = self._session
         redo = None
         with unobserved():
             try:
-                result = run()
+                result = update.run()
             finally:
-                if any(read.bad for read in case.record.scans.read()):  # a diagnosis needs the weights of the step
-                    redo = _take_back(backup, run)
-        self._session.judge_late()
-        if case.action is Action.SKIP:
-            return False, None
+                readings = [*late.record.scans.read(), *check.record.scans.read()]
+                if any(read.bad for read in readings):  # a diagnosis needs the weights of the step
+                    redo = _take_back(backup, update.run)
+        session.judge_late()
+        session.judge_after_weights(check)
+        if Action.SKIP in (late.action, check.action):
+            has_no_gradients = session.gradients.leaves_nothing_for(update.parameters)
+            if has_no_gradients:
+                return False, None
+            redo = update.run  # from the gradients of the earlier micro-batches
         if redo is not None:
             with unobserved():
                 redo()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections import deque
 from typing import TYPE_CHECKING, Callable, Hashable, Iterable
@@ -14,7 +13,6 @@ from ..framework.tensors import Tensor
 from ..storage.journal import PASS, STEP
 from ..watch import Watch
 from .allowances import Allowances
-from .bounds import Bound
 from .history import History
 from .loop import Loop
 from .tally import Tally
@@ -22,7 +20,7 @@ from .weights import Change, ChangeKind
 
 if TYPE_CHECKING:
     from .case import Case
-    from .optimizers import WatchedOptimizer
+    from .session import Thread
 
 
 class WatchedModel:
@@ -34,13 +32,12 @@ class WatchedModel:
         self.inventory = Inventory(model, scans_layers=self.options.level != "step")
         self.history = History(self.inventory, type(model).__name__, environment, self.options.writer)
         device = environment["device"]
-        self.has_trusted_kernels = device == "cpu" or device.startswith("gpu")
         self.stops_at_first_read = self.options.stop_at is None and device.startswith("gpu")
         self.stops_late = self.options.stop_at == "update" or self.stops_at_first_read
         self.allowances = Allowances(self.options.allow)
 
         # Set by whoever attaches.
-        self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # those whose state is checked at each update
+        self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # those that the user or a toolkit has named
         self.adopts_optimizers = False  # a toolkit's, or those of a script under `nanwatch run`
         self.is_automatic = False
         self.loop = Loop()
@@ -48,14 +45,12 @@ class WatchedModel:
 
         self.change: Change | None = Change(ChangeKind.BUILT, 0)  # to the weights, since they were last scanned
         self.pending: deque[Case] = deque()  # sealed, and not yet judged
-        self.bounds: dict[WatchedOptimizer, Bound] = {}
-        self.writes = 0  # counts the changes to its weights
-        self.last_update = Change(ChangeKind.UPDATED, 0)
-        self.gradients_checked_at: int | None = None  # the session's count of touches then
-        self.gradient_peak = math.inf  # at the last backward
+        self.trained_steps = 0  # its backward calls under this watch; unlike `step`, the user cannot set it
+        self.training_thread: Thread | None = None  # that of its last training call, which has the copies to undo it
         self.has_new_gradients = False  # since its last update
         self.updaters: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()  # in order of use
         self.has_had_optimizer = False
+        self.saves_optimizer = False  # its checkpoints have held optimizer state
         self.is_update_cancelled = False  # the ranks have voted to skip it, whichever optimizers take part
         self.updates = 0  # made or skipped; its optimizers count as one
         self.is_detached = False  # it stays only until the other ranks have been told
@@ -77,14 +72,20 @@ class WatchedModel:
         """The step that an update belongs to."""
         return max(0, self.watch.step - 1)
 
+    @property
+    def has_been_used(self) -> bool:
+        return bool(self.inventory.calls or self.trained_steps)
+
+    @property
+    def has_optimizer(self) -> bool:
+        """Whether an optimizer is known to train it. If not, the program may update its weights by hand."""
+        return self.has_had_optimizer or bool(self.optimizers)
+
+    def note_saved_optimizer(self) -> None:
+        self.saves_optimizer = True
+
     def note_change(self, change: Change) -> None:
         self.change = change
-        self.writes += 1
-        self.bounds.clear()
-
-    def unread_since(self) -> int | None:
-        """The step after which the weights were last read, if updates have gone by since on a proof alone."""
-        return min((bound.read_at for bound in self.bounds.values() if bound.age), default=None)
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         self.optimizers.add(optimizer)

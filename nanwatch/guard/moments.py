@@ -16,7 +16,7 @@ from ..framework.tensors import Tensor
 from ..messages import say
 from .case import Case
 from .models import WatchedModel
-from .weights import Change
+from .weights import Change, ChangeKind
 
 _THE_LOSS = say("harm.loss")
 
@@ -178,6 +178,7 @@ def before_update(
     case = Case(apart(Moment.UPDATE, recorder, groups), models)
     case.parameters, case.site = parameters, user_site()
     case.is_meeting, case.update = is_meeting, models[0].updates
+    case.change = Change(ChangeKind.UNSEEN, case.step)  # a write that was seen has had a scan of its own
     if is_meeting:
         case.parameters = [*parameters, *(weight for model in models for weight in model.inventory.trainable()[1])]
     return case

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 from ..capture.inventory import Item
 from ..framework import fleet, tensors
 from ..framework.events import IN_FLEET
 from ..framework.observers import Observer
-from ..framework.optimizers import Optimizer
+from ..framework.optimizers import Optimizer, StateTensor
 from ..framework.tensors import Tensor
 from .models import WatchedModel
+from .weights import Change, ChangeKind, parameter_finder
 
 if TYPE_CHECKING:
     from .session import Session
@@ -24,14 +25,46 @@ class WatchedOptimizer:
         self.version: tuple[int, int] | None = None  # of the registry, and the number of its parameters
         self.items: dict[WatchedModel, list[Item]] = {}
         self.models: list[WatchedModel] = []
-        self.ids: frozenset[int] = frozenset()  # of all its parameters
         self.in_slices: list[WatchedModel] = []  # sharding has given it other tensors in place of these models' weights
-        self.is_state_checked = False  # since it was made or loaded
+        self.load: Change | None = Change(ChangeKind.LOADED, 0)  # of its state, if no update has come since
         self.has_state_for: set[int] = set()  # the parameters that it has updated
+        self._finders: dict[WatchedModel, Callable[[str], Item | None]] = {}
+        self._owners: dict[str, WatchedModel] = {}  # by the optimizer's key for a parameter
 
-    def forget_bounds(self) -> None:
-        for model in self.models:
-            model.bounds.pop(self, None)
+    def by_model(self, state: list[StateTensor]) -> dict[WatchedModel, list[StateTensor]]:
+        """Share out its state among the models that it trains. What is no model's goes to the first."""
+        if len(self.models) <= 1:
+            return dict.fromkeys(self.models, state)
+        shares: dict[WatchedModel, list[StateTensor]] = {model: [] for model in self.models}
+        for each in state:
+            if each.owner not in self._owners:
+                self._owners[each.owner] = self._model_behind(each.owner)
+            shares[self._owners[each.owner]].append(each)
+        return shares
+
+    def _model_behind(self, owner: str) -> WatchedModel:
+        for model, find_parameter in self._finders.items():
+            if find_parameter(owner) is not None:
+                return model
+        return self.models[0]
+
+    def train(self, items: dict[WatchedModel, list[Item]], in_slices: list[WatchedModel]) -> None:
+        """Note which weights of which models it trains."""
+        self.items = items
+        self.models = list(items)
+        self.in_slices = in_slices
+        self._finders = {model: parameter_finder(model.inventory) for model in items}
+        self._owners = {}
+
+
+class Update(NamedTuple):
+    """One call of an optimizer's `step` or `minimize`."""
+
+    optimizer: Optimizer
+    watched: WatchedOptimizer
+    parameters: list[Tensor]
+    run: Callable[[], Any]
+    takes_closure: bool
 
 
 class Optimizers:
@@ -50,10 +83,19 @@ class Optimizers:
             self._match(watched, optimizer, parameters, is_in_fleet=observer is IN_FLEET)
         return watched
 
-    def on_load(self, optimizer: Optimizer) -> None:
-        if optimizer in self._known:
-            self._known[optimizer].is_state_checked = False
-            self._known[optimizer].forget_bounds()
+    def known(self) -> dict[Optimizer, WatchedOptimizer]:
+        """List the optimizers that have been met and still exist."""
+        return dict(self._known)
+
+    def unused_load(self, model: WatchedModel) -> Change | None:
+        """Find a load of optimizer state for the model that no update has used yet."""
+        for watched in self._known.values():
+            if watched.load is not None and model in watched.models:
+                return watched.load
+        return None
+
+    def on_load(self, optimizer: Optimizer, load: Change) -> None:
+        self._known.setdefault(optimizer, WatchedOptimizer()).load = load
 
     def _match(
         self, watched: WatchedOptimizer, optimizer: Optimizer, parameters: list[Tensor], is_in_fleet: bool
@@ -72,14 +114,13 @@ class Optimizers:
             if model.adopts_optimizers:
                 model.add_optimizer(optimizer)
         strangers = [each for each in strangers if registry.item_of(each) is None and tensors.is_float(each)]
-        if strangers and models and not in_slices and optimizer in models[0].optimizers:
+        if strangers and models and not in_slices:
             models[0].inventory.adopt(strangers)
             registry.refresh(models[0].inventory)
-        watched.forget_bounds()
-        watched.items = {model: [] for model in models}
+        items: dict[WatchedModel, list[Item]] = {model: [] for model in models}
         for item in filter(None, map(registry.item_of, parameters)):
-            watched.items[session.models[item.layer.inventory]].append(item)
-        watched.models, watched.in_slices, watched.ids = models, in_slices, frozenset(map(id, parameters))
+            items[session.models[item.layer.inventory]].append(item)
+        watched.train(items, in_slices)
         watched.version = (registry.version, len(parameters))
 
 

@@ -23,7 +23,7 @@ class Past:
 
     def __init__(self, models: Sequence[WatchedModel], registry: Registry, record: StepRecord) -> None:
         self._models, self._registry, self._record = models, registry, record
-        self.updates = max(max(model.updates, model.step) for model in models)
+        self.updates = max(max(model.updates, model.trained_steps) for model in models)
         self.first_call_at = min(model.inventory.first_call_at for model in models)
 
     @functools.cached_property
@@ -33,7 +33,7 @@ class Past:
     @property
     def is_growing(self) -> bool:
         """Outputs, gradients or the loss had begun to grow before this step."""
-        return any(each.since < self._models[0].step - 1 for each in self._growths)
+        return any(each.steps > 1 or each.until != self._models[0].step for each in self._growths)
 
     @property
     def is_growing_steadily(self) -> bool:

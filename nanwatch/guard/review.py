@@ -33,13 +33,9 @@ def harm_in(case: Case, updates: int) -> list[Harm]:
     is_clean = True
     for group, read in zip(groups, readings):
         is_clean = is_clean and not read.bad
-        if group.sink is Sink.GRADIENT and case.moment is Moment.BACKWARD:
-            divisor = 1.0 if scale is None else min(1.0, scale)
-            is_final = divisor > 0 and not case.waits_for_vote  # else other ranks have yet to add to them
-            case.model_of(group.inventory).gradient_peak = max(read.peaks) / divisor if is_final else math.inf
-        elif group.sink in _KEPT and case.moment is not Moment.SAVE:
+        if group.sink in _KEPT and case.moment is not Moment.SAVE:
             case.model_of(group.inventory).allowances.forget_mended(group, read)
-    if case.change is not None and (case.change.kind is ChangeKind.LOADED or not case.models[0].first_peaks):
+    if _shows_first_weights(case):
         _note_first_peaks(case.models[0], groups, readings)
     if case.sent:
         case.evidence = [harm for scans in case.sent for harm in find_harm(scans.groups, scans.read())]
@@ -54,8 +50,15 @@ def harm_in(case: Case, updates: int) -> list[Harm]:
     if case.output_is_inner and any(harm.sink is Sink.OUTPUT for harm in harms) and case.output_is_inner():
         harms = [harm for harm in harms if harm.sink is not Sink.OUTPUT]
     if case.change is not None and case.change.kind is ChangeKind.UPDATED:
-        harms = _without_foreseen(harms, case.models[0], any(group.sink is Sink.WEIGHT for group in groups))
+        harms = _without_foreseen(harms, case.models[0])
     return harms
+
+
+def _shows_first_weights(case: Case) -> bool:
+    """Whether the case has scanned the weights as they were built or loaded."""
+    if case.moment is not Moment.WEIGHTS or case.change is None:
+        return False
+    return case.change.kind is ChangeKind.LOADED or not case.models[0].first_peaks
 
 
 def _note_first_peaks(model: WatchedModel, groups: Sequence[Group], readings: Sequence[Readings]) -> None:
@@ -103,6 +106,8 @@ def _is_allowed(harm: Harm, case: Case) -> bool:
         return allowances.is_ruined or (case.moment is Moment.UPDATE and allowances.expects_bad_update)
     if harm.sink is Sink.OUTPUT:
         return bool(allowances.reported) or allowances.covers_output(harm.name, harm.counts)
+    if case.is_last_look and harm.name in allowances.stopped_for:
+        return True
     is_start = case.change is not None and case.change.kind is not ChangeKind.UPDATED
     if allowances.covers_state(harm, is_start):
         return True
@@ -127,10 +132,9 @@ def _without_mere_overflow(harms: list[Harm], case: Case, scale: float, updates:
     return harms
 
 
-def _without_foreseen(harms: list[Harm], model: WatchedModel, has_weights: bool) -> list[Harm]:
+def _without_foreseen(harms: list[Harm], model: WatchedModel) -> list[Harm]:
     """Under "warn", the update after a reported fault goes wrong too. That is no news."""
     if not model.allowances.expects_bad_update:
         return harms
-    model.allowances.expects_bad_update = not has_weights  # sharded ones are scanned after the state
     model.allowances.reported.update({harm.name: harm for harm in harms})
     return []

@@ -3,54 +3,84 @@
 from __future__ import annotations
 
 import os
-from typing import Any, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any, Container, Iterator, Mapping, Sequence, Tuple, Union
 
 import numpy as np
 
 from ..capture.inventory import Inventory, Item, present
 from ..capture.record import Group, Sink
 from ..core.arrays import Array, from_bfloat16
+from ..core.trees import ATOMS, fields_of, is_plain_object
 from ..framework import tensors
 from ..framework.tensors import Tensor
 from .weights import parameter_finder
 
 _MAX_DEPTH = 6
 
+SavedEntry = Tuple[Any, Union[Tensor, np.ndarray]]  # a key, and what is saved under it
 
-def entries_in(node: Any, key: Any = None, depth: int = _MAX_DEPTH) -> Iterator[tuple[Any, Tensor | np.ndarray]]:
-    """Each tensor or array, with the key that it is saved under."""
+
+def entries_in(node: Any, key: Any = None, depth: int = _MAX_DEPTH) -> Iterator[SavedEntry]:
+    """Find each tensor or array, with the key that it is saved under.
+
+    One inside an object, such as a flex checkpoint's `ShardedWeight`, goes by the key of that object.
+    """
     if isinstance(node, (Tensor, np.ndarray)):
         yield key, node
-    elif depth and isinstance(node, dict):
+    elif not depth or type(node) in ATOMS:
+        return
+    elif isinstance(node, Mapping):
         for inner, item in node.items():
             yield from entries_in(item, inner, depth - 1)
-    elif depth and isinstance(node, (list, tuple)):
+    elif isinstance(node, (list, tuple)):
         for item in node:
             yield from entries_in(item, None, depth - 1)
+    elif is_plain_object(node) or isinstance(node, SimpleNamespace):
+        for item in fields_of(node).values():
+            yield from entries_in(item, key, depth - 1)
 
 
-def watched_state(content: Any, inventories: Sequence[Inventory]) -> list[Group]:
-    """The parts of `content` that are a watched model's or its optimizer's state, or copies of it such as an EMA.
+def watched_state(entries: Sequence[SavedEntry], inventory: Inventory, moments_at: Container[int]) -> list[Group]:
+    """Pick out what is a model's state or its optimizers', or a copy of it such as an EMA.
 
-    Anything else is the user's own business: predictions, metrics and gradients may hold NaN.
+    `moments_at` holds the storages of its optimizers' state. Anything else is the user's own business: predictions,
+    metrics and gradients may hold NaN.
     """
-    entries, groups = list(entries_in(content)), []
-    for inventory in inventories:
-        items, found = present([*inventory.parameters, *inventory.state])
-        by_identity, by_name = dict(zip(map(id, found), items)), {item.name: item for item in items}
-        parameter_behind = parameter_finder(inventory)
-        state, moments = [], []
-        for key, value in entries:
-            item = by_identity.get(id(value)) or by_name.get(key)
-            if item is not None and list(value.shape) == list(item.fetch().shape):
-                state += [] if _is_gradient(value, item) else [(item, as_tensor(value))]
-            elif isinstance(key, str) and (item := parameter_behind(key)) and not _is_gradient(value, item):
-                moments.append((key, as_tensor(value)))
-        groups.append(Group(Sink.STATE, [each for _, each in state], inventory, [item for item, _ in state]))
-        groups.append(
-            Group(Sink.OPTIMIZER, [each for _, each in moments], inventory, names=[key for key, _ in moments])
-        )
+    items, found = present([*inventory.parameters, *inventory.state])
+    by_identity = dict(zip(map(id, found), items))
+    by_name = {item.name: item for item in items}
+    parameter_behind = parameter_finder(inventory)
+    state: list[tuple[Item, Tensor]] = []
+    named: dict[Sink, list[tuple[str, Tensor]]] = {Sink.WEIGHT: [], Sink.OPTIMIZER: []}
+    for key, value in entries:
+        item = by_identity.get(id(value)) or _item_named(key, value, by_name)
+        if item is not None:
+            if not _is_gradient(value, item):
+                state.append((item, as_tensor(value)))
+            continue
+        item = parameter_behind(key) if isinstance(key, str) else None
+        if item is not None and _is_gradient(value, item):
+            continue
+        if item is not None and key == item.fetch().name:  # a master weight
+            named[Sink.WEIGHT].append((key, as_tensor(value)))
+        elif item is not None or (isinstance(value, Tensor) and tensors.storage(value) in moments_at):
+            named[Sink.OPTIMIZER].append((str(key), as_tensor(value)))
+    groups = [Group(Sink.STATE, [each for _, each in state], inventory, [item for item, _ in state])]
+    for sink, pairs in named.items():
+        groups.append(Group(sink, [each for _, each in pairs], inventory, names=[key for key, _ in pairs]))
     return [group for group in groups if group.tensors]
+
+
+def _item_named(key: Any, value: Tensor | np.ndarray, by_name: Mapping[str, Item]) -> Item | None:
+    """Find the item that a copy is saved as. Its name may have a prefix, such as that of a wrapper around the model."""
+    name = key if isinstance(key, str) else ""
+    while name:
+        item = by_name.get(name)
+        if item is not None and list(value.shape) == list(item.fetch().shape):
+            return item
+        name = name.partition(".")[2]
+    return None
 
 
 def _is_gradient(value: Tensor | np.ndarray, item: Item) -> bool:

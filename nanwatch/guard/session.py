@@ -14,15 +14,15 @@ from ..capture.registry import Registry
 from ..capture.tape import Entry
 from ..diagnose.swallowed import swallowed_nans
 from ..errors import NonFiniteError
-from ..framework import fleet, gpu
-from ..framework.observers import Observer, observing, unobserved
+from ..framework import gpu
+from ..framework.observers import Observer, current, observing, unobserved
 from ..messages import say
 from ..replay.tracer import Tracer
 from ..replay.values import Keep
 from ..report.notices import contained, warn
 from ..storage.journal import DIAGNOSIS, IDLE
 from ..watch import Counter
-from . import moments, publish
+from . import fixed_points, moments, publish
 from .ballot import Ballot
 from .case import Case
 from .files import Files
@@ -30,6 +30,7 @@ from .gradients import Gradients
 from .harm import find_harm
 from .inquiry import inquire
 from .models import WatchedModel, set_pass
+from .optimizers import Optimizers
 from .peers import Peers
 from .policy import Action, Circumstances, decide
 from .provenance import Provenance
@@ -49,7 +50,7 @@ class Thread:
         self.undo, self.unwatched = UndoLog(), UnwatchedLog()
         self.recorder = Recorder(registry, self.undo.add, on_backward)
         self.late: Case | None = None  # a backward that has yet to be judged
-        self.is_judging = self.is_updating = False
+        self.is_updating = False
         self.weights_have_moved = False  # in the update that is now running
         self.survived: weakref.WeakKeyDictionary[Entry, Case] = weakref.WeakKeyDictionary()  # by the stand-in call
 
@@ -71,10 +72,10 @@ class _Judging:
         self._peers, self._thread, self._case = session.peers, session.thread(), case
 
     def __enter__(self) -> None:
-        self._was_judging, self._thread.is_judging = self._thread.is_judging, True
+        pass
 
     def __exit__(self, *_: object) -> None:
-        case, self._thread.is_judging = self._case, self._was_judging
+        case = self._case
         if case.is_meeting:
             self._peers.end_meeting()
         if case.moment is Moment.BACKWARD:
@@ -92,7 +93,7 @@ class Session:
         self.models: dict[Inventory, WatchedModel] = {}
         self.steps = Counter()  # of backward calls, which all watches share
         self.updates = 0
-        self.touches = 0  # counts the writes to tensors that may be gradients
+        self.optimizers = Optimizers(self)
         self.threads: weakref.WeakSet[Thread] = weakref.WeakSet()
         self._traced: list[WatchedModel] = []
         self._has_met_capture = False
@@ -196,7 +197,7 @@ class Session:
         elif case.moment is Moment.UPDATE:
             self.gradients.drop_all(case.parameters)
         elif case.moment is Moment.BACKWARD:
-            has_earlier = self.gradients.has_earlier
+            has_earlier = self.gradients.has_earlier(case.parameters)
             self.gradients.drop_last(case.parameters, keep_buffers=self.peers.exist and not case.is_meeting)
             if (
                 ballot is not None
@@ -211,7 +212,15 @@ class Session:
         for model in case.models:
             still_harmed = list if case.moment is Moment.WEIGHTS else functools.partial(_harmed_state, model, case)
             undone = thread.undo.undo(model.inventory, entries, still_harmed, case.moment is Moment.UPDATE)
+            other = model.training_thread
+            if undone.harmed and other is not None and other is not thread:
+                mended = other.undo.undo(model.inventory, [], still_harmed, whole_update=False)
+                undone = undone._replace(harmed=mended.harmed)
             total = total.with_also(undone)
+            if case.action is Action.RAISE:
+                model.allowances.stopped_for.update(
+                    undone.harmed, (harm.name for harm in case.harms if harm.is_in_state)
+                )
             if case.action is Action.RAISE or publish.is_a_skip(case):
                 thread.undo.move_point(model.inventory, keep_update=True)
             if case.moment is Moment.WEIGHTS:
@@ -244,11 +253,9 @@ class Session:
         if case.is_meeting or (case.moment in (Moment.BACKWARD, Moment.GRAD) and not case.waits_for_vote):
             for model in case.models:
                 model.skips_in_a_row = 0
-        if case.moment is Moment.BACKWARD and not case.has_overflow:
+        if case.moment is Moment.BACKWARD:
             for model in case.trained:
-                model.gradients_checked_at = case.touches
-        if case.on_clean is not None:
-            case.on_clean(case.record.scans.read())
+                model.allowances.expects_bad_update = False
         if case.moment in (Moment.BACKWARD, Moment.EVALUATION):
             with contained("search for swallowed NaN"):
                 self._learn(case)
@@ -326,29 +333,58 @@ class Session:
         with contained("check of the weights"), unobserved():
             self.registry.refresh_if_stale(inventory)
             written = thread.undo.written_outside_calls(inventory)
-            items, found = present(item for item in inventory.parameters if item.name not in written)
-            groups = [Group(Sink.WEIGHT, list(map(fleet.held_part, found)), inventory, items)]
-            items, found = present(item for item in inventory.state if item.is_buffer and item.name not in written)
-            groups.append(Group(Sink.STATE, found, inventory, items))
+            groups = fixed_points.whole_model(model, left_out=written)
             model.pending.append(moments.after_change(thread.recorder, model, groups, change))
 
     def settle(self, models: Sequence[WatchedModel]) -> None:
         """Act now on all that has been put off: before a save, and at the end of a watch."""
         __tracebackhide__ = True
         thread = self.thread()
-        if thread.is_judging:
+        if current.observer is _IN_POLICY:
             return
         self.settle_weights(models)
         unchecked = [model for model in models if model.inventory in thread.undo.unchecked]
         if unchecked and thread.recorder.running is None:
             self.judge(moments.without_backward(thread.recorder, unchecked))
         self.act_on_held()
+        if thread.recorder.running is None:
+            for model in models:
+                self._take_last_look(model)
+            self.act_on_held()
+
+    def _take_last_look(self, model: WatchedModel) -> None:
+        """Scan all of a model's state and its optimizers', whether or not a write to it was seen."""
+        __tracebackhide__ = True
+        if not model.has_been_used:
+            return
+        groups = []
+        with contained("check of the weights"), unobserved():
+            self.registry.refresh_if_stale(model.inventory)
+            groups += fixed_points.whole_model(model)
+            groups += fixed_points.optimizer_state(model, self.optimizers.known())
+        with unobserved():
+            case = moments.after_change(self.thread().recorder, model, groups, Change(ChangeKind.UNSEEN, model.step))
+        case.is_last_look = True
+        case.optimizer_load = self.optimizers.unused_load(model)
+        self.judge(case)
+
+    def take_over_late(self, models: Sequence[WatchedModel]) -> None:
+        """Queue a backward that another thread has put off, since this one is about to use its results."""
+        for model in models:
+            other = model.training_thread
+            if other is None or other is self.local.thread:
+                continue
+            late = other.late
+            if late is not None and model in late.models:
+                other.late = None
+                model.pending.append(late)
 
     def settle_weights(self, models: Sequence[WatchedModel]) -> None:
         __tracebackhide__ = True
+        self.take_over_late(models)
         self.judge_late()
         for model in models:
-            if model.change and model.change.kind is not ChangeKind.REPORTED and (model.inventory.calls or model.step):
+            if model.change and model.change.kind is not ChangeKind.REPORTED and model.has_been_used:
                 self.scan_weights(model)
         self.judge_pending(models, wait=True)
 

@@ -128,8 +128,7 @@ class UndoLog:
         start = restored[0].time if restored else next(clock)
         older = [saved for saved in log.firsts.values() if saved.time < start]
         log.recent = [saved for saved in log.recent if saved.time < start]
-        uncopied = [item.name for saved in restored for item in saved.uncopied]
-        return Undone(harmed(), list(dict.fromkeys(uncopied)), _would_change(inventory, older))
+        return Undone(harmed(), _uncopied_names(restored), _would_change(inventory, older))
 
     def _copies(self, log: _Log, inventory: Inventory, entries: Sequence[Entry]) -> tuple[list[Saved], int]:
         """The copies since the verified point, oldest first, and where among them the step of `entries` begins."""
@@ -144,6 +143,16 @@ class UndoLog:
         starts: list[Saved] = [*own, *_writes_from_the_same_batch(writes, entries)]
         copies = sorted({*log.recent, *own}, key=lambda saved: saved.time)
         return copies, copies.index(min(starts, key=lambda saved: saved.time)) if starts else len(copies)
+
+
+def _uncopied_names(restored: Sequence[Saved]) -> list[str]:
+    """Name what was written to without a copy. A copy from an earlier write serves just as well."""
+    names = []
+    for index, saved in enumerate(restored):
+        for item in saved.uncopied:
+            if not any(earlier.holds(item) for earlier in restored[:index]):
+                names.append(item.name)
+    return list(dict.fromkeys(names))
 
 
 def _writes_from_the_same_batch(writes: Sequence[SavedItem], entries: Sequence[Entry]) -> list[SavedItem]:

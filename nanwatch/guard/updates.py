@@ -4,29 +4,30 @@ from __future__ import annotations
 
 from typing import Any, Callable, Mapping, Sequence
 
-from ..capture.inventory import present
-from ..capture.record import Group, Moment, Sink
+from ..capture.inventory import Item
+from ..capture.record import Group
 from ..capture.tape import Scaling
 from ..core.sites import Site, user_site
 from ..errors import brief
 from ..framework import optimizers, tensors
 from ..framework.collectives import Collective
+from ..framework.events import IN_SAVE
 from ..framework.layers import Layer, buffers_of
-from ..framework.observers import current, unobserved
+from ..framework.observers import current, observing, unobserved
 from ..framework.optimizers import Optimizer
 from ..framework.tensors import Tensor
 from ..report.notices import contained
-from ..scan.readings import Readings
 from ..storage.journal import IDLE, UPDATE
-from . import moments, saves
-from .bounds import Bound
+from . import fixed_points, moments, saves
 from .case import Case
 from .late_stop import LateStops
 from .models import WatchedModel, set_pass
-from .optimizers import Optimizers, WatchedOptimizer
+from .optimizers import Update, WatchedOptimizer
+from .policy import Action
 from .provenance import Way
+from .save_guard import SaveGuard
 from .session import Session, Thread
-from .weights import Change, ChangeKind, state_group
+from .weights import Change, ChangeKind
 
 
 class Updates:
@@ -35,7 +36,7 @@ class Updates:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._late_stops = LateStops(session)
-        self._optimizers = Optimizers(session)
+        self._save_guard = SaveGuard(session)
         self.on_unwatched_save: Callable[[Any, Layer | None], None] = lambda content, layer: None
         self.on_unwatched_load: Callable[[Layer], None] = lambda layer: None
         self.on_detached: Callable[[WatchedModel], None] = lambda model: None
@@ -45,27 +46,18 @@ class Updates:
         session, thread = self._session, self._session.thread()
         if thread.is_updating or session.is_capturing():  # `step` and `minimize` call each other
             return run()
-        observer, late, backup, watched = current.observer, thread.late, None, None
+        observer = current.observer
+        watched = WatchedOptimizer()
+        parameters: list[Tensor] = []
         with contained("check of an update"), unobserved():
             parameters = optimizers.parameters_of(optimizer)
-            watched = self._optimizers.find(optimizer, parameters, observer)
-            if late is not None and not takes_closure:
-                backup = self._late_stops.back_up(late, watched, optimizer, parameters)
-        if watched is None:
-            watched, parameters = WatchedOptimizer(), []
-        models, site = watched.models, user_site()
-        is_done, result = False, None
-        if late is not None and backup is not None:
-            set_pass(models, UPDATE)
-            is_done, result = self._late_stops.update_then_judge(late, backup, run)
-        if not is_done:
-            session.judge_late()
-            if self._may_update(thread, watched, optimizer, parameters, takes_closure):
-                is_done, result = True, self._run(thread, models, run, takes_closure)
+            watched = session.optimizers.find(optimizer, parameters, observer)
+        models = watched.models
+        site = user_site()
+        is_done, result = self._check_and_run(Update(optimizer, watched, parameters, run, takes_closure))
         if is_done:
             session.updates += 1
-            for model in models:
-                self._after_update(thread, model, watched, optimizer, site)
+            self._after_update(thread, watched, optimizer, site)
             thread.recorder.end_update()
         for model in models:
             model.updates += model.has_new_gradients
@@ -77,117 +69,98 @@ class Updates:
         self.remove_detached(models)
         return result
 
-    def _run(self, thread: Thread, models: list[WatchedModel], run: Callable[[], Any], takes_closure: bool) -> Any:
+    def _check_and_run(self, update: Update) -> tuple[bool, Any]:
+        """Run the update unless a check forbids it. Returns whether it was made, and its result."""
         __tracebackhide__ = True
+        session = self._session
+        thread = session.thread()
+        models = update.watched.models
+        session.take_over_late(models)
+        if not self._late_stops.may_go_first(update):
+            session.judge_late()
+        if not models:
+            return self._run_unless_left_out(update)
+        for model in models:
+            if model.change is not None and model.change.is_by_the_program:  # its own scan knows the line
+                session.scan_weights(model)
+        check = self._seal_check(update)
+        try:
+            late = thread.late
+            backup = None
+            if late is not None:
+                with contained("check of an update"), unobserved():
+                    backup = self._late_stops.back_up(late, check, update)
+            if late is not None and backup is not None:
+                set_pass(models, UPDATE)
+                return self._late_stops.update_then_judge(late, check, backup, update)
+            session.judge_late()
+            session.judge_after_weights(check)
+        finally:
+            check.record.scans.discard()
+        if check.action is Action.RAISE:  # the stop waits for the other ranks
+            return False, None
+        return self._run_unless_left_out(update)
+
+    def _seal_check(self, update: Update) -> Case:
+        """Queue the scans of all that the update is about to read."""
+        session = self._session
+        optimizer = update.optimizer
+        models = update.watched.models
+        is_meeting = bool(session.peers.due(models))
+        groups: list[Group] = []
+        with contained("check of an update"), unobserved():
+            groups += fixed_points.read_by_update(update.watched, optimizer)
+        with contained("check of an update"), unobserved():
+            if not (update.takes_closure or optimizers.scaler_found_overflow(optimizer)):
+                session.gradients.clear_stale()
+                for model in models:
+                    if not model.is_update_cancelled:
+                        groups.append(fixed_points.gradients_for_update(update.watched, model))
+        with unobserved():
+            check = moments.before_update(session.thread().recorder, models, groups, update.parameters, is_meeting)
+        check.optimizer_load = update.watched.load
+        check.has_scaler = is_meeting and optimizers.has_scaler(optimizer)
+        for model in models:
+            model.history.has_scaler |= check.has_scaler
+        return check
+
+    def _run_unless_left_out(self, update: Update) -> tuple[bool, Any]:
+        __tracebackhide__ = True
+        thread = self._session.thread()
+        models = update.watched.models
+        has_no_gradients = self._session.gradients.leaves_nothing_for(update.parameters)
+        is_left_out = has_no_gradients or any(model.is_update_cancelled for model in models)
+        if is_left_out and not update.takes_closure:
+            return False, None
         set_pass(models, UPDATE)
         thread.is_updating = True
         try:
-            if takes_closure:  # it runs whole steps in here
-                return run()
+            if update.takes_closure:  # it runs whole steps in here
+                return True, update.run()
             with unobserved():
-                return run()
+                return True, update.run()
         finally:
             thread.is_updating = thread.weights_have_moved = False
 
-    def _may_update(
-        self,
-        thread: Thread,
-        watched: WatchedOptimizer,
-        optimizer: Optimizer,
-        parameters: list[Tensor],
-        takes_closure: bool,
-    ) -> bool:
-        """Check what the update will use and backward has not vouched for: edited gradients, weights and state."""
-        __tracebackhide__ = True
-        session, models, unchecked = self._session, watched.models, []
-        for model in models:
-            if model.change is not None and model.change.is_by_the_program:  # or the optimizer would get the blame
-                session.scan_weights(model)
-                session.judge_pending([model], wait=False)
-            if model.gradients_checked_at != session.touches and not (model.is_update_cancelled or takes_closure):
-                unchecked.append(model)
-        is_meeting = bool(session.peers.due(models))
-        if unchecked or is_meeting or not watched.is_state_checked:
-            groups = self._unchecked_groups(watched, optimizer, unchecked)
-            if is_meeting or any(group.tensors for group in groups):
-                case = moments.before_update(thread.recorder, models, groups, parameters, is_meeting)
-                case.has_scaler = is_meeting and optimizers.has_scaler(optimizer)
-                for model in models:
-                    model.history.has_scaler |= case.has_scaler
-                session.judge_after_weights(case) if is_meeting else session.judge(case)
-            watched.is_state_checked = True
-        is_left_out = session.gradients.leaves_nothing_for(parameters)
-        for model in models:
-            is_left_out = is_left_out or model.is_update_cancelled
-        return takes_closure or not is_left_out
-
-    def _unchecked_groups(
-        self, watched: WatchedOptimizer, optimizer: Optimizer, unchecked: list[WatchedModel]
-    ) -> list[Group]:
-        groups = []
-        with contained("check of an update"), unobserved():
-            if watched.models and not watched.is_state_checked:
-                groups.append(state_group(optimizer, watched.models[0].inventory))
-            if unchecked and not optimizers.scaler_found_overflow(optimizer):
-                self._session.gradients.clear_stale()
-                groups += [moments.gradient_group(each.inventory, *each.inventory.trainable()) for each in unchecked]
-        return groups
-
-    def _after_update(
-        self, thread: Thread, model: WatchedModel, watched: WatchedOptimizer, optimizer: Optimizer, site: Site | None
-    ) -> None:
-        """Queue a scan of the weights, unless they can be shown to be finite."""
-        earlier = model.bounds.pop(watched, None)
-        if earlier is None:  # as after its first update
-            model.has_had_optimizer, model.updaters[optimizer] = True, None
-        model.writes += 1
-        if model.change is not None and model.change.kind is ChangeKind.UPDATED:
-            model.change = None
-        thread.undo.after_update(model.inventory)
+    def _after_update(self, thread: Thread, watched: WatchedOptimizer, optimizer: Optimizer, site: Site | None) -> None:
+        """Queue the scans of all that the update has written."""
+        watched.load = None
         thread.unwatched.after_update()
-        with contained("check of the weights"):
-            change = model.last_update = Change.by(optimizer, model.last_step, site)
-            model.history.note_learning_rate(change.learning_rate)
-            if model in watched.in_slices:  # its weights are whole again only by the next call
-                model.note_change(change)
-                earlier = None
-            for other in list(model.bounds):
-                if not other.ids.isdisjoint(watched.ids):
-                    del model.bounds[other]
-            bound = earlier and self._carried(earlier, model, optimizer, change.learning_rate)
-            if bound is not None:
-                model.bounds[watched] = bound
-                return
-            if earlier is not None and earlier.is_old:
-                change = change._replace(unread_since=earlier.read_at)
-            with unobserved():
-                self._queue_scan(thread, model, watched, optimizer, change)
-
-    def _carried(self, earlier: Bound, model: WatchedModel, optimizer: Optimizer, rate: float | None) -> Bound | None:
-        is_checked = model.gradients_checked_at == self._session.touches and model.allowances.is_empty
-        if rate is None or not is_checked or optimizers.signature_of(optimizer) != earlier.settings.signature:
-            return None
-        return earlier.after_update(rate, model.gradient_peak)
-
-    def _queue_scan(
-        self, thread: Thread, model: WatchedModel, watched: WatchedOptimizer, optimizer: Optimizer, change: Change
-    ) -> None:
-        items, found = present(watched.items[model])
-        settings = optimizers.settings_of(optimizer, found) if model.has_trusted_kernels else None
-        groups = [Group(Sink.WEIGHT, found, model.inventory, items)]
-        if optimizer in model.optimizers:
-            groups.append(state_group(optimizer, model.inventory))
-        elif settings is not None:
-            groups.append(state_group(optimizer, model.inventory, Sink.MEASURED))
-        case = moments.after_change(thread.recorder, model, groups, change)
-
-        def keep_bound(readings: Sequence[Readings]) -> None:
-            bound = settings and Bound.measured(readings, settings, change.step)
-            if bound and model.writes == writes:
-                model.bounds[watched] = bound
-
-        writes, case.on_clean = model.writes, keep_bound
-        model.pending.append(case)
+        for model in watched.models:
+            model.has_had_optimizer = True
+            model.updaters[optimizer] = None
+            if model.change is not None and model.change.kind is ChangeKind.UPDATED:
+                model.change = None
+            thread.undo.after_update(model.inventory)
+        with contained("check of the weights"), unobserved():
+            groups = fixed_points.written_by_update(watched, optimizer)
+            for model in watched.models:
+                change = Change.by(optimizer, model.last_step, site)
+                model.history.note_learning_rate(change.learning_rate)
+                if model in watched.in_slices:  # its weights are whole again only by the next call
+                    model.note_change(change)
+                own = [group for group in groups if group.inventory is model.inventory]
+                model.pending.append(moments.after_change(thread.recorder, model, own, change))
 
     def remove_detached(self, models: Sequence[WatchedModel]) -> None:
         for model in models:
@@ -198,16 +171,24 @@ class Updates:
         """An in-place op or a collective, outside any layer call."""
         __tracebackhide__ = True
         session = self._session
-        item = session.registry.item_of(tensor)
-        if not session.steps.count and (item is not None or session.provenance.of(tensor) is not None):
+        items = []
+        with contained("check of the weights"):
+            items = session.registry.items_sharing(tensor)
+        if not session.steps.count and not items and session.provenance.of(tensor) is not None:
             session.provenance.note(tensor, Way.SET)
-        if item is None or tensor is None:
-            if tensor is not None and not tensor.persistable:
-                session.touches += 1
-            return
-        model, thread = session.models[item.layer.inventory], session.thread()
+        for item in items:
+            self._before_write_to(item)
+
+    def _before_write_to(self, item: Item) -> None:
+        __tracebackhide__ = True
+        session = self._session
+        tensor = item.fetch()
+        if not session.steps.count:
+            session.provenance.note(tensor, Way.SET)
         if item.is_buffer or (item.is_state and tensor.stop_gradient):
             return  # the recorder copies it, and the step's own check covers it
+        model = session.models[item.layer.inventory]
+        thread = session.thread()
         session.judge_late()
         if model.has_new_gradients and not tensor.stop_gradient:
             if not model.has_had_optimizer:
@@ -232,9 +213,6 @@ class Updates:
         for tensor in spec.written(args):
             self.before_write(tensor)
 
-    def on_gradients_touched(self) -> None:
-        self._session.touches += 1
-
     def on_rebind(self, layer: Layer, name: str, tensor: Tensor) -> None:
         with contained("recorder"):
             item = self._session.registry.rebind(buffers_of(layer)[name], tensor)
@@ -250,18 +228,39 @@ class Updates:
                 entry.scaling = Scaling(scaler, tensors.detach(loss), recorder.tape.source_of(loss))
 
     def on_load(self, layer: Layer, given: Any) -> None:
-        session, thread = self._session, self._session.thread()
+        session = self._session
         with contained("check of the weights"):
             self.on_unwatched_load(layer)
             if isinstance(given, Mapping):
                 with unobserved():
                     session.provenance.note_load(dict(layer.named_parameters(), **dict(layer.named_buffers())), given)
             infos = filter(None, map(session.registry.find, layer.sublayers(include_self=True)))
-            for model in session.models_of(info.inventory for info in infos):
-                model.note_change(Change(ChangeKind.LOADED, model.step, user_site()))
-                thread.undo.move_point(model.inventory)
-                thread.recorder.end_step()
-                session.renew_trace(thread.recorder)
+            self._note_load(session.models_of(info.inventory for info in infos))
+
+    def on_load_in_place(self, content: Any, path: Any) -> None:
+        """Note that the tensors in `content` have been filled from a distributed checkpoint."""
+        session = self._session
+        with contained("check of the weights"), unobserved():
+            inventories = []
+            has_moments = False
+            for _, value in saves.entries_in(content):
+                items = session.registry.items_sharing(value) if isinstance(value, Tensor) else []
+                has_moments = has_moments or not items
+                for item in items:
+                    session.provenance.note(item.fetch(), Way.LOADED, saves.path_of(path))
+                    inventories.append(item.layer.inventory)
+            self._note_load(session.models_of(inventories))
+            if has_moments:
+                for optimizer in session.optimizers.known():
+                    self.on_optimizer_load(optimizer, content)
+
+    def _note_load(self, models: Sequence[WatchedModel]) -> None:
+        thread = self._session.thread()
+        for model in models:
+            model.note_change(Change(ChangeKind.LOADED, model.step, user_site()))
+            thread.undo.move_point(model.inventory)
+            thread.recorder.end_step()
+            self._session.renew_trace(thread.recorder)
 
     def on_file_read(self, path: Any, content: Any) -> None:
         with contained("check of the weights"):
@@ -273,15 +272,17 @@ class Updates:
             self._session.provenance.note(tensor, Way.BUILT)
 
     def on_optimizer_load(self, optimizer: Optimizer, given: Any) -> None:
-        self._optimizers.on_load(optimizer)
+        load = Change(ChangeKind.LOADED, 0, user_site())
+        self._session.optimizers.on_load(optimizer, load)
 
     def on_loader_error(self, error: BaseException) -> None:
         self._session.files.note_loader_exception(brief(error))
 
     def on_raw_write(self) -> None:
         """To memory whose tensor is not known."""
+        __tracebackhide__ = True
         if self._session.local.thread is not None:
-            self._session.touches += 1
+            self._session.judge_late()
             self._session.provenance.note_raw_write()
             for model in self._session.models.values():
                 model.note_change(model.change or Change(ChangeKind.WRITTEN, model.step, user_site()))
@@ -293,44 +294,45 @@ class Updates:
         if thread is not None and thread.late is not None and thread.late.models[0].stops_at_first_read:
             self._session.judge_late()
 
+    def before_gradient_read(self) -> None:
+        """Judge a backward that was put off, if the program may be about to update the weights by hand.
+
+        Under a skip, the new weights would be computed from the bad gradients before the write could be seen.
+        """
+        __tracebackhide__ = True
+        thread = self._session.local.thread
+        if thread is None or thread.late is None:
+            return
+        if any(model.options.may_skip or not model.has_optimizer for model in thread.late.models):
+            self._session.judge_late()
+
     def before_load(self) -> None:
         __tracebackhide__ = True
         self._session.judge_late()
 
     def on_export(self, layer: Layer, target: Any, run: Callable[[], Any]) -> Any:
         __tracebackhide__ = True
-        self._check_content(layer.state_dict(), target, layer)
+        self._check_save(layer.state_dict(), target, layer)
         return run()
 
     def on_save(self, content: Any, target: Any, run: Callable[[], Any]) -> Any:
         __tracebackhide__ = True
-        models = self._check_content(content, target)
-        with unobserved():
+        models = self._check_save(content, target)
+        with observing(IN_SAVE):
             result = run()
-        with contained("journal"):
-            path = saves.path_of(target)
-            for model in models if path else ():
-                model.history.note_checkpoint(model.loop.checkpoint_at(str(path)))
+        path = saves.path_of(target)
+        if path is not None:
+            with contained("journal"):
+                for model in models:
+                    model.history.note_checkpoint(model.loop.checkpoint_at(path))
         return result
 
-    def _check_content(self, content: Any, target: Any, layer: Layer | None = None) -> list[WatchedModel]:
-        """Returns the models whose weights it holds, and not just their moments."""
+    def _check_save(self, content: Any, target: Any, layer: Layer | None = None) -> list[WatchedModel]:
+        """Check the content, and return the watched models whose weights it holds."""
         __tracebackhide__ = True
-        session, groups = self._session, []
-        with contained("check of a save"), unobserved():
-            for inventory in session.registry.inventories:
-                session.registry.refresh_if_stale(inventory, surely=True)
-            groups = saves.watched_state(
-                content, [each.inventory for each in session.models.values() if not each.is_detached]
-            )
-        models = session.models_of(group.inventory for group in groups if group.inventory)
-        if not models:
+        models = self._save_guard.check(content, target)
+        if models is None:
             with contained("check of a save"), unobserved():
                 self.on_unwatched_save(content, layer)
             return []
-        if session.local.thread is not None:
-            session.settle(models)  # the update that made a value says more than the save that meets it
-        case = Case(moments.apart(Moment.SAVE, session.thread().recorder, groups), models)
-        case.site, case.target = user_site(), saves.path_of(target)
-        session.judge(case)
-        return session.models_of(group.inventory for group in groups if group.inventory and saves.holds_weights(group))
+        return models

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
-from typing import Callable, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Callable, NamedTuple, Sequence
 
 from ..capture.inventory import Inventory, Item
 from ..capture.record import Group, Sink
@@ -23,6 +23,9 @@ from ..native import quick
 from ..report.wording import short_path, short_site
 from .provenance import Provenance
 
+if TYPE_CHECKING:
+    from .models import WatchedModel
+
 _SQUARE_OVERFLOWS = 1e19
 
 
@@ -30,6 +33,7 @@ class ChangeKind(enum.Enum):
     BUILT = "as the model was when the watch began"
     LOADED = "by set_state_dict"
     WRITTEN = "by the program, and not from gradients"
+    UNSEEN = "by nothing that nanwatch saw; a scan at a fixed point has found the value"
     REPORTED = "not at all, since a stop that they caused"
     UPDATED = "by an optimizer, or by hand from gradients"
 
@@ -44,7 +48,6 @@ class Change(NamedTuple):
     optimizer: str | None = None
     learning_rate: float | None = None
     epsilon: float | None = None
-    unread_since: int | None = None  # the step after which the weights were last read, if that was not the one before
 
     @classmethod
     def by(cls, optimizer: Optimizer, step: int, site: Site | None) -> Change:
@@ -73,8 +76,8 @@ class _StateNames(Sequence[str]):
         return say("optimizer_state", kind=kind, name=item.name if item else owner)
 
 
-def state_group(optimizer: Optimizer, inventory: Inventory, sink: Sink = Sink.OPTIMIZER) -> Group:
-    state = optimizers.state_of(optimizer)
+def state_group(state: list[StateTensor], inventory: Inventory, sink: Sink = Sink.OPTIMIZER) -> Group:
+    """Make a group to scan of an optimizer's state."""
     return Group(sink, [each.tensor for each in state], inventory, names=_StateNames(state, inventory))
 
 
@@ -89,32 +92,34 @@ def parameter_finder(inventory: Inventory) -> Callable[[str], Item | None]:
     return parameter_behind
 
 
-def describe_weights(harms: Sequence[Harm], change: Change, step: int, gradient: float | None) -> Diagnosis:
-    """`gradient` is the largest that the first harmed layer had."""
-    harm, is_update = harms[0], change.kind is ChangeKind.UPDATED
+def describe_weights(harms: Sequence[Harm], change: Change, step: int, model: WatchedModel) -> Diagnosis:
+    """Describe non-finite weights or optimizer state for which no op is to blame."""
+    harm = harms[0]
+    is_update = change.kind is ChangeKind.UPDATED
     fault = Fault(change.step if is_update else step, "optimizer" if is_update else "parameter", subject=harm.name)
     locate(fault, change.site, harm.item and harm.item.layer)
     show_harm(fault, harm)
     if len(harms) > 1:
         fault.notes.append(say("note.more_tensors", count=len(harms) - 1))
     if is_update:
+        gradient = model.history.last_gradient(harm.item and harm.item.layer)
         fault.reason = say("unknown.update")
         fault.notes += _circumstances(change, gradient)
-        if change.unread_since is not None:
-            fault.notes.append(say("note.unread_since", step=change.unread_since))
         set_cause(fault, _cause_in_update(harm, change, gradient))
     else:
         fault.verdict = "data"
-        if change.kind in (ChangeKind.BUILT, ChangeKind.LOADED) or not step:
+        if change.kind in (ChangeKind.BUILT, ChangeKind.LOADED) or not model.trained_steps:
             id = "loaded_moments" if harm.sink is Sink.OPTIMIZER else "non_finite_table"
             set_cause(fault, found(Kind.INITIAL, id, None, harm.name))
+        elif change.kind is ChangeKind.UNSEEN:
+            fault.notes.append(say("note.unseen_write"))
     return Diagnosis(fault, harm.item and harm.item.layer, datum=harm.item and harm.item.fetch())
 
 
 def _cause_in_update(harm: Harm, change: Change, gradient: float | None) -> Finding:
     """The gradients were finite, or the step would have been stopped before."""
     rate = change.learning_rate
-    if change.optimizer is None or change.unread_since is not None:
+    if change.optimizer is None:
         return Finding(Kind.UNKNOWN, subject=harm.name)
     if rate is not None and not math.isfinite(rate):
         id = "rate_not_finite"

@@ -24,7 +24,7 @@
 // Attribute names and keys, interned once.
 #define NAMES(X)                                                                                                       \
   X(__dict__) X(observer) X(is_replay) X(f_lasti) X(is_composite) X(real_value) X(_take) X(_sweep) X(_prune_graph)     \
-  X(begin) X(finish) X(_outputs_of) X(recorder) X(stop_gradient)                                                       \
+  X(begin) X(finish) X(_outputs_of) X(recorder) X(stop_gradient) X(out)                                                \
   X(_guarded_scanner) X(vouch) X(_scan) X(_add) X(_scan_alone) X(_is_here)                                             \
   X(target) X(elsewhere) X(join_streams) X(mark_end) X(wait) X(launches) X(waits)
 

@@ -117,9 +117,20 @@ static PyObject* hand_over_op(PyObject* handler, PyObject* spec, PyObject* const
   return result;
 }
 
+// Whether an op is given a tensor to fill, as `out=`.
+static int has_out(PyObject* const* args, size_t count, PyObject* keywords) {
+  for (Py_ssize_t index = 0; keywords && index < PyTuple_GET_SIZE(keywords); ++index) {
+    if (PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(keywords, index), "out") == 0) {
+      return args[PyVectorcall_NARGS(count) + index] != Py_None;
+    }
+  }
+  return 0;
+}
+
 static PyObject* call_wrapper(PyObject* object, PyObject* const* args, size_t count, PyObject* keywords) {
   Wrapper* self = (Wrapper*)object;
-  PyObject *handler = handler_for(self->role), *result = NULL;
+  const int role = self->role == OP && has_out(args, count, keywords) ? WRITING_OP : self->role;
+  PyObject *handler = handler_for(role), *result = NULL;
   if (!handler) return NULL;
   if (handler == Py_None) {
     result = PyObject_Vectorcall(self->function, args, count, keywords);

@@ -25,7 +25,7 @@ static PyObject* outputs_of(PyObject* recorder, PyObject* const* given, PyObject
     return outputs;
   }
   if (PyTuple_CheckExact(result) && count_tensors(result) == PyTuple_GET_SIZE(result)) return PySequence_List(result);
-  return PyObject_CallMethodObjArgs(recorder, name._outputs_of, given[SPEC], given[ARGS], result, NULL);
+  return PyObject_CallMethodObjArgs(recorder, name._outputs_of, given[SPEC], given[ARGS], given[KWARGS], result, NULL);
 }
 
 static int finish_op(PyObject* recorder, PyObject* tape, PyObject* entry, PyObject* const* given, PyObject* result) {
@@ -41,7 +41,10 @@ static PyObject* record_op(PyObject* recorder, PyObject* const* given, Py_ssize_
   PyObject *spec = given[SPEC], *args = given[ARGS], *kwargs = given[KWARGS];
   const int is_ordinary = IS(spec, OpSpec) && FIELD(spec, OpSpec, only_computes) == Py_True &&
                           FIELD(recorder, Recorder, trace) == Py_None && PyTuple_Check(args) && PyDict_Check(kwargs);
-  if (!is_ordinary) return PyObject_CallFunctionObjArgs(shared.record_op, recorder, spec, args, kwargs, NULL);
+  PyObject* out = is_ordinary ? PyDict_GetItem(kwargs, name.out) : NULL;
+  if (!is_ordinary || (out && out != Py_None)) {
+    return PyObject_CallFunctionObjArgs(shared.record_op, recorder, spec, args, kwargs, NULL);
+  }
 
   PyObject *tape = FIELD(recorder, Recorder, tape), *entry = begin_op(tape, given);
   if (!entry && report_failure(shared.own_failure, name.recorder) < 0) return NULL;

@@ -28,6 +28,7 @@ from ..errors import brief
 from ..framework import ambient, fleet, intercept, tensors
 from ..framework.layers import Layer, parameters_of
 from ..framework.observers import ReplayRefused, observing, unobserved
+from ..framework.ops import outs_in
 from ..framework.tensors import Tensor
 from ..messages import say
 from ..scan.choose import scan_now
@@ -159,6 +160,9 @@ class Playback:
             self._loaded[entry] = [(each.tensor, tensors.copy_of(each.tensor)) for each in entry.copied_sources()]
         for snapshot in entry.snapshots:
             snapshot.restore()
+        for tensor, memory in entry.written:
+            if memory is not None:
+                tensors.restore_memory(tensor, memory)
         for source in entry.copied_sources():
             tensors.overwrite(source.tensor, source.content)
             self._rewound.add(tensors.storage(source.tensor))
@@ -187,9 +191,18 @@ class Playback:
         if failure is None:
             self._outputs[entry] = outputs
             for link in self._handed_over:
-                if link.entry is entry and link() is not None:
-                    self.tracer.stand_ins[id(link())] = self.resolve(link)
+                if link.entry is entry:
+                    self._hand_over(link)
         return failure
+
+    def _hand_over(self, link: Link) -> None:
+        """Have later ops use the replay's result. A write to a part of a tensor is in that tensor's memory already."""
+        tensor = link()
+        if tensor is None:
+            return
+        result = self.resolve(link)
+        if result.shape == tensor.shape:
+            self.tracer.stand_ins[id(tensor)] = result
 
     def _run_entry(self, entry: Entry) -> list[Tensor]:
         levels = OBJECT_LEVELS if entry.is_call else 0
@@ -206,7 +219,7 @@ class Playback:
                 result = layer(*args, **kwargs)
                 self._returned.append(result)
         if entry.spec is not None and not entry.is_call:
-            return entry.spec.results(args, result)
+            return [*entry.spec.results(args, result), *outs_in(kwargs)]
         return leaves(result, Tensor, OBJECT_LEVELS)
 
     def _set_the_stage(self, entry: Entry) -> None:
@@ -216,6 +229,8 @@ class Playback:
                 with self._behind_the_tracer(snapshot.targets()):
                     snapshot.restore()
             snapshot.prepare_for_replay()
+            for tensor, _ in snapshot.weights.values():  # so that a write through `.data` or a view is traced to it
+                self.tracer.values.of(tensor)
         self.tracer.site, self.tracer.entry = entry.site, entry
         self.tracer.layer = entry.site and self._registry.model_running(entry.site.code)
 

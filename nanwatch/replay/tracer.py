@@ -9,7 +9,7 @@ import itertools
 import sys
 import weakref
 from types import FrameType
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import paddle
 
@@ -23,7 +23,7 @@ from ..framework.ambient import Ambient, RandomState, current_amp, grad_enabled
 from ..framework.collectives import Collective
 from ..framework.layers import Layer
 from ..framework.observers import Observer, ReplayRefused, current, unobserved
-from ..framework.ops import OpSpec
+from ..framework.ops import OpSpec, outs_in
 from ..framework.tensors import Tensor
 from ..messages import say
 from .changes import Change
@@ -143,7 +143,7 @@ class Tracer:
                 result = spec.function(*args, **kwargs)
         if not self.broken:
             with self._bookkeeping():
-                self._finish(op, given, spec.written(args), result)
+                self._finish(op, given, spec.written(args), result, outs_in(kwargs))
         return result
 
     def _communicate(self, op: Op | None, spec: Collective, args: tuple, kwargs: dict) -> Any:
@@ -219,15 +219,22 @@ class Tracer:
                 self._hook(value, tensor)
             return value
 
+        outs = [] if spec.is_composite else outs_in(kwargs)
+        if outs:  # they are no inputs, and the op runs again without them
+            kwargs = {name: value for name, value in kwargs.items() if name != "out"}
+            for tensor in outs:
+                self.values.keep(self.values.of(tensor), tensor)
         op.arguments = substitute((args, kwargs), Tensor, take)
         if self._running and not self._pylayers:  # a hook has gradients on too, but works on what backward made
             op.in_backward |= any(map(_is_from_backward, op.inputs))
-        self.values.keep_inputs(op, given, spec.written(args))
+        self.values.keep_inputs(op, given, [*spec.written(args), *outs])
         return op, given
 
-    def _finish(self, op: Op, given: list[Tensor], written: list[Tensor], result: Any) -> None:
+    def _finish(
+        self, op: Op, given: list[Tensor], written: list[Tensor], result: Any, outs: Sequence[Tensor] = ()
+    ) -> None:
         results = written if op.spec.owner == GROUP else leaves(written[:1] if result is None else result, Tensor)
-        self.values.add_outputs(op, given, written, results)
+        self.values.add_outputs(op, given, [*written, *outs], results)
         for value, tensor in zip(op.outputs, results):
             self._hook(value, tensor)
         self.ops.append(op)

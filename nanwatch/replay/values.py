@@ -104,7 +104,7 @@ class Values:
     def of(self, tensor: Tensor, inside: Op | None = None, in_backward: bool = False) -> Value:
         known = self._known.get(id(tensor))
         if known and known.ref() is tensor:
-            if known.version == tensors.version(tensor):
+            if known.version == tensors.version(tensor) and not self._was_written_since(tensor, known.value):
                 return known.value
             return self._written_through_a_view(tensor, known.value)
         value = self._same_memory(tensor)
@@ -117,6 +117,13 @@ class Values:
             value.opaque = say("unknown.unseen")
             self.has_gaps |= not tensor.is_leaf
         return value
+
+    def _was_written_since(self, tensor: Tensor, value: Value) -> bool:
+        """Whether an op has written to its memory through another tensor. `out=` and `copy_` may raise no version."""
+        if not self._last_writes:
+            return False
+        writes = self._last_writes.get(tensors.storage(tensor))
+        return bool(writes and writes[-1].time > value.time)
 
     def _new(self, tensor: Tensor) -> Value:
         bad, peak = 0, 0.0

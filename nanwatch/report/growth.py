@@ -13,6 +13,7 @@ from ..storage.journal import HAS_INF, HAS_NAN, KIND_SHIFT, MEASURED
 _NOTABLE_BITS = 7  # growth by less than 128 times is ordinary training
 _ONE_JUMP = 0.7  # of the whole rise
 _SUSTAINED_STEPS = 3
+_LONGEST_GAP = 4  # times the usual one, between two rows of a model that shares its steps with others
 _WARN_STEPS = 25
 _WINDOWS = (6, 16, 48)
 
@@ -23,16 +24,17 @@ WORTH_A_LOOK = np.array([2048.0, 1e8, 1e8, 1e30], np.float32)
 class Growth(NamedTuple):
     since: int
     until: int
+    steps: int  # between the two, however the user has numbered them
     start: float
     end: float
     is_steady: bool = True  # and not one jump
 
     @property
     def is_sustained(self) -> bool:
-        return self.is_steady and self.until - self.since >= _SUSTAINED_STEPS
+        return self.is_steady and self.steps >= _SUSTAINED_STEPS
 
     def described(self, subject: str) -> str:
-        steps = self.until - self.since
+        steps = self.steps
         fields = {"subject": subject, "since": self.since, "until": self.until, "start": self.start, "end": self.end}
         if steps < 3:
             return say("growth.jumped", **fields)
@@ -52,10 +54,22 @@ def _bits(rows: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(bits), bits, np.nan)
 
 
-def _growth(steps: np.ndarray, bits: np.ndarray) -> Growth | None:
+def _elapsed(numbers: np.ndarray) -> np.ndarray:
+    """Count the steps from the first row to each. Where the user has set `watch.step`, the numbers jump."""
+    gaps = np.diff(numbers)
+    usual = 1
+    if (gaps > 0).sum() > 2:
+        usual = int(np.median(gaps[gaps > 0]))
+    is_jump = (gaps <= 0) | (gaps > _LONGEST_GAP * usual)
+    return np.cumsum([0, *np.where(is_jump, usual, gaps)])
+
+
+def _growth(numbers: np.ndarray, bits: np.ndarray) -> Growth | None:
     """Fit "level, then a straight rise" and take the bend."""
     known = ~np.isnan(bits)
-    steps, bits = steps[known], bits[known]
+    steps = _elapsed(numbers)[known]
+    numbers = numbers[known]
+    bits = bits[known]
     if len(bits) < 2:
         return None
     ramps = np.maximum(steps[None, :] - steps[:-1, None], 0).astype(float)
@@ -64,7 +78,9 @@ def _growth(steps: np.ndarray, bits: np.ndarray) -> Growth | None:
     if bits[-1] - bits[bend] < _NOTABLE_BITS or bits[-1] < bits.max() - 4 or bits[-1] < _NOTABLE_BITS:
         return None
     is_steady = bool(np.diff(bits[bend:]).max() < _ONE_JUMP * (bits[-1] - bits[bend]))
-    return Growth(int(steps[bend]), int(steps[-1]), float(2 ** bits[bend]), float(2 ** min(bits[-1], 1023)), is_steady)
+    start = float(2 ** bits[bend])
+    end = float(2 ** min(bits[-1], 1023))
+    return Growth(int(numbers[bend]), int(numbers[-1]), int(steps[-1] - steps[bend]), start, end, is_steady)
 
 
 def _subject(cell: int, layers: Sequence[str]) -> str:
@@ -104,7 +120,9 @@ def coming_overflow(rows: np.ndarray, layers: Sequence[str], cells: Sequence[int
     for cell in cells:
         dtype = KIND_NAMES[rows["flags"][-1, cell] >> KIND_SHIFT] if cell < 2 * len(layers) else "float32"
         for window in _WINDOWS:
-            steps, series = rows["step"][-window:].astype(float), bits[-window:, cell]
+            numbers = rows["step"][-window:]
+            steps = _elapsed(numbers).astype(float)
+            series = bits[-window:, cell]
             if len(series) < window or np.isnan(series).any() or series[-1] - series[0] < 4:
                 continue
             slope = np.polyfit(steps - steps[0], series, 1)[0]
@@ -112,7 +130,7 @@ def coming_overflow(rows: np.ndarray, layers: Sequence[str], cells: Sequence[int
             left = (np.log2(FLOAT_TYPES[dtype][1]) - series[-1]) / max(slope, 1e-9)
             if steady and left <= _WARN_STEPS:
                 growth = _growth(rows["step"], bits[:, cell]) or Growth(
-                    int(steps[0]), int(steps[-1]), *2 ** series[[0, -1]]
+                    int(numbers[0]), int(numbers[-1]), int(steps[-1]), *2 ** series[[0, -1]]
                 )
                 described = growth.described(_subject(cell, layers))
                 return say("growth.warning", growth=described, dtype=dtype, steps=max(1, round(left)))

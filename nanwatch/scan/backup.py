@@ -42,8 +42,10 @@ class Cuts:
         return np.column_stack([sources, np.array(pieces)[self._piece] + self._in_piece, self._bytes])
 
 
-def back_up_if_bad(launcher: Launcher, index: int, tensors: Sequence[Tensor], layout: Layout) -> Restore | None:
-    """None where the copy would raise the peak of memory."""
+def back_up_if_bad(
+    launchers: Sequence[Launcher], index: int, tensors: Sequence[Tensor], layout: Layout
+) -> Restore | None:
+    """Copy the tensors if any launcher's scans found something. None where that would raise the peak of memory."""
     if "backup" not in layout.plans:
         share = gpu.reserved(index) // _PIECES_IN_THE_POOL
         layout.plans["backup"] = Cuts(layout.sizes, max(_SMALLEST_PIECE, 1 << share.bit_length() >> 1))
@@ -56,12 +58,14 @@ def back_up_if_bad(launcher: Launcher, index: int, tensors: Sequence[Tensor], la
         layout.plans["backup"] = Cuts(layout.sizes, smaller) if smaller >= _SMALLEST_PIECE else None
         return None
     # Addresses are asked for after the last allocation, since any of those may move a tensor.
-    launcher.copy_if_bad(cuts.copies(_addresses(tensors), _addresses(pieces)))
+    copies = cuts.copies(_addresses(tensors), _addresses(pieces))
+    for launcher in launchers:
+        launcher.copy_if_bad(copies)
 
     def restore() -> None:
         """By the tensors' present addresses: a kernel that falls back to the CPU moves those that it updates."""
         for address, copy, size in cuts.copies(_addresses(tensors), _addresses(pieces)).tolist():
-            launcher.copy(address, copy, size)
+            launchers[0].copy(address, copy, size)
         pieces.clear()
 
     return restore

@@ -138,11 +138,13 @@ class CudaScanner(Scanner):
         launcher.gather(layout.plans["copy"], addresses, buffer.data_ptr())
         return lambda address, offset, size: launcher.copy(address, buffer.data_ptr() + offset, size)
 
-    def save_if_bad(self, tensors: Sequence[Tensor]) -> Restore | None:
-        layout = layout_to_copy(tensors, self.place)
-        if layout is None or self._others:
+    def save_if_bad(self, tensors: Sequence[Tensor], earlier: Scanner) -> Restore | None:
+        if not isinstance(earlier, CudaScanner) or earlier.place != self.place:
             return None
-        return back_up_if_bad(self._launcher, self._index, tensors, layout)
+        layout = layout_to_copy(tensors, self.place)
+        if layout is None or self._others or earlier._others:
+            return None
+        return back_up_if_bad([self._launcher, earlier._launcher], self._index, tensors, layout)
 
     def _discard(self) -> None:
         self._held.clear()

@@ -117,8 +117,8 @@ class Scanner:
 
         return restore
 
-    def save_if_bad(self, tensors: Sequence[Tensor]) -> Restore | None:
-        """Like `save`, but the device copies only if the requested scans found something. None if it cannot."""
+    def save_if_bad(self, tensors: Sequence[Tensor], earlier: Scanner) -> Restore | None:
+        """Like `save`, but copy only if these scans or the earlier ones found something. None if it cannot."""
         return self.save(tensors)
 
     def close(self) -> None:
