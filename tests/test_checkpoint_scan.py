@@ -1,16 +1,22 @@
 import argparse
+import copy
+import cProfile
 import json
 import os
 import pickle
+import pstats
+import shutil
+import socket
 import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import paddle
 import pytest
+from paddle import nn
 
 from nanwatch.cli import main
-from tests.support import Net, adam, batch, train
+from tests.support import Net, adam, batch, python, train
 
 
 def scan(capsys, *paths):
@@ -208,3 +214,403 @@ def test_memory_against_the_files_size(name, limit, capsys):
     status, peak = scan(capsys, name)[0], tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (status, peak < limit * Path(name).stat().st_size) == (1, True), peak
+
+
+# Which is the newest
+
+
+def stamp(paths, seconds_apart=1):
+    for index, path in enumerate(paths):
+        time = 1e9 + index * seconds_apart
+        os.utime(path, (time, time))
+
+
+def write_in_order(*names):
+    paths = [f"out/{name}.pdparams" for name in names]
+    for path in paths:
+        write(path)
+    stamp(paths)
+    return paths
+
+
+def recommended(capsys):
+    return scan(capsys, "out")[1]["newest_clean"]
+
+
+@pytest.mark.parametrize("seconds_apart", [0, -1])
+@pytest.mark.parametrize(
+    ("older", "newer"),
+    [
+        ("epoch_9", "epoch_11"),
+        ("9", "11"),
+        ("model9", "model11"),
+        ("mnist_9", "mnist_11"),
+        ("9_net_G", "11_net_G"),
+        ("9/model", "11/model"),
+        ("iter_900/model", "iter_1000/model"),
+        ("checkpoint-900/model_state", "checkpoint-1000/model_state"),
+        ("epoch_9/model_epoch_9", "epoch_11/model_epoch_11"),
+        ("ckpt_900/model_900", "ckpt_1000/model_1000"),
+        ("step_900/export/model", "step_1000/export/model"),
+        ("step_900", "step_10k"),
+        ("900steps", "1000steps"),
+        ("modelEpoch9", "modelEpoch11"),
+        ("e9_s500", "e11_s20"),
+        ("epoch_1_step_900", "epoch_2_step_100"),
+        ("epoch_2_step_900", "epoch_2_step_1000"),
+        ("step_900_epoch_1", "step_100_epoch_2"),
+        ("epoch_9/step_900", "epoch_11/step_100"),
+        ("epoch_9_step_900", "epoch_11"),
+        ("best_epoch_9", "epoch_11"),
+        ("resnet50_v2_lr0.001_epoch_9", "resnet50_v2_lr0.001_epoch_11"),
+        ("epoch=9-val_loss=0.52", "epoch=11-val_loss=0.31"),
+        ("top1_93_epoch_9", "top1_91_epoch_11"),
+        ("model_9_0.93", "model_11_0.91"),
+        ("epoch_9_2024-01-05_10-30", "epoch_11_2024-01-05_11-30"),
+    ],
+)
+def test_the_step_counts_before_the_time(older, newer, seconds_apart, capsys):
+    paths = write_in_order(older, newer)
+    stamp(paths, seconds_apart)
+    newest = Path(recommended(capsys))
+    assert newest in (Path(paths[1]), Path(paths[1]).parent)
+    assert newest != Path("out")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("resnet50", "resnet101"),
+        ("model_v2", "model_v10"),
+        ("lr0.001", "lr0.01"),
+        ("seed_1", "seed_2"),
+        ("fold_1/model", "fold_2/model"),
+        ("model_acc_91", "model_acc_93"),
+        ("model_0.91", "model_0.93"),
+        ("model_20240101", "model_20240301"),
+        ("epoch_11", "latest"),
+        ("epoch_11", "best"),
+        ("epoch_11", "step_900"),
+        ("run_1/epoch_3", "run_2/epoch_90"),
+        ("1/epoch_3", "2/epoch_90"),
+        ("2024-01-01/epoch_3", "2024-02-01/epoch_90"),
+        ("small_epoch_3", "large_epoch_90"),
+        ("lr0.1_epoch_3", "lr0.01_epoch_90"),
+    ],
+    ids="+".join,
+)
+def test_the_time_decides_where_steps_cannot_be_compared(names, capsys):
+    paths = write_in_order(*names)
+    assert recommended(capsys) == paths[1]
+    stamp(paths[::-1])
+    assert recommended(capsys) == paths[0]
+
+
+def test_with_one_time_final_is_after_the_numbers_and_best_before_them(capsys):
+    paths = write_in_order("step_9", "step_11", "weights_best", "final")
+    stamp(paths, seconds_apart=0)
+    assert recommended(capsys) == "out/final.pdparams"
+    os.remove("out/final.pdparams")
+    assert recommended(capsys) == "out/step_11.pdparams"
+
+
+def test_two_runs_in_one_folder_do_not_spoil_each_other(capsys):
+    write("out/large_epoch_2.pdparams", np.nan)
+    write_in_order("large_epoch_1", "large_epoch_3", "small_epoch_2", "small_epoch_1")
+    assert recommended(capsys) == "out/small_epoch_2.pdparams"
+
+
+# Which is whole
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["lora_rank8"],
+        ["model_part2"],
+        ["mp3_encoder"],
+        ["rank_8/model"],
+        ["opt_125m"],
+        ["fold-2-of-5"],
+        ["lora_rank1", "lora_rank2", "lora_rank4", "lora_rank8"],
+        ["net_dp00", "net_dp05"],
+        ["net_tp1", "net_tp2"],
+        ["lora_rank16_epoch_1", "lora_rank8_epoch_2"],
+    ],
+    ids="+".join,
+)
+def test_a_whole_checkpoint_is_clean_whatever_its_name(names, capsys):
+    paths = write_in_order(*names)
+    status, result = scan(capsys, "out")
+    assert [checkpoint["flaw"] for checkpoint in result["checkpoints"]] == [None] * len(names)
+    assert (status, result["newest_clean"]) == (0, paths[-1])
+
+
+def test_a_model_is_weights_under_the_name_of_optimizer_state(capsys):
+    paddle.save(Net().state_dict(), "out/master.pdparams")
+    assert recommended(capsys) == "out/master.pdparams"
+
+
+def test_optimizer_state_is_not_weights_under_any_name(capsys):
+    model = Net()
+    optimizer = adam(model)
+    train(model, optimizer, [batch()])
+    paddle.save(optimizer.state_dict(), "out/adam.pdparams")
+    assert recommended(capsys) is None
+
+
+@pytest.mark.parametrize(
+    ("names", "missing"),
+    [
+        (["model_rank0", "model_rank1", "model_rank3"], "the weights of rank 2"),
+        (["model_rank1", "model_rank2"], "the weights of rank 0"),
+        (["model_part1", "model_part3"], "the weights of part 2"),
+        (["model_state.tp01"], "the weights of tp 0"),
+        (["m.tp00_pp00", "m.tp00_pp01", "m.tp01_pp00"], "the weights of tp 1, pp 1"),
+        (["epoch_1/rank_0/model", "epoch_1/rank_1/model", "epoch_2/rank_1/model"], "the weights of rank 0"),
+        (["rank_0/epoch_1/model", "rank_1/epoch_1/model", "rank_0/epoch_2/model"], "the weights of rank 1"),
+        (["netD_1", "netG_1", "netG_2"], "a file like netD_1.pdparams"),
+    ],
+)
+def test_the_other_files_show_what_is_missing(names, missing, capsys):
+    write_in_order(*names)
+    status, result = scan(capsys, "out")
+    assert status == 2
+    assert [name for checkpoint in result["checkpoints"] for name in checkpoint["missing"]] == [missing]
+
+
+@pytest.mark.parametrize(("weights", "state"), [("lenet5", "opt5"), ("lenet_epoch_5_acc0.9", "adam_5")])
+def test_optimizer_state_is_matched_by_its_number(weights, state, capsys):
+    write(f"out/{weights}.pdparams")
+    write(f"out/{state}.pdopt", np.nan)
+    assert recommended(capsys) is None
+
+
+TWO_RANKS = """
+import paddle
+import paddle.distributed as dist
+
+dist.init_parallel_env()
+state = {f"w{dist.get_rank()}": paddle.ones([2])}
+dist.save_state_dict(state, "step_900", safetensors=True)
+"""
+
+
+@pytest.fixture(scope="module")
+def saved_by_two_ranks(tmp_path_factory):
+    if paddle.__version__ < "3.3":
+        pytest.skip("Paddle 3.3 added safetensors=True")
+    folder = tmp_path_factory.mktemp("ranks")
+    (folder / "save.py").write_text(TWO_RANKS)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        master = f"127.0.0.1:{probe.getsockname()[1]}"
+    options = ["--nproc_per_node", "2", "--master", master, "--host", "127.0.0.1"]
+    run = python("-m", "paddle.distributed.launch", *options, "save.py", env={"GLOO_SOCKET_IFNAME": "lo"}, cwd=folder)
+    assert run.returncode == 0, run.stderr[-3000:]
+    return folder / "step_900"
+
+
+@pytest.mark.parametrize(
+    ("damage", "status", "missing"),
+    [
+        (lambda: None, 0, []),
+        (lambda: write("1_0.safetensors", np.nan), 1, []),
+        (lambda: os.remove("1_0.safetensors"), 2, ["1_0.safetensors"]),
+        (lambda: [os.remove(f"{rank}_0.safetensors") for rank in (0, 1)], 2, ["0_0.safetensors", "1_0.safetensors"]),
+        (lambda: os.remove("0.metadata"), 2, ["a .metadata file"]),
+        (lambda: os.truncate("0.metadata", 40), 2, ["a readable 0.metadata"]),
+    ],
+    ids=["whole", "poisoned", "no rank 1", "no ranks", "no metadata", "cut metadata"],
+)
+def test_distributed_safetensors_are_one_checkpoint(damage, status, missing, saved_by_two_ranks, capsys, monkeypatch):
+    for folder in ("out/step_1000", "out/step_900"):
+        shutil.copytree(saved_by_two_ranks, folder)
+    with monkeypatch.context() as inside:
+        inside.chdir("out/step_1000")
+        damage()
+    found, result = scan(capsys, "out")
+    assert found == status
+    assert [checkpoint["missing"] for checkpoint in result["checkpoints"]] == [[], missing]
+    assert result["newest_clean"] == {0: "out/step_1000"}.get(status, "out/step_900")
+
+
+# Which Inf is meant
+
+
+def masked_model():
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1D(2))
+    model.register_buffer("causal", paddle.triu(paddle.full([2, 2], -np.inf), 1))
+    model.register_buffer("attn_bias", paddle.to_tensor([[0.5, -np.inf]]))
+    model.register_buffer("running_min", paddle.full([2], np.inf))
+    return model
+
+
+def in_float16(state):
+    return {name: tensor.astype("float16") for name, tensor in state.items()}
+
+
+def save_safetensors(state, path):
+    Path(path).parent.mkdir(exist_ok=True)
+    pytest.importorskip("safetensors.numpy").save_file({name: each.numpy() for name, each in state.items()}, path)
+
+
+def bad_names(capsys):
+    files = scan(capsys, "out")[1]["files"]
+    return [(Path(file["path"]).stem, tensor["name"]) for file in files for tensor in file["bad"]]
+
+
+def save_cast_in_place(model):
+    model.to(dtype="float16")
+    paddle.save(model.state_dict(), "out/m.pdparams")
+
+
+def save_with_only_the_first_layer_cast(model):
+    state = model.state_dict()
+    state["0.weight"] = state["0.weight"].astype("float16")
+    paddle.save(state, "out/m.pdparams")
+
+
+@pytest.mark.parametrize("value", [1e5, -1e5])
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda model: paddle.save(in_float16(model.state_dict()), "out/m.pdparams"),
+        lambda model: save_safetensors(in_float16(model.state_dict()), "out/m.safetensors"),
+        save_cast_in_place,
+        save_with_only_the_first_layer_cast,
+    ],
+    ids=["copy", "safetensors", "in place", "mixed"],
+)
+def test_an_overflow_in_a_float16_export_is_poison(save, value, capsys):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model[0].weight.set_value(np.float32([[1, value], [1, 1]]))
+    save(model)
+    assert bad_names(capsys) == [("m", "0.weight")]
+
+
+@pytest.mark.parametrize("value", [np.inf, -np.inf])
+@pytest.mark.parametrize("name", ["0.weight", "1._mean", "1._variance"])
+def test_buffers_stay_clean_beside_an_overflow(name, value, capsys):
+    state = masked_model().state_dict()
+    values = state[name].numpy()
+    values.flat[0] = value
+    state[name].set_value(values)
+    paddle.save(state, "out/m.pdparams")
+    (file,) = scan(capsys, "out")[1]["files"]
+    assert [tensor["name"] for tensor in file["bad"]] == [name]
+    assert file["masks"] == ["causal", "attn_bias", "running_min"]
+
+
+@pytest.mark.parametrize("duplicate", [paddle.clone, copy.deepcopy])
+def test_an_ema_inherits_the_models_masks_and_nothing_more(duplicate, capsys):
+    state = masked_model().state_dict()
+    ema = {name: duplicate(tensor) for name, tensor in state.items()}
+    ema["0.bias"].set_value(np.float32([1, -np.inf]))
+    paddle.save({"model": state, "ema": ema}, "out/m.pdparams")
+    assert bad_names(capsys) == [("m", "ema/0.bias")]
+
+
+def test_an_export_inherits_the_masks_of_the_model_beside_it(capsys):
+    state = masked_model().state_dict()
+    save_safetensors(in_float16(state), "out/export.safetensors")
+    assert bad_names(capsys) == [("export", "attn_bias")]
+    paddle.save(state, "out/model.pdparams")
+    assert bad_names(capsys) == []
+
+
+@pytest.mark.parametrize("path", ["out/m.pdopt", "out/m.pdparams"])
+@pytest.mark.parametrize("name", [None, "named"])
+def test_optimizer_state_holds_no_mask(name, path, capsys):
+    with paddle.utils.unique_name.guard():
+        model = nn.Linear(2, 1, weight_attr=name)
+        optimizer = paddle.optimizer.Momentum(0.1, parameters=model.parameters())
+        model(paddle.to_tensor([[-np.inf, 0]])).sum().backward()
+        optimizer.step()
+    paddle.save(optimizer.state_dict(), path)
+    (file,) = scan(capsys, "out")[1]["files"]
+    assert [(tensor["neginf"], tensor["max"]) for tensor in file["bad"]] == [(1, 0)]
+
+
+def test_a_master_weight_inherits_only_its_parameters_inf(capsys):
+    model = nn.Linear(2, 2)
+    model.bias.set_value(np.float32([0, -np.inf]))
+    paddle.save({"master_weights": {model.bias.name: model.bias.clone()}}, "out/m.pdopt")
+    assert len(bad_names(capsys)) == 1
+    paddle.save(model.state_dict(), "out/m.pdparams")
+    assert bad_names(capsys) == []
+
+
+@pytest.mark.parametrize(("first", "bad"), [(0, []), (1, [("m", "tensor 0")])])
+def test_minus_inf_in_an_exported_program_must_look_like_a_mask(first, bad, capsys):
+    model = nn.Linear(2, 2)
+    model.bias.set_value(np.float32([first, -np.inf]))
+    paddle.jit.save(model, "out/m", [paddle.static.InputSpec([1, 2])])
+    assert bad_names(capsys) == bad
+
+
+@pytest.mark.parametrize(("name", "value"), [("bias", -np.inf), ("scores", np.inf)])
+def test_inf_that_appears_during_a_run_is_poison(name, value, capsys):
+    model = nn.Linear(2, 2)
+    model.register_buffer("scores", paddle.ones([2]))
+    finite = copy.deepcopy(model.state_dict())
+    getattr(model, name).set_value(np.float32([1, value]))
+    for epoch in (10, 11):
+        paddle.save(model.state_dict(), f"out/epoch_{epoch}.pdparams")
+    assert bad_names(capsys) == []
+    paddle.save(finite, "out/epoch_9.pdparams")
+    assert bad_names(capsys) == [("epoch_10", name), ("epoch_11", name)]
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "first", "second", "is_clean"),
+    [
+        ("transitions", "float32", [1, -np.inf], [2, -np.inf], True),
+        ("limits", "float32", [1, np.inf], [2, np.inf], True),
+        ("transitions", "float32", [1, -np.inf], [1, -np.inf], False),
+        ("transitions", "float32", [1, -np.inf], [-np.inf, 2], False),
+        ("transitions", "float16", [1, -np.inf], [2, -np.inf], False),
+        ("fc.weight", "float32", [1, np.inf], [2, np.inf], False),
+        ("bn._variance", "float32", [1, np.inf], [2, np.inf], False),
+        ("ema.transitions", "float32", [1, -np.inf], [2, -np.inf], False),
+    ],
+)
+def test_the_same_inf_throughout_a_run(name, dtype, first, second, is_clean, capsys):
+    for step, values in enumerate([first, second]):
+        save_safetensors({name: paddle.to_tensor(values).astype(dtype)}, f"out/step_{step}.safetensors")
+    assert (bad_names(capsys) == []) is is_clean
+
+
+# Cost
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        ["epoch_{}.pdparams", "epoch_{}.pdopt"],
+        ["net_{}.pdparams", "adam_{}.pdopt"],
+        ["seed{}.pdparams"],
+        ["step_{}/model.pdparams", "step_{}/model.pdopt"],
+        ["run{}/step_1/model.pdparams"],
+        ["step_{}/rank_0/model.pdparams", "step_{}/rank_1/model.pdparams"],
+        ["step_{}_rank0.pdparams", "step_{}_rank1.pdparams"],
+        ["step_{}-00001-of-00001.pdparams", "step_{}.pdparams.index.json"],
+    ],
+    ids=lambda layout: layout[-1],
+)
+def test_the_work_grows_linearly_with_the_checkpoints(layout, capsys):
+    calls = []
+    for count in (2, 20, 200):  # the first only fills caches
+        for step in range(count):
+            paths = [Path(f"out{count}", name.format(step)) for name in layout]
+            for path in paths:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                if path.suffix == ".json":
+                    path.write_text(json.dumps({"weight_map": {"w": paths[0].name}}))
+                else:
+                    path.write_bytes(pickle.dumps({"mask": np.float32([0, -np.inf])}))
+        with cProfile.Profile() as profile:
+            result = scan(capsys, f"out{count}")[1]
+        assert len(result["checkpoints"]) == count
+        calls.append(pstats.Stats(profile).total_calls)
+    assert calls[2] < 11 * calls[1]

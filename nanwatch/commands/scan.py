@@ -3,43 +3,18 @@
 from __future__ import annotations
 
 import argparse
-import functools
-import math
-import os
-import re
-from collections import deque
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Callable, Iterator
+from typing import Any
 
-from ..core.arrays import Counts, is_accepted_start
 from ..errors import UnreadableFile
-from ..fault import TensorSummary
 from ..report.console import Screen, progress
-from ..storage.checkpoints import grouping, reader
-from ..storage.checkpoints.stored import TYPES
+from ..storage.checkpoints import discovery, parts
+from ..storage.checkpoints.contents import Scanned, scan_file
+from ..storage.checkpoints.survey import Survey, survey
 from . import output
 
 _SHOWN = 6
-
-
-@dataclass
-class Scanned:
-    path: str
-    modified: float = 0.0
-    tensors: int = 0  # of a floating type, and checked
-    bad: list[TensorSummary] = field(default_factory=list)
-    masks: list[str] = field(default_factory=list)  # tensors whose infinities may well be meant
-    error: str | None = None
-
-
-@dataclass
-class Checkpoint:
-    path: str  # what to load: its one file of weights, or else its folder
-    files: list[str]
-    modified: float
-    missing: list[str]
-    flaw: str | None  # None if it is clean
+_INDENT = 14
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -49,128 +24,72 @@ def configure(parser: argparse.ArgumentParser) -> None:
     output.add_json(parser)
 
 
-def scan_file(path: Path) -> Scanned:
-    result = Scanned(str(path))
-    try:
-        with reader.opened(path) as file:
-            result.modified = path.stat().st_mtime
-            for tensor in reader.tensors_in(file):
-                if tensor.dtype not in TYPES:
-                    result.error = f"its {tensor.name} has the type {tensor.dtype}, which nanwatch cannot check"
-                    continue
-                flaws = tensor.flaws()
-                result.tensors += 1
-                if flaws is None:
-                    continue
-                counts = Counts(flaws.nan, flaws.posinf, flaws.neginf)
-                if is_accepted_start(counts, math.prod(tensor.shape), tensor.is_buffer):
-                    result.masks.append(tensor.name)
-                else:
-                    result.bad.append(flaws)
-    except UnreadableFile as error:
-        result.error = str(error)
-    return result
-
-
-def _files_under(top: Path) -> Iterator[Path]:
-    """Linked folders come last, so that each folder is read once and under its own name."""
-    pending, seen = deque([top]), set()
-    while pending:
-        folder = pending.pop()
-        if folder.resolve() in seen:
-            continue
-        seen.add(folder.resolve())
-        try:
-            entries = list(folder.iterdir())
-        except OSError:
-            yield folder  # to be reported as unreadable
-            continue
-        for path in entries:
-            if path.is_dir():
-                (pending.appendleft if path.is_symlink() else pending.append)(path)
-            elif reader.is_checkpoint_file(path):
-                yield path
-
-
-def _files(paths: list[Path]) -> list[Path]:
-    found: list[Path] = []
-    for path in paths:
-        inside = list(_files_under(path)) if path.is_dir() else [path]
-        if not inside:
-            raise UnreadableFile(f"{path}: it holds no {', '.join(reader.SUFFIXES)} file")
-        found += inside
-    return sorted(set(found), key=lambda path: _naturally(str(path)))
-
-
-def _naturally(text: str) -> list[str]:
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", text)]
-
-
-def checkpoints_of(files: list[Path], scan: Callable[[Path], Scanned]) -> list[Checkpoint]:
-    """Each is judged by all its parts, those that were not asked for too."""
-    beside = [path for home in set(map(grouping.home_of, files)) for path in grouping.files_at_home_in(home)]
-    groups = grouping.group(sorted({*files, *beside}, key=lambda path: _naturally(str(path))))
-    asked = set(files)
-    return [_judged(parts, groups[:index], groups, scan) for index, parts in enumerate(groups) if asked & set(parts)]
-
-
-def _judged(
-    parts: list[Path], earlier: list[list[Path]], groups: list[list[Path]], scan: Callable[[Path], Scanned]
-) -> Checkpoint:
-    results, missing = [scan(part) for part in parts], grouping.missing_parts(parts, earlier)
-    weights = [each for part, each in zip(parts, results) if grouping.holds_weights(part) and each.tensors]
-    flaws = [f"{each.path} is poisoned" for each in results if each.bad]
-    flaws += [f"{each.path} could not be checked" for each in results if each.error]
-    flaws += [f"it lacks {', '.join(missing[:_SHOWN])}"] if missing else []
-    flaws += [] if weights else ["it holds no weights"]
-    main = next((each for each in weights if each.path.lower().endswith(".pdparams")), [*weights, *results][0])
-    home = grouping.home_of(parts[0])
-    folder = home if home.name.startswith("checkpoint-") else Path(os.path.commonpath(parts))
-    has_folder_to_itself = not any(folder in other[0].parents for other in groups if other is not parts)
-    is_split = len({each.path for each in weights if not each.path.lower().endswith(".pdema")}) > 1
-    is_folder = folder is home or ((is_split or main.path.endswith(".distcp")) and has_folder_to_itself)
-    path = str(folder if folder.is_dir() else folder.parent) if is_folder else main.path
-    return Checkpoint(path, [each.path for each in results], main.modified, missing, next(iter(flaws), None))
-
-
-def _show(results: list[Scanned], checkpoints: list[Checkpoint], newest: str | None) -> None:
-    screen = Screen()
-    for result in results:
-        if result.bad:
-            screen.title(f"POISONED    {result.path}: {len(result.bad)} of {result.tensors} tensors", "bold red")
-        elif result.error:
-            screen.title(f"unreadable  {result.path}: {result.error}", "yellow")
-        elif not result.tensors:
-            screen.title(f"no tensors  {result.path}", "dim")
-        else:
-            masks = f" (Inf that may be meant in {', '.join(result.masks[:_SHOWN])})" if result.masks else ""
-            screen.title(f"clean       {result.path}: {result.tensors} tensors{masks}", "")
-        for tensor in result.bad[:_SHOWN]:
-            counts = f"{tensor.nan} NaN, {tensor.posinf + tensor.neginf} Inf"
-            screen.line(f"{tensor.name} {tensor.shape} {tensor.dtype}: {counts}", indent=14)
-        screen.line(f"... and {len(result.bad) - _SHOWN} more" if len(result.bad) > _SHOWN else None, indent=14)
-    for each in checkpoints:
-        if each.flaw and (each.missing or len(each.files) > 1):
-            screen.title(f"Not clean: {each.path}, since {each.flaw}.", "yellow")
-    screen.title(f"Newest clean checkpoint: {newest}" if newest else "No checkpoint is clean.")
-
-
 def main(args: argparse.Namespace) -> int:
-    files, scan = _files(args.paths), functools.lru_cache(maxsize=None)(scan_file)
-    results = [scan(path) for path in progress(files, "Scanning")]
-    has_checked = any(result.tensors for result in results)
-    if not has_checked and not args.json:
-        reasons = (f"{each.path}: {each.error or 'it holds no floating-point tensor'}" for each in results[:_SHOWN])
+    asked = discovery.files_in(args.paths)
+    with_tensors = [path for path in asked if not parts.is_metadata(path)]
+    scanned = {path: scan_file(path) for path in progress(with_tensors, "Scanning")}
+    files = list(scanned.values())
+    if not args.json and not any(file.tensors for file in files):
+        reasons = [f"{file.path}: {file.error or 'it holds no floating-point tensor'}" for file in files[:_SHOWN]]
         raise UnreadableFile("; ".join(reasons))
-    checkpoints = checkpoints_of(files, scan)
-    clean = [(each.modified, _naturally(each.path), each.path) for each in checkpoints if each.flaw is None]
-    newest = max(clean)[2] if clean else None
+
+    found = survey(asked, scanned)
     if args.json:
-        content = {"files": results, "checkpoints": checkpoints, "newest_clean": newest}
-        output.print_json({"format": "nanwatch-scan", "version": 1, **content})
+        output.print_json(_as_json(found))
     else:
-        _show(results, checkpoints, newest)
-    if any(result.bad for result in results):
+        _show(found)
+    return _exit_status(found)
+
+
+def _exit_status(found: Survey) -> int:
+    if any(file.bad for file in found.files):
         return output.FOUND
-    is_whole = has_checked and not any(each.error for each in results) and not any(each.missing for each in checkpoints)
-    return output.NOTHING_WRONG if is_whole else output.UNUSABLE
+    if not any(file.tensors for file in found.files):
+        return output.UNUSABLE
+    if any(file.error for file in found.files) or any(checkpoint.missing for checkpoint in found.checkpoints):
+        return output.UNUSABLE
+    return output.NOTHING_WRONG
+
+
+def _as_json(found: Survey) -> dict[str, Any]:
+    fields = ("path", "modified", "tensors", "bad", "masks", "error")
+    return {
+        "format": "nanwatch-scan",
+        "version": 1,
+        "files": [{field: getattr(file, field) for field in fields} for file in found.files],
+        "checkpoints": found.checkpoints,
+        "newest_clean": found.newest_clean,
+    }
+
+
+def _show(found: Survey) -> None:
+    screen = Screen()
+    for file in found.files:
+        _show_file(screen, file)
+    for checkpoint in found.checkpoints:
+        if checkpoint.flaw and (checkpoint.missing or len(checkpoint.files) > 1):
+            screen.title(f"Not clean: {checkpoint.path}, since {checkpoint.flaw}.", "yellow")
+    if found.newest_clean:
+        screen.title(f"Newest clean checkpoint: {found.newest_clean}")
+    else:
+        screen.title("No checkpoint is clean.")
+
+
+def _show_file(screen: Screen, file: Scanned) -> None:
+    bad = file.bad
+    if bad:
+        screen.title(f"POISONED    {file.path}: {len(bad)} of {file.tensors} tensors", "bold red")
+    elif file.error:
+        screen.title(f"unreadable  {file.path}: {file.error}", "yellow")
+    elif not file.tensors:
+        screen.title(f"no tensors  {file.path}", "dim")
+    elif file.masks:
+        masks = ", ".join(file.masks[:_SHOWN])
+        screen.title(f"clean       {file.path}: {file.tensors} tensors (Inf that may be meant in {masks})", "")
+    else:
+        screen.title(f"clean       {file.path}: {file.tensors} tensors", "")
+    for tensor in bad[:_SHOWN]:
+        counts = f"{tensor.nan} NaN, {tensor.posinf + tensor.neginf} Inf"
+        screen.line(f"{tensor.name} {tensor.shape} {tensor.dtype}: {counts}", indent=_INDENT)
+    if len(bad) > _SHOWN:
+        screen.line(f"... and {len(bad) - _SHOWN} more", indent=_INDENT)

@@ -9,7 +9,6 @@ from typing import Any, Iterator
 from .stored import TYPES, BoundedFile, StoredTensor
 
 _NAME_TABLE = "StructuredToParameterName@@"
-_BUFFER_NAME = re.compile(r"generated_tensor|eager_tmp|_buffers_|_generated_var|$")  # Paddle's own, unlike a weight's
 _NUMPY = re.compile(r"numpy(\._?core\.(multiarray|numeric))?")
 # Paddle stores bfloat16 as uint16, and has no use for real uint16.
 _TYPES = {code: name for name, (code, _) in TYPES.items() if code != "u1"}
@@ -112,13 +111,14 @@ def walk(content: Any) -> Iterator[tuple[str, Any, str | None]]:
 def tensors_in(file: BoundedFile) -> Iterator[StoredTensor]:
     for name, node, own_name in walk(load_inert(file)):
         if isinstance(node, _Inert) and node.origin == "ndarray":
-            is_buffer = own_name is not None and bool(_BUFFER_NAME.match(str(own_name)))
-            tensor = _as_tensor(name or "tensor", is_buffer, *node.state[1:])
+            if not isinstance(own_name, str):
+                own_name = None
+            tensor = _as_tensor(name or "tensor", own_name, *node.state[1:])
             yield from [tensor] if tensor else ()
 
 
 def _as_tensor(
-    name: str, is_buffer: bool, shape: Any, dtype: _Inert, is_fortran: bool, data: Any
+    name: str, paddle_name: str | None, shape: Any, dtype: _Inert, is_fortran: bool, data: Any
 ) -> StoredTensor | None:
     code = dtype.args[0] if isinstance(dtype.args[0], str) else dtype.args[0].origin  # ml_dtypes' types are classes
     if isinstance(data, list) or (code not in _TYPES and _NEVER_NAN.fullmatch(code)):
@@ -129,7 +129,7 @@ def _as_tensor(
         return piece.encode("latin1") if isinstance(piece, str) else piece
 
     byte_order = ">" if dtype.state and dtype.state[1] == ">" else "<"
-    tensor = StoredTensor(name, _TYPES.get(code, code), list(shape), read, is_buffer, byte_order, bool(is_fortran))
+    tensor = StoredTensor(name, _TYPES.get(code, code), list(shape), read, paddle_name, byte_order, bool(is_fortran))
     if tensor.dtype in TYPES and tensor.byte_count != len(data):
         raise ValueError(name)
     return tensor

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import io
 import math
 import os
@@ -68,7 +69,7 @@ class StoredTensor(NamedTuple):
     dtype: str
     shape: list[int]
     read: Callable[[int, int], bytes]  # so many bytes, from an offset
-    is_buffer: bool = False  # as far as the file shows
+    paddle_name: str | None = None  # such as "linear_0.w_0", if the file has it
     byte_order: str = "<"
     is_fortran: bool = False
 
@@ -104,6 +105,13 @@ class StoredTensor(NamedTuple):
             if part.bad:
                 self._locate(whole, start + np.flatnonzero(~np.isfinite(values)))
         return whole
+
+    def places(self) -> bytes:
+        """Return a digest of where its non-finite values are."""
+        digest = hashlib.sha256()
+        for _, values in self._pieces():
+            digest.update(np.packbits(np.isfinite(values)).tobytes())
+        return digest.digest()
 
     def _locate(self, summary: TensorSummary, places: np.ndarray) -> None:
         if not self.shape:

@@ -1,0 +1,93 @@
+"""Reads every tensor of one file, and keeps what is needed to judge it."""
+
+from __future__ import annotations
+
+import re
+import sys
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ...errors import UnreadableFile
+from ...fault import TensorSummary
+from . import infinities, parts, reader, tensor_kinds
+from .infinities import Evidence, NonFinite
+from .stored import TYPES, StoredTensor
+from .tensor_kinds import Kind, Label
+
+_EMA = re.compile(r"(?<![a-z])(ema|shadow|swa)(?![a-z])")
+_SAMPLED_BYTES = 4096
+
+
+@dataclass
+class Scanned:
+    """What one file holds."""
+
+    path: str
+    modified: float = 0.0
+    error: str | None = None
+    kinds: set[Kind] = field(default_factory=set)
+    fingerprint: int = 0  # of the start of each tensor
+    finite: list[str] = field(default_factory=list)
+    non_finite: list[NonFinite] = field(default_factory=list)
+    meant: set[NonFinite] = field(default_factory=set)  # may hold those of other files too
+
+    @property
+    def tensors(self) -> int:
+        """Count those that have a floating type and were checked."""
+        return len(self.finite) + len(self.non_finite)
+
+    @property
+    def bad(self) -> list[TensorSummary]:
+        return [tensor.summary for tensor in self.non_finite if tensor not in self.meant]
+
+    @property
+    def masks(self) -> list[str]:
+        """Name the tensors whose Inf is taken as meant."""
+        return [tensor.label.key for tensor in self.non_finite if tensor in self.meant]
+
+    @property
+    def has_weights(self) -> bool:
+        return bool(self.kinds - {Kind.OPTIMIZER, Kind.MASTER_WEIGHT})
+
+
+def scan_file(path: Path) -> Scanned:
+    """Check one file, and judge its infinities by that file alone."""
+    result = Scanned(str(path))
+    labels: list[Label] = []
+    flaws = {}
+    try:
+        with reader.opened(path) as file:
+            result.modified = path.stat().st_mtime
+            for tensor in reader.tensors_in(file):
+                if tensor.dtype not in TYPES:
+                    result.error = f"its {tensor.name} has the type {tensor.dtype}, which nanwatch cannot check"
+                    continue
+                summary = tensor.flaws()
+                if summary is not None:
+                    flaws[len(labels)] = (summary, tensor.places())
+                labels.append(_label(tensor))
+                start = tensor.read(0, min(tensor.byte_count, _SAMPLED_BYTES))
+                result.fingerprint = zlib.crc32(start, result.fingerprint)
+    except UnreadableFile as error:
+        result.error = str(error)
+
+    part = parts.read(path)
+    kinds = tensor_kinds.kinds_of(labels, part.is_named_as_state)
+    result.kinds = set(kinds)
+    for index, label in enumerate(labels):
+        if index not in flaws:
+            result.finite.append(label.key)
+            continue
+        summary, places = flaws[index]
+        is_ema = part.is_ema or _EMA.search(label.key.lower()) is not None
+        found = NonFinite(label, kinds[index], summary, places, is_ema)
+        result.non_finite.append(found)
+        if infinities.evidence_in_file(found) is not Evidence.NONE:
+            result.meant.add(found)
+    return result
+
+
+def _label(tensor: StoredTensor) -> Label:
+    key = sys.intern(tensor.name)  # every checkpoint of a run has the same keys
+    return Label(key, tensor.paddle_name, tuple(tensor.shape), tensor.dtype)

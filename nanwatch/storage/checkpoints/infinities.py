@@ -1,0 +1,186 @@
+"""Decides whether the Inf in a saved tensor is meant. It is harmful unless the files show otherwise."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Hashable, Iterable, Iterator, NamedTuple, Sequence
+
+from ...fault import TensorSummary
+from .tensor_kinds import Kind, Label
+
+_MINIMUM_WORDS = frozenset({"min", "minimum", "lowest", "smallest", "best"})
+_MAXIMUM_WORDS = frozenset({"max", "maximum", "highest", "largest", "best"})
+
+
+class Evidence(enum.Enum):
+    NONE = "nothing shows that it is meant"
+    WEAK = "it is meant, unless the tensor was finite earlier in the run"
+    STRONG = "it is a mask or a running extreme, which may take on Inf at any time"
+
+
+@dataclass(frozen=True, eq=False)
+class NonFinite:
+    """A tensor that holds NaN or Inf."""
+
+    label: Label
+    kind: Kind
+    summary: TensorSummary
+    places: bytes  # a digest of where those values are
+    is_ema: bool
+
+    @property
+    def may_be_meant(self) -> bool:
+        return not self.summary.nan and self.kind not in (Kind.OPTIMIZER, Kind.STATISTIC)
+
+    @property
+    def is_all_inf(self) -> bool:
+        return self.summary.posinf + self.summary.neginf == math.prod(self.label.shape)
+
+    @property
+    def forbids_some(self) -> bool:
+        """Tell whether it has only -Inf, and leaves some choice open."""
+        return not self.summary.posinf and not self.is_all_inf
+
+    @property
+    def looks_like_mask(self) -> bool:
+        """Tell whether it consists of 0 and -Inf."""
+        return self.forbids_some and self.summary.min == 0 and self.summary.max == 0
+
+    @property
+    def pattern(self) -> Hashable:
+        return self.label.shape, self.summary.posinf, self.summary.neginf, self.places
+
+
+class SavedFile(NamedTuple):
+    """One file of a run, with what is needed to compare it with the others."""
+
+    slot: Hashable  # the same for the like file of each checkpoint
+    fingerprint: int  # differs if training went on between two files
+    finite: Sequence[str]  # keys
+    non_finite: Sequence[NonFinite]
+
+
+def evidence_in_file(tensor: NonFinite) -> Evidence:
+    """Weigh what the tensor's own file shows."""
+    if not tensor.may_be_meant or tensor.kind is Kind.MASTER_WEIGHT:
+        return Evidence.NONE
+    if _name_explains(tensor):
+        return Evidence.STRONG
+    if tensor.kind is Kind.BUFFER:
+        return _evidence_for_buffer(tensor)
+    if tensor.kind is Kind.PARAMETER:
+        return _evidence_for_parameter(tensor)
+    return _evidence_for_unknown(tensor)
+
+
+def _name_explains(tensor: NonFinite) -> bool:
+    """A mask holds -Inf, a running minimum starts at +Inf, and a running maximum at -Inf."""
+    if tensor.kind is Kind.PARAMETER or tensor.label.may_be_trained:
+        return False
+    words = tensor.label.words
+    if not tensor.summary.neginf:
+        return bool(words & _MINIMUM_WORDS)
+    if not tensor.summary.posinf:
+        return bool(words & _MAXIMUM_WORDS) or tensor.label.attribute.endswith("mask")
+    return False
+
+
+def _evidence_for_buffer(tensor: NonFinite) -> Evidence:
+    if tensor.looks_like_mask:
+        return Evidence.STRONG
+    if tensor.label.is_narrow and not tensor.is_all_inf:
+        return Evidence.NONE
+    if tensor.is_ema and tensor.label.may_be_trained:  # some EMA classes register their averages as buffers
+        return Evidence.NONE
+    return Evidence.WEAK
+
+
+def _evidence_for_parameter(tensor: NonFinite) -> Evidence:
+    """-Inf forbids a choice where it is added to scores. In a factor it makes every result non-finite."""
+    if tensor.looks_like_mask:
+        return Evidence.WEAK
+    if tensor.forbids_some and not (tensor.label.is_factor or tensor.label.is_narrow or tensor.is_ema):
+        return Evidence.WEAK
+    return Evidence.NONE
+
+
+def _evidence_for_unknown(tensor: NonFinite) -> Evidence:
+    label = tensor.label
+    if not tensor.looks_like_mask or label.is_factor:
+        return Evidence.NONE
+    if label.is_narrow and label.may_be_trained and len(label.shape) < 2:  # a bias starts at 0, and may overflow
+        return Evidence.NONE
+    return Evidence.WEAK
+
+
+def meant_in(runs: Iterable[Sequence[SavedFile]]) -> set[NonFinite]:
+    """Return the tensors whose Inf is meant. Each run lists its files from the oldest to the newest."""
+    meant: list[NonFinite] = []
+    doubtful: list[NonFinite] = []
+    for run in runs:
+        for tensor, is_meant in _judge_run(run):
+            if is_meant:
+                meant.append(tensor)
+            else:
+                doubtful.append(tensor)
+
+    originals: set[tuple[str | None, Hashable]] = set()
+    for tensor in meant:
+        if tensor.kind in (Kind.PARAMETER, Kind.BUFFER):
+            originals.add((tensor.label.attribute, tensor.pattern))
+            originals.add((tensor.label.paddle_name, tensor.pattern))
+    meant += [tensor for tensor in doubtful if _is_copy_of(tensor, originals)]
+    return set(meant)
+
+
+def _is_copy_of(tensor: NonFinite, originals: set[tuple[str | None, Hashable]]) -> bool:
+    """An export, an EMA and a master weight inherit the Inf that is meant in the model itself."""
+    if not tensor.may_be_meant:
+        return False
+    if tensor.kind is Kind.MASTER_WEIGHT:
+        return (tensor.label.key.rpartition("/")[2], tensor.pattern) in originals
+    if tensor.kind is Kind.UNKNOWN or tensor.is_ema:
+        return (tensor.label.attribute, tensor.pattern) in originals
+    return False
+
+
+def _judge_run(run: Sequence[SavedFile]) -> Iterator[tuple[NonFinite, bool]]:
+    """Yield each non-finite tensor, and whether its file and the run's history show that it is meant."""
+    patterns = defaultdict(set)
+    fingerprints = defaultdict(set)
+    for file in run:
+        for tensor in file.non_finite:
+            patterns[file.slot, tensor.label.key].add(tensor.pattern)
+            fingerprints[file.slot, tensor.label.key].add(file.fingerprint)
+    if not patterns:
+        return
+
+    first_finite: dict[Hashable, int] = {}
+    for index, file in enumerate(run):
+        for key in file.finite:
+            first_finite.setdefault((file.slot, key), index)
+
+    for index, file in enumerate(run):
+        for tensor in file.non_finite:
+            place = (file.slot, tensor.label.key)
+            evidence = evidence_in_file(tensor)
+            if evidence is Evidence.STRONG:
+                yield tensor, True
+            elif evidence is Evidence.WEAK:
+                yield tensor, first_finite.get(place, index) >= index
+            else:
+                is_constant = place not in first_finite and len(patterns[place]) == 1
+                has_trained_on = len(fingerprints[place]) > 1
+                yield tensor, is_constant and has_trained_on and _constancy_counts(tensor)
+
+
+def _constancy_counts(tensor: NonFinite) -> bool:
+    """An overflow also stays in its place: in an average, in each new cast, and in a weight that ran away."""
+    if not tensor.may_be_meant or tensor.kind is Kind.MASTER_WEIGHT or tensor.is_ema or tensor.label.is_narrow:
+        return False
+    if tensor.kind is Kind.PARAMETER or tensor.label.may_be_trained:
+        return tensor.forbids_some
+    return True

@@ -1,0 +1,148 @@
+"""Judges each checkpoint by all of its files, and picks the newest that is whole and clean."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Hashable, NamedTuple
+
+from . import discovery, grouping, infinities, order, parts
+from .contents import Scanned, scan_file
+from .grouping import Group
+from .missing import MissingParts
+from .parts import Part
+from .tensor_kinds import Kind
+
+_MISSING_SHOWN = 6
+
+
+@dataclasses.dataclass
+class Checkpoint:
+    """The verdict on one checkpoint."""
+
+    path: str  # what to load: its one file of weights, or else its folder
+    files: list[str]
+    modified: float
+    missing: list[str]
+    flaw: str | None  # None if it is clean
+
+
+class Survey(NamedTuple):
+    """All that `nanwatch scan` found."""
+
+    files: list[Scanned]  # those that were asked for
+    checkpoints: list[Checkpoint]
+    newest_clean: str | None
+
+
+class _Files:
+    """Scans each file once, when it is first needed."""
+
+    def __init__(self, scanned: dict[Path, Scanned]) -> None:
+        self._scanned = dict(scanned)
+
+    def get(self, path: Path) -> Scanned:
+        if path not in self._scanned:
+            self._scanned[path] = scan_file(path)
+        return self._scanned[path]
+
+    def of(self, files: list[Part]) -> list[tuple[Part, Scanned]]:
+        return [(part, self.get(part.path)) for part in files if not parts.is_metadata(part.path)]
+
+    def holds_weights(self, part: Part) -> bool:
+        """Go by the name, but look into a file such as `master.pdparams`, which may be a model all the same."""
+        if not part.is_named_as_state:
+            return True
+        return part.path.suffix.lower() == ".pdparams" and Kind.PARAMETER in self.get(part.path).kinds
+
+    def judge_infinities(self, groups: list[Group]) -> None:
+        """Judge each Inf again, now with the other files as evidence."""
+        runs: dict[Hashable, list[infinities.SavedFile]] = defaultdict(list)
+        for group in sorted(groups, key=self._age):
+            run = runs[group.progress.run]
+            for part, file in self.of(group.parts):
+                run.append(infinities.SavedFile(part.slot, file.fingerprint, file.finite, file.non_finite))
+        meant = infinities.meant_in(runs.values())
+        for path, file in self._scanned.items():
+            self._scanned[path] = dataclasses.replace(file, meant=meant)
+
+    def _age(self, group: Group) -> tuple[object, ...]:
+        """Return a sort key, oldest first. A checkpoint without a number comes after those with one."""
+        progress = group.progress
+        times = [file.modified for _, file in self.of(group.parts)]
+        return not progress.counts, tuple(progress.counts), progress.position, max(times, default=0.0)
+
+
+def survey(asked: list[Path], scanned: dict[Path, Scanned]) -> Survey:
+    """Judge the checkpoints that the asked files belong to. Their other parts are scanned too."""
+    files = _Files(scanned)
+    all_groups = grouping.group(parts.read_all(discovery.with_neighbours(asked)), files.holds_weights)
+    wanted = set(asked)
+    groups = [group for group in all_groups if any(part.path in wanted for part in group.parts)]
+    files.judge_infinities(groups)
+
+    missing = MissingParts(all_groups)
+    occupants = Counter(folder for group in all_groups for folder in group.parts[0].path.parents)
+    checkpoints = []
+    clean = []
+    for group in groups:
+        checkpoint = _judge(group, files, missing.of(group), occupants)
+        checkpoints.append(checkpoint)
+        if checkpoint.flaw is None:
+            clean.append(order.Candidate(checkpoint.path, checkpoint.modified, group.progress))
+
+    results = [files.get(path) for path in scanned]
+    newest = order.newest(clean)
+    if newest is None:
+        return Survey(results, checkpoints, None)
+    return Survey(results, checkpoints, newest.path)
+
+
+def _judge(group: Group, files: _Files, missing: list[str], occupants: Counter[Path]) -> Checkpoint:
+    results = files.of(group.parts)
+    if not results:  # only its metadata is there
+        return Checkpoint(str(_folder_of(group)), [], 0.0, missing, _flaw([], missing, has_weights=False))
+    weights = [(part, file) for part, file in files.of(group.weights) if file.has_weights]
+    main_part, main = max(weights or results, key=_preference)
+
+    is_split = sum(part.path.suffix.lower() != ".pdema" for part, _ in weights) > 1
+    folder = _folder_of(group)
+    path = main.path
+    if main_part.is_in_trainer_folder or main_part.is_distributed or (is_split and occupants[folder] == 1):
+        path = str(folder)
+    scans = [file for _, file in results]
+    flaw = _flaw(scans, missing, has_weights=bool(weights))
+    return Checkpoint(path, [file.path for file in scans], main.modified, missing, flaw)
+
+
+def _preference(result: tuple[Part, Scanned]) -> tuple[bool, bool, int, float]:
+    """Return a key that is largest for the file that stands for its checkpoint."""
+    part, file = result
+    rank = sum(each.number for each in part.ranks)
+    return not part.is_ema, part.path.suffix.lower() == ".pdparams", -rank, file.modified
+
+
+def _folder_of(group: Group) -> Path:
+    for folder in group.parts[0].path.parents:
+        if parts.is_trainer_folder(folder.name):
+            return folder
+    folders = [part.path.parent for part in group.parts]
+    if len({folder.is_absolute() for folder in folders}) > 1:
+        return Path(os.path.commonpath([os.path.abspath(folder) for folder in folders]))
+    return Path(os.path.commonpath(folders))
+
+
+def _flaw(files: list[Scanned], missing: list[str], has_weights: bool) -> str | None:
+    for file in files:
+        if file.bad:
+            return f"{file.path} is poisoned"
+    for file in files:
+        if file.error:
+            return f"{file.path} could not be checked"
+    if missing:
+        return f"it lacks {', '.join(missing[:_MISSING_SHOWN])}"
+    if not has_weights:
+        return "it holds no weights"
+    return None
