@@ -1,11 +1,14 @@
-"""Options from outside the program. A keyword or flag wins over a YAML section, and that over the environment."""
+"""Options from outside the program. A flag wins over a keyword, that over YAML, and that over the environment."""
 
 from __future__ import annotations
 
 import dataclasses
+import json
 import os
+import re
 from typing import Any, Mapping
 
+from .core import switches
 from .messages import say
 from .options import Options, nearest, suggestion
 from .report.notices import warn
@@ -14,13 +17,18 @@ from .storage.folder import START_VARIABLE, from_start
 _PREFIX = "NANWATCH_"
 _KEYS = [field.name for field in dataclasses.fields(Options) if field.name != "writer"]
 _OTHER_VARIABLES = ("OFF", "DIR", "JOB", "DEBUG", "CORE", "LANG", "NOTIFY", "OPTIONS", "START")
-_TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_SWITCHES = ("NANWATCH_OFF", "NANWATCH_DEBUG")
+FLAGS_VARIABLE = "NANWATCH_OPTIONS"  # the flags of `nanwatch run`, as JSON
+# Brackets around all the patterns. Those inside one, as in "block[01].best", come in pairs.
+_WHOLE_LIST = re.compile(r"\[([^][]|\[[^][]*\])*\]|\(.*\)|\{.*\}", re.DOTALL)
 _complained_of: set[str] = set()
 
 
 def is_off() -> bool:
-    text = os.environ.get("NANWATCH_OFF", "").strip()
-    return bool(text) and _truth("NANWATCH_OFF", text)
+    for variable in _SWITCHES:
+        if os.environ.get(variable, "").strip():
+            _truth(variable, os.environ[variable])
+    return switches.is_set("NANWATCH_OFF")
 
 
 def keywords_for(given: Mapping[str, Any], config: Any = None) -> dict[str, Any] | None:
@@ -28,7 +36,16 @@ def keywords_for(given: Mapping[str, Any], config: Any = None) -> dict[str, Any]
     if is_off():
         return None
     section = _section_of(config)
-    return None if section is None else {**_from_environment(), **section, **given}
+    if section is None:
+        return None
+    keywords = {**_from_environment(), **section, **given}
+    for name, value in json.loads(os.environ.get(FLAGS_VARIABLE, "{}")).items():
+        if name == "allow" and isinstance(given.get(name), (str, list, tuple, set, frozenset)):
+            value = [*value, *Options(allow=given[name]).allow]
+        elif name in given and given[name] != value:
+            _complain(say("settings.flag_wins", keyword=name, value=repr(value)))
+        keywords[name] = value
+    return keywords
 
 
 def config_of(owner: Any) -> Any:
@@ -107,14 +124,22 @@ def _parsed(key: str, value: Any) -> Any:
         return list(value) if key == "allow" else value
     text = value.strip()
     if key == "allow":
-        return [pattern.strip() for pattern in text.split(",") if pattern.strip()]
+        return patterns_in(text)
     if key == "out_dir":
         return from_start(text)
     return int(text) if text.isdecimal() else text.lower()
 
 
+def patterns_in(text: str) -> list[str]:
+    """Split a list as people type one: with commas, semicolons or spaces, and with or without quotes and brackets."""
+    words = re.sub(r"""["',;，；、]""", " ", text).strip()
+    if _WHOLE_LIST.fullmatch(words):
+        words = words[1:-1]
+    return words.split()
+
+
 def _truth(name: str, value: Any) -> bool:
-    word = _normal(value)
-    if word not in _TRUTHS:
-        raise ValueError(f"{name} must be true or false, not {value!r}{suggestion(word, ('true', 'false'))}")
-    return _TRUTHS[word]
+    meaning = switches.meaning_of(value)
+    if meaning is None:
+        raise ValueError(f"{name} must be true or false, not {value!r}{suggestion(value, ('true', 'false'))}")
+    return meaning

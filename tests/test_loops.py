@@ -423,7 +423,9 @@ class TestUndo:
             train(model, sgd(model), [batch(poison=NAN), batch()])
         assert (state(model), len(warned())) == (state(twin), 1)
 
-    def test_a_buffer_too_large_to_copy_is_named_and_not_skipped(self):
+    def test_a_buffer_too_large_to_copy_is_named_and_not_skipped(self, monkeypatch):
+        monkeypatch.setattr("nanwatch.capture.recorder._STATE_WRITE_BYTES", 1 << 20)
+
         class Bank(nn.Linear):
             def forward(self, x):
                 self.bank[:6] = x

@@ -1,10 +1,13 @@
 """Options from the environment and from a toolkit's YAML, as people type them."""
 
+import contextlib
+
 import numpy as np
 import paddle
 import pytest
 
 import nanwatch
+from nanwatch.guard.history import History
 from nanwatch.integrations.hapi import NanWatchCallback
 from nanwatch.settings import keywords_for
 from tests.support import Net, adam, batch, command, is_finite, train, write_script
@@ -20,6 +23,12 @@ from tests.support import Net, adam, batch, command, is_finite, train, write_scr
         ("RESCUE", "0", False),
         ("BUNDLE_DATA", "No", False),
         ("ALLOW", "iou, *.Best,", ("iou", "*.Best")),
+        ("ALLOW", '["iou", "*.Best"]', ("iou", "*.Best")),
+        ("ALLOW", "('iou', 'block[01].best')", ("iou", "block[01].best")),
+        ("ALLOW", "[iou, block[01].best]", ("iou", "block[01].best")),
+        ("ALLOW", "[ab].x [cd]", ("[ab].x", "[cd]")),
+        ("ALLOW", "iou; best  low，high", ("iou", "best", "low", "high")),
+        ("RESCUE", "'Off'", False),
         ("STOP_AT", "update", "update"),
     ],
 )
@@ -81,3 +90,30 @@ def test_off_makes_nanwatch_run_a_plain_run():
     script = write_script("import os; print('NANWATCH_OPTIONS' in os.environ)")
     run = command("run", script, env={"NANWATCH_OFF": "true"})
     assert (run.stdout, run.stderr) == ("False\n", "")
+
+
+@pytest.mark.parametrize(("text", "is_on"), [("true", True), (" YES ", True), ("on", True), ("off", False)])
+def test_debug_takes_the_same_words_as_any_other_switch(text, is_on, monkeypatch, warned):
+    monkeypatch.setenv("NANWATCH_DEBUG", text)
+    monkeypatch.setattr(History, "end_row", lambda *args: 1 / 0)
+    model = Net()
+    with pytest.raises(ZeroDivisionError) if is_on else contextlib.nullcontext(), nanwatch.attach(model):
+        train(model, adam(model), [batch()])
+    assert len(warned()) == (not is_on)
+
+
+def test_a_switch_that_is_neither_on_nor_off_is_named(monkeypatch):
+    monkeypatch.setenv("NANWATCH_DEBUG", "ture")
+    with pytest.raises(ValueError, match="NANWATCH_DEBUG must be true or false.*Did you mean 'true'"):
+        nanwatch.attach(Net())
+
+
+def test_the_flags_of_run_hold_for_a_script_that_attaches():
+    script = write_script("""
+        import nanwatch, paddle
+        options = nanwatch.attach(paddle.nn.Linear(1, 1), level="op", max_skips=3, allow="iou").options
+        print(options.level, options.max_skips, options.rescue, options.bundle_data, options.allow)
+    """)
+    run = command("run", "--level", "step", "--no-rescue", "--no-bundle-data", "--allow", "low,high", script)
+    assert run.stdout == "step 3 False False ('low', 'high', 'iou')\n", run.stderr
+    assert "sets level to 'step', which wins" in run.stderr

@@ -130,7 +130,7 @@ class Inventory:
         self.trains_in: int | None = None  # the thread of its last training call, until a backward follows
         self.first_call_at = math.inf  # on the tape's clock
         self.written: set[str] = set()  # the buffers that the program has changed under the watch
-        self.writes_to_inputs = self.draws_from_numpy = False
+        self.writes_to_inputs = False
         self.layers: dict[int, LayerInfo] = {}  # by the id of the layer
         self._adopted: dict[str, Tensor] = {}
         self.refresh()

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from typing import Any, Callable
 
 from ..core.trees import leaves
 from ..framework.layers import Layer
+from ..framework.observers import MAX_LAYER_DEPTH, layer_calls_unobserved
 from ..framework.tensors import Tensor
 from ..native import compiled
 from ..report.notices import own_failure
@@ -16,9 +16,6 @@ from ..scan.scanner import Scanner
 from ..storage.journal import LAYER
 from .inventory import Inventory, LayerInfo
 from .registry import Registry
-
-_DEEP = 24  # layer calls within each other; from here on, the frames that watching adds must not count as the user's
-_FRAMES_FOR_ONE = 3
 
 
 def _nothing() -> None:
@@ -31,17 +28,22 @@ class OutputScans:
     # fmt: off
     __slots__ = (
         "_call_stranger", "_depth", "_inventory", "_is_last_scanned", "_join", "_known", "_last_layer", "_last_output",
-        "_registry", "layers", "scanner",
+        "_on_drop", "_registry", "layers", "scanner",
     )
     # fmt: on
 
     def __init__(
-        self, registry: Registry, join: Callable[[Inventory, Layer], None], call_stranger: Callable[..., Any]
+        self,
+        registry: Registry,
+        join: Callable[[Inventory, Layer], None],
+        call_stranger: Callable[..., Any],
+        on_drop: Callable[[], None],
     ) -> None:
         self.scanner: Scanner | None = None
         self.layers: list[LayerInfo] = []
         self._registry, self._known, self._join = registry, registry.layers, join
         self._call_stranger = call_stranger
+        self._on_drop = on_drop
         self._inventory: Inventory | None = None
         self._depth = 0
         self._last_layer: LayerInfo | None = None  # the compiled core guesses the next one from it
@@ -64,14 +66,18 @@ class OutputScans:
         guarded = self._guarded_scanner(info, args[0]) if args else None
         now, depth = info.inventory.now, self._depth
         outer, now[LAYER], self._depth = now[LAYER], info.column, depth + 1
-        result = _with_more_stack(call, layer, args, kwargs) if depth == _DEEP else call(layer, *args, **kwargs)
+        if depth == MAX_LAYER_DEPTH:
+            with layer_calls_unobserved():
+                result = call(layer, *args, **kwargs)
+        else:
+            result = call(layer, *args, **kwargs)
         now[LAYER], self._depth = outer, depth
         if guarded is not None:
             guarded.vouch()
         if depth and info.inventory.scans_layers and result is not self._last_output():
             try:
                 self._scan(info, result)
-            except Exception as error:
+            except BaseException as error:
                 self._fail(error)
         return result
 
@@ -124,7 +130,7 @@ class OutputScans:
         try:
             for tensor in outputs:
                 self._add(info, tensor)
-        except Exception as error:
+        except BaseException as error:
             self._fail(error)
             return None
         return len(self.layers) - len(outputs)
@@ -135,7 +141,7 @@ class OutputScans:
         try:
             if self.scanner is not None:
                 self.scanner.flush()
-        except Exception as error:
+        except BaseException as error:
             self._fail(error)
 
     def take(self) -> tuple[Scanner | None, list[LayerInfo]]:
@@ -143,20 +149,11 @@ class OutputScans:
         self.scanner, self.layers, self._is_last_scanned = None, [], False
         return taken
 
-    def _fail(self, error: Exception) -> None:
+    def _fail(self, error: BaseException) -> None:
+        """Drop the scans so far, since a slot may now lack its layer."""
         self.take()
+        self._on_drop()
         own_failure("scan", error)
-
-
-def _with_more_stack(call: Callable[..., Any], layer: Layer, args: tuple, kwargs: dict) -> Any:
-    __tracebackhide__ = True
-    limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(limit * _FRAMES_FOR_ONE)
-    try:
-        return call(layer, *args, **kwargs)
-    finally:
-        if sys.getrecursionlimit() == limit * _FRAMES_FOR_ONE:
-            sys.setrecursionlimit(limit)
 
 
 if compiled is not None:  # native/layers.c

@@ -54,13 +54,13 @@ class Recorder:
         self.trace: Any = None  # a Tracer, while every op is to be recorded
         self._registry, self._keep = registry, keep
         self.strangers = Strangers(registry, self._keep_strangers_state)
-        self._outputs = OutputScans(registry, self._join, self.strangers.call)
+        self._outputs = OutputScans(registry, self._join, self.strangers.call, self._forget_spans)
         self._spans: list[Span] = []
         self._first_slot = 0  # of the running call
         self._bytes_copied = 0
         self._state_copies = CopyBudget(_STATE_WRITE_BYTES)
         self._in_call = Observer(None, self._outputs.on_layer, on_backward, self._before_write, self._on_program, True)
-        self._in_call = self._in_call.replace(on_collective=self._on_collective)
+        self._in_call = self._in_call.replace(on_collective=self._on_collective, on_infinity=self._on_infinity)
         self._sent: deque[Scans] = deque()
 
     @property
@@ -120,6 +120,10 @@ class Recorder:
             self._before_write(tensor)
         if self.running is not None:
             self.running.ranks = self.running.ranks.union(spec.ranks)
+
+    def _on_infinity(self, value: float) -> None:
+        if self.running is not None:
+            self.running.infinities |= {value}
 
     def _outputs_of(self, spec: OpSpec, args: tuple, kwargs: dict, result: Any) -> list[Tensor | None]:
         """A model's buffer is known by its owner, and not as the result of all the writes that it has had."""
@@ -222,8 +226,7 @@ class Recorder:
         if entry is None:
             return None, call(layer, *args, **kwargs)
         entry.layer = weakref.ref(layer)
-        model = info.inventory.model() if info else None
-        entry.is_training = entry.ambient.gradients and (layer.training or (model is not None and model.training))
+        entry.is_training = is_training_call(info, layer)
         observer = self._call_observer()
         try:
             result = self._run(entry, observer, functools.partial(observer.on_layer, call, layer, args, kwargs), info)
@@ -250,11 +253,10 @@ class Recorder:
         return entry, self._run(entry, observer, run, None)
 
     def _begin_call(self, spec: OpSpec | None, inventory: Inventory | None, args: tuple, kwargs: dict) -> Entry | None:
-        """Copying inputs and NumPy's whole state is costly, so it is done only for models that turn out to need it."""
+        """Put a call on the tape. Its inputs are copied only for a model that is new, or turns out to write to them."""
         with contained("recorder"):
             is_new = inventory is not None and inventory.calls < _TRIAL_CALLS
-            random = HostRandomState(whole_numpy=is_new or (inventory is not None and inventory.draws_from_numpy))
-            entry = self.tape.begin(spec, args, kwargs, user_site(), current_ambient().with_random(random))
+            entry = self.tape.begin(spec, args, kwargs, user_site(), current_ambient().with_random(HostRandomState()))
             if inventory is not None and (is_new or inventory.writes_to_inputs):
                 _copy_inputs(entry, _WRITE_BYTES if inventory.writes_to_inputs else _TRIAL_BYTES)
             return entry
@@ -264,8 +266,6 @@ class Recorder:
         if entry.time < inventory.first_call_at:
             inventory.first_call_at = entry.time
         inventory.calls += 1
-        assert isinstance(entry.ambient.random, HostRandomState)
-        inventory.draws_from_numpy |= entry.ambient.random.numpy_position != ambient.numpy_stream_position()
         for source in entry.sources:
             if type(source) is Held and source.has_changed:
                 inventory.writes_to_inputs = True
@@ -278,17 +278,18 @@ class Recorder:
 
     def _run(self, entry: Entry, observer: Observer, run: Callable[[], Any], info: LayerInfo | None) -> Any:
         __tracebackhide__ = True
-        self.running, self._first_slot = entry, len(self._outputs.layers)
+        self._first_slot = len(self._outputs.layers)
         self._outputs.begin_call()
         try:
+            self.running = entry
             with observing(observer):
                 result = run()
             with contained("recorder"):
                 self._finish_call(entry, result, info)
         finally:
-            self._outputs.flush()  # an output whose scan was put off would add to the step's peak memory
-            self._close_span()
             self.running = None
+            self._outputs.flush()  # an output whose scan was put off would add to the step's peak memory
+            self._close_span(entry)
         for snapshot in entry.snapshots:
             snapshot.inventory.now[PASS], snapshot.inventory.now[LAYER] = IDLE, -1
         return result
@@ -304,9 +305,14 @@ class Recorder:
                 entry.first_output, entry.output_paths = slot - self._first_slot, paths
         self.tape.finish(entry, [None if is_handed_back(entry, tensor) else tensor for tensor in outputs])
 
-    def _close_span(self) -> None:
-        if self.running is not None and self.running.snapshots and self.running.readings is None:
-            self._spans.append(Span(weakref.ref(self.running), self._first_slot, len(self._outputs.layers)))
+    def _close_span(self, call: Entry | None) -> None:
+        if call is not None and call.snapshots and call.readings is None:
+            self._spans.append(Span(weakref.ref(call), self._first_slot, len(self._outputs.layers)))
+
+    def _forget_spans(self) -> None:
+        """The scans so far have been dropped, and later ones will take their slots."""
+        self._spans = []
+        self._first_slot = 0
 
     def _join(self, inventory: Inventory, layer: Layer) -> None:
         """A watched model joins the running call: copy the state that it is about to change."""
@@ -368,7 +374,7 @@ class Recorder:
         calls: Sequence[Entry] | None = None,
     ) -> StepRecord:
         """Queue the scans of `groups` behind those of the layer outputs, and hand over the step as it stands."""
-        self._close_span()
+        self._close_span(self.running)
         spans, self._spans, self._first_slot = self._spans, [], 0
         scanner, layers = self._outputs.take()
         scans = Scans(groups, scanner, layers, spans)
@@ -414,6 +420,14 @@ def _copy_inputs(entry: Entry, limit: int) -> None:
     for source in entry.sources:
         if isinstance(source, Held) and not source.tensor.persistable and 0 < size_of(source.tensor) <= limit:
             source.content = tensors.copy_of(source.tensor)
+
+
+def is_training_call(info: LayerInfo | None, layer: Layer) -> bool:
+    """Whether a backward may be expected to follow a call of the layer now."""
+    if not ambient.grad_enabled():
+        return False
+    model = info.inventory.model() if info else None
+    return layer.training or (model is not None and model.training)
 
 
 def is_handed_back(entry: Entry, tensor: Tensor) -> bool:

@@ -194,7 +194,7 @@ class _Authored:
 
     def restore_attributes(self) -> None:
         for attributes, earlier in zip(self._attributes, self._earlier_attributes):
-            objects.refill(attributes, earlier)
+            objects.restore_mapping(attributes, earlier)
         for restore in self._refills:
             restore()
 

@@ -12,7 +12,7 @@ from typing import Any, Callable, Sequence
 from ..core.sites import user_site
 from ..framework import layers, tensors
 from ..framework.layers import Layer
-from ..framework.observers import unobserved
+from ..framework.observers import MAX_LAYER_DEPTH, layer_calls_unobserved, unobserved
 from ..framework.tensors import Tensor
 from ..report.notices import contained
 from ..scan.choose import save_values
@@ -58,25 +58,37 @@ class Strangers:
         self._registry, self._keep = registry, keep
         self._inventories: weakref.WeakKeyDictionary[Layer, Inventory] = weakref.WeakKeyDictionary()
         self._running: list[Inventory] = []
+        self._depth = 0
 
     def call(self, call: Callable[..., Any], layer: Layer, args: tuple, kwargs: dict) -> Any:
         __tracebackhide__ = True
-        is_empty = not (layers.sublayers_of(layer) or layers.parameters_of(layer) or layers.buffers_of(layer))
-        if is_empty or any(id(layer) in outer.layers for outer in self._running):
-            return call(layer, *args, **kwargs)
-        depth, state, result = len(self._running), None, None
-        with contained("recorder"), unobserved():
-            self._running.append(self._inventory_of(layer))
-            state = self._copy(layer, self._running[-1])
+        if self._depth == MAX_LAYER_DEPTH:
+            with layer_calls_unobserved():
+                return call(layer, *args, **kwargs)
+        outer_depth = self._depth
+        outer_count = len(self._running)
+        state = result = None
         try:
+            self._depth += 1
+            if self._needs_copy(layer):
+                with contained("recorder"), unobserved():
+                    self._running.append(self._inventory_of(layer))
+                    state = self._copy(layer, self._running[-1])
             result = call(layer, *args, **kwargs)
         finally:
-            del self._running[depth:]
+            self._depth = outer_depth
+            del self._running[outer_count:]
             if state is not None:
                 self.have_state = True
                 with contained("recorder"):
                     self._keep(state, result)
         return result
+
+    def _needs_copy(self, layer: Layer) -> bool:
+        """Whether it may have state, and no outer call has copied that."""
+        if not (layers.sublayers_of(layer) or layers.parameters_of(layer) or layers.buffers_of(layer)):
+            return False
+        return not any(id(layer) in outer.layers for outer in self._running)
 
     def _inventory_of(self, layer: Layer) -> Inventory:
         inventory = self._inventories.get(layer)

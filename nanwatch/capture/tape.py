@@ -60,11 +60,10 @@ class Held:
 class Link(weakref.ref):
     """A tensor that is output `index` of `entry`. `value` shares its memory, and outlives it."""
 
-    __slots__ = ("entry", "index", "is_differentiable", "key", "state_name", "value", "version")
+    __slots__ = ("entry", "index", "is_differentiable", "state_name", "value", "version")
     entry: Entry
     index: int
     is_differentiable: bool
-    key: int
     state_name: str | None  # of a buffer that was bound to it; later steps that read it do not descend from its entry
     value: Tensor | None
     version: int
@@ -126,9 +125,10 @@ class Entry:
 
     # fmt: off
     __slots__ = (
-        "__weakref__", "ambient", "arguments", "entrance", "first_output", "generation", "is_call", "is_differentiable",
-        "is_finished", "is_load", "is_released", "is_training", "layer", "output_paths", "ranks", "readings", "scaling",
-        "site", "snapshots", "sources", "spec", "strangers", "time", "writes_to_state", "written",
+        "__weakref__", "ambient", "arguments", "entrance", "first_output", "generation", "infinities", "is_call",
+        "is_differentiable", "is_finished", "is_load", "is_released", "is_training", "layer", "output_paths", "ranks",
+        "readings", "scaling", "site", "snapshots", "sources", "spec", "strangers", "time", "writes_to_state",
+        "written",
     )
     # fmt: on
 
@@ -149,6 +149,7 @@ class Entry:
         self.scaling: Scaling | None = None
         self.entrance = NO_ENTRANCE  # of an op
         self.written: Sequence[Written] = ()  # what an op overwrote that is older than the tape
+        self.infinities: frozenset[float] = frozenset()  # those that a call gave its ops as numbers to write
         self.ranks = _NO_RANKS  # those that it talked to
 
     def has_called(self, inventory: Inventory) -> bool:
@@ -179,7 +180,7 @@ class Tape:
         "_bytes",
         "_calls",
         "_constants",
-        "_expire",
+        "_forget",
         "_generation",
         "_graph",
         "_links",
@@ -195,7 +196,7 @@ class Tape:
         self._generation = 0
         self._prune_at = _MAX_ENTRIES
         self._calls = self._bytes = 0  # since the last sweep
-        self._expire = functools.partial(_expire, self._links)
+        self._forget = self._links.pop
 
     def link_of(self, tensor: Tensor) -> Link | None:
         """A pipeline frees the memory of what it has sent on, and with that goes its version."""
@@ -271,7 +272,9 @@ class Tape:
         entry.is_finished = True
         for index, tensor in enumerate(outputs):
             if tensor is not None and not tensor.persistable:
-                link = self._links[id(tensor)] = new_link(tensor, entry, index, self._expire)
+                # No Python code runs when the tensor dies: an exception from a signal handler would be lost in there.
+                expire = functools.partial(self._forget, id(tensor))
+                link = self._links[id(tensor)] = new_link(tensor, entry, index, expire)
                 entry.is_differentiable |= link.is_differentiable
         if entry.is_differentiable:
             self._graph.append(weakref.ref(entry))
@@ -325,17 +328,13 @@ class Tape:
         self._constants, self._graph = [], []
 
 
-def new_link(tensor: Tensor, entry: Entry, index: int, expire: Callable[[Link], None] | None = None) -> Link:
+def new_link(tensor: Tensor, entry: Entry, index: int, expire: Callable[[Link], Any] | None = None) -> Link:
     link = Link(tensor, expire)
-    link.entry, link.index, link.key = entry, index, id(tensor)
+    link.entry = entry
+    link.index = index
     link.value = link.state_name = None
     link.is_differentiable, link.version = not tensor.stop_gradient, tensors.version(tensor)
     return link
-
-
-def _expire(links: dict[int, Link], link: Link) -> None:
-    if links.get(link.key) is link:
-        del links[link.key]
 
 
 def _unreleased(refs: Iterable[weakref.ref[Entry]]) -> list[Entry]:
@@ -376,8 +375,7 @@ def held_tensors(entries: Iterable[Entry]) -> list[Tensor]:
 
 
 if compiled is not None:  # native/tape.c
-    compiled.share(Held=Held, Link=Link, Entry=Entry, Tape=Tape, clock=clock)
+    compiled.share(Held=Held, Link=Link, Entry=Entry, Tape=Tape, clock=clock, partial=functools.partial)
     compiled.share(blank_entry=Entry(None, None, Ambient(None, False, None), 0))
     compiled.share(unchanging=ATOMS.union(DTYPE_CLASSES, PLACE_CLASSES))
     compiled.take_over(Tape)
-    _expire = compiled.expire

@@ -56,7 +56,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--bundle-limit", type=int, metavar="BYTES")
     parser.add_argument(
-        "--allow", action="append", metavar="PATTERN", help="a buffer, layer or output that may hold NaN"
+        "--allow",
+        action="extend",
+        type=settings.patterns_in,
+        metavar="PATTERN",
+        help="a buffer, layer or output that may hold NaN",
     )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
@@ -72,14 +76,14 @@ def main(args: argparse.Namespace) -> int:
     if not args.module and not os.path.exists(script[0]):
         raise UnreadableFile(f"{script[0]}: no such file")
     command = [sys.executable, *(["-m", *args.module] if args.module else []), *script]
-    if settings.keywords_for(keywords) is None:
+    if settings.keywords_for({}) is None:
         return _exit_like(_supervise(command, dict(os.environ)).returncode)
 
     with tempfile.TemporaryDirectory(prefix="nanwatch-") as scratch:
         notify = Path(scratch, "journals")
         notify.touch()
         paths = [str(Path(__file__).with_name("bootstrap")), *filter(None, [os.environ.get("PYTHONPATH")])]
-        env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "NANWATCH_OPTIONS": json.dumps(keywords)}
+        env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), settings.FLAGS_VARIABLE: json.dumps(keywords)}
         env.update({folder.NOTIFY_VARIABLE: str(notify), folder.JOB_VARIABLE: folder.job_name() or ""})
         env[folder.START_VARIABLE] = os.getcwd()
         child = _supervise(command, env)

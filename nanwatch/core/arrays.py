@@ -92,7 +92,7 @@ def count_bad(values: np.ndarray) -> Counts:
 
 
 def is_accepted_start(counts: Counts, elements: int, is_buffer: bool) -> bool:
-    """Whether a tensor may start out, or be saved, with these values. The watch, the save guard and `scan` all ask.
+    """Whether a tensor may start out, or be saved, with these values. The watch and the save guard both ask.
 
     A buffer may hold either infinity: a mask, a running minimum. A weight may hold -Inf in part, to forbid a choice.
     """

@@ -40,15 +40,19 @@ _prefixes: tuple[str, ...] = ()
 _is_users: dict[str, bool] = {}
 
 
-def _classify(frame: FrameType) -> bool:
+def is_user_file(file: str) -> bool:
+    """Whether a file is neither Paddle's, nanwatch's nor the standard library's."""
     global _prefixes
     _prefixes = _prefixes or _library_prefixes()
-    file = frame.f_code.co_filename
     is_standard = file.startswith(os.path.dirname(os.__file__) + os.sep) and "-packages" not in file
+    return not (is_standard or file.startswith(_prefixes))
+
+
+def _classify(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
     is_decorator = frame.f_globals.get("__name__") == "decorator"  # Paddle 2.6 runs its in-place ops through it
-    is_library = file.startswith(_prefixes) or is_standard or is_decorator or _wraps_custom_op(frame)
-    _is_users[file] = not is_library
-    return not is_library
+    _is_users[file] = is_user_file(file) and not (is_decorator or _wraps_custom_op(frame))
+    return _is_users[file]
 
 
 def _wraps_custom_op(frame: FrameType) -> bool:

@@ -54,6 +54,7 @@ RANDOM = _ATTENTIONS | _names("""
 DRAWS_ON_THE_SIDE = _ATTENTIONS | _names("""
     fused_dropout_add fused_feedforward fused_bias_dropout_residual_layer_norm rnn rrelu shuffle_batch
 """)
+CONSTANT_WRITERS = _names("full full_like fill fill_diagonal set_value pad pad3d")
 UNINITIALISED = _names("empty empty_like")
 
 # Ops that turn a -inf mask into weights. When one of them meets a row with nothing unmasked, it is the culprit.

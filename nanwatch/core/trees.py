@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import copy
 import copyreg
-import dataclasses
 from collections import UserDict, deque
 from types import SimpleNamespace
 from typing import Any, Callable, Iterable, Iterator
+
+from .interruptions import is_interruption
 
 ATOMS = frozenset({int, float, bool, str, bytes, type(None), slice})
 _SEQUENCES, _MAPPINGS = (list, tuple, deque), (dict, UserDict)
@@ -99,7 +100,9 @@ def substitute(node: Any, kind: Any, change: Callable[[Any], Any], objects: int 
         return node
     try:
         return _rebuild(node, items)
-    except (TypeError, AttributeError, KeyError, dataclasses.FrozenInstanceError):
+    except Exception as error:  # a read-only container may refuse in any way
+        if is_interruption(error):
+            raise
         return node
 
 

@@ -133,6 +133,16 @@ def _settle_op(hop: Hop, trail: list[Hop]) -> Culprit:
     return _misuse_of_constant(trail) or Culprit(trail, hop, is_intended=True)
 
 
+def is_written_on_purpose(value: Value) -> bool:
+    """Whether a value's infinities begin in it, as a constant's or a mask's do."""
+    op = value.producer
+    if op is None:
+        return not value.opaque and (value.label is None or value.bad == NEGINF)
+    if op.has_non_finite_attribute():
+        return True
+    return value.bad == NEGINF and (_is_log_of_mask(op) or _has_finite_mask(op))
+
+
 def _converter(trail: list[Hop]) -> Hop | None:
     return next((hop for hop in trail if hop.turns_inf_into_nan), None)
 

@@ -9,6 +9,7 @@ from typing import Iterator
 from ..capture.record import Sink
 from ..capture.tape import Entry, Held, Link, ancestors, tensor_of
 from ..core.arrays import Array
+from ..core.interruptions import signals_held
 from ..errors import brief
 from ..framework import ambient, tensors
 from ..framework.observers import ReplayRefused, unobserved
@@ -16,6 +17,8 @@ from ..framework.tensors import Tensor
 from ..messages import say
 from ..replay.graph import NAN, NotKept, Value
 from ..replay.playback import Failure, Playback, Unreplayable, replayed
+from ..replay.sandbox import inventories_of, layers_of
+from ..replay.side_effects import SideEffects
 from ..replay.tracer import Tracer, named_arguments
 from ..replay.values import Keep
 from ..report.notices import contained, own_failure
@@ -31,6 +34,7 @@ from .trials import run_trials
 _MAX_BATCH_ELEMENTS = 64 << 20  # a larger tensor is the data set, not the batch
 _MAX_BATCH_TENSORS = 64
 _MAX_HANDED_OVER = 3
+_MAX_NAMES = 6
 _SEARCH_SECONDS = 20.0  # for a wrong kernel, when nothing else explains the fault
 _SECOND_LOOK_SECONDS = 0.5  # for a wrong kernel upstream of an op that is only doing its sums
 
@@ -44,9 +48,15 @@ class _MadeEarlier(Exception):
 
 def diagnose(incident: Incident) -> Diagnosis:
     """Where the diagnosis fails, the user still gets the stop and the layer."""
-    with unobserved():
+    with signals_held(), unobserved():
+        side_effects = None
+        with contained("diagnosis"):
+            side_effects = SideEffects(layers_of(inventories_of(incident.entries())))
+        is_from_trace = False
         try:
-            diagnosis = _from_live_trace(incident) or _from_replays(incident)
+            found = _from_live_trace(incident)
+            is_from_trace = found is not None
+            diagnosis = found or _from_replays(incident)
         except ReplayRefused as refusal:
             diagnosis = describe_unexplained(incident, refusal.args[0])
         except Exception as error:
@@ -61,12 +71,16 @@ def diagnose(incident: Incident) -> Diagnosis:
             with contained("trials"):
                 run_trials(diagnosis.plans, incident, diagnosis.fault)
         diagnosis.plans, incident.traced = (), ()
+        with contained("diagnosis"):
+            names = side_effects.names() if side_effects else []
+            if names and (diagnosis.fault.trials or not is_from_trace):
+                diagnosis.fault.notes.append(say("note.side_effects", names=names[:_MAX_NAMES]))
     return diagnosis
 
 
 def _from_live_trace(incident: Incident) -> Diagnosis | None:
     tracer: Tracer | None = incident.record.trace
-    if tracer is None or tracer.broken or tracer.is_closed or tracer.keep is Keep.NOTHING:
+    if tracer is None or tracer.broken or tracer.is_closed or tracer.keep is Keep.NON_FINITE:
         return None
     if any(harm.source and harm.sink is Sink.WEIGHT for harm in incident.harms):
         return None
@@ -112,7 +126,7 @@ def _from_replays(incident: Incident) -> Diagnosis:
             if len(handed_over) == _MAX_HANDED_OVER or any(link is made.link for link in handed_over):
                 return describe_unexplained(incident, say("unknown.unseen"))
             handed_over.append(made.link)
-            entries = ancestors([made.link], entries)
+            entries = incident.without_forbidden(ancestors([made.link], entries))
 
 
 def _from_joint_replay(incident: Incident) -> Diagnosis:

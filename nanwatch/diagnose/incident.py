@@ -110,6 +110,7 @@ class Incident:
     traced: Sequence[Op] = ()
     first_flagged: LayerInfo | None = None  # the first layer whose output was non-finite, as it is in no healthy step
     partners: Partners | None = None  # the ranks that replay it at the same time, and just once
+    may_be_healthy: bool = False  # then only ops run again, and none of the user's code
 
     @property
     def deadline(self) -> float:
@@ -128,7 +129,13 @@ class Incident:
         if has_gaps or is_untaped or any(harm.sink is Sink.STATE for harm in self.harms):
             own = ancestors(self.sources(), self.record.calls)
         writes = [entry for entry in self.record.writes if own and entry.time > own[0].time and self._counts(entry)]
-        return ancestors([], [*own, *writes])
+        return self.without_forbidden(ancestors([], [*own, *writes]))
+
+    def without_forbidden(self, entries: list[Entry]) -> list[Entry]:
+        """Leave out the calls, if they must not run again. A replay then goes on from their real results."""
+        if self.may_be_healthy:
+            return [entry for entry in entries if not entry.is_call]
+        return entries
 
     def _counts(self, write: Entry) -> bool:
         """An update by hand is no part of the step, unless it is what did the harm."""

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import _random
 import contextlib
-import ctypes
-import functools
 import random
 import sys
 import threading
@@ -13,7 +10,6 @@ from typing import Any, Iterator, NamedTuple
 
 import numpy as np
 import paddle
-from numpy.random import MT19937
 from paddle.base import core, framework
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
@@ -23,7 +19,6 @@ from .tensors import place_named
 
 _O0 = core.AmpLevel.O0
 _O0_NUMBER = int(_O0)
-_MT19937_BYTES = 624 * 4 + 4
 
 _tracker = get_rng_state_tracker()  # fleet keeps streams of its own, for dropout under tensor parallelism
 
@@ -88,28 +83,6 @@ class _Generators:
             self.all.append(core.default_custom_device_generator(place))
 
 
-def _bytes_at(address: int, size: int) -> memoryview:
-    return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
-
-
-@functools.lru_cache(maxsize=1)
-def _raw_state(generator: Any) -> memoryview:
-    return _bytes_at(generator.ctypes.state_address, _MT19937_BYTES)
-
-
-# The global generators. Asking NumPy's for its state costs 40 us and Python's 10; to copy its bytes costs under one.
-_numpy: Any = np.random.mtrand._rand
-_python: Any = random._inst
-_python_raw = _bytes_at(id(_python) + object.__basicsize__, _random.Random.__basicsize__ - object.__basicsize__)
-
-
-def numpy_stream_position() -> bytes:
-    generator = _numpy._bit_generator
-    if type(generator) is MT19937:
-        return _raw_state(generator).tobytes()
-    return repr(generator.state).encode()
-
-
 class RandomState:
     """The random streams that an op can draw from."""
 
@@ -128,24 +101,20 @@ class RandomState:
 
 
 class HostRandomState(RandomState):
-    """The streams that Python code can draw from. Only `whole_numpy` keeps a normal draw that NumPy has cached."""
+    """The streams that Python code can draw from."""
 
-    def __init__(self, whole_numpy: bool = True) -> None:
+    def __init__(self) -> None:
         RandomState.__init__(self)
-        self.numpy_position = numpy_stream_position()
-        self._python = _python_raw.tobytes(), _python.gauss_next
-        self._numpy = np.random.get_state(legacy=False) if whole_numpy else None
+        self._python = random.getstate()
+        self._numpy = np.random.get_state(legacy=False)
         self._tracked = _tracker.get_states_tracker() if _tracker.states_ else None
 
     def restore(self) -> None:
         if self._tracked:
             _tracker.set_states_tracker(dict(self._tracked))
         super().restore()
-        _python_raw[:], _python.gauss_next = self._python
-        if self._numpy is not None:
-            np.random.set_state(self._numpy)
-        elif type(_numpy._bit_generator) is MT19937:
-            _raw_state(_numpy._bit_generator)[:] = self.numpy_position
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
 
 
 @contextlib.contextmanager

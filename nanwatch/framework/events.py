@@ -54,7 +54,7 @@ class Listener(Protocol):
 
     def on_rebind(self, layer: Layer, name: str, tensor: Tensor) -> None: ...
 
-    def on_loader_error(self, error: BaseException) -> None: ...
+    def on_thread_error(self, error: BaseException, is_loaders: bool) -> None: ...
 
 
 def _family(cls: Any) -> Iterator[type]:
@@ -93,7 +93,7 @@ class Events:
         install(self._patches, self._writes_from_a_vector, "loss.loading")
         install(self._patches, self._fleet_wrappers, "loss.speed")
         install(self._patches, loaders.follow_loaders, "loss.samples")
-        loaders.follow_threads(self._patches, listener.on_loader_error)
+        loaders.follow_threads(self._patches, listener.on_thread_error)
         self._covers_reads = False
         self._covers_gradient_reads = False
         self.cover_optimizers()

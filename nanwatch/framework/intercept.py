@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+from types import MethodType
 from typing import Any, Callable, Iterator
 
 import paddle
@@ -13,11 +14,12 @@ from paddle.base import core
 
 from ..errors import NonFiniteError
 from ..messages import say
+from ..native import compiled
 from . import ambient, gpu
 from .collectives import intercept_collectives
 from .layers import Layer
-from .observers import Observer, ReplayRefused, current, observing
-from .ops import OpSpec, Role, fastest, intercept_ops, observed
+from .observers import Observer, ReplayRefused, current, observing, return_to
+from .ops import OpSpec, Role, intercept_ops, observed
 from .patches import Patches
 from .private import install, warn_of_missing_names
 from .tensors import Tensor, gradient_of
@@ -27,21 +29,44 @@ PYLAYER, PYLAYER_BACKWARD, GRAD, STATIC = "apply", "backward", "grad", "to_stati
 SET_DATA = "set_data_"  # the op that stands for `tensor.data = value`
 
 
+class _LayerCall:
+    """Stands for `Layer.__call__`. A call that nobody observes gets Paddle's own method, and so no extra frame."""
+
+    def __init__(self, call: Callable[..., Any], in_python: Callable[..., Any]) -> None:
+        self._call = call
+        self.in_python = in_python
+
+    def __get__(self, layer: Layer | None, owner: type | None = None) -> Callable[..., Any]:
+        if layer is None:
+            return self.in_python
+        if current.observer.on_layer is None:
+            return MethodType(self._call, layer)
+        return MethodType(self.in_python, layer)
+
+
 def _layers(patches: Patches) -> None:
     call = Layer.__call__
 
     @functools.wraps(call)
     def __call__(self: Layer, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        handler = current.observer.on_layer
-        if handler is None:
+        observer = current.observer
+        if observer.on_layer is None:
             return call(self, *args, **kwargs)
         try:
-            return handler(call, self, args, kwargs)
+            return observer.on_layer(call, self, args, kwargs)
         except NonFiniteError as stop:  # the frames below here are nanwatch's own, and would only hide the user's
             raise stop.with_traceback(None) from None
+        except BaseException:
+            return_to(observer)
+            raise
 
-    patches.set(Layer, "__call__", fastest(call, __call__, Role.LAYER_CALL))
+    if compiled is None:
+        patches.set(Layer, "__call__", _LayerCall(call, __call__))
+    else:
+        twin = compiled.Wrapper(call, __call__, Role.LAYER_CALL, None)
+        twin.in_python = __call__
+        patches.set(Layer, "__call__", twin)
 
 
 def _around_backward(run: Callable[..., Any], roots: Any, seeds: Any, retain_graph: Any, *rest: Any) -> Any:

@@ -68,14 +68,17 @@ def follow_loaders(patches: Patches) -> None:
         patches.wrap(cls, "__next__", around_next)
 
 
-def follow_threads(patches: Patches, on_error: Callable[[BaseException], None]) -> None:
-    """After an exception in a loader's thread, Paddle raises an unrelated one in the main thread, or hangs."""
+def follow_threads(patches: Patches, on_error: Callable[[BaseException, bool], None]) -> None:
+    """Pass on each exception that ends a thread, and whether that thread was a DataLoader's.
+
+    The main thread may then hang or raise an unrelated exception, so the post-mortem needs the first.
+    """
 
     def around(hook: Any, event: Any) -> None:
         files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(event.exc_traceback)]
-        if dataloader_iter.__file__ in files:
+        if event.exc_value is not None and not isinstance(event.exc_value, SystemExit):
             with contained("journal"):
-                on_error(event.exc_value)
+                on_error(event.exc_value, dataloader_iter.__file__ in files)
         hook(event)
 
     patches.wrap(threading, "excepthook", around)

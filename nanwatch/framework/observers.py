@@ -10,11 +10,24 @@ from ..native import compiled
 
 Handler = Optional[Callable[..., Any]]
 
+# An observed layer call adds frames to the stack. Calls deeper than this go unobserved, so that a recursive model needs
+# only a few more frames than it does without a watch.
+MAX_LAYER_DEPTH = 20
+
 
 class Observer:
     """The handlers for a block of code. Each runs the call that it is given; None lets that call through."""
 
-    __slots__ = ("before_write", "is_watching", "on_backward", "on_collective", "on_layer", "on_op", "on_program")
+    __slots__ = (
+        "before_write",
+        "is_watching",
+        "on_backward",
+        "on_collective",
+        "on_infinity",
+        "on_layer",
+        "on_op",
+        "on_program",
+    )
 
     def __init__(
         self,
@@ -25,7 +38,9 @@ class Observer:
         on_program: Handler = None,  # (parameters), ahead of a compiled program
         is_watching: bool = False,  # the code is part of a watched step, so its updates, loads and saves count
         on_collective: Handler = None,  # (spec, args), ahead of a collective, which `on_op` then runs
+        on_infinity: Handler = None,  # (value), when an op is given Inf or -Inf as a number to write
     ) -> None:
+        self.on_infinity = on_infinity
         self.on_op, self.on_layer, self.on_backward, self.on_program = on_op, on_layer, on_backward, on_program
         self.before_write, self.is_watching, self.on_collective = before_write, is_watching, on_collective
 
@@ -76,3 +91,18 @@ if compiled is not None:  # native/observers.c
     observing = compiled.observing  # type: ignore[misc]
 
 unobserved = functools.partial(observing, SILENT)
+
+
+def layer_calls_unobserved() -> observing:
+    """Give a block in which layer calls go straight through, and everything else is observed as before."""
+    return observing(current.observer.replace(on_layer=None))
+
+
+def return_to(observer: Observer) -> None:
+    """Put an observer on top again. An exception from a signal handler can keep a block from taking its own off."""
+    if current.observer is observer:
+        return
+    if observer is Current.observer:
+        del current.observer
+    else:
+        current.observer = observer

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import enum
+import math
 import sys
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, Callable
 
+import numpy as np
 from paddle import _C_ops, _legacy_C_ops
 from paddle.base import core
 
@@ -14,11 +16,12 @@ from ..core import traits
 from ..core.calls import writes_first_argument
 from ..core.trees import leaves
 from ..native import compiled
-from .observers import current
+from .observers import current, return_to
 from .patches import Patches
 from .tensors import Tensor
 
 _OWNERS = {"_C_ops": _C_ops, "_legacy_C_ops": _legacy_C_ops, "Tensor": Tensor}
+_INFINITIES = frozenset({math.inf, -math.inf, "inf", "-inf"})  # Paddle 2.6 passes some numbers as text
 _WRITTEN_ARGUMENTS = {
     "assign_out_": (1,),
     "batch_norm": (1, 2),
@@ -87,40 +90,61 @@ class Role(enum.IntEnum):
     OP, WRITING_OP, LAYER_CALL = range(3)
 
 
-def fastest(function: Callable[..., Any], wrapper: Any, role: Role, spec: OpSpec | None = None) -> Callable[..., Any]:
-    """The wrapper of `function`, behind its compiled twin if there is one."""
-    if compiled is None:
-        return wrapper
-    twin = compiled.Wrapper(function, wrapper, role, spec)
-    if role is Role.LAYER_CALL:
-        twin.in_python = wrapper
-    return twin
-
-
 def observed(spec: OpSpec) -> Callable[..., Any]:
     function = spec.function
 
     def op(*args: Any, **kwargs: Any) -> Any:
         if kwargs and kwargs.get("out") is not None and not spec.is_composite:
             return writing_op(*args, **kwargs)
-        handler = current.observer.on_op
-        if handler is None:
+        observer = current.observer
+        if observer.on_op is None:
             return function(*args, **kwargs)
-        return handler(spec, args, kwargs)
+        try:
+            return observer.on_op(spec, args, kwargs)
+        except BaseException:
+            return_to(observer)
+            raise
 
     def writing_op(*args: Any, **kwargs: Any) -> Any:
         observer = current.observer
-        if observer.before_write is not None:
-            for tensor in [*spec.written(args)[:1], *outs_in(kwargs)]:
-                observer.before_write(tensor)
-        if observer.on_op is None:
-            return function(*args, **kwargs)
-        return observer.on_op(spec, args, kwargs)
+        try:
+            if observer.before_write is not None:
+                for tensor in [*spec.written(args)[:1], *outs_in(kwargs)]:
+                    observer.before_write(tensor)
+            if observer.on_op is None:
+                return function(*args, **kwargs)
+            return observer.on_op(spec, args, kwargs)
+        except BaseException:
+            return_to(observer)
+            raise
 
     wrapper: Any = writing_op if spec.is_in_place else op
+    _name_after(wrapper, spec)
+    if compiled is not None:
+        wrapper = compiled.Wrapper(function, wrapper, Role.WRITING_OP if spec.is_in_place else Role.OP, spec)
+    if spec.name in traits.CONSTANT_WRITERS:
+        wrapper = _announcing_infinities(wrapper)
+        _name_after(wrapper, spec)
+    return wrapper
+
+
+def _name_after(wrapper: Any, spec: OpSpec) -> None:
     wrapper.__name__ = wrapper.__qualname__ = spec.attribute
-    wrapper.__wrapped__ = function
-    return fastest(function, wrapper, Role.WRITING_OP if spec.is_in_place else Role.OP, spec)
+    wrapper.__wrapped__ = spec.function
+
+
+def _announcing_infinities(op: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap an op that writes a given number, so that the observer learns when that is an infinity."""
+
+    def constant_op(*args: Any, **kwargs: Any) -> Any:
+        handler = current.observer.on_infinity
+        if handler is not None:
+            for argument in args:
+                if isinstance(argument, (float, np.floating, str)) and argument in _INFINITIES:
+                    handler(float(argument))
+        return op(*args, **kwargs)
+
+    return constant_op
 
 
 _wrappers: dict[tuple[str, str], Any] = {}

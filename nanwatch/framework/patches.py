@@ -6,6 +6,7 @@ import functools
 from typing import Any, Callable
 
 from ..errors import NonFiniteError
+from .observers import current, return_to
 
 _ABSENT = object()
 
@@ -26,10 +27,14 @@ class Patches:
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
+            observer = current.observer
             try:
                 return around(original, *args, **kwargs) if self._undo else original(*args, **kwargs)
             except NonFiniteError as stop:  # the frames below here are nanwatch's own, and would only hide the user's
                 raise stop.with_traceback(None) from None
+            except BaseException:
+                return_to(observer)
+                raise
 
         self.set(owner, name, wrapper)
 

@@ -12,6 +12,7 @@ from ..capture.inventory import LayerInfo
 from ..capture.record import Group, Sink
 from ..capture.tape import Entry
 from ..core.arrays import Counts, is_accepted_start
+from ..core.sites import Site
 from ..diagnose.incident import Harm
 from ..replay.graph import kinds_in
 from ..scan.readings import Readings
@@ -27,7 +28,10 @@ class Allowances:
         self._from_the_start: dict[str, Counts] = {}  # by the name of a weight or buffer
         self._harmless_outputs: dict[str, int] = {}  # the kinds of value, by the output's key
         self._sightings: Counter[LayerInfo] = Counter()  # of NaN in a healthy step
-        self.masks: set[Hashable] = set()  # evaluations whose infinities a replay has shown to be meant
+        self.masks: set[Hashable] = set()  # the signatures of the evaluations whose infinities are meant
+        self.meant_infinities: set[float] = set()  # the signs that a traced call wrote on purpose
+        self._suspected_masks: Counter[Hashable] = Counter()
+        self._traced_calls: set[Hashable] = set()
         self.usual_layers: set[LayerInfo] = set()  # non-finite in a healthy step: masks, missing data
         self.reported: dict[str, Harm] = {}  # let through under "warn"
         self.stopped_for: set[str] = set()  # the names of the tensors that were non-finite at a stop, until mended
@@ -77,6 +81,27 @@ class Allowances:
 
     def covers_saved(self, harm: Harm) -> bool:
         return self.names_buffer(harm) or (harm.name not in self.reported and may_start_so(harm))
+
+    def wants_trace(self, layer: LayerInfo, site: Site | None) -> bool:
+        """Whether to trace this evaluation call as it runs. That is so once for each layer and line."""
+        if (layer, site) in self._traced_calls:
+            return False
+        self._traced_calls.add((layer, site))
+        return True
+
+    def learn_infinities(self, signs: set[float]) -> None:
+        self.meant_infinities |= signs
+
+    def confirm_mask(self, signature: Hashable) -> None:
+        self.masks.add(signature)
+
+    def suspect_mask(self, signature: Hashable) -> None:
+        """Have the next call traced, to make sure. After a few such tries it is taken for a mask."""
+        self._suspected_masks[signature] += 1
+        if self._suspected_masks[signature] > _MAX_SIGHTINGS:
+            self.confirm_mask(signature)
+        else:
+            self._traced_calls.clear()
 
     def began_bad(self, name: str) -> bool:
         return name in self._from_the_start

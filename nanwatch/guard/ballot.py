@@ -27,6 +27,11 @@ class Ballot:
     def __init__(self, cases: Sequence[Case]) -> None:
         self._cases = cases  # this rank's harmed ones, the most urgent first
 
+    @property
+    def has_cases(self) -> bool:
+        """Whether this rank, or any other, has harm to act on."""
+        return self.is_shared or bool(self._cases)
+
     def search(self, diagnose: Callable[[Case], bool]) -> Case | None:
         """This rank's diagnosed case, if it has one."""
         return next(filter(diagnose, self._cases), None)

@@ -22,7 +22,7 @@ class Files:
         self._ledgers: dict[Path, Ledger] = {}
         self._stack: StackFile | None = None
         self._complained = False
-        self._loader_exception: str | None = None
+        self._shared_notes: dict[str, str] = {}
 
     def folder(self, out_dir: Path) -> RunFolder:
         if out_dir not in self._folders:
@@ -43,12 +43,16 @@ class Files:
             self.complain(out_dir, error)
         return ledger.path
 
-    def note_loader_exception(self, text: str) -> None:
-        """A loader runs ahead, so under `nanwatch run` this may come before the first journal is open."""
-        self._loader_exception = text
+    def note_in_all(self, **fields: str) -> None:
+        """Set fields of each journal's note, also in later ones: a loader runs ahead of the first automatic watch."""
+        self._shared_notes.update(fields)
         for journal in list(self._journals):
-            journal.note.loader_exception = text
-            journal.save_note()
+            self._save_note(journal)
+
+    def _save_note(self, journal: Journal) -> None:
+        for name, value in self._shared_notes.items():
+            setattr(journal.note, name, value)
+        journal.save_note()
 
     def open(self, journal: Journal, out_dir: Path) -> None:
         notify("watch")
@@ -64,8 +68,7 @@ class Files:
             return
         self._journals[journal] = (folder, path)
         journal.note.stack_file, journal.note.sees_crashes = self._stack.path.name, self._stack.sees_crashes
-        journal.note.loader_exception = self._loader_exception
-        journal.save_note()
+        self._save_note(journal)
         notify("journal", str(path))
 
     def close(self, journal: Journal) -> tuple[RunFolder, Path] | None:

@@ -9,9 +9,10 @@ from typing import Any, Callable
 from paddle import in_dynamic_mode
 
 from ..capture.inventory import LayerInfo
+from ..capture.recorder import is_training_call
 from ..capture.tape import Entry, ancestors, held_tensors
+from ..core.interruptions import signals_held
 from ..core.sites import user_site
-from ..errors import NonFiniteError
 from ..framework import distributed, intercept
 from ..framework.ambient import grad_enabled
 from ..framework.collectives import Collective
@@ -19,6 +20,8 @@ from ..framework.layers import Layer
 from ..framework.observers import Observer, observing, unobserved
 from ..framework.ops import OpSpec
 from ..framework.tensors import Tensor
+from ..replay.tracer import Tracer
+from ..replay.values import Keep
 from ..report.notices import contained
 from ..storage.journal import BACKWARD, IDLE
 from . import moments, returns, survival
@@ -86,14 +89,38 @@ class Hooks:
             return self._call_stranger(call, layer, args, kwargs)
         model, thread = self.session.models[info.inventory], self.session.thread()
         self._before_call(model)
+        trace = self._trace_first_evaluation(thread, model, info, layer)
+        try:
+            return self._call_watched(thread, model, info, call, layer, args, kwargs)
+        finally:
+            if trace is not None and thread.recorder.trace is trace:
+                self.session.renew_trace(thread.recorder)
+
+    def _trace_first_evaluation(
+        self, thread: Thread, model: WatchedModel, info: LayerInfo, layer: Layer
+    ) -> Tracer | None:
+        """Begin a trace, if this is the first evaluation call from its line. It shows which infinities are meant."""
+        if thread.recorder.trace is not None or is_training_call(info, layer):
+            return None
+        if not model.allowances.wants_trace(info, user_site()):
+            return None
+        return self.session.begin_trace(thread.recorder, Keep.NON_FINITE)
+
+    def _call_watched(
+        self,
+        thread: Thread,
+        model: WatchedModel,
+        info: LayerInfo,
+        call: Callable[..., Any],
+        layer: Layer,
+        args: tuple,
+        kwargs: dict,
+    ) -> Any:
+        __tracebackhide__ = True
         try:
             entry, result = thread.recorder.record_layer(info, call, layer, args, kwargs)
         except Exception as error:
-            again = (
-                None
-                if isinstance(error, (NonFiniteError, MemoryError))
-                else survival.call_again(self.session, info, call, layer, args, kwargs, error)
-            )
+            again = survival.call_again(self.session, info, call, layer, args, kwargs, error)
             if again is None:
                 raise
             entry, result = again
@@ -241,7 +268,8 @@ class Hooks:
             if recorder.trace is None:
                 result = run()
             else:
-                with observing(recorder.trace.observer_for_backward()):
+                # A handler's exception would meet the trace's gradient hooks, and Paddle would make an OSError of it.
+                with signals_held(), observing(recorder.trace.observer_for_backward()):
                     result = recorder.trace.on_backward(run, roots, seeds, retain_graph)
             try:
                 if models:

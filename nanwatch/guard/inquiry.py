@@ -5,9 +5,9 @@ from __future__ import annotations
 import copy
 import dataclasses
 from types import FrameType
-from typing import Hashable, Iterable, Sequence
+from typing import Iterable, Sequence
 
-from ..capture.inventory import LayerInfo, present
+from ..capture.inventory import present
 from ..capture.record import Group, Moment, Scans, Sink
 from ..capture.registry import Registry
 from ..capture.tape import Link
@@ -18,8 +18,8 @@ from ..diagnose.incident import Diagnosis, Harm, Incident
 from ..fault import Fault
 from ..framework import fleet, tensors
 from ..messages import say
-from ..replay.sandbox import leaves_no_trace
 from ..report.notices import contained
+from . import masks
 from .allowances import may_start_so
 from .case import Case
 from .harm import find_harm
@@ -92,42 +92,28 @@ def incident_of(case: Case, harms: Sequence[Harm], registry: Registry, frames: I
 
 
 def _diagnose_unless_meant(case: Case, harms: list[Harm], registry: Registry) -> Diagnosis | None:
-    """Only a replay tells whether an output's or a buffer's infinity is meant, and a healthy run must not feel it."""
-    incident = incident_of(case, harms, registry)
+    """Diagnose the harms. One in an output or a buffer is no fault if the program meant it, or the user allows it."""
     if any(harm.sink not in (Sink.OUTPUT, Sink.STATE) for harm in harms):
-        return diagnose(incident)
-    allowances, signature = case.models[0].allowances, _signature(case, harms)
+        return diagnose(incident_of(case, harms, registry))
+    allowances = case.models[0].allowances
     only_outputs = all(harm.sink is Sink.OUTPUT for harm in harms)
-    if only_outputs and (signature in allowances.masks or allowances.names_layer(_first_flagged(case))):
+    signature = masks.signature_of(case, harms)
+    first_flagged = next(iter(masks.flagged_in_last_call(case)), None)
+    if only_outputs and (signature in allowances.masks or allowances.names_layer(first_flagged)):
         return None
-    only_neginf = all(harm.counts.only_neginf for harm in harms)
-    if not only_neginf or leaves_no_trace(incident.entries()):
-        diagnosis = diagnose(incident)
+    if not masks.are_meant(case, harms, registry):
+        diagnosis = diagnose(incident_of(case, harms, registry))
+        only_neginf = all(harm.counts.only_neginf for harm in harms)
         is_unexplained = diagnosis.fault.op is None and diagnosis.fault.verdict == "unknown"
         is_allowed = only_outputs and allowances.names_layer(diagnosis.layer)
         if not (diagnosis.is_intended or is_allowed or (only_neginf and is_unexplained)):
             return diagnosis
-    if not any(harm.counts.nan for harm in harms):
-        allowances.masks.add(signature)
+        if not any(harm.counts.nan for harm in harms):
+            allowances.confirm_mask(signature)
     for harm in harms:
         if harm.sink is Sink.STATE:
             case.model_of(harm.inventory).allowances.accept(harm)
     return None
-
-
-def _flagged_in_last_call(case: Case) -> list[LayerInfo]:
-    readings = case.record.calls[-1].readings if case.record.calls else None
-    return [layer for layer, _ in readings.flagged()] if readings else []
-
-
-def _first_flagged(case: Case) -> LayerInfo | None:
-    return next(iter(_flagged_in_last_call(case)), None)
-
-
-def _signature(case: Case, harms: Sequence[Harm]) -> Hashable:
-    """Masked logits are as non-finite in every batch as in the first."""
-    kinds = tuple((harm.name, bool(harm.counts.nan), bool(harm.counts.posinf)) for harm in harms)
-    return case.site, kinds, frozenset(_flagged_in_last_call(case))
 
 
 def _older_infinities(case: Case, undo: UndoLog) -> list[Harm]:
@@ -151,7 +137,7 @@ def _older_infinities(case: Case, undo: UndoLog) -> list[Harm]:
 def _accident_behind(case: Case, harm: Harm, registry: Registry) -> Diagnosis | None:
     """Between two steps a program may reset a running minimum to Inf, or take the log of a mask. It may also overflow.
 
-    The run may be healthy, so only the write and the work behind it are replayed.
+    The run may be healthy, so only the write and the ops behind it are replayed.
     """
     write = harm.source or case.record.last_write_to(harm.tensor)
     if write is None or not case.model_of(harm.inventory).trained_steps:
@@ -159,8 +145,7 @@ def _accident_behind(case: Case, harm: Harm, registry: Registry) -> Diagnosis | 
     alone = copy.copy(case)
     alone.record = case.record._replace(calls=(), roots=(), seeds=(), trace=None)
     incident = incident_of(alone, [dataclasses.replace(harm, source=write)], registry)
-    if not leaves_no_trace(incident.entries()):
-        return None
+    incident.may_be_healthy = True
     diagnosis = diagnose(incident)
     is_mask = harm.counts.only_neginf and diagnosis.fault.verdict == "math"
     return None if diagnosis.fault.op is None or diagnosis.is_intended or is_mask else diagnosis

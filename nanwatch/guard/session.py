@@ -12,6 +12,8 @@ from ..capture.record import Group, Moment, Scans, Sink
 from ..capture.recorder import Recorder
 from ..capture.registry import Registry
 from ..capture.tape import Entry
+from ..core.interruptions import signals_held
+from ..diagnose.intent import meant_infinities
 from ..diagnose.swallowed import swallowed_nans
 from ..errors import NonFiniteError
 from ..framework import gpu
@@ -65,25 +67,6 @@ class _Local(threading.local):
     thread: Thread | None = None
 
 
-class _Judging:
-    """The block in which a case is judged. However it ends, the step's work is let go of, unless it is still needed."""
-
-    def __init__(self, session: Session, case: Case) -> None:
-        self._peers, self._thread, self._case = session.peers, session.thread(), case
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *_: object) -> None:
-        case = self._case
-        if case.is_meeting:
-            self._peers.end_meeting()
-        if case.moment is Moment.BACKWARD:
-            is_needed = case.is_held or case.is_kept
-            spent = case.spent if case.is_spent and not is_needed else ()
-            self._thread.recorder.let_go(spent, None if case.is_kept and case.harms else case.record.trace)
-
-
 class Session:
     """Holds the watched models and the run's files, and takes every moment through `judge`."""
 
@@ -103,32 +86,61 @@ class Session:
     def judge(self, case: Case) -> None:
         """Find harm, let the ranks vote, diagnose, decide, undo and publish. With no harm, move the undo point."""
         __tracebackhide__ = True
-        with _Judging(self, case), unobserved():
-            case.harms = harm_in(case, self.updates)
-            if case.survived is not None:
-                case.harms, case.diagnosis = case.survived.harms, case.survived.diagnosis
-            if not (case.harms or case.is_meeting or case.waits_for_vote):
-                self._accept(case)
+        try:
+            with unobserved():
+                ballot = self._vote(case)
+            if ballot is None:
                 return
-            ballot = self.peers.ballot_for(case)
-            found = ballot.search(self._diagnose)
-            if not ballot.elect(found):
-                self._accept(case)
-                return
-            if found is not None and ballot.is_origin and found.action is None:
-                found.is_by_hand = case.is_by_hand
-                self._decide(found, ballot)
-            is_settled = ballot.share(found, case)
-            if is_settled and case.action is not Action.RAISE:
-                self._accept(case)
-            else:
-                self._undo(case, ballot)
-            if not (is_settled and ballot.is_origin):
-                publish.announce(case, self.files, self.peers.exist)
-            case.is_settled = True
-            is_put_off = not case.is_meeting and self.peers.tells_later(case)
-        if case.action is Action.RAISE and not is_put_off:
+            with signals_held(), unobserved():  # a handler that saves must find the step undone
+                must_stop = self._act(case, ballot)
+        finally:
+            self._let_go(case)
+        if must_stop:
             publish.stop(case, self.peers.exist)
+
+    def _vote(self, case: Case) -> Ballot | None:
+        """Find harm on this rank and the others. With none to act on now, accept the case and return None."""
+        case.harms = harm_in(case, self.updates)
+        if case.survived is not None:
+            case.harms, case.diagnosis = case.survived.harms, case.survived.diagnosis
+        if case.harms or case.is_meeting or case.waits_for_vote:
+            ballot = self.peers.ballot_for(case)
+            if ballot.has_cases:
+                return ballot
+        self._accept(case)
+        return None
+
+    def _act(self, case: Case, ballot: Ballot) -> bool:
+        """Diagnose, decide, undo and publish. Returns whether the run must stop now."""
+        __tracebackhide__ = True
+        found = ballot.search(self._diagnose)
+        if not ballot.elect(found):
+            self._accept(case)
+            return False
+        if found is not None and ballot.is_origin and found.action is None:
+            found.is_by_hand = case.is_by_hand
+            self._decide(found, ballot)
+        is_settled = ballot.share(found, case)
+        if is_settled and case.action is not Action.RAISE:
+            self._accept(case)
+        else:
+            self._undo(case, ballot)
+        if not (is_settled and ballot.is_origin):
+            publish.announce(case, self.files, self.peers.exist)
+        case.is_settled = True
+        is_put_off = not case.is_meeting and self.peers.tells_later(case)
+        return case.action is Action.RAISE and not is_put_off
+
+    def _let_go(self, case: Case) -> None:
+        """Release the work of a step that has been judged, unless it is still needed."""
+        if case.is_meeting:
+            self.peers.end_meeting()
+        if case.moment is not Moment.BACKWARD:
+            return
+        is_needed = case.is_held or case.is_kept
+        spent = case.spent if case.is_spent and not is_needed else ()
+        trace = None if case.is_kept and case.harms else case.record.trace
+        self.thread().recorder.let_go(spent, trace)
 
     def _diagnose(self, case: Case) -> bool:
         if case.diagnosis is None:
@@ -215,7 +227,8 @@ class Session:
             other = model.training_thread
             if undone.harmed and other is not None and other is not thread:
                 mended = other.undo.undo(model.inventory, [], still_harmed, whole_update=False)
-                undone = undone._replace(harmed=mended.harmed)
+                undone = undone._replace(harmed=mended.harmed, keeps_earlier_calls=True)
+                case.spans_threads = False
             total = total.with_also(undone)
             if case.action is Action.RAISE:
                 model.allowances.stopped_for.update(
@@ -279,6 +292,8 @@ class Session:
     def _learn(self, case: Case) -> None:
         """A NaN that a layer gave out and that did no harm was either masked on purpose or swallowed by accident."""
         trace, is_training = case.record.trace, case.moment is Moment.BACKWARD
+        if trace is not None and not is_training:
+            case.models[0].allowances.learn_infinities(meant_infinities(trace))
         for entry in case.spent if is_training else case.record.calls[-1:]:
             if entry.readings is None or not entry.readings.readings.bad:
                 continue
@@ -310,9 +325,10 @@ class Session:
         try:
             self.judge_pending(self.models.values() if case.is_meeting else case.models, wait=True)
         except NonFiniteError:
-            with _Judging(self, case), unobserved():
+            with unobserved():
                 case.harms, case.action = harm_in(case, self.updates), Action.RAISE
                 self._put_back(case)
+            self._let_go(case)
             raise
         self.judge(case)
 
@@ -392,11 +408,12 @@ class Session:
         """The ranks will not meet in time, so this one acts alone."""
         __tracebackhide__ = True
         for case in self.peers.take_held(only_stops):
-            with _Judging(self, case), unobserved():
+            with signals_held(), unobserved():
                 if not case.is_settled and self._diagnose(case):
                     self._decide(case, Ballot([case]))
                     self._undo(case, Ballot([case]))
                     publish.announce(case, self.files, True)
+            self._let_go(case)
             if case.action is Action.RAISE:
                 publish.stop(case, True)
 
@@ -432,7 +449,12 @@ class Session:
             model.allowances.traces_due = max(0, model.allowances.traces_due - 1)
         if self._traced:
             keeps = any(model.options.level == "op" for model in self._traced)
-            recorder.trace = Tracer(self.registry.layers, is_live=True, keep=Keep.FORWARD if keeps else Keep.NOTHING)
+            self.begin_trace(recorder, Keep.FORWARD if keeps else Keep.NON_FINITE)
+
+    def begin_trace(self, recorder: Recorder, keep: Keep) -> Tracer:
+        """Have every op traced as it runs, until the trace is renewed."""
+        recorder.trace = Tracer(self.registry.layers, is_live=True, keep=keep)
+        return recorder.trace
 
     def models_of(self, inventories: Iterable[Inventory]) -> list[WatchedModel]:
         found = {}

@@ -12,13 +12,16 @@ import mmap
 import signal
 import sys
 import threading
+import weakref
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Callable
 
+from ..framework.patches import Patches
 from ..storage.folder import RunFolder
 
 _NAMES = ("SIGTERM", "SIGFPE", "SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+_STDERR = 2
 
 
 class _SignalStack(ctypes.Structure):
@@ -40,31 +43,62 @@ def _enlarge_signal_stack() -> None:
         ctypes.CDLL(None).sigaltstack(ctypes.byref(stack), None)
 
 
+class _Outlet:
+    """Stands for the stack file. faulthandler alone holds it, and lets go once the program gives it another file."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.fileno = file.fileno
+
+
+def _is_registered(number: int) -> bool:
+    """Whether the program has registered a signal with faulthandler, which has no way to ask that."""
+    handler_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+    spare = max(signal.valid_signals())
+    if handler_of(spare):
+        return False
+    faulthandler.register(spare, _STDERR)
+    faulthandlers = handler_of(spare)
+    faulthandler.unregister(spare)
+    return handler_of(number) == faulthandlers
+
+
 class StackFile:
+    """Uses faulthandler only for what the program does not use it for, and only until the program does."""
+
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self.path: Path
         self._file: BinaryIO
         self.path, self._file = folder.create(".stack")
         self._before: dict[int, Any] = {number: signal.getsignal(number) for number in _SIGNALS}
-        # faulthandler has one output. If the user has chosen it, it stays theirs.
+        self._outlets: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+        self._patches = Patches()
         self.sees_crashes = not faulthandler.is_enabled()
         if self.sees_crashes:
-            faulthandler.enable(self._file)
-        if hasattr(faulthandler, "register"):
-            faulthandler.register(signal.SIGTERM, self._file, chain=True)
+            faulthandler.enable(self._outlets.setdefault("crashes", _Outlet(self._file)))
+            self._patches.wrap(faulthandler, "is_enabled", self._is_enabled_by_the_program)
+        if hasattr(faulthandler, "register") and not _is_registered(signal.SIGTERM):
+            faulthandler.register(signal.SIGTERM, self._outlets.setdefault("SIGTERM", _Outlet(self._file)), chain=True)
         _enlarge_signal_stack()
+
+    def _is_enabled_by_the_program(self, is_enabled: Callable[[], bool]) -> bool:
+        """A program may enable faulthandler only if it finds it off."""
+        return is_enabled() and "crashes" not in self._outlets
 
     def release(self) -> None:
         """faulthandler puts back the handlers that it found, which would undo any that the user has set since."""
         newer = {
             number: signal.getsignal(number) for number in _SIGNALS if signal.getsignal(number) != self._before[number]
         }
-        if hasattr(faulthandler, "unregister"):
+        self._patches.undo()
+        released = []
+        if "SIGTERM" in self._outlets:
             faulthandler.unregister(signal.SIGTERM)
-        if self.sees_crashes:
+            released.append(signal.SIGTERM)
+        if "crashes" in self._outlets:
             faulthandler.disable()
-        for number, handler in newer.items():
+            released += [number for number in _SIGNALS if number != signal.SIGTERM]
+        for number in newer.keys() & released:
             with contextlib.suppress(ValueError, TypeError):
-                signal.signal(number, handler)
+                signal.signal(number, newer[number])
         self._file.close()

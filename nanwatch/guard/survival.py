@@ -8,8 +8,9 @@ import paddle
 
 from ..capture.inventory import LayerInfo
 from ..capture.tape import Entry
+from ..core.interruptions import is_interruption
 from ..core.trees import substitute
-from ..errors import brief
+from ..errors import NonFiniteError, brief
 from ..framework import tensors
 from ..framework.layers import Layer
 from ..framework.observers import current, observing, unobserved
@@ -37,6 +38,8 @@ def call_again(
     failed = recorder.last_call
     if failed is None or failed.is_finished or failed.ranks:  # its collectives cannot be had a second time
         return None
+    if isinstance(error, (NonFiniteError, MemoryError)) or is_interruption(error):
+        return None
     if not (model.options.may_skip if failed.is_training else model.options.may_pass_evaluation):
         return None
     with contained("diagnosis"), unobserved():
@@ -57,7 +60,9 @@ def call_again(
 
     try:
         entry, result = recorder.record_layer(info, cleaned_call, layer, args, kwargs)
-    except Exception:
+    except Exception as second_error:
+        if is_interruption(second_error):
+            raise
         return None
     if entry is None:
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any, Callable, Mapping, Sequence
 
 from ..capture.inventory import Item
@@ -275,8 +276,11 @@ class Updates:
         load = Change(ChangeKind.LOADED, 0, user_site())
         self._session.optimizers.on_load(optimizer, load)
 
-    def on_loader_error(self, error: BaseException) -> None:
-        self._session.files.note_loader_exception(brief(error))
+    def on_thread_error(self, error: BaseException, is_loaders: bool) -> None:
+        if is_loaders:
+            self._session.files.note_in_all(loader_exception=brief(error))
+        else:
+            self._session.files.note_in_all(thread_exception=brief(error), thread=threading.current_thread().name)
 
     def on_raw_write(self) -> None:
         """To memory whose tensor is not known."""

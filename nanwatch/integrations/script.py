@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import gc
-import json
 import multiprocessing.util
 import os
 import weakref
@@ -14,6 +12,7 @@ import paddle
 
 from ..capture.inventory import Inventory, present
 from ..capture.record import Group, Sink
+from ..core.interruptions import is_interruption
 from ..core.sites import stack_frames
 from ..errors import brief
 from ..framework import distributed
@@ -38,8 +37,7 @@ from .trainer import is_trainer, stay_ahead_of_loss_check
 class _Discovery:
     """Is shown each layer that is about to be called, and is not watched."""
 
-    def __init__(self, keywords: dict[str, Any]) -> None:
-        self._keywords = keywords
+    def __init__(self) -> None:
         self._given_up: weakref.WeakSet[Layer] = weakref.WeakSet()
         self._searched_for: set[str] = set()  # weights, by Paddle's name for them
         self._looked_at: weakref.WeakSet[Layer] = weakref.WeakSet()
@@ -73,7 +71,7 @@ class _Discovery:
         owners = [frame.f_locals.get("self") for frame in frames if frame.f_code.co_name != "__init__"]
         holders = [each for each in owners if isinstance(each, Layer) and any(x is layer for x in each.sublayers())]
         loop, config = loop_in(frames)
-        keywords = keywords_for(self._keywords, config)
+        keywords = keywords_for({}, config)
         if keywords is None:
             folder.notify("off")
             self._given_up.update((holders[-1] if holders else layer).sublayers(include_self=True))
@@ -81,6 +79,8 @@ class _Discovery:
         try:
             model = lifecycle.begin(Watch(Options(**keywords)), holders[-1] if holders else wrapper, is_automatic=True)
         except Exception as error:
+            if is_interruption(error):
+                raise
             self._given_up.add(layer)
             warn(say("run.cannot_watch", model=type(layer).__name__, error=brief(error)))
             return
@@ -126,19 +126,19 @@ def _note_static_graph(enable_static: Any) -> Any:
     return enable_static()
 
 
-def watch_everything(keywords: str) -> None:
-    _start(json.loads(keywords))
+def watch_everything() -> None:
+    _start()
     Patches().wrap(paddle, "enable_static", _note_static_graph)
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=functools.partial(_start, json.loads(keywords)))
+        os.register_at_fork(after_in_child=_start)
     # A process that multiprocessing has forked runs no exit handlers but its own.
     multiprocessing.util.register_after_fork(
         lifecycle, lambda _: multiprocessing.util.Finalize(None, lifecycle.at_exit, exitpriority=0)
     )
 
 
-def _start(keywords: dict[str, Any]) -> None:
-    hooks, discovery = lifecycle.hooks(), _Discovery(keywords)
+def _start() -> None:
+    hooks, discovery = lifecycle.hooks(), _Discovery()
     hooks.discover, hooks.session.registry.on_weights = discovery, discovery.on_weights
     hooks.updates.on_unwatched_save, hooks.updates.on_unwatched_load = _warn_of_bad_save, discovery.on_load
     hooks.session.thread()

@@ -2,7 +2,6 @@
 #include "native.h"
 
 int report_failure(PyObject* handler, PyObject* first) {
-  if (!PyErr_ExceptionMatches(PyExc_Exception)) return -1;
   PyObject *type, *error, *traceback;
   PyErr_Fetch(&type, &error, &traceback);
   PyErr_NormalizeException(&type, &error, &traceback);

@@ -1,7 +1,7 @@
 // The twin of OutputScans.on_layer in capture/outputs.py, for a known layer of the running model.
 #include "native.h"
 
-enum { LAYER_WORD = 2, DEEP = 24 };  // as in storage/journal.py and capture/outputs.py
+enum { LAYER_WORD = 2, MAX_LAYER_DEPTH = 20 };  // as in storage/journal.py and framework/observers.py
 
 // Asks for memory that is about to be used, without waiting for it. Any address will do, even one that is not valid.
 #ifdef __GNUC__
@@ -115,7 +115,7 @@ static PyObject* find_info(PyObject* outputs, PyObject* layer) {
 
 PyObject* handle_layer(PyObject* outputs, PyObject* call, PyObject* const* args, size_t count, PyObject* keywords) {
   const long depth = PyLong_AsLong(FIELD(outputs, OutputScans, _depth));
-  if (!PyVectorcall_NARGS(count) || depth <= 0 || depth == DEEP) return NULL;
+  if (!PyVectorcall_NARGS(count) || depth <= 0 || depth == MAX_LAYER_DEPTH) return NULL;
   PyObject* info = find_info(outputs, args[0]);
   if (!info) return NULL;
   PyObject* inventory = FIELD(info, LayerInfo, inventory);

@@ -66,8 +66,7 @@ static int add_type(PyObject* module, const char* title, PyTypeObject* type) {
 }
 
 static int fill(PyObject* module) {
-  PyMethodDef* tables[] = {site_functions, tensor_functions,    tape_functions,
-                           row_functions,  inventory_functions, tuple_functions};
+  PyMethodDef* tables[] = {site_functions, tensor_functions, row_functions, inventory_functions, tuple_functions};
   for (size_t index = 0; index < sizeof tables / sizeof *tables; ++index) {
     if (PyModule_AddFunctions(module, tables[index]) < 0) return -1;
   }

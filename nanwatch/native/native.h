@@ -36,7 +36,7 @@
   X(Tensor) X(has_memory) X(inplace_version) X(detach) X(is_dense) X(is_contiguous) X(data_ptr) X(element_size)        \
   X(shape) X(persistable) X(stop_gradient) X(gradient) X(gradient_of)                                                  \
   X(LayerInfo) X(Inventory) X(OutputScans) X(on_layer) X(fail_scans) X(Item)                                           \
-  X(Held) X(Link) X(Entry) X(Tape) X(blank_entry) X(clock) X(unchanging)                                               \
+  X(Held) X(Link) X(Entry) X(Tape) X(blank_entry) X(clock) X(unchanging) X(partial)                                    \
   X(Recorder) X(record_op) X(OpSpec) X(current_ambient) X(own_failure)                                                 \
   X(Counts) X(kind_of) X(tally)                                                                                        \
   X(large_by_kind)
@@ -50,13 +50,13 @@
   X(OutputScans, scanner) X(OutputScans, layers) X(OutputScans, _known) X(OutputScans, _inventory)                     \
   X(OutputScans, _depth) X(OutputScans, _last_output) X(OutputScans, _is_last_scanned) X(OutputScans, _last_layer)     \
   X(Held, content) X(Held, tensor) X(Held, version)                                                                    \
-  X(Link, entry) X(Link, index) X(Link, is_differentiable) X(Link, key) X(Link, state_name) X(Link, value)             \
+  X(Link, entry) X(Link, index) X(Link, is_differentiable) X(Link, state_name) X(Link, value)                          \
   X(Link, version)                                                                                                     \
   X(Entry, time) X(Entry, spec) X(Entry, site) X(Entry, ambient) X(Entry, generation) X(Entry, is_call)                \
   X(Entry, sources) X(Entry, arguments) X(Entry, is_finished) X(Entry, is_released) X(Entry, is_differentiable)        \
   X(Entry, entrance)                                                                                                   \
   X(Tape, _links) X(Tape, _constants) X(Tape, _graph) X(Tape, _generation) X(Tape, _prune_at) X(Tape, _calls)          \
-  X(Tape, _bytes) X(Tape, _expire)                                                                                     \
+  X(Tape, _bytes) X(Tape, _forget)                                                                                     \
   X(Recorder, tape) X(Recorder, trace) X(OpSpec, function) X(OpSpec, only_computes)
 
 #define DECLARE_OBJECT(text) PyObject* text;
@@ -185,7 +185,7 @@ int queue_tensor(PyObject* queue, PyObject* tensor, int may_wait);
 int is_waiting(PyObject* queue, PyObject* tensor);
 
 extern PyTypeObject WrapperType, ObservingType, ContainedType, QueueType;
-extern PyMethodDef site_functions[], tensor_functions[], tape_functions[], row_functions[];
+extern PyMethodDef site_functions[], tensor_functions[], row_functions[];
 extern PyMethodDef inventory_functions[], tuple_functions[], tape_methods[], recorder_methods[];
 
 #ifdef __GNUC__

@@ -1,4 +1,4 @@
-// The twins of Tape.begin, finish and source_of, and of _expire, in capture/tape.py.
+// The twins of Tape.begin, finish and source_of in capture/tape.py.
 #include "native.h"
 
 // As in capture/tape.py and core/trees.py.
@@ -135,17 +135,22 @@ static int link_output(PyObject* tape, PyObject* entry, PyObject* tensor, Py_ssi
   const int is_weight = truth_of(get_property(shared.persistable, tensor));
   if (is_weight) return is_weight < 0 ? -1 : 0;
   const int is_constant = truth_of(get_property(shared.stop_gradient, tensor));
-  PyObject* link =
-      is_constant < 0 ? NULL : PyObject_CallFunctionObjArgs(shared.Link, tensor, FIELD(tape, Tape, _expire), NULL);
-  if (!link) return -1;
+  PyObject* key = is_constant < 0 ? NULL : PyLong_FromVoidPtr(tensor);
+  PyObject* expire = key ? PyObject_CallFunctionObjArgs(shared.partial, FIELD(tape, Tape, _forget), key, NULL) : NULL;
+  PyObject* link = expire ? PyObject_CallFunctionObjArgs(shared.Link, tensor, expire, NULL) : NULL;
+  Py_XDECREF(expire);
+  if (!link) {
+    Py_XDECREF(key);
+    return -1;
+  }
   FIELD(link, Link, entry) = new_reference(entry);
   FIELD(link, Link, value) = new_reference(Py_None);
   FIELD(link, Link, state_name) = new_reference(Py_None);
   FIELD(link, Link, is_differentiable) = truth(!is_constant);
-  const int has_failed = put(&FIELD(link, Link, key), PyLong_FromVoidPtr(tensor)) < 0 ||
-                         put(&FIELD(link, Link, index), PyLong_FromSsize_t(index)) < 0 ||
+  const int has_failed = put(&FIELD(link, Link, index), PyLong_FromSsize_t(index)) < 0 ||
                          put(&FIELD(link, Link, version), number_unless_failed(version_of(tensor))) < 0 ||
-                         PyDict_SetItem(FIELD(tape, Tape, _links), FIELD(link, Link, key), link) < 0;
+                         PyDict_SetItem(FIELD(tape, Tape, _links), key, link) < 0;
+  Py_DECREF(key);
   Py_DECREF(link);
   if (has_failed) return -1;
   return is_constant ? 0 : put(&FIELD(entry, Entry, is_differentiable), truth(1));
@@ -208,17 +213,6 @@ static PyObject* finish(PyObject* tape, PyObject* const* args, Py_ssize_t count)
       FIELD(entry, Entry, is_differentiable) == Py_True || FIELD(entry, Entry, is_call) == Py_True;
   return none_unless_failed(may_start_a_replay ? keep_constant_sources(tape, entry) : 0);
 }
-
-// expire(links, link)
-static PyObject* expire(PyObject* module, PyObject* const* args, Py_ssize_t count) {
-  if (!has_arguments(count, 2, 2)) return NULL;
-  PyObject *links = args[0], *link = args[1];
-  if (!PyDict_Check(links) || !IS(link, Link)) return PyErr_Format(PyExc_TypeError, "expire takes a dict and a link");
-  PyObject* key = FIELD(link, Link, key);
-  return none_unless_failed(PyDict_GetItem(links, key) == link ? PyDict_DelItem(links, key) : 0);
-}
-
-PyMethodDef tape_functions[] = {{"expire", FAST(expire), NULL}, {NULL, NULL, 0, NULL}};
 
 PyMethodDef tape_methods[] = {
     {"begin", FAST(begin), NULL},

@@ -41,7 +41,6 @@ from .tracer import Tracer
 from .values import Keep
 
 _COMPARED_BYTES = 1 << 20  # a larger result is compared by its scan alone
-_FRAMES_FOR_ONE = 4
 
 
 class Failure(NamedTuple):
@@ -71,21 +70,20 @@ def replayed(
     `handed_over` are results that reach a later call through an attribute or a closure, and not as its arguments.
     With a `change` the replay is meant to differ from the step, and is not checked against it.
     """
-    limit, inventories = sys.getrecursionlimit(), inventories_of(entries)
+    inventories = inventories_of(entries)
+    arguments = [entry.arguments for entry in entries if entry.is_call]
     with contextlib.ExitStack() as stack:
         stack.enter_context(intercept.intercepting())
         stack.enter_context(unobserved())
         stack.enter_context(_whole_weights(layers_of(inventories), partners))
-        stack.enter_context(sandbox(inventories, rewound_by(entries)))
+        stack.enter_context(sandbox(inventories, rewound_by(entries), arguments))
         tracer = Tracer(registry.layers, keep=keep)
         tracer.partners, tracer.change = partners, change
-        sys.setrecursionlimit(limit * _FRAMES_FOR_ONE)
         try:
             playback = Playback(tracer, registry, handed_over)
             playback.run(entries)
             yield playback
         finally:
-            sys.setrecursionlimit(limit)
             tracer.close()
 
 

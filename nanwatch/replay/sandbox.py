@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Iterable, Iterator, Sequence
+import functools
+from typing import Any, Iterable, Iterator, Sequence
+
+import numpy as np
 
 from ..capture.inventory import Inventory, present
 from ..capture.tape import Entry, Held, HeldArray, Link
 from ..core import objects
+from ..core.objects import Restore
 from ..framework import ambient, layers, tensors
 from ..framework.layers import Layer
 from ..framework.observers import unobserved
 from ..framework.tensors import Tensor
+from ..report.notices import contained
 
 _TAKEN_CARE_OF = (Layer, Tensor, Held, Link, HeldArray)
+_ARRAY_BYTES = 512 << 20  # of NumPy arrays, so much is copied for a replay
 
 
 def layers_of(inventories: Iterable[Inventory]) -> list[Layer]:
@@ -40,32 +46,59 @@ def rewound_by(entries: Sequence[Entry]) -> list[Tensor]:
 
 
 @contextlib.contextmanager
-def sandbox(inventories: Sequence[Inventory], others: Iterable[Tensor] = ()) -> Iterator[None]:
-    """Whatever running these models changes, and the values of the other tensors, are put back afterwards."""
+def sandbox(
+    inventories: Sequence[Inventory], others: Iterable[Tensor] = (), arguments: Iterable[Any] = ()
+) -> Iterator[None]:
+    """Put back afterwards what running these models changes, in them, in their arguments and in the other tensors.
+
+    Each restore is made even if an earlier one fails, or Ctrl-C cuts it short.
+    """
     inside = layers_of(inventories)
-    holders = [get(layer) for layer in inside for get in (vars, layers.buffers_of, layers.parameters_of)]
-    attributes = [value for layer in inside for value in layers.own_attributes(layer).values()]
-    restores = list(map(objects.saved, [*holders, *objects.reachable(attributes, _TAKEN_CARE_OF)]))
     state = [tensor for inventory in inventories for tensor in present(inventory.copied)[1]]
+    attributes = [value for layer in inside for value in layers.own_attributes(layer).values()]
+    with contextlib.ExitStack() as stack:
+        for restore in _saved_tensors([*state, *others]):
+            stack.callback(_attempt, restore)
+        for restore in _saved_layers(inside):
+            stack.callback(_attempt, restore)
+        for restore in _saved_objects([*attributes, *arguments]):
+            stack.callback(_attempt, restore)
+        stack.enter_context(ambient.random_state_kept())
+        yield
+
+
+def _attempt(restore: Restore) -> None:
+    with contained("restore after a replay"), unobserved():
+        restore()
+
+
+def _saved_tensors(given: Sequence[Tensor]) -> list[Restore]:
+    restores: list[Restore] = []
     with unobserved():
-        copies = [(each, tensors.copy_of(each)) for each in {id(each): each for each in [*state, *others]}.values()]
-    try:
-        with ambient.random_state_kept():
-            yield
-    finally:
-        for restore in filter(None, restores):
-            restore()
-        with unobserved():
-            for tensor, copy in copies:
-                tensors.overwrite(tensor, copy)
+        for tensor in {id(each): each for each in given if tensors.has_memory(each)}.values():
+            restores.append(functools.partial(_put_back, tensor, tensors.detach(tensor), tensors.copy_of(tensor)))
+    return restores
 
 
-def leaves_no_trace(entries: Sequence[Entry]) -> bool:
-    """Whether all that these calls can reach is of a type that the sandbox is known to put back."""
-    inside = layers_of(inventories_of(entries))
-    roots = [entry.arguments for entry in entries if entry.is_call]
+def _put_back(tensor: Tensor, memory: Tensor, values: Tensor) -> None:
+    tensors.restore_memory(tensor, memory)
+    tensors.overwrite(tensor, values)
+
+
+def _saved_layers(inside: Sequence[Layer]) -> Iterator[Restore]:
     for layer in inside:
-        roots += [*layers.own_attributes(layer).values(), *layers.hooks_of(layer)]
-    classes = {cls for layer in inside for cls in type(layer).__mro__ if not cls.__module__.startswith("paddle.")}
-    methods = [member for cls in classes for name, member in vars(cls).items() if name != "__init__"]
-    return objects.is_restorable(roots, _TAKEN_CARE_OF) and objects.is_restorable_code(methods, _TAKEN_CARE_OF, set())
+        for holder in (vars(layer), layers.buffers_of(layer), layers.parameters_of(layer)):
+            yield functools.partial(objects.restore_mapping, holder, dict(holder))
+
+
+def _saved_objects(roots: Sequence[Any]) -> Iterator[Restore]:
+    """Save all that hangs from the roots. An array that is too large to copy is made read-only."""
+    room = _ARRAY_BYTES
+    for node in objects.reachable(roots, _TAKEN_CARE_OF):
+        if not isinstance(node, np.ndarray):
+            yield from filter(None, [objects.saved(node), objects.saved_attributes(node)])
+        elif node.flags.writeable and node.nbytes <= room:
+            room -= node.nbytes
+            yield objects.saved_array(node)
+        elif node.flags.writeable:
+            yield objects.locked_array(node)

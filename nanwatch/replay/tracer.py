@@ -16,13 +16,14 @@ import paddle
 from ..capture.inventory import LayerInfo
 from ..capture.tape import OBJECT_LEVELS, Entry
 from ..core.calls import GROUP
-from ..core.sites import Site, user_call
+from ..core.interruptions import is_interruption
+from ..core.sites import Site, stack_frames, user_call
 from ..core.trees import leaves, named_leaves, substitute
-from ..framework import intercept, tensors
+from ..framework import gpu, intercept, tensors
 from ..framework.ambient import Ambient, RandomState, current_amp, grad_enabled
 from ..framework.collectives import Collective
 from ..framework.layers import Layer
-from ..framework.observers import Observer, ReplayRefused, current, unobserved
+from ..framework.observers import MAX_LAYER_DEPTH, Observer, ReplayRefused, current, layer_calls_unobserved, unobserved
 from ..framework.ops import OpSpec, outs_in
 from ..framework.tensors import Tensor
 from ..messages import say
@@ -30,6 +31,12 @@ from .changes import Change
 from .graph import Op, Pass, Value, kinds_of
 from .partners import Partners
 from .values import Keep, Values
+
+_MAX_HEALTHY_OPS = 20_000
+
+
+class _GivenUp(Exception):
+    """A step that may be healthy is too long to trace, or is being captured into a CUDA graph."""
 
 
 def _plain_call(call: Callable[..., Any], layer: Layer, args: tuple, kwargs: dict) -> Any:
@@ -53,7 +60,7 @@ class Tracer:
         self.passes: list[Pass] = []
         self.layer_outputs: list[tuple[LayerInfo, list[Value]]] = []
         self.saw_hooks = self.saw_compiled = self.is_closed = False
-        self.broken: Exception | None = None
+        self.broken: BaseException | None = None
         self.call_layer: Callable[..., Any] = _plain_call
         self.layer: LayerInfo | None = None
         self.site: Site | None = None  # stands in where no user code lies between an op and `boundary`
@@ -101,7 +108,11 @@ class Tracer:
         outer, self.layer = self.layer, named
         self._depth += 1
         try:
-            result = self.call_layer(call, layer, args, kwargs)
+            if self._depth > MAX_LAYER_DEPTH:
+                with layer_calls_unobserved():
+                    result = self.call_layer(call, layer, args, kwargs)
+            else:
+                result = self.call_layer(call, layer, args, kwargs)
         finally:
             self.layer = outer
             self._depth -= 1
@@ -114,6 +125,8 @@ class Tracer:
 
     def on_op(self, spec: OpSpec, args: tuple, kwargs: dict) -> Any:
         __tracebackhide__ = True
+        if self.keep is Keep.NON_FINITE and (len(self.ops) > _MAX_HEALTHY_OPS or gpu.is_capturing()):
+            self.broken = self.broken or _GivenUp()
         if self.broken and self.partners is not None:
             raise ReplayRefused(say("unknown.own_failure"))
         if self.broken and isinstance(spec, Collective):
@@ -177,16 +190,26 @@ class Tracer:
         try:
             with unobserved():
                 yield
-        except Exception as error:
+        except BaseException as error:
             self.broken = self.broken or error
+            if is_interruption(error):
+                raise
 
     def _shielded(self, tensor: Tensor) -> Tensor:
         if tensor.is_dist() and self.partners is None:  # any op on it may be a collective
             raise ReplayRefused(say("refused.collective"))
+        if self._was_freed(tensor):  # a kernel would crash the process on it
+            raise ReplayRefused(say("refused.freed"))
         is_weight = tensor.persistable and tensor.is_leaf and not tensor.stop_gradient
         if is_weight and id(tensor) not in self.stand_ins and not self.values.is_alias(tensor):
             self.stand_ins[id(tensor)] = self.values.alias(tensor)
         return self.stand_ins.get(id(tensor), tensor)
+
+    def _was_freed(self, tensor: Tensor) -> bool:
+        """Whether the program has taken a tensor's memory away since the step, as pipelines and offloading do."""
+        if tensors.is_defined(tensor) or tensor.is_dist() or id(tensor) in self.stand_ins:
+            return False
+        return self.values.of(tensor).producer is None  # some ops return placeholders, for other ops to take
 
     def _label_arguments(self, layer: Layer, args: tuple, kwargs: dict) -> None:
         for path, tensor in named_arguments(layer, args, kwargs):
@@ -198,7 +221,7 @@ class Tracer:
         random = RandomState() if spec.random else None
         ambient = Ambient(current_amp(), grad_enabled(), random)
         site, entrance = user_call(self.boundary)
-        op = Op(next(self._clock), spec, self.layer, site or self.site, ambient)
+        op = Op(next(self._clock), spec, self._running_layer(), site or self.site, ambient)
         op.entrance = entrance
         if site is None and self.entry is not None and self.entry.spec is spec:
             op.entrance, op.taped_at = self.entry.entrance, self.entry.time
@@ -229,6 +252,14 @@ class Tracer:
             op.in_backward |= any(map(_is_from_backward, op.inputs))
         self.values.keep_inputs(op, given, [*spec.written(args), *outs])
         return op, given
+
+    def _running_layer(self) -> LayerInfo | None:
+        """Find the innermost named layer. Where calls are too deep to be observed, the stack shows it."""
+        if self._depth > MAX_LAYER_DEPTH:
+            for frame in stack_frames():
+                if frame.f_code.co_name == "__call__" and id(frame.f_locals.get("self")) in self.names:
+                    return self.names[id(frame.f_locals["self"])]
+        return self.layer
 
     def _finish(
         self, op: Op, given: list[Tensor], written: list[Tensor], result: Any, outs: Sequence[Tensor] = ()
@@ -317,7 +348,7 @@ class Tracer:
             self._running.pop()
 
     def _hook(self, value: Value, tensor: Tensor) -> None:
-        if value.hooked or not value.defined or tensor.stop_gradient or self.keep is Keep.NOTHING:
+        if value.hooked or not value.defined or tensor.stop_gradient or self.keep is Keep.NON_FINITE:
             return
         value.hooked = True
         self._hooked.append(value)

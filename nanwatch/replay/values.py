@@ -17,12 +17,13 @@ from ..scan.scanner import Scanner
 from .graph import NAN, Op, Pass, Value, kinds_in, kinds_of
 
 _VIEW_WRITE = OpSpec("view_write", "python", "view_write", None)
+_NON_FINITE_BYTES = 64 << 20  # a trace of a step that may be healthy holds no more
 
 
 class Keep(enum.Enum):
     """Which values a trace holds on to. One that may lie beside the culprit is kept in all but the first."""
 
-    NOTHING = "only which values were non-finite, and no gradients"
+    NON_FINITE = "non-finite values and what the same ops took and gave, within a limit; no gradients"
     NEEDED = "small values, and large ones that backward holds anyway"
     FORWARD = "also every result of forward"
     ALL = "also every gradient"
@@ -49,6 +50,7 @@ class Values:
         self._overwritten: list[tuple[Tensor, Tensor]] = []
         self._all: list[Value] = []
         self._scanner: Scanner | None = None
+        self._room = _NON_FINITE_BYTES
 
     def close(self) -> None:
         """Undo what a replay wrote, and free the memory now: the graph's cycles would wait for the collector."""
@@ -168,7 +170,19 @@ class Values:
         return value
 
     def keep(self, value: Value, tensor: Tensor) -> None:
-        if value.kept is None and value.defined and self._keep is not Keep.NOTHING:
+        if self._keep is not Keep.NON_FINITE:
+            self._hold(value, tensor)
+        elif value.bad:
+            self._hold_within_limit(value, tensor)
+
+    def _hold_within_limit(self, value: Value, tensor: Tensor) -> None:
+        size = tensors.size_of(tensor)
+        if value.kept is None and size <= self._room:
+            self._room -= size
+            self._hold(value, tensor)
+
+    def _hold(self, value: Value, tensor: Tensor) -> None:
+        if value.kept is None and value.defined:
             value.kept = tensors.detach(tensor)
             storage = tensors.storage(tensor)
             if storage:
@@ -204,6 +218,11 @@ class Values:
                     self.keep(source, given_one)
             if fresh or value.is_small or self._keeps_forward:
                 self.keep(value, tensor)
+            if self._keep is Keep.NON_FINITE and value.bad:
+                self._hold_within_limit(value, tensor)
+                for source, given_one in zip(op.inputs, given):
+                    if not any(given_one is target for target in written):
+                        self._hold_within_limit(source, given_one)
             for target in written:
                 if tensors.storage(target) == tensors.storage(tensor) != 0:
                     self.bind(target, value)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from ..core.interruptions import is_interruption
 from ..errors import brief
 from ..messages import say
 from .notices import warn
@@ -22,5 +23,7 @@ class Board:
         try:
             self.writer.add_scalar(f"nanwatch/{name}", value, step)
         except Exception as error:
+            if is_interruption(error):
+                raise
             self.writer = None
             warn(say("writer_failed", error=brief(error)))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-import os
 import sys
 import threading
 import time
@@ -13,6 +12,8 @@ import warnings
 from types import TracebackType
 from typing import Any, Callable
 
+from ..core import switches
+from ..core.interruptions import is_interruption
 from ..core.sites import user_site
 from ..errors import NanWatchWarning, NonFiniteError, brief
 from ..messages import say
@@ -86,9 +87,12 @@ class Throttle:
         return True
 
 
-def own_failure(part: str, error: Exception) -> None:
-    """Log a failure in a part of nanwatch, so that the caller can go on without that part."""
-    if os.environ.get("NANWATCH_DEBUG") == "1":
+def own_failure(part: str, error: BaseException) -> None:
+    """Log a failure in a part of nanwatch, so that the caller can go on without that part.
+
+    An exception of the program's that only passed through that part, as a signal handler's does, is raised again.
+    """
+    if is_interruption(error) or switches.is_set("NANWATCH_DEBUG"):
         raise error
     if (part, type(error)) not in known_failures:
         known_failures.add((part, type(error)))
@@ -113,7 +117,7 @@ class contained:
 
 def _contain(part: str, error: BaseException) -> bool:
     """Whether it was nanwatch's own failure, and has been logged."""
-    if not isinstance(error, Exception) or isinstance(error, NonFiniteError):
+    if isinstance(error, NonFiniteError) or is_interruption(error):
         return False
     own_failure(part, error)
     return True

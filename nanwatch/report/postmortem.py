@@ -57,6 +57,8 @@ class Rank:
     lead_up: list[str] = field(default_factory=list)
     position: dict[str, int] = field(default_factory=dict)
     loader_exception: str | None = None
+    thread_exception: str | None = None
+    thread: str | None = None
     batch: str | None = None  # the file that holds the inputs of the step that raised
 
     @property
@@ -106,6 +108,8 @@ class Postmortem:
         """What else its reader needs, beside the faults and how it ended."""
         first = self.ranks[0] if self.ranks else None
         lines = [say("loader_exception", error=first.loader_exception)] if first and first.loader_exception else []
+        if first and first.thread_exception:
+            lines.append(say("thread_exception", thread=first.thread, error=first.thread_exception))
         lines += [say("lead_up", line=line) for line in first.lead_up] if first and not self.main_fault else []
         lines += wording.totals(self.skipped, self.passed, max((rank.step for rank in self.ranks), default=0))
         lines += [say("crashed_batch", path=wording.short_path(first.batch))] if first and first.batch else []
@@ -206,6 +210,8 @@ def _rank(path: Path, history: History) -> Rank:
     rank = Rank(meta.rank, note.ended or "killed", history.step, history.running, stack, meta.model, meta.host)
     rank.exception, rank.site, rank.last_checkpoint = note.exception, note.site, note.last_checkpoint
     rank.position, rank.loader_exception = note.position, note.loader_exception
+    rank.thread_exception = note.thread_exception
+    rank.thread = note.thread
     rank.batch = str(path.with_suffix(BATCH_SUFFIX)) if path.with_suffix(BATCH_SUFFIX).is_file() else None
     rank.time = note.ended_at or (float(history.rows["time"][-1]) if len(history.rows) else meta.started)
     if note.ended is None:

@@ -125,7 +125,7 @@ class Scanner:
         """Drop what has not been read, and leave the scanner for its next user."""
         if self._kinds or self._held:
             self._discard()
-            self._start_afresh()
+        self._start_afresh()
         pool, self.pool = self.pool, None
         if pool is not None:
             pool.append(self)

@@ -60,6 +60,8 @@ class Note:
     sees_crashes: bool = True  # False if faulthandler was the user's, so that only SIGTERM reaches the stack file
     last_checkpoint: Optional[str] = None
     loader_exception: Optional[str] = None  # one that ended a DataLoader's thread
+    thread_exception: Optional[str] = None  # the latest that ended any other thread
+    thread: Optional[str] = None  # that thread's name
     position: Dict[str, int] = field(default_factory=dict)  # the toolkit's counters at an exception
 
 

@@ -18,7 +18,7 @@ def _start_watching() -> None:
     except (ImportError, AttributeError) as error:
         print(f"nanwatch: this process is not watched: {error}", file=sys.stderr)
     else:
-        script.watch_everything(os.environ.get("NANWATCH_OPTIONS", "{}"))
+        script.watch_everything()
 
 
 class _AfterPaddleImport:

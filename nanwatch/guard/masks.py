@@ -1,0 +1,108 @@
+"""Tells an infinity that the program means from an overflow, in an evaluation's output or in a buffer.
+
+Such a step may be healthy, so its code must not run a second time to find out. The first evaluation call from each line
+is traced as it runs, and later calls are judged by what is known of the model.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Hashable, Sequence
+
+import numpy as np
+
+from ..capture.inventory import LayerInfo
+from ..capture.record import Sink
+from ..capture.registry import Registry
+from ..capture.tape import tensor_of
+from ..diagnose import intent
+from ..diagnose.incident import Harm
+from ..framework import layers, tensors
+from ..scan.choose import scan_now
+from .allowances import may_start_so
+from .case import Case
+
+
+def are_meant(case: Case, harms: Sequence[Harm], registry: Registry) -> bool:
+    """Whether the harms are, or may well be, infinities that the program wrote on purpose."""
+    if any(harm.counts.nan for harm in harms):
+        return False
+    allowances = case.models[0].allowances
+    trace = case.record.trace
+    answers: list[bool | None] = [None] * len(harms)
+    if trace is not None:
+        allowances.learn_infinities(intent.meant_infinities(trace))
+        answers = [intent.is_meant(harm, trace, case.record.tape, registry) for harm in harms]
+    if False in answers:
+        return False
+    unknown = [harm for harm, answer in zip(harms, answers) if answer is None]
+    if not all(_may_be_meant(case, harm) for harm in unknown):
+        return False
+    if unknown:
+        allowances.suspect_mask(signature_of(case, harms))
+    else:
+        allowances.confirm_mask(signature_of(case, harms))
+    return True
+
+
+def signature_of(case: Case, harms: Sequence[Harm]) -> Hashable:
+    """Make a key that is the same for each batch in which the same outputs are masked."""
+    kinds = tuple((harm.name, bool(harm.counts.nan), bool(harm.counts.posinf)) for harm in harms)
+    return case.site, kinds, frozenset(flagged_in_last_call(case))
+
+
+def flagged_in_last_call(case: Case) -> list[LayerInfo]:
+    """List the layers whose outputs were non-finite, in the order of their calls."""
+    if not case.record.calls or case.record.calls[-1].readings is None:
+        return []
+    return [layer for layer, _ in case.record.calls[-1].readings.flagged()]
+
+
+def _may_be_meant(case: Case, harm: Harm) -> bool:
+    signs = _signs_in(harm)
+    written = {value for entry in [*case.own_entries(), *case.record.calls] for value in entry.infinities}
+    if harm.sink is Sink.STATE:
+        return may_start_so(harm) and _is_a_reset_or_a_mask(harm, is_written=signs <= written)
+    if _began_in_a_kernel(case):
+        return False
+    known = written | case.models[0].allowances.meant_infinities
+    if signs <= known:
+        return True
+    return signs <= known | {-math.inf} and _was_given_a_mask(case)
+
+
+def _signs_in(harm: Harm) -> set[float]:
+    signs = set()
+    if harm.counts.posinf:
+        signs.add(math.inf)
+    if harm.counts.neginf:
+        signs.add(-math.inf)
+    return signs
+
+
+def _is_a_reset_or_a_mask(harm: Harm, is_written: bool) -> bool:
+    """Whether a buffer looks like a constant. An overflow leaves many different values beside its infinities."""
+    array = tensors.to_host(harm.tensor)
+    levels = np.unique(array.data[~array.bad()])[:2].tolist()
+    if is_written:
+        return len(levels) <= 1
+    return harm.counts.only_neginf and levels == [0]
+
+
+def _began_in_a_kernel(case: Case) -> bool:
+    """Whether the first layer to turn non-finite, and not for a known reason, is one such as Linear or BatchNorm."""
+    usual = case.models[0].allowances.usual_layers
+    for info in flagged_in_last_call(case):
+        layer = info.ref()
+        if info not in usual and layer is not None:
+            return layers.is_builtin(layer) and bool(layers.parameters_of(layer))
+    return False
+
+
+def _was_given_a_mask(case: Case) -> bool:
+    """Whether the call has an argument with -Inf in it, and with no other non-finite value."""
+    if not case.record.calls:
+        return False
+    arguments = [tensor_of(source) for source in case.record.calls[-1].sources]
+    readings = scan_now([tensor for tensor in arguments if tensor is not None])
+    return any(counts.only_neginf for counts in readings.bad.values())
