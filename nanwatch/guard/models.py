@@ -7,6 +7,7 @@ from collections import deque
 from typing import TYPE_CHECKING, Callable, Hashable, Iterable
 
 from ..capture.inventory import Inventory, LayerInfo
+from ..errors import NonFiniteError
 from ..framework.layers import Layer
 from ..framework.optimizers import Optimizer, learning_rate
 from ..framework.tensors import Tensor
@@ -41,6 +42,7 @@ class WatchedModel:
         self.adopts_optimizers = False  # a toolkit's, or those of a script under `nanwatch run`
         self.is_automatic = False
         self.loop = Loop()
+        self.on_stop: Callable[[WatchedModel, NonFiniteError], None] | None = None  # is called before it is raised
         self.after_stop: Callable[[BaseException], None] | None = None
 
         self.change: Change | None = Change(ChangeKind.BUILT, 0)  # to the weights, since they were last scanned
@@ -49,6 +51,7 @@ class WatchedModel:
         self.training_thread: Thread | None = None  # that of its last training call, which has the copies to undo it
         self.has_new_gradients = False  # since its last update
         self.updaters: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()  # in order of use
+        self.other_updaters: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()  # of no model
         self.has_had_optimizer = False
         self.saves_optimizer = False  # its checkpoints have held optimizer state
         self.is_update_cancelled = False  # the ranks have voted to skip it, whichever optimizers take part
@@ -86,6 +89,10 @@ class WatchedModel:
 
     def note_change(self, change: Change) -> None:
         self.change = change
+
+    def note_other_updater(self, optimizer: Optimizer) -> None:
+        """Remember an optimizer that trains only unwatched weights, so that a rescue holds those too."""
+        self.other_updaters[optimizer] = None
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         self.optimizers.add(optimizer)

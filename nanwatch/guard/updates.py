@@ -59,6 +59,9 @@ class Updates:
         if is_done:
             session.updates += 1
             self._after_update(thread, watched, optimizer, site)
+            if not models:
+                for model in session.models.values():
+                    model.note_other_updater(optimizer)
             thread.recorder.end_update()
         for model in models:
             model.updates += model.has_new_gradients
