@@ -17,10 +17,9 @@ from ..storage.archive import write_archive
 from ..storage.folder import RunFolder
 from .crash import is_interactive
 from .files import discard
-from .rescue import Rescue
+from .rescues import Rescues, chain_of
 
 _MARK = "_nanwatch_post_mortem"
-_MAX_CHAIN = 20
 
 
 @dataclass
@@ -32,14 +31,14 @@ class Ending:
     is_crash: bool  # and not a stop, whose report has been printed
     has_new_fault: bool  # one that the crash brought to light
     has_faults: bool
-    rescue: Rescue | None = None
     batch: dict[str, np.ndarray] = field(default_factory=dict)
 
 
 class Endings:
     """Holds those of the latest exception."""
 
-    def __init__(self) -> None:
+    def __init__(self, rescues: Rescues) -> None:
+        self._rescues = rescues
         self._waiting: list[Ending] = []
         self._token = object()
         self._pid = os.getpid()
@@ -60,13 +59,14 @@ class Endings:
         waiting, self._waiting = self._waiting, []
         if not waiting or self._pid != os.getpid():
             return
-        is_fatal = any(getattr(error, _MARK, None) == id(self._token) for error in _chain(uncaught))
+        is_fatal = any(getattr(error, _MARK, None) == id(self._token) for error in chain_of(uncaught))
         lines = []
-        for number, ending in enumerate(waiting if is_fatal else (), 1):
+        if is_fatal:
             with contained("rescue"), unobserved():
-                lines += ending.rescue.write(ending.journal, number) if ending.rescue else []
-            with contextlib.suppress(OSError):
-                if ending.batch:
+                lines = self._rescues.publish(uncaught, [ending.journal for ending in waiting])
+        for ending in waiting:
+            if is_fatal and ending.batch:
+                with contextlib.suppress(OSError):
                     write_archive(ending.journal.with_suffix(BATCH_SUFFIX), ending.batch.items())
         is_shown = any(ending.has_new_fault or (is_fatal and ending.is_crash) for ending in waiting)
         if is_shown:
@@ -76,11 +76,3 @@ class Endings:
         for ending in waiting:
             if not (is_fatal or is_shown or ending.has_faults):
                 discard(ending.folder, ending.journal)
-
-
-def _chain(error: BaseException | None) -> list[BaseException]:
-    chain: list[BaseException] = []
-    while error is not None and len(chain) < _MAX_CHAIN:
-        chain.append(error)
-        error = error.__cause__ or error.__context__
-    return chain

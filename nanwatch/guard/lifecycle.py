@@ -30,7 +30,7 @@ from .endings import Ending, Endings
 from .files import discard
 from .hooks import Hooks
 from .models import WatchedModel
-from .rescue import Rescue
+from .rescues import Rescues
 from .session import Session
 
 
@@ -44,9 +44,13 @@ class _Installed:
         self.finalizers: dict[WatchedModel, weakref.finalize] = {}
         intercept.acquire()
         self.events = Events(self.hooks.updates)
-        self.hooks.on_first_call = self.events.cover_optimizers  # the program may have defined one since it attached
+        self.hooks.on_first_call = self._on_first_call
         self.hooks.updates.on_detached = _remove
         Current.observer = self.hooks.observer
+
+    def _on_first_call(self) -> None:
+        self.events.cover_optimizers()  # the program may have defined one since it attached
+        _rescues.on_first_call(self.session)
 
     def close(self, release_memory: bool = True) -> None:
         """A forked child must not release memory: it may not touch its parent's GPU."""
@@ -60,7 +64,8 @@ class _Installed:
 
 
 _installed: _Installed | None = None
-_endings = Endings()
+_rescues = Rescues()
+_endings = Endings(_rescues)
 _lock = threading.RLock()
 
 
@@ -119,6 +124,7 @@ def begin(watch: Watch, wrapper: Layer, optimizer: Any = None, is_automatic: boo
         for each in given:
             model.add_optimizer(each)
         installed = _install()
+        model.on_stop = functools.partial(_rescues.on_stop, installed.session)
         installed.finalizers[model] = weakref.finalize(layer, _on_dropped, model)
         installed.finalizers[model].atexit = False
         for other in earlier:
@@ -171,9 +177,11 @@ def end(model: WatchedModel, error: BaseException | None, look: bool = True) -> 
         raise
     finally:
         with _lock:
-            _close_journal(session, model, error, len(model.watch.faults) > known)
-            if model.inventory.model() is None or session.peers.may_leave(model):
-                _remove(model)
+            try:
+                _close_journal(session, model, error, len(model.watch.faults) > known)
+            finally:  # Ctrl-C may come while the rescue is written
+                if model.inventory.model() is None or session.peers.may_leave(model):
+                    _remove(model)
 
 
 def _is_worth_a_diagnosis(error: BaseException | None) -> bool:
@@ -207,22 +215,20 @@ def _close_journal(session: Session, model: WatchedModel, error: BaseException |
         model.tally.tell_totals(model.step)
     is_crash = note.ended == "exception"
     if place and error is not None and (is_crash or isinstance(error, NonFiniteError)):
-        rescue, batch = _rescue_and_batch(session, model, error)
-        _endings.keep(Ending(*place, is_crash, has_new_fault and is_crash, bool(faults), rescue, batch), error)
+        batch = _last_batch(session, model, error)
+        _endings.keep(Ending(*place, is_crash, has_new_fault and is_crash, bool(faults), batch), error)
+        _rescues.on_end(session, model, error)
     elif place and not faults:
         discard(*place)
 
 
-def _rescue_and_batch(session: Session, model: WatchedModel, error: BaseException) -> tuple[Rescue | None, dict]:
-    rescue, batch = None, {}
-    with contained("rescue"), unobserved(), contextlib.suppress(OSError, MemoryError):  # as a broken device raises
-        if model.options.rescue and model.step and isinstance(error, Exception):
-            rescue = Rescue(session, model, crash.frames_of(error))
-        if not isinstance(error, NonFiniteError) and not any(
-            each.action == "raise" for each in model.watch.faults[-1:]
-        ):
-            batch = crash.last_batch(session, model, error)
-    return rescue, batch
+def _last_batch(session: Session, model: WatchedModel, error: BaseException) -> dict:
+    """Return the inputs of the step that crashed. After a stop, the fault's bundle has them."""
+    if isinstance(error, NonFiniteError) or any(each.action == "raise" for each in model.watch.faults[-1:]):
+        return {}
+    with contained("post-mortem"), unobserved(), contextlib.suppress(OSError, MemoryError):  # as a broken device raises
+        return crash.last_batch(session, model, error)
+    return {}
 
 
 def _remove(model: WatchedModel) -> None:
@@ -275,6 +281,7 @@ def _in_forked_child() -> None:
     """A DataLoader's worker is no part of the run, and must not write to its parent's journal."""
     global _installed, _lock
     _lock = threading.RLock()
+    _rescues.drop()
     installed, _installed = _installed, None
     if installed is not None:
         for finalizer in installed.finalizers.values():

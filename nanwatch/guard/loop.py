@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from pathlib import Path
 from types import FrameType
-from typing import Any, Sequence
-
-from ..messages import say
-from ..report.wording import short_path
+from typing import Sequence
 
 
 class Loop:
-    """A plain script's."""
+    """Describes the training loop. This base class serves scripts that use no toolkit."""
+
+    needs_every_weight = False  # whether its resume option wants a frozen base in the checkpoint too
 
     def position(self, frames: Sequence[FrameType]) -> dict[str, int]:
         """The toolkit's own counters, as its log shows them. `frames` are the stack or a traceback, innermost first."""
@@ -21,12 +20,13 @@ class Loop:
         """What the toolkit's resume option takes for weights that were saved to `path`."""
         return path
 
-    def with_counters(self, optimizer_state: dict[str, Any], position: dict[str, int]) -> dict[str, Any]:
-        """As the toolkit would save it."""
-        return optimizer_state
+    def counters_in_optimizer_state(self, position: dict[str, int]) -> dict[str, int]:
+        """Return the entries that the toolkit adds to an optimizer's state when it saves that."""
+        return {}
 
-    def prepare_resume(self, stem: Path, position: dict[str, int]) -> str:
-        """The rescue files are `stem` with their suffixes. Writes what else a resume needs, and says how to resume."""
-        weights, state = (short_path(f"{stem}.{suffix}") for suffix in ("pdparams", "pdopt"))
-        id = "resume.plain" if Path(state).exists() else "resume.weights"
-        return say(id, weights=repr(weights), state=repr(state))
+    def prepare_resume(self, stem: Path, position: dict[str, int]) -> str | None:
+        """Write what else the toolkit's resume option needs, and say how to use it. Return None if there is none.
+
+        The rescue's files are `stem` with their suffixes.
+        """
+        return None

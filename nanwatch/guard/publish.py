@@ -148,6 +148,11 @@ def stop(case: Case, many_ranks: bool) -> None:
     with contained("report"):
         message = wording.message(case.fault, many_ranks)
     error = NonFiniteError(message, case.fault)
-    if case.owner.after_stop:
-        case.owner.after_stop(error)
-    raise error
+    try:
+        if case.owner.on_stop:
+            case.owner.on_stop(case.owner, error)
+        if case.owner.after_stop:
+            case.owner.after_stop(error)
+        raise error
+    finally:
+        del error  # or its traceback would hold it through this frame, and a caught stop would keep its rescue open

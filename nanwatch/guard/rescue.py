@@ -1,135 +1,236 @@
-"""Saves a model's state when a stop or a crash ends the process, if that state is finite."""
+"""Makes one rescue checkpoint: writes it when an exception is met, and at exit names its files and describes them."""
 
 from __future__ import annotations
 
 import contextlib
-import os
-import shutil
-import warnings
-from pathlib import Path
+from dataclasses import dataclass
 from types import FrameType
-from typing import Any, Sequence
+from typing import Mapping, Sequence
 
-import paddle
-
-from ..capture.inventory import present
-from ..capture.record import Group, Sink
+from ..core.sites import is_user_frame
 from ..errors import brief
-from ..framework import tensors
+from ..framework import distributed, optimizers
 from ..framework.layers import Layer
-from ..framework.tensors import Tensor
+from ..framework.optimizers import Optimizer
 from ..messages import say
 from ..report.wording import short_path
-from ..scan.choose import scan_now
 from ..storage import folder
-from ..storage.journal import PASS, UPDATE
-from ..storage.rescue import RescueNote, write_note
-from . import saves
-from .harm import find_harm
+from ..storage.drafts import FolderLock
+from ..storage.rescue import RescueNote
+from .first_weights import FirstWeights
 from .models import WatchedModel
+from .rescue_files import WRITE_ERRORS, RescueFiles
+from .rescue_state import LeftOut, NoRescue, RescueState
 from .session import Session
 
-_SPARE_BYTES = 16 << 20  # of the disk, left for the run's logs
+_MAX_NAMES = 3
+_SECONDS_FOR_ANOTHER_RANK = 120.0
 
 
-class _NoRescue(Exception):
-    """Its argument says why."""
+@dataclass(frozen=True)
+class Occasion:
+    """Where the run stood when the exception was met."""
+
+    step: int | None  # None if the program may have changed the state since the exception
+    position: dict[str, int]  # the toolkit's counters
+    was_diverging: bool
+    was_updating: bool
 
 
 class Rescue:
-    """Made when a watch ends in an exception, and written at exit if nobody caught that.
+    """The rescue checkpoint of all the watched models. Once it is written, it keeps no model alive."""
 
-    It keeps no model alive: the traceback of an uncaught exception does.
-    """
+    def __init__(self, session: Session, models: Sequence[WatchedModel], occasion: Occasion) -> None:
+        self.folder = session.files.folder(models[0].out_dir).path
+        self._occasion = occasion
+        self._loop = models[0].loop
+        self._is_part = not all(map(session.peers.hold_copies_of, models))
+        self._lock = FolderLock(self.folder)
+        self._is_left_to_another_rank = False
+        self._files: RescueFiles | None = None
+        self._lines: list[str] = []
+        self._unknown_variables: list[str] = []  # a sentence for each
+        self._may_resume = False
+        self._suits_toolkit = False
 
-    def __init__(self, session: Session, model: WatchedModel, frames: Sequence[FrameType]) -> None:
-        stop = next((fault for fault in model.watch.faults[-1:] if fault.action == "raise"), None)
-        self._model, self._step = model, stop.step if stop else model.step
-        self._position = stop.position if stop and stop.position else model.loop.position(frames)
-        self._is_part = not session.peers.hold_copies_of(model)
-        self._was_updating = stop is None and model.inventory.now[PASS] == UPDATE
-        self._was_diverging = any(each.is_sustained for each in model.history.growths())
-        self._was_diverging |= stop is not None and stop.cause.kind == "divergence"
-        self._statistics: dict[str, Tensor] = {}  # as before the step that was cut short, which has not been undone
-        thread = session.thread()
-        if thread.recorder.calls and model.inventory.state:
-            with thread.undo.peek_before(model.inventory, thread.recorder.calls):
-                items, found = present(model.inventory.state)
-                self._statistics = {item.name: tensors.copy_of(each) for item, each in zip(items, found)}
+    @property
+    def size(self) -> int:
+        """How many bytes were written."""
+        if self._files is None:
+            return 0
+        return self._files.size
 
-    def write(self, journal: Path, number: int) -> list[str]:
-        """For the process's `number`th model. Returns what to tell the user, which is also kept beside the journal."""
-        layer = self._model.inventory.model()
-        if layer is None:
-            return []
-        name = f"rescue-rank{folder.rank()}" if self._is_part else "rescue"
-        stem = journal.with_name(name if number == 1 else f"{name}-{number}")
+    def write(self, models: Mapping[WatchedModel, FirstWeights | None], frames: Sequence[FrameType]) -> None:
+        """Write the present state into unnamed files, or keep the reason why that cannot be done."""
+        is_shared = folder.world_size() > 1 and not self._is_part
+        if is_shared and (not self._lock.acquire() or any(self.folder.glob("rescue*.pdparams"))):
+            self._is_left_to_another_rank = True
+            return
         try:
-            note = self._write(layer, stem)
-        except FileExistsError:  # another rank writes the same state
+            self._write(models, frames)
+        except NoRescue as reason:
+            self._give_up(reason.args[0])
+        except WRITE_ERRORS as error:
+            self._give_up(say("rescue.failed", error=brief(error)))
+        except BaseException:
+            self.close()
+            raise
+
+    def publish(self) -> RescueNote:
+        """Name the files, and return what to tell the user."""
+        if self._is_left_to_another_rank:
+            self._lock.acquire(_SECONDS_FOR_ANOTHER_RANK)  # the launcher kills that rank as soon as this one exits
+        if self._files is None:
+            return RescueNote(lines=self._lines)
+        if self._files.weights_path.exists():  # on a file system with no locks, another rank may have been faster
+            return RescueNote()
+        try:
+            self._files.publish()
+        except FileExistsError:
+            return RescueNote()
+        except OSError as error:
+            return RescueNote(lines=[say("rescue.failed", error=brief(error))])
+        return RescueNote(self._files.names, self._lines + self._how_to_resume(self._files))
+
+    def close(self) -> None:
+        """Free the disk of the files that have no name."""
+        if self._files is not None:
+            self._files.close()
+            self._files = None
+        self._lock.release()
+
+    def _give_up(self, reason: str) -> None:
+        self.close()
+        self._lines = [reason]
+
+    def _write(self, models: Mapping[WatchedModel, FirstWeights | None], frames: Sequence[FrameType]) -> None:
+        if self._occasion.was_updating:
+            raise NoRescue(say("rescue.mid_update"))
+        state = self._gather(models, frames)
+        if state.left_out.weights and not state.has_weights:
+            raise NoRescue(say("rescue.not_finite", name=state.left_out.weights[0]))
+        files = self._files = self._new_files(has_all_weights=not state.left_out.weights)
+        files.write(state, self._loop.counters_in_optimizer_state(self._occasion.position))
+
+        has_losses = state.left_out.has_losses or bool(files.omissions)
+        self._lines = self._describe_saved(files, has_losses) + _describe_left_out(state.left_out) + files.omissions
+        was_cast = self._occasion.step is None and bool(state.casts)
+        if was_cast:
+            name, before, now = state.casts[0]
+            self._lines.append(say("rescue.cast", name=name, before=before, now=now))
+        self._may_resume = not (self._is_part or state.left_out.weights or was_cast)
+        lacks_part = state.left_out.buffers or state.left_out.optimizers or files.omissions
+        self._suits_toolkit = bool(state.optimizers) and not lacks_part
+
+    def _gather(self, models: Mapping[WatchedModel, FirstWeights | None], frames: Sequence[FrameType]) -> RescueState:
+        state = RescueState(keeps_base=self._loop.needs_every_weight)
+        layers = [model.inventory.model() for model in models]
+        for model, layer, variable in zip(models, layers, self._variables_for(layers, "model", frames)):
+            state.add_model(model, layer, variable, models[model])
+        found = optimizers_of(list(models))
+        for optimizer, variable in zip(found, self._variables_for(found, "optimizer", frames)):
+            state.add_optimizer(optimizer, variable)
+        return state
+
+    def _variables_for(self, values: Sequence[object], word: str, frames: Sequence[FrameType]) -> list[str]:
+        """Name each value for the code that resumes: one alone is `word`, and several have the program's names."""
+        if len(values) == 1:
+            return [word]
+        variables: list[str] = []
+        for number, value in enumerate(values, 1):
+            variable = _variable_in(frames, value, taken=variables)
+            if variable is None:
+                variable = f"{word}_{number}"
+                sentence = say("resume.stands_for", variable=variable, kind=type(value).__name__)
+                self._unknown_variables.append(sentence)
+            variables.append(variable)
+        return variables
+
+    def _new_files(self, has_all_weights: bool) -> RescueFiles:
+        name = "rescue"
+        writers = 1
+        if not has_all_weights:
+            name += "-incomplete"
+        if self._is_part:
+            name += f"-rank{folder.rank()}"
+            writers = len({path.name.partition("-")[0] for path in self.folder.glob("rank*.journal")})
+        return RescueFiles(self.folder / name, max(writers, 1))
+
+    def _describe_saved(self, files: RescueFiles, has_losses: bool) -> list[str]:
+        step = self._occasion.step
+        path = short_path(str(files.weights_path))
+        if step is None:
+            lines = [say("rescue.saved_later", path=path)]
+        elif has_losses:
+            lines = [say("rescue.saved_in_part", path=path, step=step)]
+        else:
+            lines = [say("rescue.saved", path=path, step=step)]
+        if self._is_part:
+            lines.append(say("rescue.one_rank"))
+        if self._occasion.was_diverging:
+            lines.append(say("rescue.diverging"))
+        return lines
+
+    def _how_to_resume(self, files: RescueFiles) -> list[str]:
+        if not self._may_resume:
             return []
-        except _NoRescue as reason:
-            note = RescueNote(lines=[reason.args[0]])
-        except (OSError, RuntimeError, ValueError, MemoryError) as error:  # after a CUDA error, every op fails
-            note = RescueNote(lines=[say("rescue.failed", error=brief(error))])
-        with contextlib.suppress(OSError):
-            write_note(journal, note)
-        return note.lines
-
-    def _write(self, layer: Layer, stem: Path) -> RescueNote:
-        if self._was_updating:
-            raise _NoRescue(say("rescue.mid_update"))
-        weights = Layer.state_dict(layer)  # sharding replaces the layer's own method with one that talks to other ranks
-        weights.update({name: value for name, value in self._statistics.items() if name in weights})
-        contents = {}
-        for index, optimizer in enumerate(list(self._model.updaters), 1):
-            state = self._model.loop.with_counters(optimizer.state_dict(), self._position)
-            contents[Path(f"{stem}.pdopt" if index == 1 else f"{stem}.{index}.pdopt")] = state
-        path = Path(f"{stem}.pdparams")
-        contents[path] = weights
-        self._check(contents, stem.parent)
-        _write_whole(contents)
-        lines = [say("rescue.part" if self._is_part else "rescue.saved", path=short_path(str(path)), step=self._step)]
-        lines += [say("rescue.diverging")] if self._was_diverging else []
-        if not self._is_part:
-            lines.append(self._model.loop.prepare_resume(stem, self._position))
-        return RescueNote([path.name for path in contents], lines)
-
-    def _check(self, contents: dict[Path, Any], folder: Path) -> None:
-        found = [
-            (str(key), each) for key, each in saves.entries_in(list(contents.values())) if isinstance(each, Tensor)
-        ]
-        if not all(each.is_dense() and (tensors.has_memory(each) or 0 in each.shape) for _, each in found):
-            raise _NoRescue(say("rescue.sharded"))
-        inventory = self._model.inventory
-        items = {item.name: item for item in [*inventory.parameters, *inventory.state]}
-        names = [name for name, _ in found]
-        group = Group(Sink.STATE, [each for _, each in found], inventory, list(map(items.get, names)), names)
-        for harm in find_harm([group], [scan_now(group.tensors)]):
-            if not self._model.allowances.covers_saved(harm):
-                raise _NoRescue(say("rescue.not_finite", name=harm.name))
-        needed, free = sum(tensors.size_of(each) for _, each in found), shutil.disk_usage(folder).free
-        if needed + _SPARE_BYTES > free:
-            raise _NoRescue(say("rescue.no_room", needed=(needed + _SPARE_BYTES) >> 20, free=free >> 20))
+        option = None
+        if self._suits_toolkit:
+            with contextlib.suppress(OSError):
+                option = self._loop.prepare_resume(files.stem, self._occasion.position)
+        if option is None:
+            return [say("resume.code", code="; ".join(files.code)), *self._unknown_variables]
+        if not files.further_code:
+            return [option]
+        return [option, say("resume.further", code="; ".join(files.further_code)), *self._unknown_variables]
 
 
-def _write_whole(contents: dict[Path, Any]) -> None:
-    """No file has its name before all are on the disk, and the last to get it is the weights'."""
-    drafts = {path: path.with_name(f"{path.name}.part") for path in contents}
-    last = list(contents)[-1]
-    folder.create_private(drafts[last]).close()
-    try:
-        if last.exists():
-            raise FileExistsError
-        for path, content in contents.items():
-            drafts[path].touch(0o600)
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # Paddle remarks on an optimizer that has no state
-                paddle.save(content, str(drafts[path]))
-            with drafts[path].open("r+b") as file:
-                os.fsync(file.fileno())
-        for path, draft in drafts.items():
-            draft.replace(path)
-    finally:
-        for draft in drafts.values():
-            draft.unlink(missing_ok=True)
+def optimizers_of(models: Sequence[WatchedModel]) -> list[Optimizer]:
+    """List the models' optimizers in the order of first use, and then those that train only unwatched weights."""
+    found: list[Optimizer] = []
+    for model in models:
+        found += model.updaters
+    for model in models:
+        found += model.other_updaters
+    return list(dict.fromkeys(found))
+
+
+def _variable_in(frames: Sequence[FrameType], wanted: object, taken: Sequence[str]) -> str | None:
+    """Find the program's outermost variable that holds `wanted`, or one of Paddle's wrappers around it."""
+    for frame in filter(is_user_frame, reversed(frames)):
+        for name, value in list(frame.f_locals.items()):
+            if name.isidentifier() and name != "self" and name not in taken and _unwrapped(value) is wanted:
+                return name
+    return None
+
+
+def _unwrapped(value: object) -> object:
+    if not str(type(value).__module__).startswith("paddle.distributed."):
+        return value
+    if isinstance(value, Layer):
+        return distributed.unwrap(value)
+    return optimizers.unwrap(value)
+
+
+def _describe_left_out(left_out: LeftOut) -> list[str]:
+    lines = []
+    groups = {
+        "rescue.no_weights": left_out.weights,
+        "rescue.no_buffers": left_out.buffers,
+        "rescue.no_moments": left_out.moments,
+        "rescue.no_masters": left_out.masters,
+    }
+    for id, names in groups.items():
+        if names:
+            lines.append(say(id, names=_first_few(names)))
+    for name in left_out.optimizers:
+        lines.append(say("rescue.no_optimizer", name=name, reason=say("rescue.state_not_finite")))
+    if left_out.base:
+        lines.append(say("rescue.no_base", count=len(left_out.base), size=sum(left_out.base.values()) >> 20))
+    return lines
+
+
+def _first_few(names: list[str]) -> list[str] | str:
+    if len(names) <= _MAX_NAMES:
+        return names
+    return say("rescue.and_more", names=names[:_MAX_NAMES], count=len(names) - _MAX_NAMES)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import pickle
-import shutil
 from pathlib import Path
 from types import FrameType
 from typing import Any, Iterable, Mapping, Sequence
@@ -54,6 +53,8 @@ def _owner(frames: Iterable[FrameType], is_it: Any) -> Any:
 class _ByPrefix(Loop):
     """Its resume option takes a checkpoint's files without their suffix."""
 
+    needs_every_weight = True
+
     def checkpoint_at(self, path: str) -> str:
         stem, suffix = os.path.splitext(path)
         return stem if suffix in (".pdparams", ".pdema") else path
@@ -71,14 +72,16 @@ class Detection(_ByPrefix):
         status = getattr(_owner(frames, is_detection_trainer), "status", {})
         return _known({"epoch": status.get("epoch_id"), "iteration": status.get("step_id")})
 
-    def with_counters(self, optimizer_state: dict[str, Any], position: dict[str, int]) -> dict[str, Any]:
-        return {**optimizer_state, "last_epoch": position.get("epoch", 0)}
+    def counters_in_optimizer_state(self, position: dict[str, int]) -> dict[str, int]:
+        return {"last_epoch": position.get("epoch", 0)}
 
     def prepare_resume(self, stem: Path, position: dict[str, int]) -> str:
         return say("resume.epoch", option=f"-r {short_path(str(stem))}", epoch=position.get("epoch", 0))
 
 
 class Segmentation(Loop):
+    needs_every_weight = True
+
     def position(self, frames: Sequence[FrameType]) -> dict[str, int]:
         iteration, length = _local(frames, "iter", beside="iters_per_epoch"), _local(frames, "iters_per_epoch")
         if not iteration or not length:
@@ -98,7 +101,7 @@ class Segmentation(Loop):
             try:
                 os.link(f"{stem}{suffix}", folder / f"model{suffix}")
             except OSError:  # many network file systems have no hard links
-                shutil.copyfile(f"{stem}{suffix}", folder / f"model{suffix}")
+                os.symlink(Path(os.pardir, f"{stem.name}{suffix}"), folder / f"model{suffix}")
         return say("resume.iteration", option=f"--resume_model {short_path(str(folder))}", iteration=done + 1)
 
 
