@@ -75,7 +75,7 @@ def attach(
         allow: Patterns for the buffers, layers and keys of the model's output that may hold NaN or Inf.
         stop_at: "update" raises from `optimizer.step()`, with the state just as intact, and keeps a GPU busy meanwhile.
         on_eval_fault: The policy in evaluation: "raise", "warn" or a callable. None follows `on_fault`.
-        rescue: When a stop or a crash ends the process and the state is finite, save it in the run's folder.
+        rescue: When a stop or a crash ends the process, save the finite state in the run's folder.
         writer: Anything with `add_scalar(tag, value, step)`. It gets the loss scale, the peaks and the skips.
 
     `NANWATCH_<KEYWORD>` sets a keyword's default, and `NANWATCH_OFF=1` makes the watch inert.

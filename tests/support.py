@@ -68,7 +68,7 @@ def enabled_scaler(scale):
     grad_scaler = paddle.amp.grad_scaler
     grad_scaler.amp_global_state().amp_dtype = "float16"
     with mock.patch.object(grad_scaler, "_dygraph_tracer", mock.MagicMock()):
-        scaler = paddle.amp.GradScaler(init_loss_scaling=scale)
+        scaler = paddle.amp.GradScaler(init_loss_scaling=scale, use_dynamic_loss_scaling=False)
     assert scaler.is_enable()
     return scaler
 

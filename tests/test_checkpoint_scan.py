@@ -614,3 +614,18 @@ def test_the_work_grows_linearly_with_the_checkpoints(layout, capsys):
         assert len(result["checkpoints"]) == count
         calls.append(pstats.Stats(profile).total_calls)
     assert calls[2] < 11 * calls[1]
+
+
+@pytest.mark.parametrize(
+    ("names", "newest"),
+    [
+        (["rescue.pdparams"], "run/rescue.pdparams"),
+        (["rescue.pdparams", "rescue-2.pdparams", "rescue.2.optimizer_weights.pdparams"], "run"),
+        (["rescue-incomplete.pdparams"], None),
+    ],
+)
+def test_a_rescue_is_one_checkpoint_and_is_recommended_only_if_whole(names, newest, capsys):
+    for name in names:
+        paddle.save(Net().state_dict(), f"run/{name}")
+    result = scan(capsys, "run")[1]
+    assert (len(result["checkpoints"]), result["newest_clean"]) == (1, newest)

@@ -6,7 +6,6 @@ import faulthandler
 import functools
 import itertools
 import os
-import random
 import signal
 import sys
 import threading
@@ -61,29 +60,48 @@ def test_a_handlers_exception_is_never_taken_for_a_failure_of_nanwatch(handler, 
         train(model, adam(model), [batch()])
 
 
-@pytest.mark.parametrize("level", ["layer", "op"])
-def test_signals_at_any_moment_reach_the_loop_and_leave_the_watch_whole(level, handle, monkeypatch):
-    monkeypatch.delenv("NANWATCH_DEBUG")
-    delays, fired, dropped_by_python = random.Random(0), [], []
-    monkeypatch.setattr(sys, "unraisablehook", dropped_by_python.append)
-    handle(signal.SIGPROF, lambda *args: (fired.append(1), preempt(*args)))
-    model = Net(norm=True)
+INTERRUPTED = """
+    import gc, random, signal, sys, paddle, nanwatch
+    from tests.support import Net, batch, train
+
+    class Preempted(Exception):
+        pass
+
+    def preempt(*_):
+        fired.append(1)
+        raise Preempted
+
+    delays, fired, caught, dropped_by_python = random.Random(0), [], [], []
+    sys.unraisablehook = dropped_by_python.append
+    signal.signal(signal.SIGPROF, preempt)
+    model, inputs = Net(norm=True), batch()
     optimizer = paddle.optimizer.SGD(0.01, parameters=model.parameters())
-    inputs, caught = batch(), 0
-    with nanwatch.attach(model, level=level):
-        for count in range(200):
+    train(model, optimizer, [inputs])  # Paddle imports modules in its first update
+    gc.freeze()
+    with nanwatch.attach(model, level=sys.argv[1], rescue=False):
+        for count in range(300):
             try:
                 signal.setitimer(signal.ITIMER_PROF, delays.uniform(0.0005, 0.003))
                 while len(fired) == count:
                     train(model, optimizer, [inputs])
             except Preempted:
-                caught += 1
-            paddle.set_grad_enabled(True)  # Paddle's own `no_grad` may have been cut short
+                caught.append(1)
+            gc.collect()  # Paddle's own `no_grad` may have been cut short, and then ends only here
+            paddle.set_grad_enabled(True)
         model.middle.function = paddle.log
-        with pytest.raises(nanwatch.NonFiniteError) as stop:
+        try:
             train(model, optimizer, [inputs])
-    assert caught + len(dropped_by_python) == 200
-    assert stop.value.fault.op == "log"
+        except nanwatch.NonFiniteError as stop:
+            print(len(caught) + len(dropped_by_python), stop.fault.op)
+"""
+
+
+@pytest.mark.parametrize("level", ["layer", "op"])
+def test_signals_at_any_moment_reach_the_loop_and_leave_the_watch_whole(level):
+    """In a process of its own, since Paddle's own code is cut short too."""
+    run = python(write_script(INTERRUPTED), level, env={"NANWATCH_DEBUG": "0"})
+    assert run.stdout == "300 log\n", run.stderr
+    assert "internal error" not in run.stderr
 
 
 def test_a_handler_that_comes_during_a_diagnosis_saves_the_state_from_before_the_step(handle, warned):

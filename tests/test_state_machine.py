@@ -220,6 +220,9 @@ class Training(RuleBasedStateMachine):
         if flaw == "gradient" and self.watched.scaler is not None:
             flaw = None  # the scaler skips such an update by itself
 
+        if way == "rebinding method":  # a thread's ops are followed only from its first layer call on
+            threaded = False
+
         def step():
             self.watched.backward(way, seed, flaw)
             if flaw is not None:

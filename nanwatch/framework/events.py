@@ -97,7 +97,6 @@ class Events:
         self._covers_reads = False
         self._covers_gradient_reads = False
         self.cover_optimizers()
-        self.cover_gradient_reads()
 
     def close(self) -> None:
         self._patches.undo()

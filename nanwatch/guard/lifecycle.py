@@ -132,6 +132,8 @@ def begin(watch: Watch, wrapper: Layer, optimizer: Any = None, is_automatic: boo
                 installed.session.peers.hand_over(other, model)
             _on_dropped(other)
         installed.session.add(model)
+        if model.stops_late:
+            installed.events.cover_gradient_reads()
         if model.stops_at_first_read:
             installed.events.cover_reads()
         with contained("agreement between ranks"):

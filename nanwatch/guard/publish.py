@@ -77,6 +77,10 @@ def describe_state(case: Case, undone: Undone, weights_have_moved: bool) -> str:
         return say("state.not_saved")
     if case.fault.phase == "optimizer":
         return say("state.update_applied")
+    if case.fault.phase == "parameter" and case.moment is Moment.UPDATE:
+        return say("state.not_updated")
+    if case.fault.phase == "parameter" and case.is_last_look:
+        return say("state.still_there")
     if case.fault.phase == "parameter":
         return say("state.there_before")
     if undone.harmed:

@@ -173,7 +173,11 @@ class RescueState:
         masters = content.get("master_weights", {})
         master_ids = set(map(id, masters.values()))
         harmed = {id(harm.tensor) for harm in harms if not (id(harm.tensor) in master_ids and may_start_so(harm))}
-        moments = [each for each in optimizers.state_of(optimizer) if id(each.tensor) not in master_ids]
+        moments = [
+            each
+            for each in [*optimizers.moments_of(optimizer), *optimizers.master_weights_of(optimizer)]
+            if id(each.tensor) not in master_ids
+        ]
         if not harmed <= master_ids | {id(each.tensor) for each in moments}:
             return None
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, Iterator, Mapping, Sequence
 
+from ..core.interruptions import signals_held
 from ..core.sites import stack_frames
 from ..core.unwinding import came_straight_here
 from ..errors import NonFiniteError
@@ -65,7 +66,7 @@ class Rescues:
 
     def on_stop(self, session: Session, model: WatchedModel, stop: NonFiniteError) -> None:
         """Write the state as the undo has left it. `stop` is about to be raised."""
-        with contained("rescue"), unobserved():
+        with signals_held(), contained("rescue"), unobserved():
             handled = sys.exc_info()[1]  # if there is one, the stop comes in an `except` or `finally` block
             if self._has_rescue_for(handled, session):
                 return
@@ -78,7 +79,7 @@ class Rescues:
 
     def on_end(self, session: Session, model: WatchedModel, error: BaseException) -> None:
         """Write the state, unless that was done earlier. `error` has ended the watch of `model`."""
-        with contained("rescue"), unobserved():
+        with signals_held(), contained("rescue"), unobserved():
             if isinstance(error, Exception) and not self._has_rescue_for(error, session):
                 self.drop()
                 is_untouched = came_straight_here(error) and not any(map(_was_overwritten, session.models.values()))

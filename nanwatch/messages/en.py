@@ -104,6 +104,8 @@ SENTENCES = {
     "state.not_saved": "Nothing was written: the file is as it was.",
     "state.update_applied": "This update has already been applied: unlike any other stop, weights or optimizer state are harmed.",
     "state.there_before": "The value was there before this step, and still is.",
+    "state.not_updated": "The update was not made. The value is still there.",
+    "state.still_there": "The value is still there.",
     # Warnings.
     "warning.fault": "{headline}.",
     "warning.skipped": "{headline}. The batch was skipped.",

@@ -104,6 +104,8 @@ SENTENCES = {
     "state.not_saved": "没有写入任何内容，文件保持原样。",
     "state.update_applied": "这次更新已经生效：与其他情况不同，参数或优化器状态已经受损。",
     "state.there_before": "这个值在这一步之前就已存在，现在仍在。",
+    "state.not_updated": "这次参数更新没有执行。该值仍然存在。",
+    "state.still_there": "该值仍然存在。",
     # Warnings.
     "warning.fault": "{headline}。",
     "warning.skipped": "{headline}。已跳过这个 batch。",

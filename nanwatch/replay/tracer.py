@@ -8,7 +8,7 @@ import inspect
 import itertools
 import sys
 import weakref
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import paddle
@@ -37,6 +37,25 @@ _MAX_HEALTHY_OPS = 20_000
 
 class _GivenUp(Exception):
     """A step that may be healthy is too long to trace, or is being captured into a CUDA graph."""
+
+
+class _Bookkeeping:
+    """A block whose failure spoils the trace, and never the user's step.
+
+    It is no generator: one that a signal handler's exception cuts short would end at some later time.
+    """
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> bool:
+        if error is None:
+            return False
+        self._tracer.spoil(error)
+        return not is_interruption(error)
 
 
 def _plain_call(call: Callable[..., Any], layer: Layer, args: tuple, kwargs: dict) -> Any:
@@ -103,7 +122,7 @@ class Tracer:
         if named is None:
             return self.call_layer(call, layer, args, kwargs)
         if not self._depth and not self._running:
-            with self._bookkeeping():
+            with _Bookkeeping(self), unobserved():
                 self._label_arguments(layer, args, kwargs)
         outer, self.layer = self.layer, named
         self._depth += 1
@@ -117,7 +136,7 @@ class Tracer:
             self.layer = outer
             self._depth -= 1
         if not self.is_live:
-            with self._bookkeeping():
+            with _Bookkeeping(self), unobserved():
                 self.layer_outputs.append(
                     (named, [self.values.of(tensor) for tensor in leaves(result, Tensor, OBJECT_LEVELS)])
                 )
@@ -126,7 +145,7 @@ class Tracer:
     def on_op(self, spec: OpSpec, args: tuple, kwargs: dict) -> Any:
         __tracebackhide__ = True
         if self.keep is Keep.NON_FINITE and (len(self.ops) > _MAX_HEALTHY_OPS or gpu.is_capturing()):
-            self.broken = self.broken or _GivenUp()
+            self.spoil(_GivenUp())
         if self.broken and self.partners is not None:
             raise ReplayRefused(say("unknown.own_failure"))
         if self.broken and isinstance(spec, Collective):
@@ -142,7 +161,7 @@ class Tracer:
             return spec.function(*args, **kwargs)
         if spec.is_composite:
             return self._composite(spec, args, kwargs)
-        with self._bookkeeping():
+        with _Bookkeeping(self), unobserved():
             op, given = self._begin(spec, args, kwargs)
         if isinstance(spec, Collective):
             result = self._communicate(None if self.broken else op, spec, args, kwargs)
@@ -155,7 +174,7 @@ class Tracer:
             with unobserved():
                 result = spec.function(*args, **kwargs)
         if not self.broken:
-            with self._bookkeeping():
+            with _Bookkeeping(self), unobserved():
                 self._finish(op, given, spec.written(args), result, outs_in(kwargs))
         return result
 
@@ -163,7 +182,7 @@ class Tracer:
         """A replay enters a collective only with all of its ranks, and they tell each other what they send."""
         __tracebackhide__ = True
         if op is not None:
-            with self._bookkeeping():
+            with _Bookkeeping(self), unobserved():
                 op.sent = [self.values.of(tensor) for tensor in spec.sent(args)]
         if not self.is_live and len(spec.ranks) != 1:
             if self.partners is None or op is None or spec.is_between_two:
@@ -180,20 +199,13 @@ class Tracer:
         with self._pass(roots, seeds) as this:
             result = run()
         if self._running:
-            with self._bookkeeping():
+            with _Bookkeeping(self), unobserved():
                 self.values.link_accumulated_gradients(this, self._leaf_hooks)
         return result
 
-    @contextlib.contextmanager
-    def _bookkeeping(self) -> Iterator[None]:
-        """A failure in here spoils the trace, never the user's step."""
-        try:
-            with unobserved():
-                yield
-        except BaseException as error:
-            self.broken = self.broken or error
-            if is_interruption(error):
-                raise
+    def spoil(self, error: BaseException) -> None:
+        """Stop tracing. The step itself goes on."""
+        self.broken = self.broken or error
 
     def _shielded(self, tensor: Tensor) -> Tensor:
         if tensor.is_dist() and self.partners is None:  # any op on it may be a collective
@@ -281,7 +293,7 @@ class Tracer:
             self.saw_compiled = True
             if not self.is_live:
                 return spec.function(*args, **kwargs)
-        with self._bookkeeping():
+        with _Bookkeeping(self), unobserved():
             op, given = self._begin(spec, args, kwargs)
         if self.broken:
             return spec.function(*args, **kwargs)
@@ -289,7 +301,7 @@ class Tracer:
         block = self._pass(args[0], args[2]) if is_grad else self._within(op)
         with block as run:
             result = spec.function(*args, **kwargs)
-        with self._bookkeeping():
+        with _Bookkeeping(self), unobserved():
             if is_grad:
                 op.own_pass = run
                 given_gradients = [(x, dx) for x, dx in zip(args[1], result) if dx is not None]
@@ -306,7 +318,7 @@ class Tracer:
         if op is None or not self._running:
             return spec.function(*args)
         run = self._running[-1]
-        with self._bookkeeping():
+        with _Bookkeeping(self), unobserved():
             for output, gradient in zip(op.outputs, leaves(args[1:], Tensor)):
                 if run in output.gradients:
                     self.values.bind(gradient, output.gradients[run])
@@ -317,7 +329,7 @@ class Tracer:
                 result = spec.function(*args)
         finally:
             self.layer, self.site, self.boundary = outer
-        with self._bookkeeping():
+        with _Bookkeeping(self), unobserved():
             gradients = leaves(result, (Tensor, type(None)))
             for value, gradient in zip(leaves(op.arguments, Value), gradients):
                 if gradient is not None:
@@ -337,7 +349,7 @@ class Tracer:
         run = Pass({})
         if not self.is_live:  # a forward that runs its own backward returns no loss
             self._roots += roots
-        with self._bookkeeping():
+        with _Bookkeeping(self), unobserved():
             pairs = [(root, seed) for root, seed in zip(roots, seeds or ()) if seed is not None]
             run.seeds = {self.values.of(root): self.values.of(seed) for root, seed in pairs}
         self.passes.append(run)
@@ -366,7 +378,7 @@ class Tracer:
         self._latest_layer = value.producer.layer if value.producer else None
         if value.producer is not None and value.producer.spec.attribute == intercept.PYLAYER:
             self._due = value.producer
-        with self._bookkeeping():
+        with _Bookkeeping(self), unobserved():
             if gradient is not None and tensors.is_defined(gradient) | tensors.has_memory(gradient):
                 self.values.add_gradient(value, self._running[-1], gradient)
 

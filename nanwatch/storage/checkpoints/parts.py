@@ -22,6 +22,7 @@ _SHARD = re.compile(r"(\d+)-of-(\d+)")
 _NOT_A_SHARD = re.compile(r"(fold|epoch|step|iter|run|trial|seed|stage)[-_]?$", re.IGNORECASE)
 _DISTRIBUTED = re.compile(r"(\d+)_(\d+)\.(distcp|safetensors)", re.IGNORECASE)
 _METADATA = re.compile(r"\d+\.metadata")
+_RESCUE = re.compile(r"(?P<name>rescue(-incomplete)?(-rank\d+)?)(-\d)?(\.\d)?(\.optimizer_weights)?")
 
 
 class Rank(NamedTuple):
@@ -119,6 +120,9 @@ def read(file: Path, rank_words: Collection[str] = _RANK_WORDS, is_beside_metada
             folders.append(folder)
 
     stem = file.stem
+    rescue = _RESCUE.fullmatch(stem)
+    if rescue:  # its numbers count models and optimizers, not steps
+        stem = rescue["name"]
     shard = shard_in(stem)
     if shard:
         stem = stem.replace(shard[0], "_")

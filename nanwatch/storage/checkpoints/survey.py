@@ -16,6 +16,7 @@ from .parts import Part
 from .tensor_kinds import Kind
 
 _MISSING_SHOWN = 6
+_INCOMPLETE_RESCUE = "rescue-incomplete"
 
 
 @dataclasses.dataclass
@@ -114,6 +115,8 @@ def _judge(group: Group, files: _Files, missing: list[str], occupants: Counter[P
         path = str(folder)
     scans = [file for _, file in results]
     flaw = _flaw(scans, missing, has_weights=bool(weights))
+    if flaw is None and main_part.path.name.startswith(_INCOMPLETE_RESCUE):
+        flaw = "it lacks the weights that were not finite"
     return Checkpoint(path, [file.path for file in scans], main.modified, missing, flaw)
 
 
