@@ -1,6 +1,8 @@
 """One rank of the jobs in test_ranks.py. Each scenario writes what it saw to a JSON file."""
 
+import atexit
 import contextlib
+import ctypes
 import gc
 import json
 import os
@@ -15,10 +17,12 @@ import paddle
 import paddle.distributed as dist
 
 import nanwatch
-from nanwatch.guard import membership
+from nanwatch.guard import barriers, lifecycle, membership
 from tests.support import Net, adam, batch, is_finite, state, tensor
 
 RANK = dist.get_rank()
+LAUNCHER_SECONDS = 4  # more than the launcher takes to kill a job once one rank has failed
+libc = ctypes.CDLL(None)
 
 
 def spoil(x, how):
@@ -162,6 +166,87 @@ def with_a_model_that_one_rank_never_calls():
         return first_fault([shared] if RANK else [extra, shared], optimizer, bad_ranks=[1])
 
 
+class SlowConsole:
+    """A stderr that takes so many seconds to accept a report."""
+
+    def __init__(self, seconds):
+        self._seconds = seconds
+        self._stream = sys.stderr
+
+    def write(self, text):
+        if "sqrt in middle" in text and self._seconds:
+            time.sleep(self._seconds)
+            self._seconds = 0
+            Path("printed").touch()
+        return self._stream.write(text)
+
+    def __getattr__(self, name):
+        return getattr(self._stream, name)
+
+
+def with_a_slow_console():
+    """Return whether rank 0 had printed the report when the stop was raised on this rank."""
+    console = SlowConsole(0.5) if RANK == 0 else sys.stderr
+    with contextlib.redirect_stderr(console):
+        job("backward")
+    return Path("printed").exists()
+
+
+def with_a_late_exit():
+    """Return whether rank 0 had reached its exit when this rank's exit handler ended."""
+    job("backward")
+    if RANK == 0:
+        time.sleep(0.5)
+        Path("exiting").touch()
+    lifecycle.at_exit()
+    return Path("exiting").exists()
+
+
+def with_a_rank_that_never_exits():
+    """Rank 0 catches the stop and waits in a collective. Return whether rank 1 got through its exit handler."""
+    job("backward")
+    if RANK == 1:
+        with mock.patch.object(barriers, "_ARRIVAL_TIMEOUT", 0.2):
+            lifecycle.at_exit()
+        Path("exited").touch()
+    dist.barrier()
+    return Path("exited").exists()
+
+
+def unedited(ending="stop"):
+    """Train with no call of nanwatch. In step 3 rank 1 goes wrong, or all ranks crash."""
+    model = paddle.DataParallel(Net(spoil))
+    optimizer = adam(model)
+    for step in range(5):
+        if step == 3 and ending == "crash":
+            raise RuntimeError("a bug in the script")
+        model(batch(), "backward" if (RANK, step) == (1, 3) else None).sum().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+
+
+def slow_down_disk():
+    """Make the first write to the disk at exit slow, on whichever rank writes the rescue checkpoint."""
+    fsync = os.fsync
+
+    def slow_fsync(file):
+        os.fsync = fsync
+        Path("slow disk").touch()
+        time.sleep(LAUNCHER_SECONDS)
+        fsync(file)
+
+    atexit.register(setattr, os, "fsync", slow_fsync)
+
+
+def outlive_rank_zero():
+    """Have rank 1 sleep once Python has ended, so that the launcher's exit status is rank 0's own.
+
+    The launcher kills the ranks that are still shutting down, and returns the status of the lowest rank that failed.
+    """
+    if RANK == 1:
+        atexit.register(libc.__cxa_atexit, libc.sleep, ctypes.c_void_p(120), None)
+
+
 SCENARIOS = {
     "plain": lambda: job(ranks=()),
     "healthy": job,
@@ -185,6 +270,9 @@ SCENARIOS = {
     "after a trained model": lambda: after_a_model_alike(is_trained=True, kept_on=(1,)),
     "after an untrained model": after_a_model_alike,
     "beside one rank's own model": lambda: after_a_model_alike(ranks=(0,), kept_on=(0,)),
+    "a slow console": with_a_slow_console,
+    "a late exit": with_a_late_exit,
+    "a rank that never exits": with_a_rank_that_never_exits,
     "a slow rank": with_a_slow_rank,
     "in turn": in_turn,
     "two models in opposite orders": two_models_in_opposite_orders,
@@ -192,12 +280,21 @@ SCENARIOS = {
 }
 
 if __name__ == "__main__":
+    # Paddle's store thread can crash rank 0 while C++ destructors run at exit. This leaves them out.
+    if RANK == 0:
+        atexit.register(libc.on_exit, libc._exit, None)
     dist.init_parallel_env()
     if sys.argv[1] == "scenarios":
         Path(f"rank{RANK}.json").write_text(json.dumps({name: run() for name, run in SCENARIOS.items()}))
     elif sys.argv[1] == "die":
         job("die")
+    elif sys.argv[1] == "slow console":
+        if RANK == 0:
+            sys.stderr = SlowConsole(LAUNCHER_SECONDS)
+        unedited()
+    elif sys.argv[1] == "slow disk":
+        slow_down_disk()
+        unedited(sys.argv[2])
     else:
-        model = paddle.DataParallel(Net(spoil))
-        for step in range(5):
-            model(batch(), "backward" if (RANK, step) == (1, 3) else None).sum().backward()
+        outlive_rank_zero()
+        unedited()

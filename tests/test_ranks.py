@@ -6,12 +6,14 @@ import socket
 import sys
 from pathlib import Path
 
+import paddle
 import pytest
 
 from nanwatch.report.postmortem import find_run, read_run
 from tests.support import ROOT, python
 
 JOB = ROOT / "tests" / "ranks_job.py"
+NANWATCH = Path(sys.executable).with_name("nanwatch")
 
 
 def launch(*arguments):
@@ -98,8 +100,36 @@ def test_ranks_stay_in_step_when_they_skip_amid_accumulation(seen, name):
     assert (first["stop"], first["finite"], second["finite"], len(first["faults"])) == (None, True, True, 1)
 
 
+def test_no_rank_raises_a_stop_before_all_have_printed_it(seen):
+    assert seen["a slow console"] == [True, True]
+
+
+def test_after_a_stop_no_rank_exits_before_all_have_reached_their_exit(seen):
+    assert seen["a late exit"] == [True, True]
+
+
+def test_a_rank_that_never_exits_does_not_hang_the_others(seen):
+    assert seen["a rank that never exits"] == [True, True]
+
+
+def test_the_launcher_does_not_kill_a_rank_that_is_slow_to_print_the_report():
+    run = launch(NANWATCH, "run", JOB, "slow console")
+    assert run.returncode != 0
+    assert Path("printed").exists()
+    assert "in backward, step 3, rank 1: sqrt in middle" in Path("logs/workerlog.0").read_text()
+
+
+@pytest.mark.parametrize("ending", ["stop", "crash"])
+def test_the_launcher_does_not_kill_a_rank_that_is_slow_to_write_the_rescue(ending):
+    run = launch(NANWATCH, "run", JOB, "slow disk", ending)
+    assert run.returncode != 0
+    assert Path("slow disk").exists()
+    (rescue,) = Path("nanwatch_runs").rglob("rescue.pdparams")
+    assert paddle.load(str(rescue))
+
+
 def test_nanwatch_run_under_the_launcher_names_the_rank_on_rank_zeros_console():
-    run = launch(Path(sys.executable).with_name("nanwatch"), "run", JOB, "unedited")
+    run = launch(NANWATCH, "run", JOB, "unedited")
     assert run.returncode == 1
     assert "in backward, step 3, rank 1: sqrt in middle" in Path("logs/workerlog.0").read_text()
     merged = read_run(find_run(Path("nanwatch_runs")))

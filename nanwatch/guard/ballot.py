@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from typing import Any, Callable, Sequence
 
 import paddle.distributed as dist
@@ -12,6 +13,7 @@ from ..fault import Fault
 from ..framework import distributed
 from ..messages import say, table
 from ..storage.bundle import plain_report
+from .barriers import SharedStop
 from .case import Case
 from .origin import NO_OFFER, Evidence, evidence_of, search
 from .policy import Action
@@ -56,6 +58,7 @@ class SharedBallot(Ballot):
     def __init__(self, cases: Sequence[Case], steps: Sequence[Case], group: Any) -> None:
         super().__init__(cases)
         self._steps, self._group = steps, group
+        self.stop: SharedStop | None = None  # set by `share`, if the ranks are to stop
 
     def search(self, diagnose: Callable[[Case], bool]) -> Case | None:
         return min(search(self._cases, self._steps, self._group, diagnose), key=_priority, default=None)
@@ -71,8 +74,10 @@ class SharedBallot(Ballot):
     def share(self, found: Case | None, case: Case) -> bool:
         message = None
         if found is not None and found.action is not None and self.is_origin:
-            message = [plain_report(found.fault), found.action.value, found.is_settled]
-        report, action, is_settled = distributed.from_one_rank(message, self._group)
+            message = [plain_report(found.fault), found.action.value, found.is_settled, secrets.token_hex(8)]
+        report, action, is_settled, name = distributed.from_one_rank(message, self._group)
+        if Action(action) is Action.RAISE:
+            self.stop = SharedStop(name, dist.get_world_size(self._group))
         if found is not None and self.is_origin:
             case.take_verdict(found)
         else:

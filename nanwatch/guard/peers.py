@@ -17,6 +17,7 @@ from ..framework.layers import Layer
 from ..framework.tensors import Tensor
 from ..report.notices import contained
 from .ballot import Ballot, SharedBallot
+from .barriers import barriers
 from .case import Case
 from .membership import Membership
 from .models import WatchedModel
@@ -34,6 +35,7 @@ class Peers:
         self._memberships: dict[WatchedModel, Membership] = {}
         self._held: list[Case] = []  # those that are not among the steps
         self._steps = Steps()
+        self._ballot: SharedBallot | None = None  # of the open meeting, if a rank has voted for harm
 
     @property
     def exist(self) -> bool:
@@ -43,6 +45,7 @@ class Peers:
         """Called often, since a model may be watched before the job has set up its ranks."""
         if model not in self._memberships and distributed.has_peers():
             self._memberships[model] = Membership(model.inventory)
+            barriers.join_job()
         if wrapper is not None and model in self._memberships:
             self._memberships[model].note_wrapper(wrapper, is_call)
 
@@ -142,7 +145,10 @@ class Peers:
         leavers, harmed = divmod(distributed.total(vote, group), _LEAVING)
         for membership in voting if leavers else ():
             membership.dissolve()
-        return SharedBallot(mine, self._steps.kept, group) if harmed else Ballot([])
+        if not harmed:
+            return Ballot([])
+        self._ballot = SharedBallot(mine, self._steps.kept, group)
+        return self._ballot
 
     def _take_harmed(self, case: Case) -> list[Case]:
         """Only a pipeline's last stage knows of the scaler in backward. The others learn of it at the update."""
@@ -156,7 +162,15 @@ class Peers:
         return sorted(cases, key=lambda each: each.is_settled and each.action is not Action.RAISE)
 
     def end_meeting(self) -> None:
+        """Let go of the steps. Call this after a fault is published and before a stop is raised."""
         self._steps.clear()
+        barriers.forget_stop()
+        ballot = self._ballot
+        self._ballot = None
+        if ballot is None:
+            return
+        if ballot.stop is not None:
+            barriers.wait_until_published(ballot.stop)
 
     def tells_later(self, case: Case) -> bool:
         """Raising on one rank would leave the others in their next collective, so where ranks will meet, wait."""
