@@ -15,7 +15,16 @@ from paddle.distributed import fleet
 from .layers import Layer
 from .tensors import Tensor, has_memory
 
-_AXES = {"stage": "pipe", "tensor": "model", "data": "data", "sharding": "sharding", "sequence": "sep"}
+# For each axis of the mesh, the methods of fleet's groups that give its size and this rank's place on it.
+_AXES = {
+    "stage": ("get_pipe_parallel_world_size", "get_stage_id"),
+    "tensor": ("get_model_parallel_world_size", "get_model_parallel_rank"),
+    "data": ("get_data_parallel_world_size", "get_data_parallel_rank"),
+    "sharding": ("get_sharding_parallel_world_size", "get_sharding_parallel_rank"),
+    "sequence": ("get_sep_parallel_world_size", "get_sep_parallel_rank"),
+    "context": ("get_context_parallel_world_size", "get_context_parallel_rank"),
+    "expert": ("get_expert_parallel_world_size", "get_expert_parallel_rank"),
+}
 _OPTIMIZERS = "paddle.distributed.fleet.meta_optimizers.dygraph_optimizer"
 # These reduce the gradients, call the real optimizer, and send the weights round.
 _WRAPPERS = {
@@ -39,12 +48,19 @@ def splits_models() -> bool:
 
 
 def place_in_mesh() -> dict[str, int]:
-    """Along the axes that have more than one rank."""
-    sizes = _sizes()
+    """Return this rank's place along each axis that has more than one rank.
+
+    The groups are asked and not their topology, which under expert parallelism splits the sharding axis in two and
+    leaves out the expert and context axes.
+    """
     if not splits_models():
         return {}
-    place = fleet.fleet._hcg.topology().get_coord(dist.get_rank())
-    return {word: getattr(place, name) for word, name in _AXES.items() if sizes.get(name, 1) > 1}
+    groups = fleet.fleet._hcg
+    place = {}
+    for axis, (get_size, get_rank) in _AXES.items():
+        if hasattr(groups, get_size) and getattr(groups, get_size)() > 1:
+            place[axis] = getattr(groups, get_rank)()
+    return place
 
 
 def card() -> str | None:
