@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import os
 import sys
 from typing import Any, Iterable, Iterator, Sequence
@@ -12,6 +11,7 @@ import paddle
 import paddle.distributed as dist
 from paddle.distributed import fleet
 
+from . import fused_shards
 from .layers import Layer
 from .tensors import Tensor, has_memory
 
@@ -92,19 +92,50 @@ def name_of_whole(part: Tensor) -> str:
 
 
 def held_part(weight: Tensor) -> Tensor:
-    """Under sharding stage 3 a weight is empty between uses, and this rank keeps a slice of it."""
-    part = None if has_memory(weight) else getattr(weight, "fw_storage", None)
-    return weight if part is None else part
+    """Return what this rank holds of a weight: under sharding stage 3 and `fully_shard`, a slice between uses."""
+    if has_memory(weight):
+        return weight
+    part = getattr(weight, "fw_storage", None)
+    if part is None:
+        part = fused_shards.weight_part(weight)
+    if part is None:
+        return weight
+    return part
 
 
-def _is_stage3_hook(hook: Any) -> bool:
-    return getattr(hook, "__qualname__", "").startswith("GroupShardedStage3.")
+def _stage3_wrapper_of(hook: Any) -> Any:
+    """Return the wrapper for which a layer's hook gathers or releases weights, or None for any other hook.
+
+    `GroupShardedStage3` and `FullyShard` each define such hooks. All of them hold their wrapper and its `TaskFlow`,
+    which lists the weights that are gathered now. A user's hook may hold the wrapper too, but not that list.
+    """
+    held = _closure_of(hook)
+    for wrapper in held:
+        if not isinstance(wrapper, Layer):
+            continue
+        task_flow = vars(wrapper).get("_task_flow")
+        if task_flow is not None and any(each is task_flow for each in held):
+            return wrapper
+    return None
+
+
+def _closure_of(function: Any) -> list[Any]:
+    """Return the values that a function holds from the scope in which it was defined."""
+    values = []
+    for cell in getattr(function, "__closure__", None) or ():
+        with contextlib.suppress(ValueError):  # the variable has no value
+            values.append(cell.cell_contents)
+    return values
 
 
 def stage3_group(layers: Iterable[Layer]) -> Any:
-    """The group over which sharding stage 3 has spread these layers' weights; None if it has not."""
-    hook = next((each for layer in layers for each in layer._forward_pre_hooks.values() if _is_stage3_hook(each)), None)
-    return hook and inspect.getclosurevars(hook).nonlocals["self"]._group
+    """Return the group over which sharding stage 3 or `fully_shard` has spread these layers' weights, or None."""
+    for layer in layers:
+        for hook in layer._forward_pre_hooks.values():
+            wrapper = _stage3_wrapper_of(hook)
+            if wrapper is not None:
+                return wrapper._group
+    return None
 
 
 class WholeWeights:
@@ -125,7 +156,7 @@ class WholeWeights:
         earlier = [dict(hooks) for hooks in holders]
         try:
             for hooks in holders:
-                for key in [key for key, hook in hooks.items() if _is_stage3_hook(hook)]:
+                for key in [key for key, hook in hooks.items() if _stage3_wrapper_of(hook) is not None]:
                     del hooks[key]
             for (weight, _), whole in zip(self._parts, self._wholes):
                 whole._slice(0, weight._numel())._share_buffer_to(weight)

@@ -12,7 +12,7 @@ import paddle
 import paddle.distributed as dist
 
 from ..capture.record import Moment, Sink
-from ..framework import ambient, distributed, tensors
+from ..framework import ambient, distributed, fused_shards, tensors
 from ..framework.layers import Layer
 from ..framework.tensors import Tensor
 from ..report.notices import contained
@@ -169,6 +169,8 @@ class Peers:
         self._ballot = None
         if ballot is None:
             return
+        with contained("agreement between ranks"):
+            fused_shards.release_weights()
         if ballot.stop is not None:
             barriers.wait_until_published(ballot.stop)
 
