@@ -21,17 +21,38 @@ libc = ctypes.CDLL(None)
 atexit.register(libc.on_exit, libc._exit, None)
 
 MODE, RANK, LAST = sys.argv[1], dist.get_rank(), dist.get_world_size() - 1
-UPDATES, BAD_UPDATE, BAD_MICRO_BATCH = 3, 1, 1
+UPDATES = 3
+BAD_UPDATE = 1
+BAD_MICRO_BATCH = min(1, modes.micro_batches(MODE.split("+")) - 1)
+
+
+def held_parts(model):
+    """Return the tensors in which this rank keeps the weights between steps."""
+    if MODE == "fused":
+        return modes.fused_buffers()
+    parts = [getattr(weight, "fw_storage", None) for weight in model.parameters()]
+    return [weight if part is None else part for weight, part in zip(model.parameters(), parts)]
 
 
 def held(model):
-    parts = [getattr(weight, "fw_storage", None) for weight in model.parameters()]
-    parts = [weight if part is None else part for weight, part in zip(model.parameters(), parts)]
+    parts = held_parts(model)
     return np.concatenate([(each._local_value() if each.is_dist() else each).numpy().ravel() for each in parts])
+
+
+def spoil_update_of_slices(optimizer):
+    """Give the sliced weights, and no others, an infinite learning rate."""
+
+    def rate_ratio(weight):
+        if weight.name.startswith(("slice@", "fuse_params")):
+            return np.inf
+        return 1.0
+
+    getattr(optimizer, "_inner_opt", optimizer)._lr_ratio = rate_ratio
 
 
 def run(how=None, rank=LAST, attach="both", leave_out=False, scaled=False, **options):
     """The first trap on `rank` goes wrong, or its batch does."""
+    modes.SPRUNG.clear()
     job = modes.build(MODE, scaled)
     traps = [layer for layer in job.inner.sublayers() if isinstance(layer, modes.Trap)]
     targets = {"both": (job.model, job.optimizer), "model": (job.model,), "inner": (job.inner,)}
@@ -45,6 +66,8 @@ def run(how=None, rank=LAST, attach="both", leave_out=False, scaled=False, **opt
                 if traps:  # under recompute a count of calls says nothing, so there every micro-batch goes wrong
                     traps[0].at = None if "recompute" in MODE else traps[0].calls + BAD_MICRO_BATCH
                     traps[0].how = how if is_bad else None
+                if is_bad and how == "update":
+                    spoil_update_of_slices(job.optimizer)
                 if not (leave_out and done == BAD_UPDATE):
                     job.step(done, is_bad and how == "batch")
         except nanwatch.NonFiniteError as stop:
@@ -118,6 +141,9 @@ SCENARIOS = {
     "overflow": lambda: run("backward", scaled=True),
     "forward under a scaler": lambda: run("forward", FIRST, scaled=True),
     "unrepeatable": lambda: run("once"),
+    "skip unrepeatable": lambda: run("once", on_fault="skip"),
+    "skip in backward": lambda: run("backward", on_fault="skip"),
+    "update": lambda: run("update"),
     "rescue": ended_by_a_stop,
     "unedited": lambda: run("forward", FIRST, attach=None),
 }

@@ -1,5 +1,6 @@
 """A small model in each of fleet's parallel modes. `build` gives a fresh copy, with its optimizer and its step."""
 
+import functools
 from typing import Any, Callable, NamedTuple
 
 import numpy as np
@@ -62,6 +63,10 @@ class Block(nn.Layer):
         return recompute(self.work, x) if self.recomputes else self.work(x)
 
 
+class TransformerLayer(Block):
+    """Auto-parallel `fully_shard` gives each layer of a class with this name a buffer of its own."""
+
+
 class Job(NamedTuple):
     model: Any  # as the script has it, inside any wrapper
     inner: nn.Layer
@@ -72,11 +77,18 @@ class Job(NamedTuple):
 def init(mode):
     """`mode` is as in "tensor+pipeline". Each of fleet's axes that it names has two ranks; the deep ones have four."""
     kinds = mode.split("+")
-    axes = {"dp": {"data"}, "mp": {"tensor", "sequence"}, "pp": {"pipeline"}, "sharding": {"v1", "v2"}}
+    axes = {"dp": {"data"}, "mp": {"tensor", "sequence"}, "pp": {"pipeline"}, "sharding": {"v1", "v2", "fully_shard"}}
     degrees = {f"{axis}_degree": 1 + bool(names & set(kinds)) for axis, names in axes.items()}
     degrees["pp_degree"] += 3 * (kinds[0] in ("deep", "interleaved"))
+    if "fully_shard" in kinds:
+        adapt_fully_shard()
+    if "fused" in kinds:
+        dist.auto_parallel.auto_dp_utils._enable_auto_dp()  # each rank reads its own batch; the plug-in cannot reshard
     if max(degrees.values()) == 1:
         return dist.init_parallel_env()
+    if "expert" in kinds:
+        degrees.update(sharding_degree=4, ep_degree=2, moe_sharding_degree=2)
+        degrees["order"] = ["sharding", "moe_sharding", "pp", "sep", "dp", "ep", "mp"]
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = degrees
     strategy.hybrid_configs["sharding_configs"].split_param = "v2" in kinds
@@ -86,15 +98,41 @@ def init(mode):
     return fleet.init(is_collective=True, strategy=strategy)
 
 
+def adapt_fully_shard():
+    """Set what `fully_shard` has no argument for: the device, and the size above which it slices a weight."""
+    from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_fully_shard as module
+
+    module.alignment["hostdev"] = 256
+    for cls in (module.FullyShard, module.FullyShardOptimizer):
+        cls.__init__ = functools.partialmethod(cls.__init__, device="hostdev", segment_size=16)
+
+
+def fully_shard(model, mesh=None):
+    from paddle.distributed import fsdp  # new in Paddle 3.3
+
+    if mesh is not None:
+        dist.auto_parallel.set_mesh(mesh)
+    return fsdp.fully_shard(model, mesh=mesh)
+
+
+def fused_buffers():
+    """Return the buffers in which auto-parallel `fully_shard` keeps this rank's part of the latest model."""
+    from paddle.distributed.auto_parallel.fully_shard_fusion import get_fsdp_context
+
+    return [group.params_buffer.data_buffer for group in get_fsdp_context().buffer_manager.buffer_groups]
+
+
 def micro_batches(kinds):
     """Fewer would give an interleaved pipeline another schedule."""
+    if "fused" in kinds:
+        return 1  # Paddle overwrites the gradients of one micro-batch with those of the next
     return 8 if "interleaved" in kinds else 3
 
 
 def batch(kinds, number, part, poisoned):
     random = np.random.RandomState(number * 8 + part)
     inputs = random.randn(micro_batches(kinds) * ROWS, 2, WIDTH).astype("float32")
-    inputs[ROWS, 0, 0] = np.nan if poisoned else 0
+    inputs[ROWS % len(inputs), 0, 0] = np.nan if poisoned else 0
     return paddle.to_tensor(inputs), paddle.to_tensor(random.randint(0, CLASSES, (len(inputs), 2, 1)).astype("int64"))
 
 
@@ -105,6 +143,8 @@ def squared_error(output, labels):
 def layers_for(kinds):
     with paddle.utils.unique_name.guard():
         first = [nn.Linear(WIDTH, WIDTH), Block(kinds), Block(kinds, trap_first=True)]
+        if "fused" in kinds:  # a first Linear would share a buffer with the last, and Paddle would hang
+            first = [TransformerLayer(kinds) for _ in range(4)]
         more = {"deep": 1, "interleaved": 5}.get(kinds[0], 0)
         layers = first + ([Block(kinds) for _ in range(more)] or [nn.Linear(WIDTH, CLASSES)])
     for index, weight in enumerate(weight for layer in layers for weight in layer.parameters()):
@@ -125,12 +165,18 @@ def build(mode, scaled=False):
     else:
         inner = nn.Sequential(*layers)
     mesh = distribute(inner, kinds) if "auto" in kinds else None
+    if "fused" in kinds:
+        fully_shard(inner, dist.ProcessMesh([0, 1], dim_names=["dp"]))
     optimizer = paddle.optimizer.AdamW(0.05, parameters=inner.parameters(), grad_clip=nn.ClipGradByGlobalNorm(1.0))
     if "main_grad" in kinds:
         mix_precision_utils.MixPrecisionLayer(inner, "bfloat16")
         optimizer = mix_precision_utils.MixPrecisionOptimizer(optimizer)
     if mesh:
         model, optimizer = inner, dist.shard_optimizer(optimizer)
+    elif "fused" in kinds:
+        model = inner
+    elif "fully_shard" in kinds:
+        model = fully_shard(inner)
     elif groups:
         model, optimizer = fleet.distributed_model(inner), fleet.distributed_optimizer(optimizer)
     else:

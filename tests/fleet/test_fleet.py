@@ -12,14 +12,17 @@ pytestmark = pytest.mark.skipif(
     paddle.is_compiled_with_cuda() or paddle.__version__ < "3", reason="needs the CPU wheel of Paddle 3"
 )
 
+FULLY_SHARD = "fully_shard+main_grad"
 RANKS = {
     **dict.fromkeys(["tensor", "sequence", "pipeline", "v1", "v2+main_grad"], 2),
-    **dict.fromkeys(["os", "os_g", "p_g_os", "auto", "auto+rows"], 2),
+    **dict.fromkeys(["os", "os_g", "p_g_os", "auto", "auto+rows", FULLY_SHARD], 2),
     **dict.fromkeys(["deep", "interleaved", "tensor+pipeline+recompute", "tensor+data", "v2+main_grad+pipeline"], 4),
 }
 WITH_SCALER = ["tensor", "pipeline", "v1", "deep"]
-WITH_MORE = ["tensor", "pipeline", "v2+main_grad", "p_g_os", "auto"]
+WITH_MORE = ["tensor", "pipeline", "v2+main_grad", "p_g_os", "auto", FULLY_SHARD]
+WITH_SLICES = ["p_g_os", FULLY_SHARD, "fused"]  # "fused" is `fully_shard` in auto-parallel mode
 COMMON = ["plain", "left out", "healthy", "forward", "backward", "skip"]
+OTHER_RANKS = {"fused": 2, "v1+expert": 4}  # the modes that only some tests use
 every_mode = pytest.mark.parametrize("mode", RANKS)
 
 
@@ -30,11 +33,15 @@ def seen(tmp_path_factory):
     @functools.lru_cache(maxsize=None)
     def job(mode):
         names = COMMON + ["plain overflow", "overflow", "forward under a scaler"] * (mode in WITH_SCALER)
+        names += ["skip in backward", "skip unrepeatable", "update"] * (mode in WITH_SLICES)
         names += ["batch", "warn", "traced"] * (mode in WITH_MORE)
-        names += ["unrepeatable"] * (mode in ("tensor", "p_g_os"))
+        names += ["unrepeatable"] * (mode in ("tensor", "p_g_os", FULLY_SHARD))
         names += ["rescue"] * (mode in WITH_MORE)
+        if mode == "v1+expert":
+            names = ["backward"]
+        count = {**RANKS, **OTHER_RANKS}[mode]
         try:
-            return launch([HERE / "job.py", mode, *names], RANKS[mode], tmp_path_factory.mktemp("job"), "auto" in mode)
+            return launch([HERE / "job.py", mode, *names], count, tmp_path_factory.mktemp("job"), "auto" in mode)
         except Exception as error:  # or each test would run the job again
             return error
 
@@ -59,7 +66,7 @@ def assert_stops_and_blames(ranks, rank, op, how):
     assert fault["source"].endswith(f"# {how}")
 
 
-@every_mode
+@pytest.mark.parametrize("mode", [*RANKS, "fused"])
 def test_a_healthy_job_is_unchanged_and_votes_once_for_each_update(seen, mode):
     ranks = seen(mode, "healthy")
     assert weights(ranks) == weights(seen(mode, "plain"))
@@ -87,11 +94,31 @@ def test_a_bad_batch_is_data_only_on_the_rank_that_read_it(seen, mode):
         assert (fault["rank"], fault["phase"], fault["verdict"], fault["micro_batch"]) == (0, "input", "data", 1)
 
 
-@every_mode
+@pytest.mark.parametrize("mode", [*RANKS, "fused"])
 def test_after_a_skip_every_rank_holds_what_it_would_without_that_batch(seen, mode):
     ranks = seen(mode, "skip")
     assert weights(ranks) == weights(seen(mode, "left out"))
     assert [[fault["action"] for fault in rank["faults"]] for rank in ranks] == [["skip"]] * len(ranks)
+
+
+@pytest.mark.parametrize("name", ["skip in backward", "skip unrepeatable"])
+@pytest.mark.parametrize("mode", WITH_SLICES)
+def test_a_skip_leaves_sliced_weights_in_order_whatever_became_of_the_replay(seen, mode, name):
+    ranks = seen(mode, name)
+    assert weights(ranks) == weights(seen(mode, "left out"))
+    assert [[fault["action"] for fault in rank["faults"]] for rank in ranks] == [["skip"]] * 2
+
+
+@pytest.mark.parametrize("mode", WITH_SLICES)
+def test_an_update_that_ruins_only_the_slices_is_blamed(seen, mode):
+    for rank in seen(mode, "update"):
+        assert (rank["fault"]["rank"], rank["fault"]["phase"]) == (1, "optimizer")
+
+
+def test_fused_buffers_are_guarded_in_both_passes(seen):
+    assert_stops_and_blames(seen("fused", "forward"), 0, "log", "forward")
+    for rank in seen("fused", "backward"):
+        assert (rank["fault"]["phase"], rank["last_update"], rank["is_finite"]) == ("backward", 1, True)
 
 
 @pytest.mark.parametrize("mode", WITH_MORE)
@@ -116,7 +143,7 @@ def test_only_the_ranks_that_are_needed_replay(seen, mode, replays):
     assert [rank["count"] for rank in seen(mode, "forward")] == replays
 
 
-@pytest.mark.parametrize("mode", ["tensor", "p_g_os"])
+@pytest.mark.parametrize("mode", ["tensor", "p_g_os", FULLY_SHARD])
 def test_a_replay_that_fails_on_one_rank_hangs_nothing_and_names_the_rank_and_layer(seen, mode):
     for rank in seen(mode, "unrepeatable"):
         fault = rank["fault"]
@@ -126,7 +153,7 @@ def test_a_replay_that_fails_on_one_rank_hangs_nothing_and_names_the_rank_and_la
 @pytest.mark.parametrize("mode", WITH_MORE)
 def test_each_rank_rescues_its_own_part_or_says_that_it_cannot(seen, mode):
     for number, rank in enumerate(seen(mode, "rescue")):
-        if mode in ("p_g_os", "auto"):
+        if mode in ("p_g_os", "auto", FULLY_SHARD):
             assert (rank["files"], "only the job's own save can write" in rank["line"]) == ([], True)
         else:
             assert (rank["files"][-1:], rank["is_held"]) == ([f"rescue-rank{number}.pdparams"], True), rank
@@ -138,7 +165,13 @@ def test_the_report_places_the_origin_in_the_mesh(seen):
     assert fault["host"]
 
 
-@pytest.mark.parametrize("mode", ["pipeline", "v2+main_grad", "p_g_os"])
+def test_under_expert_parallelism_the_report_gives_the_sharding_and_expert_ranks(seen):
+    ranks = seen("v1+expert", "backward")
+    assert_stops_and_blames(ranks, 3, "sqrt", "backward")
+    assert ranks[0]["fault"]["mesh"] == {"sharding": 3, "expert": 1}
+
+
+@pytest.mark.parametrize("mode", ["pipeline", "v2+main_grad", "p_g_os", FULLY_SHARD])
 def test_under_nanwatch_run(mode, tmp_path):
     ranks = launch(["-m", "nanwatch", "run", HERE / "job.py", mode, "unedited"], 2, tmp_path)
     assert_stops_and_blames([rank["unedited"] for rank in ranks], 0, "log", "forward")
