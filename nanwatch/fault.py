@@ -154,7 +154,7 @@ class Fault:
     advice: str = ""
     chain: List[ChainLink] = field(default_factory=list)
     # In a job with several ranks: where the origin is, and when.
-    mesh: Dict[str, int] = field(default_factory=dict)  # its "stage", and its "tensor", "data" and "sharding" rank
+    mesh: Dict[str, int] = field(default_factory=dict)  # its stage, and its rank along each other axis
     host: Optional[str] = None
     card: Optional[str] = None
     update: Optional[int] = None  # like `step`, from 0 when the watch began

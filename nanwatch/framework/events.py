@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterator, Protocol
 import paddle
 from paddle.base import core
 
-from . import fleet, loaders
+from . import fleet, fused_shards, loaders
 from .intercept import refuse_in_replay
 from .layers import Layer, Structure, buffers_of, exported_layer, is_built
 from .observers import Observer, current, observing, unobserved
@@ -191,6 +191,9 @@ class Events:
         real = unwrap(optimizer) if _is_watched() else None
         if real is None:
             return method(optimizer, *args, **kwargs)
+        if fused_shards.are_in_use():
+            with unobserved():
+                fused_shards.finish_gradients()
         takes_closure = bool(args or kwargs) and any(map(callable, [*args, *kwargs.values()]))
         result = self._listener.on_update(real, functools.partial(method, optimizer, *args, **kwargs), takes_closure)
         if result is None and method.__name__ == "minimize":

@@ -18,7 +18,7 @@ _ARRIVAL_TIMEOUT = 60.0  # seconds for another rank to print its report, or to r
 _WRITE_TIMEOUT = 600.0  # seconds for another rank to write its rescue checkpoint
 _FIRST_PAUSE = 0.005
 _LONGEST_PAUSE = 0.5
-_WRITERS = "nanwatch/exit/writers"  # counts the ranks that are writing at exit now
+_WRITERS = "nanwatch/exit/writers"  # counts the ranks that are writing a rescue checkpoint now
 
 
 class SharedStop(NamedTuple):
@@ -53,6 +53,18 @@ class Barriers:
         self._stop = None
 
     @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Keep the ranks that have failed from exiting during this block."""
+        if self._pid != os.getpid():
+            yield
+            return
+        self._add(_WRITERS, 1)
+        try:
+            yield
+        finally:
+            self._add(_WRITERS, -1)
+
+    @contextlib.contextmanager
     def writing_at_exit(self, has_failed: bool) -> Iterator[None]:
         """Keep the other ranks from exiting during this block, and then wait for those that still write.
 
@@ -64,13 +76,10 @@ class Barriers:
         if self._pid != os.getpid() or (stop is None and not has_failed):
             yield
             return
-        self._add(_WRITERS, 1)
-        if stop is not None:
-            self._add(_exit_key(stop), 1)
-        try:
+        with self.writing():
+            if stop is not None:
+                self._add(_exit_key(stop), 1)
             yield
-        finally:
-            self._add(_WRITERS, -1)
         if stop is not None:
             self._wait(_exit_key(stop), lambda count: count >= stop.ranks, _ARRIVAL_TIMEOUT)
         self._wait(_WRITERS, lambda count: count == 0, _WRITE_TIMEOUT)

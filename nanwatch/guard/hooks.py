@@ -309,7 +309,7 @@ class Hooks:
         session.peers.after_backward(case)
         is_late = not (case.is_meeting or case.survived or thread.is_updating or recorder.running)
         for model in case.models:
-            is_late = is_late and model.stops_late
+            is_late = is_late and model.stops_late and not model.inventory.was_called_elsewhere
         if case.waits_for_vote:  # nothing can be decided before then, so there is no need to wait for the device
             case.models[0].pending.append(case)
             recorder.trace = None

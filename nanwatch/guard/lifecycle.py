@@ -26,6 +26,7 @@ from ..report import notices
 from ..report.notices import contained
 from ..watch import Watch
 from . import crash, returns
+from .barriers import barriers
 from .endings import Ending, Endings
 from .files import discard
 from .hooks import Hooks
@@ -263,7 +264,8 @@ def at_exit() -> None:
             end(model, error)
         except NonFiniteError as stop:  # its report is printed
             error, has_stopped = stop, True
-    _endings.conclude(error)
+    with barriers.writing_at_exit(has_failed=error is not None):
+        _endings.conclude(error)
     if has_stopped:
         _exit_with_failure()
 

@@ -11,7 +11,7 @@ from ..capture.registry import Registry
 from ..capture.tape import OBJECT_LEVELS, Entry, Held, Scaling, Source, ancestors
 from ..core.sites import user_site
 from ..core.trees import named_leaves
-from ..framework import intercept, optimizers, tensors
+from ..framework import fused_shards, intercept, optimizers, tensors
 from ..framework.tensors import Tensor
 from ..messages import say
 from .case import Case
@@ -94,6 +94,8 @@ def state_groups(models: Sequence[WatchedModel], calls: Sequence[Entry] = ()) ->
 def gradient_group(inventory: Inventory, items: Sequence[Item], parameters: list[Tensor]) -> Group:
     """Of what `Inventory.trainable` gives."""
     found = tensors.gradients_of(parameters)
+    if fused_shards.are_in_use():
+        found = list(map(fused_shards.gradient_part, parameters, found))
     if not tensors.holds_only_tensors(found):
         items = [item for item, gradient in zip(items, found) if gradient is not None]
         found = [gradient for gradient in found if gradient is not None]

@@ -109,6 +109,8 @@ class Optimizers:
             registry.refresh_if_stale(inventory, surely=True)
         models = session.models_of(registry.owners_of(parameters))
         in_slices = _named_by(strangers, due) or (due if is_in_fleet and not models else [])
+        if any(fleet.held_part(each) is not each for each in parameters):  # `fully_shard` lists the emptied weights
+            in_slices = in_slices + models
         models = list(dict.fromkeys(models + in_slices))
         for model in models:
             if model.adopts_optimizers:

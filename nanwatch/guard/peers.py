@@ -178,7 +178,7 @@ class Peers:
         """Raising on one rank would leave the others in their next collective, so where ranks will meet, wait."""
         will_meet = bool(self._shared(case.models)) and case.moment is not Moment.SAVE
         if case.moment is Moment.EVALUATION:
-            will_meet = will_meet and case.action is Action.RAISE and case.step > 0
+            will_meet = will_meet and case.action is Action.RAISE and case.owner.trained_steps > 0
         if will_meet:
             case.is_held = True
             if len(self._held) < _MAX_HELD or case.action is Action.RAISE:

@@ -23,6 +23,7 @@ from ..report.notices import contained
 from ..storage.journal import PASS, UPDATE
 from ..storage.rescue import write_note
 from . import crash
+from .barriers import barriers
 from .first_weights import FirstWeights
 from .models import WatchedModel
 from .rescue import Occasion, Rescue
@@ -122,7 +123,7 @@ class Rescues:
         models = {model: self._first_weights.get(model) for model in _models_to_rescue(session, owner)}
         if crash.is_interactive() or not any(_has_been_updated(model, first) for model, first in models.items()):
             return
-        with contextlib.ExitStack() as stack:
+        with barriers.writing(), contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(_before_open_step(session, list(models)))
             except WRITE_ERRORS:

@@ -223,11 +223,10 @@ class Session:
         total = Undone()
         for model in case.models:
             still_harmed = list if case.moment is Moment.WEIGHTS else functools.partial(_harmed_state, model, case)
+            is_undone_elsewhere = self._undo_in_other_thread(model, still_harmed)
             undone = thread.undo.undo(model.inventory, entries, still_harmed, case.moment is Moment.UPDATE)
-            other = model.training_thread
-            if undone.harmed and other is not None and other is not thread:
-                mended = other.undo.undo(model.inventory, [], still_harmed, whole_update=False)
-                undone = undone._replace(harmed=mended.harmed, keeps_earlier_calls=True)
+            if is_undone_elsewhere:
+                undone = undone._replace(keeps_earlier_calls=True)
                 case.spans_threads = False
             total = total.with_also(undone)
             if case.action is Action.RAISE:
@@ -244,6 +243,16 @@ class Session:
         self.registry.index_tensors()
         self.renew_trace(thread.recorder)
         return total
+
+    def _undo_in_other_thread(self, model: WatchedModel, still_harmed: Callable[[], Sequence[str]]) -> bool:
+        """Undo a call in another thread that has made the state non-finite. Returns whether there was one."""
+        other = model.training_thread
+        if other is None or other is self.thread() or not model.inventory.was_called_elsewhere:
+            return False
+        if not still_harmed():
+            return False
+        other.undo.undo(model.inventory, [], still_harmed, whole_update=False)
+        return True
 
     def _let_through(self, case: Case) -> None:
         for model in case.models if case.is_meeting else ():  # the gradients of another rank reach this one too

@@ -163,6 +163,8 @@ SENTENCES = {
     "mesh.data": "data rank {number}",
     "mesh.sharding": "sharding rank {number}",
     "mesh.sequence": "sequence rank {number}",
+    "mesh.context": "context rank {number}",
+    "mesh.expert": "expert rank {number}",
     "place.outside": "outside the model",
     "place.model": "in the model",
     "place.layer": "in {layer}",

@@ -163,6 +163,8 @@ SENTENCES = {
     "mesh.data": "数据并行 rank {number}",
     "mesh.sharding": "sharding rank {number}",
     "mesh.sequence": "序列并行 rank {number}",
+    "mesh.context": "上下文并行 rank {number}",
+    "mesh.expert": "专家并行 rank {number}",
     "place.outside": "模型之外",
     "place.model": "模型中",
     "place.layer": "{layer} 中",
