@@ -223,11 +223,11 @@ class Session:
         total = Undone()
         for model in case.models:
             still_harmed = list if case.moment is Moment.WEIGHTS else functools.partial(_harmed_state, model, case)
-            is_undone_elsewhere = self._undo_in_other_thread(model, still_harmed)
-            undone = thread.undo.undo(model.inventory, entries, still_harmed, case.moment is Moment.UPDATE)
-            if is_undone_elsewhere:
-                undone = undone._replace(keeps_earlier_calls=True)
+            if self._undo_in_other_thread(model, still_harmed):
+                undone = Undone(harmed=still_harmed(), keeps_earlier_calls=True)
                 case.spans_threads = False
+            else:
+                undone = thread.undo.undo(model.inventory, entries, still_harmed, case.moment is Moment.UPDATE)
             total = total.with_also(undone)
             if case.action is Action.RAISE:
                 model.allowances.stopped_for.update(
@@ -247,9 +247,10 @@ class Session:
     def _undo_in_other_thread(self, model: WatchedModel, still_harmed: Callable[[], Sequence[str]]) -> bool:
         """Undo a call in another thread that has made the state non-finite. Returns whether there was one."""
         other = model.training_thread
-        if other is None or other is self.thread() or not model.inventory.was_called_elsewhere:
+        if other is None:
             return False
-        if not still_harmed():
+        is_last_writer = other.undo.last_copy_time(model.inventory) > self.thread().undo.last_copy_time(model.inventory)
+        if not (is_last_writer and still_harmed()):
             return False
         other.undo.undo(model.inventory, [], still_harmed, whole_update=False)
         return True

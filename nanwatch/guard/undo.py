@@ -60,6 +60,11 @@ class UndoLog:
         """The names of the buffers and statistics that the open step may have written to."""
         return {saved.key for saved in self._log_of(inventory).recent if isinstance(saved, SavedItem)}
 
+    def last_copy_time(self, inventory: Inventory) -> int:
+        """Say when this thread last copied the model's state, or verified it. -1 if it never has."""
+        log = self._log_of(inventory)
+        return max([log.verified_at, *(saved.time for saved in log.recent)])
+
     def drop_checked(self, inventories: Iterable[Inventory]) -> None:
         """The state is clean, and the step goes on. A call that backward will reach still has its own copy."""
         for inventory in inventories:
