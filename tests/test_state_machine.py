@@ -274,6 +274,7 @@ class Training(RuleBasedStateMachine):
             self.is_spoiled |= flaw is not None
         elif self.policy == "raise" or self.watched.model.training:
             self.expect_fault(lambda: self.watched.descend_by_grad(way, seed, flaw), stops=True)
+            self.clear(to_zero=False)
 
     @rule(seed=seeds, poison=st.sampled_from([None, np.nan, np.inf]))
     def evaluate(self, seed, poison):

@@ -7,7 +7,7 @@ from typing import Any, Callable, Sequence
 
 from ..capture.inventory import Inventory
 from ..capture.record import Scans, StepRecord
-from ..capture.tape import Entry, Held, ancestors, held_tensors
+from ..capture.tape import Entry, Held, ancestors, clock, held_tensors
 from ..core.sites import Site
 from ..diagnose.incident import Diagnosis, Harm
 from ..fault import Fault
@@ -69,6 +69,7 @@ class Case:
         self.record, self.moment = record, record.moment
         self.models = models  # those that took part
         self.step = models[0].step
+        self.sealed_at = next(clock)
         self.harms: list[Harm] = []
         self.evidence: list[Harm] = []  # non-finite values that were sent to another rank; no harm by themselves
         self.notes: list[str] = []

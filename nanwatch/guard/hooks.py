@@ -162,6 +162,7 @@ class Hooks:
         __tracebackhide__ = True
         if not model.inventory.calls:
             self.on_first_call()
+        self.session.take_over_late([model])
         self.session.judge_late()
         if model.change is not None or model.pending:
             self.session.scan_weights(model)

@@ -52,6 +52,7 @@ class Thread:
         self.undo, self.unwatched = UndoLog(), UnwatchedLog()
         self.recorder = Recorder(registry, self.undo.add, on_backward)
         self.late: Case | None = None  # a backward that has yet to be judged
+        self.is_alive = threading.current_thread().is_alive
         self.is_updating = False
         self.weights_have_moved = False  # in the update that is now running
         self.survived: weakref.WeakKeyDictionary[Entry, Case] = weakref.WeakKeyDictionary()  # by the stand-in call
@@ -295,7 +296,7 @@ class Session:
         """Until the update, which may yet be skipped with all of its steps."""
         thread = self.thread()
         for model in case.models:
-            thread.undo.after_clean_step(model.inventory, case.spent)
+            thread.undo.after_clean_step(model.inventory, case.spent, case.sealed_at)
         if thread.recorder.strangers.have_state:
             thread.unwatched.after_step(case.own_entries())
 
@@ -395,15 +396,15 @@ class Session:
         self.judge(case)
 
     def take_over_late(self, models: Sequence[WatchedModel]) -> None:
-        """Queue a backward that another thread has put off, since this one is about to use its results."""
+        """Judge a backward that a thread put off before it ended."""
+        __tracebackhide__ = True
         for model in models:
             other = model.training_thread
-            if other is None or other is self.local.thread:
+            if other is None or other.late is None or other.is_alive():
                 continue
             late = other.late
-            if late is not None and model in late.models:
-                other.late = None
-                model.pending.append(late)
+            other.late = None
+            self.judge_after_weights(late)
 
     def settle_weights(self, models: Sequence[WatchedModel]) -> None:
         __tracebackhide__ = True

@@ -73,13 +73,20 @@ class UndoLog:
             log.recent = [*writes[:1], *writes[1:][-_MAX_WRITES:]]
             self.unchecked.discard(inventory)
 
-    def after_clean_step(self, inventory: Inventory, entries: Sequence[Entry]) -> None:
+    def after_clean_step(self, inventory: Inventory, entries: Sequence[Entry], sealed_at: int) -> None:
+        """Move the undo point to where the step was sealed. One that is judged late does not cover later writes."""
+        log = self._log_of(inventory)
+        later = [saved for saved in log.recent if saved.time > sealed_at]
         if inventory.copied:
-            log = self._log_of(inventory)
             copies, start = self._copies(log, inventory, entries)
             for saved in copies[start:]:
-                log.since_update.setdefault(saved.key, saved)
+                if saved.time < sealed_at:
+                    log.since_update.setdefault(saved.key, saved)
         self.move_point(inventory, keep_update=True)
+        if later:
+            log.verified_at = sealed_at
+        for saved in later:
+            self.add(saved)
 
     def after_update(self, inventory: Inventory) -> None:
         """State that was written to since backward has still to be checked."""
