@@ -574,3 +574,10 @@ def test_a_layer_that_hands_on_a_sublayers_output_beside_another_tensor():
     model = Net(lambda x: pair(x)[0])
     model.middle.inner, model.middle.pair = inner, pair
     assert_blames(fault_of(model), "log", "middle.inner")
+
+
+@pytest.mark.parametrize(("poison", "op"), [(None, "sum"), (np.nan, None)])
+def test_a_function_that_returns_nan_on_purpose_is_not_blamed_for_the_constant(poison, op):
+    model = Apply(lambda x: paddle.linalg.matrix_exp(x[:4] * 0 + 2e38))
+    fault = fault_of(model, paddle.no_grad()(lambda: model(batch(poison=poison))))
+    assert (fault.op, fault.verdict == "data") == (op, op is None)

@@ -88,3 +88,26 @@ def test_every_op_level_case_has_a_repro_that_works_in_a_fresh_process(warned):
     assert run.returncode == 0, run.stderr
     assert run.stdout.count("\nReproduced") == len(scripts) >= 18, run.stdout
     assert max(len(script.read_text().splitlines()) for script in scripts) < 60
+
+
+@pytest.mark.parametrize("numbering", ["resumed", "in each epoch"])
+@pytest.mark.parametrize(
+    "name", ["divergence_from", "stateful_relu", "ddpm_schedule", "nan_weight_in", "class_weights"]
+)
+def test_the_cause_does_not_depend_on_how_the_program_numbers_its_steps(name, numbering, warned):
+    case = load_case(next(path for path in FAULTY if path.name.startswith(name)))
+    expected = stop(case, False)[1].cause
+    model, optimizer = case["build"]()
+    clear_grad = optimizer.clear_grad
+
+    def clear_and_renumber(*args):
+        clear_grad(*args)
+        if numbering == "in each epoch":
+            watch.step %= 4
+
+    optimizer.clear_grad = clear_and_renumber
+    with pytest.raises(nanwatch.NonFiniteError) as caught, nanwatch.attach(model) as watch:
+        watch.step = 5000
+        case["train"](model, optimizer)
+    assert (caught.value.fault.cause.kind, caught.value.fault.cause.op) == (expected.kind, expected.op)
+    warned()

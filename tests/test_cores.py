@@ -1,12 +1,14 @@
 """The choice of core, and what only the compiled one can get wrong. The rest of the suite runs on each in turn."""
 
 import contextlib
+import ctypes
 import gc
 import json
 import pickle
 import shutil
 import sys
 import tracemalloc
+import warnings
 import zipfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,13 +22,14 @@ from nanwatch.capture.inventory import Inventory
 from nanwatch.capture.record import Group, Sink, Span
 from nanwatch.core.arrays import Array
 from nanwatch.core.sites import user_call
+from nanwatch.framework.observers import current
 from nanwatch.framework.tensors import from_host
 from nanwatch.guard import lifecycle
 from nanwatch.native import compiled
 from nanwatch.scan import choose
 from tests.support import ROOT, Apply, Net, adam, batch, command, python, train, write_script
 
-CALLS = 200
+CALLS, STEPS = 4, 300
 needs_compiled = pytest.mark.skipif(compiled is None, reason="the Python core is in use")
 
 
@@ -82,30 +85,56 @@ def odd_ops(model, inputs):
         model.layer({"inputs": [constant, None], "array": np.ones(2), "object": SimpleNamespace(inputs=inputs)})
 
 
-@needs_compiled
-def test_no_reference_is_lost_or_kept():
+def leaks_per_step(leak):
+    """How far any reference count moves, and how many objects and bytes are added, once the caches have filled."""
     model, inputs = Net(odd_outputs, norm=True), batch()
     model.layer = odd_outputs.layer = Apply(lambda value: value)
     model.failing = odd_outputs.failing = Apply(lambda value: 1 / 0)
     optimizer = adam(model)
-    watched = [inputs, True, False, None, *model.parameters(), *model.sublayers()]
 
-    def counts_after(steps):
-        for _ in range(steps):
+    def counts_after(count):
+        for _ in range(count):
             odd_ops(model, inputs)
             train(model, optimizer, [inputs])
+            leak(inputs)
+        warned_of.clear()
+        recorder.tape._sweep()  # its lists of dead entries are emptied only now and then
+        recorder.tape._prune_graph()
         gc.collect()
-        return np.array([*map(sys.getrefcount, watched)]), tracemalloc.get_traced_memory()[0]
+        return np.array([*map(sys.getrefcount, watched)]), len(gc.get_objects()), tracemalloc.get_traced_memory()[0]
 
-    with nanwatch.attach(model, allow=["layer"]):
+    with warnings.catch_warnings(record=True) as warned_of, nanwatch.attach(model, allow=["layer"]):
+        session = lifecycle.hooks().session
+        (inventory,) = session.models
+        recorder = session.thread().recorder
+        watched = [inputs, True, False, None, *model.parameters(), *model.sublayers(), *inventory.layers.values()]
+        watched += [inventory, *inventory.items, recorder, recorder.tape, current.observer]
         counts_after(30)
         tracemalloc.start()
         try:
-            (before, early), (after, late) = counts_after(5), counts_after(40)
+            before, after = counts_after(70), counts_after(STEPS)
         finally:
             tracemalloc.stop()
-    assert np.abs(after - before).max() < 10 * CALLS
-    assert late - early < 40 * CALLS * 12  # the smallest object takes 24 bytes
+    return [np.abs(late - early).max() / STEPS for early, late in zip(before, after)]
+
+
+def keep_for_ever(value):
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+LEAKS = {
+    "nothing": lambda inputs: None,
+    "a reference": keep_for_ever,
+    "a number": lambda inputs: keep_for_ever(float(id(inputs))),
+}
+
+
+@needs_compiled
+@pytest.mark.parametrize("leak", LEAKS)
+def test_no_reference_is_lost_or_kept(leak):
+    """The planted leaks show that it sees one as small as a twin's could be: a single object in each step."""
+    references, objects, size = leaks_per_step(LEAKS[leak])
+    assert (references < 0.5 and objects < 0.5 and size < 16) == (leak == "nothing")  # a number takes 24 bytes
 
 
 def test_more_calls_than_the_core_remembers_each_keep_their_own_line():

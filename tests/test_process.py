@@ -17,7 +17,7 @@ import pytest
 from paddle import nn
 
 import nanwatch
-from tests.support import Apply, Net, adam, batch, fault_of, python, state, train, write_script
+from tests.support import Apply, Net, adam, batch, command, fault_of, python, state, train, write_script
 
 
 class Preempted(Exception):
@@ -296,3 +296,32 @@ def test_the_report_names_what_a_replay_cannot_put_back():
     model.register_forward_post_hook(lambda layer, inputs, output: features.append(output.numpy()))
     (note,) = [note for note in fault_of(model).notes if "run again" in note]
     assert set(note.fields["names"]) == {"features", "Leaky.calls", "SEEN", "numbers"}
+
+
+IN_THREADS = """
+    import queue, sys, threading, paddle, nanwatch
+    from tests.support import Net, adam, batch, train
+
+    def batches():
+        yield from [batch()] * 3
+        raise KeyError("label")
+
+    def prefetch():
+        for each in batches():
+            ready.put(each)
+
+    model, ready = Net(), queue.Queue()
+    nanwatch.attach(model)
+    work = prefetch if sys.argv[1] == "prefetching" else lambda: train(model, adam(model), batches())
+    thread = threading.Thread(target=work, name=sys.argv[1])
+    thread.start()
+    thread.join()
+    if sys.argv[1] == "prefetching":
+        train(model, adam(model), iter(ready.get_nowait, None))
+"""
+
+
+@pytest.mark.parametrize("thread", ["prefetching", "training"])
+def test_the_post_mortem_names_an_exception_in_any_thread(thread):
+    python(write_script(IN_THREADS), thread)
+    assert f"The thread {thread} had raised KeyError: 'label'" in command("report").stdout

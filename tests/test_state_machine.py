@@ -261,7 +261,11 @@ class Training(RuleBasedStateMachine):
 
         if not (self.watched.model.training and self.watched.scaler is None):
             return
-        assert self.expect_fault(work, self.policy == "raise").action == self.policy
+        known = self.faults()
+        with pytest.raises(nanwatch.NonFiniteError) if self.policy == "raise" else contextlib.nullcontext():
+            work()
+        # The first thread sees no backward, so now and then it checks its calls itself, and finds the fault too.
+        assert self.policy in [fault.action for key, fault in self.faults().items() if key not in known]
         self.had_skip = self.policy == "skip"
         if self.policy == "raise":
             self.clear(to_zero=False)

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..core import traits
 from ..core.arrays import FLOAT_TYPES
+from ..core.entrances import outermost
 from ..framework import intercept
 from ..messages import say
 from ..replay.graph import NAN, NEGINF, NotKept, Op, Value
@@ -47,7 +48,7 @@ def blame(sink: Value, mask: Mask, ops: list[Op], is_buffer: Callable[[Value], b
         elif value.producer and value.producer.sent is not None:
             found = collective_hop(value, mask) or Culprit(trail, received=value)
         elif value.producer:
-            found = forward_hop(value, mask)
+            found = _out_of_branch(value, ops) or forward_hop(value, mask)
         else:
             found = _out_of_pylayer(value, trail) or _settle_leaf(value, trail, is_buffer(value))
         if isinstance(found, Culprit):
@@ -92,6 +93,20 @@ def _into_backward(gradient: Value, mask: Mask, ops: list[Op]) -> Hop | Culprit:
     may_be_a_sum = len(suspects) > 1 and not gradient.bad & NAN
     reason = say("unknown.sum_of_gradients" if may_be_a_sum else "unknown.no_backward_op")
     return Culprit([], reason=reason, suspects=[Hop(op, gradient, mask) for op in suspects])
+
+
+def _out_of_branch(value: Value, ops: list[Op]) -> Hop | None:
+    """Follow a NaN that a function of Paddle's returns because it has met a non-finite value, as `matrix_exp` does."""
+    op = value.producer
+    if op is None or op.inputs or op.is_called_directly or not value.bad & NAN:
+        return None
+    for earlier in reversed([each for each in ops if each.time < op.time]):
+        if earlier.site != op.site or outermost(earlier.entrance) != outermost(op.entrance):
+            break
+        tainted = [each for each in [*earlier.outputs, *earlier.inputs] if each.bad]
+        if tainted:
+            return Hop(op, value, None, tainted[0])
+    return None
 
 
 def _out_of_pylayer(leaf: Value, trail: list[Hop]) -> Hop | None:

@@ -112,7 +112,8 @@ def _same_call(op: Op, ops: Sequence[Op]) -> list[Op]:
 def _value(bench: Bench, hop: Hop, ops: list[Op]) -> float | None:
     """The limit, as the inputs approach their values from several directions. Every NaN must have one."""
     computing = [op for op in ops if op.inputs and op.name not in traits.MOVERS]
-    result = hop.result if len(computing) == 1 else ops[-1].outputs[0]
+    results = [value for op in ops for value in op.outputs[:1]]
+    result = hop.result if len(computing) == 1 else results[-1]
     if not result.bad or not all(map(can_rerun, ops)) or (len(computing) == 1 and hop.op.name in traits.ARITHMETIC):
         return None
     inside = [op for op in ops if op.inputs]

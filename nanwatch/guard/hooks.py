@@ -328,7 +328,7 @@ class Hooks:
             model.trained_steps += 1
             if not model.has_had_optimizer and model.change is None:  # an update by hand may follow, and go unseen
                 model.note_change(Change(ChangeKind.UPDATED, model.step))
-        self.session.steps.count += 1
+        self.session.count_step()
         set_pass(trained, IDLE)
         recorder.end_step()
         self.session.renew_trace(recorder)

@@ -248,7 +248,10 @@ def _remove(model: WatchedModel) -> None:
 
 
 def at_exit() -> None:
-    error, has_stopped = crash.uncaught_exception(), False
+    has_stopped = False
+    error = crash.uncaught_exception()
+    if error is None and _installed is not None:
+        error = _installed.session.thread_error
     for model in list(_installed.finalizers) if _installed else ():
         # sys.exit leaves no trace here. A step cut short may mean that the user's own check called it.
         calls = _installed.session.thread().recorder.calls if _installed else []

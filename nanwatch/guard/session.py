@@ -81,6 +81,7 @@ class Session:
         self.threads: weakref.WeakSet[Thread] = weakref.WeakSet()
         self._traced: list[WatchedModel] = []
         self._has_met_capture = False
+        self.thread_error: BaseException | None = None  # that ended the training thread, if no step has come since
         self.local = _Local()
         self._on_backward = on_backward
 
@@ -427,6 +428,14 @@ class Session:
             self._let_go(case)
             if case.action is Action.RAISE:
                 publish.stop(case, True)
+
+    def note_end_of_training(self, error: BaseException) -> None:
+        """Remember the exception that has ended the training thread. The main thread may still end normally."""
+        self.thread_error = error
+
+    def count_step(self) -> None:
+        self.steps.count += 1
+        self.thread_error = None
 
     def is_capturing(self) -> bool:
         """While a CUDA graph is captured, nothing may be launched or waited for."""

@@ -280,10 +280,15 @@ class Updates:
         self._session.optimizers.on_load(optimizer, load)
 
     def on_thread_error(self, error: BaseException, is_loaders: bool) -> None:
+        """Note an exception that is ending the present thread."""
+        session = self._session
         if is_loaders:
-            self._session.files.note_in_all(loader_exception=brief(error))
-        else:
-            self._session.files.note_in_all(thread_exception=brief(error), thread=threading.current_thread().name)
+            session.files.note_in_all(loader_exception=brief(error))
+            return
+        session.files.note_in_all(thread_exception=brief(error), thread=threading.current_thread().name)
+        thread = session.local.thread
+        if thread is not None and any(model.training_thread is thread for model in session.models.values()):
+            session.note_end_of_training(error)
 
     def on_raw_write(self) -> None:
         """To memory whose tensor is not known."""
