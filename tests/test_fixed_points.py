@@ -165,7 +165,7 @@ BY_HAND = {
 
 @stops
 @pytest.mark.parametrize("policy", ["raise", "skip"])
-@pytest.mark.parametrize("move", BY_HAND)
+@pytest.mark.parametrize("move", ["set_value", "data", "memory", pytest.param("setter", marks=needs_paddle_3_3)])
 def test_an_update_by_hand_never_takes_a_bad_batch(move, policy, stop_at, warned):
     def descend(model, batches):
         for inputs in batches:

@@ -664,6 +664,7 @@ def test_a_signal_leaves_all_the_files_or_none(name, event, expected):
                     signal.raise_signal(signal.{name})
 
         sys.addaudithook(listen)
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background starts with it ignored
         model = Net()
         nanwatch.attach(model)
         train(model, adam(model), [batch(), batch(poison=np.nan)])

@@ -28,7 +28,6 @@ _dtype_names: dict[Any, str] = {}
 detach = Tensor.detach
 _clone = Tensor.clone
 _copy_into = Tensor.copy_
-set_data = vars(Tensor)["data"].__set__
 clear_gradient = Tensor.clear_gradient
 
 add_gradient_hook = private(Tensor, "_register_grad_hook", lambda tensor, hook: None, "loss.backward_ops")
@@ -116,7 +115,7 @@ def restore_memory(tensor: Tensor, earlier: Tensor) -> None:
     After `tensor.data = other` the two share their memory, so to overwrite the tensor would change `other` too.
     """
     if address(tensor) and address(earlier) and address(tensor) != address(earlier):
-        set_data(tensor, detach(earlier))
+        detach(earlier)._share_underline_tensor_to(tensor)
 
 
 def device_of(tensor: Tensor) -> str:

@@ -221,6 +221,8 @@ class Tracer:
         """Whether the program has taken a tensor's memory away since the step, as pipelines and offloading do."""
         if tensors.is_defined(tensor) or tensor.is_dist() or id(tensor) in self.stand_ins:
             return False
+        if tensor.is_dense() and not tensors.is_float(tensor):  # a recurrent layer's state for dropout starts out empty
+            return False
         return self.values.of(tensor).producer is None  # some ops return placeholders, for other ops to take
 
     def _label_arguments(self, layer: Layer, args: tuple, kwargs: dict) -> None:
