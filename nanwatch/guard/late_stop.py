@@ -62,7 +62,7 @@ class LateStops:
             try:
                 result = update.run()
             finally:
-                readings = [*late.record.scans.read(), *check.record.scans.read()]
+                readings = [*check.record.scans.read(), *late.record.scans.read()]  # the later first, for one wait
                 if any(read.bad for read in readings):  # a diagnosis needs the weights of the step
                     redo = _take_back(backup, update.run)
         session.judge_late()

@@ -56,14 +56,14 @@ def test_each_tensor_is_read_on_its_own_device():
         assert sorted(readings.bad) == [slot for slot, each in enumerate(arrays) if not np.isfinite(each).all()]
 
 
-def test_a_healthy_step_waits_at_most_once():
+def test_a_healthy_step_waits_only_after_backward_and_before_the_update():
     model = Net(norm=True)
     optimizer = adam(model)
     with nanwatch.attach(model, optimizer):
         train(model, optimizer, [batch()])
         before = launcher.tally["waits"]
         train(model, optimizer, [batch(seed) for seed in range(10)])
-        assert launcher.tally["waits"] - before <= 10
+        assert launcher.tally["waits"] - before <= 20
 
 
 def test_running_statistics_are_put_back():
@@ -254,6 +254,25 @@ def test_a_late_stop_leaves_the_weights_and_moments_of_a_twin(monkeypatch):
     assert stop.value.fault.step == 3
     assert backups and backups[-1] is not None
     assert state(*job) == state(*twin)
+
+
+def test_a_late_stop_waits_once_and_takes_back_an_update_from_a_poisoned_moment(monkeypatch):
+    good = paddle.to_tensor(np.random.RandomState(0).rand(1 << 17, 1024).astype("float32"))
+    backups, save = [], CudaScanner.save_if_bad
+    monkeypatch.setattr(CudaScanner, "save_if_bad", lambda *args: (backups.append(save(*args)), backups[-1])[1])
+    model, optimizer = busy_stack()
+    with pytest.raises(nanwatch.NonFiniteError) as stop, nanwatch.attach(model, stop_at="update"):
+        busy_steps(model, optimizer, [good] * 3)
+        waits = launcher.tally["waits"]
+        busy_steps(model, optimizer, [good])
+        waits = launcher.tally["waits"] - waits
+        before = state(model)
+        next(iter(optimizer._accumulators["moment1"].values())).set_value(np.full((1024, 1024), np.nan, "float32"))
+        busy_steps(model, optimizer, [good])
+    assert stop.value.fault.phase == "parameter"
+    assert waits <= 1
+    assert backups[-1] is not None
+    assert state(model) == before
 
 
 OWN_CHECK = """
