@@ -32,7 +32,7 @@ def written_by_update(watched: WatchedOptimizer, optimizer: Optimizer) -> list[G
     groups = []
     moments = watched.by_model(optimizers.moments_of(optimizer))
     for model in watched.models:
-        items, weights = present(watched.items[model])
+        items, weights = trainable_among(watched.items[model])  # no update touches a frozen one
         groups.append(Group(Sink.WEIGHT, weights, model.inventory, items))
         groups.append(state_group(moments[model], model.inventory))
     return groups
