@@ -62,7 +62,7 @@ class Rescues:
             layer = model.inventory.model()
             if model.options.rescue and layer is not None and model not in self._first_weights:
                 self._first_weights[model] = None
-                with contained("rescue"), unobserved(), contextlib.suppress(*WRITE_ERRORS):
+                with signals_held(), contained("rescue"), unobserved(), contextlib.suppress(*WRITE_ERRORS):
                     self._first_weights[model] = FirstWeights(layer)
 
     def on_stop(self, session: Session, model: WatchedModel, stop: NonFiniteError) -> None:
