@@ -65,7 +65,7 @@ def attach(
 
     Args:
         model: A `paddle.nn.Layer`, a `paddle.Model`, or a toolkit's model, Trainer, Engine or Solver.
-        optimizer: One optimizer or several. Their state is then checked too, right after each update.
+        optimizer: One optimizer or several. On the CPU, a bad update of theirs is then reported at once.
         level: "step" checks the loss, gradients and state; "layer" also each layer's outputs; "op" records every op.
         on_fault: "raise", "warn", "skip", or a callable that is given the Fault and returns one of them.
         out_dir: Where files go; `$NANWATCH_DIR` or `./nanwatch_runs` by default. A healthy run leaves none.

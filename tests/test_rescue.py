@@ -776,3 +776,19 @@ def test_ranks_with_the_same_weights_write_one_rescue():
     launch(script)
     assert files() == ["rescue.pdopt", "rescue.pdparams"]
     assert len(list(Path().rglob("*.rescue.json"))) == 1
+
+
+def test_weights_that_were_swapped_in_to_evaluate_are_not_called_the_state_of_a_step():
+    script = write_script("""
+        import numpy as np, paddle, nanwatch
+        from tests.support import Net, adam, batch, train
+        model, ema = Net(), Net()
+        nanwatch.attach(model)
+        train(model, adam(model), [batch()] * 2)
+        model.set_state_dict(ema.state_dict())
+        with paddle.no_grad():
+            model(batch())
+            model(batch(poison=np.nan))
+    """)
+    said = python(script).stderr
+    assert ("as the program left it" in said, "The state at step" in said) == (True, False)

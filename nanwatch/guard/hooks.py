@@ -297,7 +297,7 @@ class Hooks:
                 trainable = [weight for model in trained for weight in model.inventory.trainable()[1]]
                 session.gradients.copy_aside([*graph.strangers, *trainable])
         for model in trained:
-            model.is_update_cancelled = False
+            model.begin_backward()
             if not model.trained_steps:
                 model.first_inputs.update({id(each): each for each in held_tensors(ancestors(graph.roots))})
         set_pass(trained, BACKWARD)

@@ -50,6 +50,7 @@ class WatchedModel:
         self.trained_steps = 0  # its backward calls under this watch; unlike `step`, the user cannot set it
         self.training_thread: Thread | None = None  # that of its last training call, which has the copies to undo it
         self.has_new_gradients = False  # since its last update
+        self.has_other_weights = False  # loaded or written since its last backward, as when an EMA is swapped in
         self.updaters: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()  # in order of use
         self.other_updaters: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()  # of no model
         self.has_had_optimizer = False
@@ -86,6 +87,13 @@ class WatchedModel:
 
     def note_saved_optimizer(self) -> None:
         self.saves_optimizer = True
+
+    def note_other_weights(self) -> None:
+        self.has_other_weights = True
+
+    def begin_backward(self) -> None:
+        self.is_update_cancelled = False
+        self.has_other_weights = False
 
     def note_change(self, change: Change) -> None:
         self.change = change

@@ -194,7 +194,7 @@ def _occasion_of(session: Session, models: list[WatchedModel], error: Exception,
     if isinstance(error, NonFiniteError):
         fault = error.fault
     step = None
-    if is_untouched:
+    if is_untouched and not any(model.has_other_weights for model in models):
         step = _step_of(session, models, fault)
     if fault is not None and fault.position:
         position = fault.position

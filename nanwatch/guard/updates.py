@@ -201,6 +201,8 @@ class Updates:
             thread.undo.move_point(model.inventory)
         else:
             model.note_change(Change(ChangeKind.WRITTEN, model.step, user_site()))
+            if not tensor.stop_gradient:
+                model.note_other_weights()
         thread.weights_have_moved = thread.is_updating
 
     def meet_early(self, model: WatchedModel, is_by_hand: bool = False) -> None:
@@ -262,6 +264,7 @@ class Updates:
         thread = self._session.thread()
         for model in models:
             model.note_change(Change(ChangeKind.LOADED, model.step, user_site()))
+            model.note_other_weights()
             thread.undo.move_point(model.inventory)
             thread.recorder.end_step()
             self._session.renew_trace(thread.recorder)

@@ -423,7 +423,7 @@ SENTENCES = {
     "rescue.sharded": "No rescue checkpoint: this rank holds its part of the state in a form that only the job's own save can write.",
     "rescue.failed": "No rescue checkpoint: writing it raised {error}",
     "rescue.saved_in_part": "A part of the state at step {step} was saved: {path}",
-    "rescue.saved_later": "The state was saved as the program left it: {path}. A `finally` or `except` block may have changed it since the last update.",
+    "rescue.saved_later": "The state was saved as the program left it: {path}. The program may have changed it since the last update, as a `finally` block or a swapped-in EMA does.",
     "rescue.one_rank": "That is this rank's part. A resume needs every rank's part, and the same layout of ranks.",
     "rescue.no_weights": "Left out, because they are not finite: {names}. The run cannot resume without these weights.",
     "rescue.no_buffers": "Left out, because they are not finite: {names}. After a resume they have the values that the model is built with.",

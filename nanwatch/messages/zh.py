@@ -423,7 +423,7 @@ SENTENCES = {
     "rescue.sharded": "未保存应急 checkpoint：本 rank 持有的状态切片只能由任务自己的保存逻辑写出。",
     "rescue.failed": "未保存应急 checkpoint：写入时抛出了 {error}",
     "rescue.saved_in_part": "已保存第 {step} 步时的部分状态：{path}",
-    "rescue.saved_later": "已按程序留下的样子保存状态：{path}。最后一次更新之后，`finally` 或 `except` 块可能改动过它。",
+    "rescue.saved_later": "已按程序留下的样子保存状态：{path}。最后一次更新之后，程序可能改动过它，例如在 `finally` 块中，或者换入了 EMA 参数。",
     "rescue.one_rank": "这只是本 rank 的那部分。恢复训练需要每个 rank 的部分，且并行布局不变。",
     "rescue.no_weights": "以下参数含有非有限值，未保存：{names}。缺少这些参数，无法恢复训练。",
     "rescue.no_buffers": "以下张量含有非有限值，未保存：{names}。恢复训练后，它们是模型构建时的值。",
