@@ -14,6 +14,7 @@ from ..capture.tape import Entry
 from ..core.arrays import Counts, is_accepted_start
 from ..core.sites import Site
 from ..diagnose.incident import Harm
+from ..framework.tensors import has_memory
 from ..replay.graph import kinds_in
 from ..scan.readings import Readings
 
@@ -114,6 +115,8 @@ class Allowances:
         may_have_started_bad = bool(self._from_the_start) and group.sink is not Sink.OPTIMIZER
         if may_have_started_bad or self.reported or self.stopped_for:
             for slot in set(range(len(group.tensors))) - set(readings.bad):
+                if not has_memory(group.tensors[slot]):  # sharding has emptied it, so the scan says nothing of it
+                    continue
                 self._from_the_start.pop(group.name_at(slot), None)
                 self.reported.pop(group.name_at(slot), None)
                 self.stopped_for.discard(group.name_at(slot))

@@ -185,6 +185,10 @@ class Peers:
                 self._held.append(case)
         return will_meet
 
+    def holds_a_stop(self) -> bool:
+        """Whether this rank has decided to stop, and only waits for the others."""
+        return any(case.action is Action.RAISE for case in self._held)
+
     def take_held(self, only_stops: bool = False) -> list[Case]:
         """For when no meeting will come in time."""
         taken = [case for case in self._held if case.action is Action.RAISE or not (only_stops or case.is_settled)]

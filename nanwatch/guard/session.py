@@ -354,9 +354,10 @@ class Session:
 
     def scan_weights(self, model: WatchedModel) -> None:
         """Queue a scan of the weights, if they have changed. What the open step wrote is left to its own check."""
-        change, model.change = model.change, None
-        if change is None:
+        change = model.change
+        if change is None or (change.kind is ChangeKind.REPORTED and self.peers.holds_a_stop()):
             return
+        model.change = None
         thread, inventory = self.thread(), model.inventory
         with contained("check of the weights"), unobserved():
             self.registry.refresh_if_stale(inventory)

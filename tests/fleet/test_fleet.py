@@ -113,6 +113,7 @@ def test_a_skip_leaves_sliced_weights_in_order_whatever_became_of_the_replay(see
 def test_an_update_that_ruins_only_the_slices_is_blamed(seen, mode):
     for rank in seen(mode, "update"):
         assert (rank["fault"]["rank"], rank["fault"]["phase"]) == (1, "optimizer")
+        assert {fault["phase"] for fault in rank["faults"]} == {"optimizer"}
 
 
 def test_fused_buffers_are_guarded_in_both_passes(seen):
