@@ -210,7 +210,7 @@ def backward_from(roots: Sequence[Tensor], seeds: Sequence[Tensor]) -> None:
 if compiled is not None:  # native/tensors.c
     compiled.share(Tensor=Tensor, has_memory=has_memory, inplace_version=_inplace_version, detach=detach)
     compiled.share(is_dense=Tensor.is_dense, is_contiguous=Tensor.is_contiguous, data_ptr=Tensor.data_ptr)
-    compiled.share(element_size=Tensor.element_size, shape=Tensor.shape)
+    compiled.share(element_size=Tensor.element_size, shape=Tensor.shape, dtype=Tensor.dtype)
     compiled.share(persistable=Tensor.persistable, stop_gradient=Tensor.stop_gradient)
     compiled.share(gradient=_gradient, gradient_of=gradient_of)
     size_of, version = compiled.size_of, compiled.version

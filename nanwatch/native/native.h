@@ -34,7 +34,7 @@
   X(contain)                                                                                                           \
   X(Observer) X(current)                                                                                               \
   X(Tensor) X(has_memory) X(inplace_version) X(detach) X(is_dense) X(is_contiguous) X(data_ptr) X(element_size)        \
-  X(shape) X(persistable) X(stop_gradient) X(gradient) X(gradient_of)                                                  \
+  X(shape) X(dtype) X(persistable) X(stop_gradient) X(gradient) X(gradient_of)                                         \
   X(LayerInfo) X(Inventory) X(OutputScans) X(on_layer) X(fail_scans) X(Item)                                           \
   X(Held) X(Link) X(Entry) X(Tape) X(blank_entry) X(clock) X(unchanging) X(partial)                                    \
   X(Recorder) X(record_op) X(OpSpec) X(current_ambient) X(own_failure)                                                 \

@@ -15,6 +15,39 @@ static int ask_for_kind(PyObject* tensor, int* kind) {
   return width < 0 ? -1 : 0;
 }
 
+// The kind of each type that has been met. Paddle 3 has two enums of types, which use the same numbers.
+enum { MAX_TYPES = 64 };
+static struct {
+  PyTypeObject* enumeration;
+  Py_ssize_t number;
+  int kind;
+} known_types[MAX_TYPES];
+static int known_count;
+
+// Asks Paddle for the tensor's type each time, and `kind_of` only for a type that is new.
+static int find_kind(PyObject* tensor, int* kind) {
+  PyObject* dtype = get_property(shared.dtype, tensor);
+  if (!dtype) return -1;
+  PyTypeObject* enumeration = Py_TYPE(dtype);
+  const Py_ssize_t number = number_of(PyNumber_Long(dtype));
+  Py_DECREF(dtype);
+  if (number < 0) return -1;
+  for (int index = 0; index < known_count; ++index) {
+    if (known_types[index].enumeration == enumeration && known_types[index].number == number) {
+      *kind = known_types[index].kind;
+      return 0;
+    }
+  }
+  if (ask_for_kind(tensor, kind) < 0) return -1;
+  if (known_count < MAX_TYPES) {
+    known_types[known_count].enumeration = enumeration;
+    known_types[known_count].number = number;
+    known_types[known_count].kind = *kind;
+    ++known_count;
+  }
+  return 0;
+}
+
 static int is_here(Queue* self, PyObject* tensor, uint64_t address) {
   if (self->launcher) return is_on_card(self, address);
   return self->all_are_here ? 1 : truth_of(PyObject_CallMethodObjArgs((PyObject*)self, name._is_here, tensor, NULL));
@@ -31,7 +64,7 @@ static int describe(Queue* self, PyObject* tensor, Run* run) {
   run->address = address == Py_None ? 0 : (uintptr_t)PyLong_AsVoidPtr(address);
   Py_DECREF(address);
   if (!run->address) return PyErr_Occurred() ? -1 : 0;
-  if (ask_for_kind(tensor, &run->kind) < 0) return -1;
+  if (find_kind(tensor, &run->kind) < 0) return -1;
   const Py_ssize_t elements = elements_of(tensor);
   if (elements < 0) return -1;
   run->elements = elements;
