@@ -629,3 +629,23 @@ def test_a_rescue_is_one_checkpoint_and_is_recommended_only_if_whole(names, newe
         paddle.save(Net().state_dict(), f"run/{name}")
     result = scan(capsys, "run")[1]
     assert (len(result["checkpoints"]), result["newest_clean"]) == (1, newest)
+
+
+def test_a_save_that_ended_before_its_optimizer_state_is_not_whole(capsys):
+    for epoch in (1, 2):
+        write(f"out/epoch_{epoch}/model.pdparams")
+    write("out/epoch_1/model.pdopt")
+    assert "epoch_1" in scan(capsys, "out")[1]["newest_clean"]
+
+
+def test_a_step_in_chinese_counts_before_the_time(capsys):
+    write("out/第11轮.pdparams")
+    write("out/第9轮.pdparams")
+    os.utime("out/第11轮.pdparams", (0, 0))
+    assert scan(capsys, "out")[1]["newest_clean"].endswith("第11轮.pdparams")
+
+
+@pytest.mark.parametrize(("other", "status"), [(0, 0), (3, 1)])
+def test_a_mask_of_plus_infinity_in_an_export(other, status, capsys):
+    paddle.save({"attn_mask": np.array([other, np.inf], "float16")}, "export.pdparams")
+    assert scan(capsys, "export.pdparams")[0] == status

@@ -47,7 +47,12 @@ class NonFinite:
     @property
     def looks_like_mask(self) -> bool:
         """Tell whether it consists of 0 and -Inf."""
-        return self.forbids_some and self.summary.min == 0 and self.summary.max == 0
+        return self.forbids_some and self.is_zero_elsewhere
+
+    @property
+    def is_zero_elsewhere(self) -> bool:
+        """Tell whether it has finite values, and all of them are 0."""
+        return not self.is_all_inf and self.summary.min == 0 and self.summary.max == 0
 
     @property
     def pattern(self) -> Hashable:
@@ -81,10 +86,11 @@ def _name_explains(tensor: NonFinite) -> bool:
     if tensor.kind is Kind.PARAMETER or tensor.label.may_be_trained:
         return False
     words = tensor.label.words
+    is_named_mask = tensor.label.attribute.endswith("mask")
     if not tensor.summary.neginf:
-        return bool(words & _MINIMUM_WORDS)
+        return bool(words & _MINIMUM_WORDS) or (is_named_mask and tensor.is_zero_elsewhere)
     if not tensor.summary.posinf:
-        return bool(words & _MAXIMUM_WORDS) or tensor.label.attribute.endswith("mask")
+        return bool(words & _MAXIMUM_WORDS) or is_named_mask
     return False
 
 

@@ -35,6 +35,7 @@ class MissingParts:
             *_missing_ranks("weights", group.weights, previous.weights, _has_metadata(group)),
             *_missing_ranks("optimizer state", group.state, previous.state, _has_metadata(group)),
             *_missing_networks(group, previous),
+            *_missing_optimizer_state(group, previous),
         }
         return sorted(missing, key=names.natural_order)
 
@@ -176,6 +177,12 @@ def _grid(found: set[tuple[Rank, ...]]) -> set[tuple[Rank, ...]]:
     if math.prod(map(len, axes)) >= 2 * len(found):
         return set()
     return set(itertools.product(*axes))
+
+
+def _missing_optimizer_state(group: Group, previous: Group) -> Iterator[str]:
+    """Find that a save has ended between the weights and the optimizer's state."""
+    if group.weights and previous.state and not group.state:
+        yield f"a file like {previous.state[0].path.name}"
 
 
 def _missing_networks(group: Group, previous: Group) -> Iterator[str]:

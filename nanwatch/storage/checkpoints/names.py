@@ -18,8 +18,8 @@ def _set_of(words: str) -> frozenset[str]:
 
 
 _UNIT_OF_WORD = {
-    **dict.fromkeys(_set_of("epoch ep"), EPOCH),
-    **dict.fromkeys(_set_of("step steps globalstep iter iters iteration iterations it update updates"), STEP),
+    **dict.fromkeys(_set_of("epoch ep 轮 轮次"), EPOCH),
+    **dict.fromkeys(_set_of("step steps globalstep iter iters iteration iterations it update updates 步"), STEP),
     **dict.fromkeys(_set_of("checkpoint ckpt chkpt snapshot"), NUMBER),
 }
 _MULTIPLES = {"k": 1000}
@@ -54,6 +54,7 @@ _TOKEN = re.compile(
     """,
     re.VERBOSE,
 )
+_CHINESE_ORDINAL = re.compile(r"第(\d+)([轮步])")
 _CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z][a-z]{2})")
 
 
@@ -113,6 +114,7 @@ class _Token(NamedTuple):
 def _tokens(text: str) -> list[_Token]:
     tokens = []
     end = -1
+    text = _CHINESE_ORDINAL.sub(r"_\2\1_", text)
     for match in _TOKEN.finditer(_CAMEL_CASE.sub("_", text).lower()):
         tokens.append(_Token(str(match.lastgroup), match[0], is_joined=match.start() == end))
         end = match.end()
