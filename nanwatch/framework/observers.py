@@ -20,6 +20,7 @@ class Observer:
 
     __slots__ = (
         "before_write",
+        "is_base",
         "is_watching",
         "on_backward",
         "on_collective",
@@ -39,13 +40,15 @@ class Observer:
         is_watching: bool = False,  # the code is part of a watched step, so its updates, loads and saves count
         on_collective: Handler = None,  # (spec, args), ahead of a collective, which `on_op` then runs
         on_infinity: Handler = None,  # (value), when an op is given Inf or -Inf as a number to write
+        is_base: bool = False,  # it observes every thread that has no other on top
     ) -> None:
+        self.is_base = is_base
         self.on_infinity = on_infinity
         self.on_op, self.on_layer, self.on_backward, self.on_program = on_op, on_layer, on_backward, on_program
         self.before_write, self.is_watching, self.on_collective = before_write, is_watching, on_collective
 
     def replace(self, **handlers: Any) -> Observer:
-        return Observer(**{**{name: getattr(self, name) for name in self.__slots__}, **handlers})
+        return Observer(**{**{name: getattr(self, name) for name in self.__slots__}, "is_base": False, **handlers})
 
 
 SILENT = Observer()
@@ -102,7 +105,7 @@ def return_to(observer: Observer) -> None:
     """Put an observer on top again. An exception from a signal handler can keep a block from taking its own off."""
     if current.observer is observer:
         return
-    if observer is Current.observer:
-        del current.observer
+    if observer.is_base or observer is Current.observer:  # its watch may have ended meanwhile
+        vars(current).pop("observer", None)
     else:
         current.observer = observer

@@ -48,9 +48,9 @@ class Hooks:
             self.on_layer,
             self.on_backward,
             self.updates.before_write,
-            None,
-            True,
-            self.updates.on_collective,
+            is_watching=True,
+            on_collective=self.updates.on_collective,
+            is_base=True,
         )
 
     def on_op(self, spec: OpSpec, args: tuple, kwargs: dict) -> Any:
