@@ -576,6 +576,7 @@ def test_a_layer_that_hands_on_a_sublayers_output_beside_another_tensor():
     assert_blames(fault_of(model), "log", "middle.inner")
 
 
+@pytest.mark.skipif(not hasattr(paddle.linalg, "matrix_exp"), reason="Paddle 2 has no matrix_exp")
 @pytest.mark.parametrize(("poison", "op"), [(None, "sum"), (np.nan, None)])
 def test_a_function_that_returns_nan_on_purpose_is_not_blamed_for_the_constant(poison, op):
     model = Apply(lambda x: paddle.linalg.matrix_exp(x[:4] * 0 + 2e38))

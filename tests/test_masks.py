@@ -14,6 +14,7 @@ MASKS = {
     "-Inf by masked_fill": lambda x: paddle.masked_fill(x, x < 0, -INF),
     "an element": lambda x: (lambda y: (y.__setitem__((0, 0), INF), y)[1])(x.clone()),
     "from NumPy": lambda x: x + tensor(np.triu(np.full((6, 4), -INF), 1)),
+    "+Inf from NumPy": lambda x: x + tensor(np.triu(np.full((6, 4), INF), 1)),
     "log of a mask": lambda x: x + paddle.log(paddle.tril(paddle.ones([6, 4]))),
     "a mask over an overflow": lambda x: paddle.where(x > 0, 1 / paddle.clip(x, 0), paddle.full_like(x, INF)),
 }
@@ -55,11 +56,12 @@ def test_a_mask_in_a_branch_that_the_first_batches_do_not_take(mask):
     assert calls_in_silence(function, [batch().abs(), batch(1).abs(), batch(2), batch(3)]) == 4
 
 
-def test_a_mask_that_a_later_call_is_given():
+@pytest.mark.parametrize("infinity", [INF, -INF])
+def test_a_mask_that_a_later_call_is_given(infinity):
     calls = []
     model = Apply(lambda x, mask: (calls.append(1), x + mask)[1])
     with nanwatch.attach(model) as watch:
-        for value in (0, 0, -INF, -INF):
+        for value in (0, 0, infinity, infinity):
             evaluate(model, [batch()], tensor([0, value, 0, 0]))
     assert (watch.faults, len(calls)) == ([], 4)
 
@@ -84,6 +86,19 @@ def test_a_kernels_infinity_stops_at_its_op(function, op, healthy_batches):
 def test_an_overflow_beside_a_mask_stops_at_its_op(healthy_batches):
     model = nn.Sequential(Apply(lambda x: overflow(x) + tensor([0, 0, 0, -INF])))
     batches = [*map(batch, range(healthy_batches)), batch(poison=100)]
+    assert_blames(fault_of(model, lambda: evaluate(model, batches)), "exp", layer="0")
+
+
+@pytest.mark.parametrize("healthy_batches", [0, 3])
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("infinity", [INF, -INF])
+def test_an_overflow_among_masked_elements_stops_at_its_op(infinity, sign, healthy_batches):
+    def masked(x):
+        scores = sign * overflow(x)
+        return paddle.where(x < -1, paddle.full_like(scores, infinity), scores)
+
+    model = nn.Sequential(Apply(masked))
+    batches = [*map(batch, range(healthy_batches)), batch() * 100]
     assert_blames(fault_of(model, lambda: evaluate(model, batches)), "exp", layer="0")
 
 

@@ -15,7 +15,7 @@ from ..core.arrays import FLOAT_TYPES
 from ..core.entrances import outermost
 from ..framework import intercept
 from ..messages import say
-from ..replay.graph import NAN, NEGINF, NotKept, Op, Value
+from ..replay.graph import NAN, NEGINF, POSINF, NotKept, Op, Value
 from ..replay.rerun import CannotRerun
 from .derivatives import Derivative, singular_derivative
 from .hops import Hop, Mask, backward_hop, backward_suspects, collective_hop, forward_hop, untested_backward_hop
@@ -178,6 +178,8 @@ def _used_as_mask(value: Value, trail: list[Hop]) -> bool:
     if converter and converter.op.name in traits.SOFTMAXES and converter.source and converter.source.bad == NEGINF:
         return True
     computing = next((hop.op.name for hop in trail if hop.op.name not in traits.MOVERS), None)
+    if value.bad == POSINF:  # as on a table of distances
+        return computing in ("add", "add_n", "subtract") and _finite_levels(value) == [0]
     if value.bad != NEGINF or computing not in (None, "add", "add_n", "maximum"):
         return False
     return len(_finite_levels(value)) <= 1

@@ -67,9 +67,15 @@ def worst(array: Array, within: Mask = None) -> Mask:
 
 
 def _is_mask_like(value: Value) -> bool:
-    """A mask is -Inf, and comes from a constant or from outside."""
+    """A mask is an infinity that comes from a constant, or -Inf from outside."""
+    if value.bad & NAN:
+        return False
+    if value.producer is not None and value.producer.name == "full_like":  # it takes only the shape of its input
+        return True
     maker = value.source.producer
-    return value.bad == NEGINF and (maker is None or maker.has_non_finite_attribute())
+    if maker is None:
+        return value.bad == NEGINF
+    return maker.has_non_finite_attribute()
 
 
 def _likeliest(values: list[Value]) -> Value:

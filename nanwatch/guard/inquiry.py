@@ -101,8 +101,9 @@ def _diagnose_unless_meant(case: Case, harms: list[Harm], registry: Registry) ->
     first_flagged = next(iter(masks.flagged_in_last_call(case)), None)
     if only_outputs and (signature in allowances.masks or allowances.names_layer(first_flagged)):
         return None
-    if not masks.are_meant(case, harms, registry):
-        diagnosis = diagnose(incident_of(case, harms, registry))
+    parts = masks.by_sign(harms)
+    if not masks.are_meant(case, parts, signature, registry):
+        diagnosis = diagnose(incident_of(case, parts, registry))
         only_neginf = all(harm.counts.only_neginf for harm in harms)
         is_unexplained = diagnosis.fault.op is None and diagnosis.fault.verdict == "unknown"
         is_allowed = only_outputs and allowances.names_layer(diagnosis.layer)

@@ -6,6 +6,7 @@ is traced as it runs, and later calls are judged by what is known of the model.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import Hashable, Sequence
 
@@ -15,6 +16,7 @@ from ..capture.inventory import LayerInfo
 from ..capture.record import Sink
 from ..capture.registry import Registry
 from ..capture.tape import tensor_of
+from ..core.arrays import FLOAT_TYPES
 from ..diagnose import intent
 from ..diagnose.incident import Harm
 from ..framework import layers, tensors
@@ -23,7 +25,7 @@ from .allowances import may_start_so
 from .case import Case
 
 
-def are_meant(case: Case, harms: Sequence[Harm], registry: Registry) -> bool:
+def are_meant(case: Case, harms: Sequence[Harm], signature: Hashable, registry: Registry) -> bool:
     """Whether the harms are, or may well be, infinities that the program wrote on purpose."""
     if any(harm.counts.nan for harm in harms):
         return False
@@ -39,15 +41,28 @@ def are_meant(case: Case, harms: Sequence[Harm], registry: Registry) -> bool:
     if not all(_may_be_meant(case, harm) for harm in unknown):
         return False
     if unknown:
-        allowances.suspect_mask(signature_of(case, harms))
+        allowances.suspect_mask(signature)
     else:
-        allowances.confirm_mask(signature_of(case, harms))
+        allowances.confirm_mask(signature)
     return True
+
+
+def by_sign(harms: Sequence[Harm]) -> list[Harm]:
+    """Split each output that holds both infinities in two. One may be a mask, and the other an overflow."""
+    split = []
+    for harm in harms:
+        if harm.sink is Sink.OUTPUT and len(_signs_in(harm)) == 2 and not harm.counts.nan:
+            values = tensors.to_host(harm.tensor).data
+            split.append(dataclasses.replace(harm, mask=values == math.inf))
+            split.append(dataclasses.replace(harm, mask=values == -math.inf))
+        else:
+            split.append(harm)
+    return split
 
 
 def signature_of(case: Case, harms: Sequence[Harm]) -> Hashable:
     """Make a key that is the same for each batch in which the same outputs are masked."""
-    kinds = tuple((harm.name, bool(harm.counts.nan), bool(harm.counts.posinf)) for harm in harms)
+    kinds = tuple((harm.name, *map(bool, harm.counts), _is_near_overflow(harm)) for harm in harms)
     return case.site, kinds, frozenset(flagged_in_last_call(case))
 
 
@@ -63,12 +78,18 @@ def _may_be_meant(case: Case, harm: Harm) -> bool:
     written = {value for entry in [*case.own_entries(), *case.record.calls] for value in entry.infinities}
     if harm.sink is Sink.STATE:
         return may_start_so(harm) and _is_a_reset_or_a_mask(harm, is_written=signs <= written)
-    if _began_in_a_kernel(case):
+    if _began_in_a_kernel(case) or _is_near_overflow(harm):
         return False
     known = written | case.models[0].allowances.meant_infinities
     if signs <= known:
         return True
-    return signs <= known | {-math.inf} and _was_given_a_mask(case)
+    return signs <= known | _signs_of_given_masks(case)
+
+
+def _is_near_overflow(harm: Harm) -> bool:
+    """Whether its finite values are so large that their squares overflow. An overflow may then hide in a mask."""
+    largest = FLOAT_TYPES[tensors.name_of_dtype(harm.tensor.dtype)][1]
+    return harm.peak > math.sqrt(largest)
 
 
 def _signs_in(harm: Harm) -> set[float]:
@@ -99,10 +120,16 @@ def _began_in_a_kernel(case: Case) -> bool:
     return False
 
 
-def _was_given_a_mask(case: Case) -> bool:
-    """Whether the call has an argument with -Inf in it, and with no other non-finite value."""
+def _signs_of_given_masks(case: Case) -> set[float]:
+    """Look among the call's arguments for one whose only non-finite value is -Inf, or one of +Inf and zeros."""
+    signs: set[float] = set()
     if not case.record.calls:
-        return False
+        return signs
     arguments = [tensor_of(source) for source in case.record.calls[-1].sources]
     readings = scan_now([tensor for tensor in arguments if tensor is not None])
-    return any(counts.only_neginf for counts in readings.bad.values())
+    for slot, counts in readings.bad.items():
+        if counts.only_neginf:
+            signs.add(-math.inf)
+        elif not (counts.nan or counts.neginf or readings.peaks[slot]):
+            signs.add(math.inf)
+    return signs
