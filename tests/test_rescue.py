@@ -451,6 +451,26 @@ def test_an_exception_with_a_rescue_can_be_pickled(die_of):
     assert (pickle.loads(pickle.dumps(error)).args, len(files())) == (("label",), 2)
 
 
+DELETES_ITS_MODEL = """
+import gc, numpy as np, paddle, nanwatch
+model = paddle.nn.Linear(4, 4)
+optimizer = paddle.optimizer.Adam(0.1, parameters=model.parameters())
+nanwatch.attach(model)
+try:
+    for value in (1.0, 2.0, np.nan):
+        model(paddle.full([2, 4], value)).mean().backward()
+        optimizer.step()
+finally:
+    del model, optimizer
+    gc.collect()
+"""
+
+
+def test_a_model_that_a_finally_block_deletes():
+    assert "The state at step 2 is finite, and was saved" in python(write_script(DELETES_ITS_MODEL)).stderr
+    assert len(list(Path().rglob("rescue.pd*"))) == 2
+
+
 # It saves the finite parts.
 
 

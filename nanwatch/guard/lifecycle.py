@@ -126,7 +126,7 @@ def begin(watch: Watch, wrapper: Layer, optimizer: Any = None, is_automatic: boo
             model.add_optimizer(each)
         installed = _install()
         model.on_stop = functools.partial(_rescues.on_stop, installed.session)
-        installed.finalizers[model] = weakref.finalize(layer, _on_dropped, model)
+        installed.finalizers[model] = weakref.finalize(layer, _on_deleted, model)
         installed.finalizers[model].atexit = False
         for other in earlier:
             if other.inventory.model() is layer:
@@ -189,6 +189,14 @@ def end(model: WatchedModel, error: BaseException | None, look: bool = True) -> 
 
 def _is_worth_a_diagnosis(error: BaseException | None) -> bool:
     return isinstance(error, (Exception, SystemExit)) and not isinstance(error, (NonFiniteError, MemoryError))
+
+
+def _on_deleted(model: WatchedModel) -> None:
+    """End the watch of a model that is gone. A `finally` block may delete it while its stop is on the way out."""
+    error = sys.exc_info()[1]
+    if isinstance(error, NonFiniteError) and any(fault is error.fault for fault in model.watch.faults):
+        end(model, error, look=False)
+    _on_dropped(model)
 
 
 def _on_dropped(model: WatchedModel) -> None:
