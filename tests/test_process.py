@@ -6,6 +6,7 @@ import faulthandler
 import functools
 import itertools
 import os
+import queue
 import signal
 import sys
 import threading
@@ -277,6 +278,52 @@ def test_a_replay_leaves_what_a_layer_holds_as_the_real_step_left_it(held, copie
     assert count(model.held) == 2
 
 
+def test_a_bad_step_whose_check_is_cut_short_is_undone_with_the_next_one(monkeypatch, warned):
+    def preempted(*_):
+        raise KeyboardInterrupt
+
+    model = Net(norm=True)
+    optimizer = adam(model)
+    before = state(model)
+    with nanwatch.attach(model, on_fault="skip"):
+        with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):
+            patches.setattr("nanwatch.guard.moments.after_backward", preempted)
+            train(model, optimizer, [batch(poison=np.nan)])
+        optimizer.clear_grad()
+        train(model, optimizer, [batch(poison=np.nan)])
+    assert (state(model), len(warned())) == (before, 1)
+
+
+class Settings(dict):
+    """Makes each key that it is asked for as an attribute."""
+
+    def __getattr__(self, name):
+        return self.setdefault(name, Settings())
+
+
+def test_a_diagnosis_asks_no_attribute_of_the_programs_objects():
+    class Configured(nn.Linear):
+        def forward(self, x):
+            return paddle.log(super().forward(x)) * self.settings.gain
+
+    model = Configured(4, 4)
+    model.settings = Settings(gain=2.0)
+    assert fault_of(model).op == "log"
+    assert model.settings == {"gain": 2.0}
+
+
+def test_a_watch_that_ends_inside_a_failing_call_leaves_the_next_one_working():
+    def end_and_fail(x):
+        first.detach()
+        raise KeyError
+
+    model = Net()
+    first = nanwatch.attach(model)
+    with pytest.raises(KeyError):
+        Apply(end_and_fail)(batch())
+    assert fault_of(model, lambda: model(batch(poison=np.nan)).sum().backward()).verdict == "data"
+
+
 SEEN = []
 
 
@@ -288,14 +335,16 @@ def test_the_report_names_what_a_replay_cannot_put_back():
 
         def forward(self, x):
             Leaky.calls += 1
+            self.waiting.put(1)
             SEEN.append(next(self.numbers) * untouched[0])
             return paddle.log(super().forward(x))
 
     model = Leaky(4, 4)
+    model.waiting = queue.Queue()
     model.numbers, model.unused = itertools.count(), itertools.count()
     model.register_forward_post_hook(lambda layer, inputs, output: features.append(output.numpy()))
     (note,) = [note for note in fault_of(model).notes if "run again" in note]
-    assert set(note.fields["names"]) == {"features", "Leaky.calls", "SEEN", "numbers"}
+    assert set(note.fields["names"]) == {"features", "Leaky.calls", "SEEN", "numbers", "waiting"}
 
 
 IN_THREADS = """

@@ -70,6 +70,11 @@ class Item(NamedTuple):
     def fetch(self) -> Tensor:
         return self.holder.get(self.key)
 
+    @property
+    def is_running_statistic(self) -> bool:
+        """Whether it is the mean or the variance that one of Paddle's batch norms keeps."""
+        return self.is_state and self.key in ("_mean", "_variance")
+
 
 class Scope:
     """One layer and all below it: what a call of it can change, and how to tell that it has changed shape."""

@@ -101,9 +101,12 @@ class _HeldSignal:
             self._handler(number, frame)
 
     def release(self) -> None:
-        self._is_held = False
-        if signal.getsignal(self._number) == self._on_signal:
-            _set_python_handler(self._number, self._handler)
+        """Put the handler back first. Once it can run, it may raise at any instruction."""
+        try:
+            if signal.getsignal(self._number) == self._on_signal:
+                _set_python_handler(self._number, self._handler)
+        finally:
+            self._is_held = False
 
     def deliver(self) -> None:
         if self._has_come:
@@ -118,5 +121,7 @@ def _set_python_handler(number: int, handler: Handler) -> None:
     sigaction = ctypes.CDLL(None).sigaction
     action = ctypes.create_string_buffer(_SIGACTION_BYTES)
     sigaction(number, None, action)
-    signal.signal(number, handler)
-    sigaction(number, action, None)
+    try:
+        signal.signal(number, handler)
+    finally:
+        sigaction(number, action, None)

@@ -125,7 +125,9 @@ def contents_of(node: Any) -> list[Any]:
         contents += _base_of(node).__iter__(node)
     elif isinstance(node, tuple):
         contents += node
-    if has_own_attributes(node) and not type(node).__module__.startswith("paddle."):
+    is_paddles = type(node).__module__.startswith("paddle.")
+    is_metric = type(node).__module__.startswith("paddle.metric")
+    if has_own_attributes(node) and (is_metric or not is_paddles):
         contents += fields_of(node).values()
     return contents
 

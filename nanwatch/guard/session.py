@@ -362,6 +362,8 @@ class Session:
         with contained("check of the weights"), unobserved():
             self.registry.refresh_if_stale(inventory)
             written = thread.undo.written_outside_calls(inventory)
+            if inventory in thread.undo.unchecked:
+                written.update(item.name for item in inventory.state if item.is_running_statistic)
             groups = fixed_points.whole_model(model, left_out=written)
             model.pending.append(moments.after_change(thread.recorder, model, groups, change))
 

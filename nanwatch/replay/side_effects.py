@@ -6,8 +6,11 @@ other code and other threads, so they are only compared before and after.
 
 from __future__ import annotations
 
+import array
 import functools
 import inspect
+import queue
+import threading
 import zlib
 from collections.abc import Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -68,7 +71,8 @@ class SideEffects:
         names = [entry_point]
         for name in names:
             member = inspect.getattr_static(owner, name, None)
-            member = getattr(member, "__func__", member)
+            if isinstance(member, (staticmethod, classmethod, MethodType)):
+                member = member.__func__
             self._pending.append((name, member))
             if isinstance(member, FunctionType):
                 code = inspect.unwrap(member).__code__
@@ -89,9 +93,13 @@ class SideEffects:
             self._add_class(node)
         elif isinstance(node, Iterator):
             self._iterators.append(name)
-        elif isinstance(node, np.ndarray):
-            if node.nbytes <= _MAX_ARRAY_BYTES:
+        elif isinstance(node, (np.ndarray, array.array)):
+            if np.asarray(node).nbytes <= _MAX_ARRAY_BYTES:
                 self._watch(name, lambda: [zlib.crc32(node.tobytes())])
+        elif isinstance(node, (queue.Queue, queue.SimpleQueue)):
+            self._watch(name, lambda: [node.qsize()])
+        elif isinstance(node, threading.local):
+            self._pending += [(name, vars(node))]
         else:
             contents = self._watch(name, functools.partial(objects.contents_of, node))
             self._pending += [(name, each) for each in contents[:_MAX_OBJECTS]]
