@@ -191,6 +191,16 @@ def test_a_skip_undoes_a_buffer_of_any_ordinary_size(update, rows, way, warned):
     warned()
 
 
+def test_a_skip_undoes_a_write_to_a_large_buffers_dense_tensor(warned):
+    model = Memory(2 << 20, lambda layer, new: layer.table.get_tensor().set(new.numpy(), paddle.CPUPlace()))
+    optimizer = adam(model)
+    with nanwatch.attach(model, on_fault="skip"):
+        train(model, optimizer, [batch()])
+        before = state(model)
+        train(model, optimizer, [batch(poison=np.nan)])
+    assert (state(model), len(warned())) == (before, 1)
+
+
 @pytest.mark.parametrize("way", ["__call__", "forward"])
 def test_an_undo_leaves_alone_the_tensor_whose_memory_a_buffer_was_given(way):
     class Remembering(nn.Linear):

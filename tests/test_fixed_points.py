@@ -14,6 +14,7 @@ from paddle import nn
 import nanwatch
 from tests.support import (
     WRITES,
+    Apply,
     Net,
     adam,
     batch,
@@ -197,6 +198,9 @@ SAVES = {
     "a copy with a prefix": lambda model: paddle.save(
         {f"module.{name}": each.astype("float64") for name, each in model.state_dict().items()}, "saved"
     ),
+    "a list of aliases": lambda model: paddle.save([each.detach() for each in model.parameters()], "saved"),
+    "a list of arrays": lambda model: paddle.save([each.numpy() for each in model.parameters()], "saved"),
+    "a reference from before the watch": lambda model, save=paddle.save: save(model.state_dict(), "saved"),
     "flex": lambda model: dist.save_state_dict(model.sharded_state_dict(), "saved"),
 }
 
@@ -226,6 +230,23 @@ def test_a_name_for_save_in_a_module_of_another_class_is_guarded_in_each_watch(m
     model = Net()
     fault_of(model, lambda: (ruin(model), proxy.save(model.state_dict(), "saved")))
     assert not Path("saved").exists()
+
+
+def test_minus_infinity_in_a_running_statistic_is_no_mask():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1D(4))
+
+    def run():
+        train(model, adam(model), [batch()])
+        write_to_memory(model[1]._mean, -np.inf)
+        paddle.save(model.state_dict(), "saved")
+
+    assert fault_of(model, run).subject == "1._mean"
+    assert not Path("saved").exists()
+
+
+def test_an_evaluation_that_returns_a_read_only_mapping():
+    model = Apply(lambda x: types.MappingProxyType({"score": paddle.log(x)}))
+    assert fault_of(model, paddle.no_grad()(lambda: model(batch()))).op == "log"
 
 
 def test_a_save_from_a_gradient_hook_is_guarded():

@@ -8,13 +8,13 @@ from __future__ import annotations
 import copy
 import copyreg
 from collections import UserDict, deque
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 from typing import Any, Callable, Iterable, Iterator
 
 from .interruptions import is_interruption
 
 ATOMS = frozenset({int, float, bool, str, bytes, type(None), slice})
-_SEQUENCES, _MAPPINGS = (list, tuple, deque), (dict, UserDict)
+_SEQUENCES, _MAPPINGS = (list, tuple, deque), (dict, UserDict, MappingProxyType)
 MAX_DEPTH = 12  # also ends the walk of a container that holds itself
 _MAX_FIELD_LENGTH = 1024  # an object's longer container is a vocabulary or a log, and too slow to walk at each call
 
@@ -109,6 +109,8 @@ def substitute(node: Any, kind: Any, change: Callable[[Any], Any], objects: int 
 def _rebuild(node: Any, items: dict[Any, Any]) -> Any:
     if isinstance(node, tuple):
         return node._make(items.values()) if hasattr(node, "_make") else node
+    if isinstance(node, MappingProxyType):
+        return MappingProxyType(items)
     if isinstance(node, _SEQUENCES + _MAPPINGS):
         container: Any = copy.copy(node)
         for key, item in items.items():

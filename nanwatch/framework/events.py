@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from typing import Any, Callable, Iterator, Protocol
 
 import paddle
 from paddle.base import core
 
+from ..core.sites import stack_frames
 from . import fleet, fused_shards, loaders
 from .intercept import refuse_in_replay
 from .layers import Layer, Structure, buffers_of, exported_layer, is_built
@@ -43,6 +45,8 @@ class Listener(Protocol):
     def on_optimizer_load(self, optimizer: Optimizer, given: Any) -> None: ...
 
     def on_save(self, content: Any, target: Any, run: Callable[[], Any]) -> Any: ...
+
+    def before_save(self, content: Any, target: Any) -> None: ...
 
     def on_export(self, layer: Layer, target: Any, run: Callable[[], Any]) -> Any: ...
 
@@ -88,6 +92,7 @@ class Events:
         install(self._patches, self._scaling, "loss.scaler")
         install(self._patches, self._loading, "loss.loading")
         install(self._patches, self._saving, "loss.saving")
+        install(self._patches, self._saving_by_an_earlier_reference, "loss.saving")
         install(self._patches, self._assignments, "loss.rebinding")
         install(self._patches, self._raw_writes, "loss.loading")
         install(self._patches, self._writes_from_a_vector, "loss.loading")
@@ -166,7 +171,16 @@ class Events:
                 self._listener.on_raw_write()
             return write(*args, **kwargs)
 
-        patches.wrap(getattr(core, "DenseTensor", None) or core.LoDTensor, "set", around)
+        def around_set(write: Any, dense: Any, /, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            before_write = current.observer.before_write
+            if before_write is not None and dense._is_initialized():
+                with unobserved():
+                    alias = Tensor(value=dense, place=dense._place())
+                before_write(alias)
+            return around(write, dense, *args, **kwargs)
+
+        patches.wrap(getattr(core, "DenseTensor", None) or core.LoDTensor, "set", around_set)
         if hasattr(getattr(core, "CUDAGraph", None), "replay"):
             patches.wrap(core.CUDAGraph, "replay", around)
 
@@ -275,6 +289,22 @@ class Events:
                 patches.wrap(owner, name, around)
                 replacements[id(original)] = getattr(owner, name)
         replace_aliases(patches, replacements)
+
+    def _saving_by_an_earlier_reference(self, patches: Patches) -> None:
+        """A partial or a default argument may hold `paddle.save` itself. That reads its options before it writes."""
+        code = inspect.unwrap(paddle.framework.io.save).__code__
+
+        def around(parse: Any, /, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            if current.observer is not IN_SAVE and paddle.in_dynamic_mode():
+                refuse_in_replay("refused.save")
+                for frame in stack_frames():
+                    if frame.f_code is code:
+                        self._listener.before_save(frame.f_locals["obj"], frame.f_locals["path"])
+                        break
+            return parse(*args, **kwargs)
+
+        patches.wrap(paddle.framework.io, "_parse_save_config", around)
 
     def _assignments(self, patches: Patches) -> None:
         assign, listen = Layer.__setattr__, self._listener.on_rebind

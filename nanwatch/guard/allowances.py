@@ -143,8 +143,8 @@ def _is_trained(harm: Harm) -> bool:
 
 
 def may_start_so(harm: Harm) -> bool:
-    """Whether a program may mean a tensor to hold these values. No moment of an optimizer holds a mask."""
-    if harm.sink is Sink.OPTIMIZER:
+    """Whether a program may mean a tensor to hold these values. No moment or running statistic holds a mask."""
+    if harm.sink is Sink.OPTIMIZER or (harm.item is not None and harm.item.is_running_statistic):
         return False
     is_buffer = harm.item is not None and harm.item.is_buffer
     return is_accepted_start(harm.counts, prod(harm.tensor.shape), is_buffer)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from types import SimpleNamespace
 from typing import Any, Container, Iterator, Mapping, Sequence, Tuple, Union
 
@@ -50,6 +51,9 @@ def watched_state(entries: Sequence[SavedEntry], inventory: Inventory, moments_a
     items, found = present([*inventory.parameters, *inventory.state])
     by_identity = dict(zip(map(id, found), items))
     by_name = {item.name: item for item in items}
+    by_shape = defaultdict(list)
+    for each, tensor in zip(items, found):
+        by_shape[tuple(tensor.shape)].append(each)
     parameter_behind = parameter_finder(inventory)
     state: list[tuple[Item, Tensor]] = []
     named: dict[Sink, list[tuple[str, Tensor]]] = {Sink.WEIGHT: [], Sink.OPTIMIZER: []}
@@ -66,6 +70,8 @@ def watched_state(entries: Sequence[SavedEntry], inventory: Inventory, moments_a
             named[Sink.WEIGHT].append((key, as_tensor(value)))
         elif item is not None or (isinstance(value, Tensor) and tensors.storage(value) in moments_at):
             named[Sink.OPTIMIZER].append((str(key), as_tensor(value)))
+        else:
+            state += [(twin, as_tensor(value)) for twin in _harmed_twins(value, by_shape[tuple(value.shape)])]
     groups = [Group(Sink.STATE, [each for _, each in state], inventory, [item for item, _ in state])]
     for sink, pairs in named.items():
         groups.append(Group(sink, [each for _, each in pairs], inventory, names=[key for key, _ in pairs]))
@@ -83,6 +89,20 @@ def _item_named(key: Any, value: Tensor | np.ndarray, by_name: Mapping[str, Item
     return None
 
 
+def _harmed_twins(value: Tensor | np.ndarray, candidates: Sequence[Item]) -> list[Item]:
+    """List the items that a non-finite value equals. That finds a copy which is saved under any name, or none."""
+    if not candidates:
+        return []
+    saved = _on_host(value)
+    if not saved.is_float or not saved.bad().any():
+        return []
+    return [item for item in candidates if _are_equal(saved, item.fetch())]
+
+
+def _are_equal(saved: Array, tensor: Tensor) -> bool:
+    return np.array_equal(saved.data, tensors.to_host(tensor).data, equal_nan=True)
+
+
 def _is_gradient(value: Tensor | np.ndarray, item: Item) -> bool:
     """Gradients are saved under their weights' names, to be looked at. Only a non-finite one needs telling apart."""
     gradient = None if item.is_buffer or value is item.fetch() else tensors.gradient_of(item.fetch())
@@ -91,8 +111,7 @@ def _is_gradient(value: Tensor | np.ndarray, item: Item) -> bool:
     saved = _on_host(value)
     if not saved.is_float or not saved.bad().any():
         return False
-    is_the_weight = np.array_equal(saved.data, tensors.to_host(item.fetch()).data, equal_nan=True)
-    return not is_the_weight and np.array_equal(saved.data, tensors.to_host(gradient).data, equal_nan=True)
+    return not _are_equal(saved, item.fetch()) and _are_equal(saved, gradient)
 
 
 def _on_host(value: Tensor | np.ndarray) -> Array:

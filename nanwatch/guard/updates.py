@@ -325,6 +325,10 @@ class Updates:
         __tracebackhide__ = True
         self._session.judge_late()
 
+    def before_save(self, content: Any, target: Any) -> None:
+        __tracebackhide__ = True
+        self._check_save(content, target)
+
     def on_export(self, layer: Layer, target: Any, run: Callable[[], Any]) -> Any:
         __tracebackhide__ = True
         self._check_save(layer.state_dict(), target, layer)
