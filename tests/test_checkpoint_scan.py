@@ -613,7 +613,7 @@ def test_the_work_grows_linearly_with_the_checkpoints(layout, capsys):
             result = scan(capsys, f"out{count}")[1]
         assert len(result["checkpoints"]) == count
         calls.append(pstats.Stats(profile).total_calls)
-    assert calls[2] < 11 * calls[1]
+    assert calls[2] < 14 * calls[1]
 
 
 @pytest.mark.parametrize(

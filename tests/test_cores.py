@@ -7,7 +7,6 @@ import json
 import pickle
 import shutil
 import sys
-import tracemalloc
 import warnings
 import zipfile
 from pathlib import Path
@@ -86,7 +85,7 @@ def odd_ops(model, inputs):
 
 
 def leaks_per_step(leak):
-    """How far any reference count moves, and how many objects and bytes are added, once the caches have filled."""
+    """How far any reference count moves, and how many objects and blocks of memory are added, once the caches have filled."""
     model, inputs = Net(odd_outputs, norm=True), batch()
     model.layer = odd_outputs.layer = Apply(lambda value: value)
     model.failing = odd_outputs.failing = Apply(lambda value: 1 / 0)
@@ -101,7 +100,7 @@ def leaks_per_step(leak):
         recorder.tape._sweep()  # its lists of dead entries are emptied only now and then
         recorder.tape._prune_graph()
         gc.collect()
-        return np.array([*map(sys.getrefcount, watched)]), len(gc.get_objects()), tracemalloc.get_traced_memory()[0]
+        return np.array([*map(sys.getrefcount, watched)]), len(gc.get_objects()), sys.getallocatedblocks()
 
     with warnings.catch_warnings(record=True) as warned_of, nanwatch.attach(model, allow=["layer"]):
         session = lifecycle.hooks().session
@@ -109,12 +108,7 @@ def leaks_per_step(leak):
         recorder = session.thread().recorder
         watched = [inputs, True, False, None, *model.parameters(), *model.sublayers(), *inventory.layers.values()]
         watched += [inventory, *inventory.items, recorder, recorder.tape, current.observer]
-        counts_after(30)
-        tracemalloc.start()
-        try:
-            before, after = counts_after(70), counts_after(STEPS)
-        finally:
-            tracemalloc.stop()
+        before, after = counts_after(100), counts_after(STEPS)
     return [np.abs(late - early).max() / STEPS for early, late in zip(before, after)]
 
 
@@ -133,8 +127,8 @@ LEAKS = {
 @pytest.mark.parametrize("leak", LEAKS)
 def test_no_reference_is_lost_or_kept(leak):
     """The planted leaks show that it sees one as small as a twin's could be: a single object in each step."""
-    references, objects, size = leaks_per_step(LEAKS[leak])
-    assert (references < 0.5 and objects < 0.5 and size < 16) == (leak == "nothing")  # a number takes 24 bytes
+    growth = leaks_per_step(LEAKS[leak])
+    assert (max(growth) < 0.5) == (leak == "nothing")
 
 
 def test_more_calls_than_the_core_remembers_each_keep_their_own_line():
