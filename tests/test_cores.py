@@ -85,7 +85,7 @@ def odd_ops(model, inputs):
 
 
 def leaks_per_step(leak):
-    """How far any reference count moves, and how many objects and blocks of memory are added, once the caches have filled."""
+    """How far any reference count moves, and how many objects and blocks are added, once the caches have filled."""
     model, inputs = Net(odd_outputs, norm=True), batch()
     model.layer = odd_outputs.layer = Apply(lambda value: value)
     model.failing = odd_outputs.failing = Apply(lambda value: 1 / 0)
