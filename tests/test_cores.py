@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import gc
 import json
-import pickle
 import shutil
 import sys
 import warnings
@@ -18,7 +17,6 @@ import pytest
 
 import nanwatch
 from nanwatch.capture.inventory import Inventory
-from nanwatch.capture.record import Group, Sink, Span
 from nanwatch.core.arrays import Array
 from nanwatch.core.sites import user_call
 from nanwatch.framework.observers import current
@@ -165,27 +163,6 @@ def test_each_output_goes_to_its_own_layer_when_the_order_of_the_calls_or_a_name
         model.d = model.b
         del model.b
         assert layers_scanned("adc") == "adc"
-
-
-def test_a_quick_tuple_is_built_as_any_other():
-    sink, tensors = Sink.LOSS, [1]
-    assert Group(sink, tensors) == (sink, tensors, None, (), (), ())
-    assert Group(sink, tensors, names="n", sources="s") == (sink, tensors, None, (), "n", "s")
-    assert Group(sources="s", tensors=tensors, sink=sink) == Group(sink, tensors)._replace(sources="s")
-    assert Group(*range(6))._asdict() == {name: getattr(Group(*range(6)), name) for name in Group._fields}
-    assert pickle.loads(pickle.dumps(Span(1, 2, 3))) == Span(1, 2, end=3)
-    assert hash(Span(1, 2, 3)) == hash((1, 2, 3))
-    with pytest.raises(AttributeError):
-        Span(1, 2, 3).start = 0
-
-
-@pytest.mark.parametrize(
-    ("args", "kwargs", "complaint"),
-    [((1, 2), {}, "missing"), ((1, 2, 3, 4), {}, "takes"), ((1, 2, 3), {"end": 3}, "multiple"), ((), {"x": 1}, "'x'")],
-)
-def test_a_quick_tuple_refuses_wrong_arguments(args, kwargs, complaint):
-    with pytest.raises(TypeError, match=complaint):
-        Span(*args, **kwargs)
 
 
 def tensors_of_every_form():

@@ -14,7 +14,6 @@ from ..core.objects import CONTAINERS, GENERATORS
 from ..framework import layers, tensors
 from ..framework.layers import Layer
 from ..framework.tensors import Tensor, size_of
-from ..native import compiled, quick
 
 # The output of these is finite whenever their input is, so scanning it would show nothing new.
 _HARMLESS = frozenset(
@@ -56,7 +55,6 @@ class LayerInfo:
         return getattr(layer.forward, "__func__", None) in _GUARDING_FORWARDS
 
 
-@quick
 class Item(NamedTuple):
     """A parameter or buffer by where it is kept, since the attribute may be bound to another tensor later."""
 
@@ -232,8 +230,3 @@ def trainable_among(items: Iterable[Item]) -> tuple[list[Item], list[Tensor]]:
             chosen.append(item)
             found.append(tensor)
     return chosen, found
-
-
-if compiled is not None:  # native/inventory.c
-    compiled.share(Item=Item)
-    trainable_among = compiled.trainable_among

@@ -10,7 +10,6 @@ from typing import Any, Container, NamedTuple, Sequence
 from ..core.arrays import Counts
 from ..framework.observers import unobserved
 from ..framework.tensors import Tensor, address
-from ..native import quick
 from ..report.notices import contained
 from ..scan.choose import scan_copies, scanner_for_any
 from ..scan.readings import Readings
@@ -46,7 +45,6 @@ class Sink(enum.Enum):
     MEASURED = enum.auto()
 
 
-@quick
 class Group(NamedTuple):
     """Tensors of one kind that are scanned together. A model's have `items`; the others have `names`."""
 
@@ -62,7 +60,6 @@ class Group(NamedTuple):
         return self.names[slot] if item is None else item.name
 
 
-@quick
 class LayerReadings(NamedTuple):
     """The outputs of the layers in one call, in order."""
 
@@ -73,7 +70,6 @@ class LayerReadings(NamedTuple):
         return [(self.layers[slot], counts) for slot, counts in sorted(self.readings.bad.items())]
 
 
-@quick
 class Span(NamedTuple):
     """The slots of one call's layer outputs."""
 
@@ -152,7 +148,6 @@ class Scans:
             self._scanner = None
 
 
-@quick
 class StepRecord(NamedTuple):
     """All that it takes to judge a step at a later time, and to replay it any number of times."""
 

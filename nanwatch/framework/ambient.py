@@ -13,7 +13,6 @@ import paddle
 from paddle.base import core, framework
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
-from ..native import quick
 from .patches import Patches
 from .tensors import place_named
 
@@ -126,7 +125,6 @@ def random_state_kept() -> Iterator[None]:
         state.restore()
 
 
-@quick
 class Ambient(NamedTuple):
     amp: Amp | None
     gradients: bool

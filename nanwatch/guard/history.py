@@ -15,7 +15,6 @@ from ..capture.inventory import Inventory, Item, LayerInfo
 from ..capture.record import LayerReadings
 from ..core.arrays import F32
 from ..core.sites import Site
-from ..native import compiled
 from ..report import growth
 from ..report.board import Board
 from ..report.notices import contained, warn
@@ -45,11 +44,6 @@ def _fold(
         flags[cell] |= _FLAGS_BY_KIND[kind]
         is_large = is_large or size > _LARGE_BY_KIND[kind]
     return is_large
-
-
-if compiled is not None:  # native/rows.c
-    compiled.share(large_by_kind=_LARGE_BY_KIND)
-    _fold = compiled.fold
 
 
 class History:

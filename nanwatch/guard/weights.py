@@ -19,7 +19,6 @@ from ..fault import Fault
 from ..framework import optimizers, tensors
 from ..framework.optimizers import Optimizer, StateTensor
 from ..messages import say
-from ..native import quick
 from ..report.wording import short_path, short_site
 from .provenance import Provenance
 
@@ -38,7 +37,6 @@ class ChangeKind(enum.Enum):
     UPDATED = "by an optimizer, or by hand from gradients"
 
 
-@quick
 class Change(NamedTuple):
     """What last wrote to the weights."""
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
-from typing import Any, TypeVar
+from typing import Any
 
 _WANTED = os.environ.get("NANWATCH_CORE", "").strip().lower()
 
@@ -17,17 +17,6 @@ compiled: Any = None  # None where the Python core serves
 if _WANTED != "python":
     with contextlib.suppress(ImportError):
         compiled = importlib.import_module(f"{__name__}._compiled")
-
-
-_Class = TypeVar("_Class")
-
-
-def quick(named_tuple: _Class) -> _Class:
-    """Decorates a NamedTuple that every step builds or reads. It behaves as before; see tuples.c."""
-    if compiled is not None:
-        cls: Any = named_tuple
-        compiled.quicken(cls, cls._fields, tuple(cls._field_defaults.values()))
-    return named_tuple
 
 
 def core_in_use() -> str:

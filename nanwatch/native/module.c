@@ -7,6 +7,18 @@ struct Names name;
 struct Shared shared;
 struct Offsets offsets;
 
+int report_failure(PyObject* handler, PyObject* first) {
+  PyObject *type, *error, *traceback;
+  PyErr_Fetch(&type, &error, &traceback);
+  PyErr_NormalizeException(&type, &error, &traceback);
+  if (traceback) PyException_SetTraceback(error, traceback);
+  const int status = truth_of(PyObject_CallFunctionObjArgs(handler, first, error, NULL));
+  Py_XDECREF(type);
+  Py_XDECREF(error);
+  Py_XDECREF(traceback);
+  return status;
+}
+
 static int find_slot(PyObject* class, const char* field, Py_ssize_t* offset) {
   PyMemberDef* member = PyType_Check(class) ? ((PyTypeObject*)class)->tp_members : NULL;
   for (; member && member->name; ++member) {
@@ -66,14 +78,14 @@ static int add_type(PyObject* module, const char* title, PyTypeObject* type) {
 }
 
 static int fill(PyObject* module) {
-  PyMethodDef* tables[] = {site_functions, tensor_functions, row_functions, inventory_functions, tuple_functions};
+  PyMethodDef* tables[] = {site_functions, tensor_functions};
   for (size_t index = 0; index < sizeof tables / sizeof *tables; ++index) {
     if (PyModule_AddFunctions(module, tables[index]) < 0) return -1;
   }
   WrapperType.tp_call = PyVectorcall_Call;  // these are no constants to MSVC
   QueueType.tp_new = PyType_GenericNew;
   if (add_type(module, "Wrapper", &WrapperType) < 0 || add_type(module, "observing", &ObservingType) < 0) return -1;
-  if (add_type(module, "contained", &ContainedType) < 0 || add_type(module, "Queue", &QueueType) < 0) return -1;
+  if (add_type(module, "Queue", &QueueType) < 0) return -1;
   return PyModule_AddStringConstant(module, "instructions", choose_instructions());
 }
 

@@ -31,15 +31,13 @@
 // What `share` takes, by the module that gives it. Each gives all that its twins need before it uses them.
 #define SHARED(X)                                                                                                      \
   X(Site) X(Entrance) X(is_users) X(classify)                                                                          \
-  X(contain)                                                                                                           \
   X(Observer) X(current)                                                                                               \
   X(Tensor) X(has_memory) X(inplace_version) X(detach) X(is_dense) X(is_contiguous) X(data_ptr) X(element_size)        \
   X(shape) X(dtype) X(persistable) X(stop_gradient) X(gradient) X(gradient_of)                                         \
-  X(LayerInfo) X(Inventory) X(OutputScans) X(on_layer) X(fail_scans) X(Item)                                           \
+  X(LayerInfo) X(Inventory) X(OutputScans) X(on_layer) X(fail_scans)                                                   \
   X(Held) X(Link) X(Entry) X(Tape) X(blank_entry) X(clock) X(unchanging) X(partial)                                    \
   X(Recorder) X(record_op) X(OpSpec) X(current_ambient) X(own_failure)                                                 \
-  X(Counts) X(kind_of) X(tally)                                                                                        \
-  X(large_by_kind)
+  X(Counts) X(kind_of) X(tally)
 
 // The slots that the twins use, by class. None of them is ever left unset.
 #define FIELDS(X)                                                                                                      \
@@ -164,7 +162,7 @@ typedef struct {
 const char* choose_instructions(void);
 Reading measure(const void* address, size_t elements, int kind);
 
-// failures.c. Hands the error that is set to `handler(first, error)`; -1 if it is to go on to the user.
+// module.c. Hands the error that is set to `handler(first, error)`; -1 if it is to go on to the user.
 int report_failure(PyObject* handler, PyObject* first);
 
 // sites.c. As `user_call` gives it.
@@ -184,9 +182,9 @@ PyObject* handle_layer(PyObject* outputs, PyObject* call, PyObject* const* args,
 int queue_tensor(PyObject* queue, PyObject* tensor, int may_wait);
 int is_waiting(PyObject* queue, PyObject* tensor);
 
-extern PyTypeObject WrapperType, ObservingType, ContainedType, QueueType;
-extern PyMethodDef site_functions[], tensor_functions[], row_functions[];
-extern PyMethodDef inventory_functions[], tuple_functions[], tape_methods[], recorder_methods[];
+extern PyTypeObject WrapperType, ObservingType, QueueType;
+extern PyMethodDef site_functions[], tensor_functions[];
+extern PyMethodDef tape_methods[], recorder_methods[];
 
 #ifdef __GNUC__
 #pragma GCC visibility pop

@@ -17,7 +17,6 @@ from ..core.interruptions import is_interruption
 from ..core.sites import user_site
 from ..errors import NanWatchWarning, NonFiniteError, brief
 from ..messages import say
-from ..native import compiled
 from .wording import inert, shown
 
 logger = logging.getLogger("nanwatch")
@@ -121,8 +120,3 @@ def _contain(part: str, error: BaseException) -> bool:
         return False
     own_failure(part, error)
     return True
-
-
-if compiled is not None:  # native/failures.c
-    compiled.share(contain=_contain)
-    contained = compiled.contained  # type: ignore[misc]

@@ -6,13 +6,11 @@ import math
 from typing import NamedTuple
 
 from ..core.arrays import Counts
-from ..native import quick
 
 NOT_MEASURED = -1  # the kind of a slot whose peak is known only if it is bad
 WIDTHS = (2, 2, 4, 8)  # bytes, by kind
 
 
-@quick
 class Readings(NamedTuple):
     """One entry per slot. Lists, since a NumPy call that runs once a step finds its code cold and costs 10 us."""
 
