@@ -22,12 +22,12 @@ from nanwatch.core.sites import user_call
 from nanwatch.framework.observers import current
 from nanwatch.framework.tensors import from_host
 from nanwatch.guard import lifecycle
-from nanwatch.native import compiled
+from nanwatch.native import core_in_use
 from nanwatch.scan import choose
 from tests.support import ROOT, Apply, Net, adam, batch, command, python, train, write_script
 
 CALLS, STEPS = 4, 300
-needs_compiled = pytest.mark.skipif(compiled is None, reason="the Python core is in use")
+needs_compiled = pytest.mark.skipif(core_in_use() == "python", reason="the Python core is in use")
 
 
 @pytest.mark.parametrize("core", ["python", pytest.param("native", marks=needs_compiled)])

@@ -5,11 +5,11 @@ from __future__ import annotations
 import weakref
 from typing import Any, Callable
 
+from .. import native
 from ..core.trees import leaves
 from ..framework.layers import Layer
 from ..framework.observers import MAX_LAYER_DEPTH, layer_calls_unobserved
 from ..framework.tensors import Tensor
-from ..native import compiled
 from ..report.notices import own_failure
 from ..scan.choose import scanner_for
 from ..scan.scanner import Scanner
@@ -156,6 +156,6 @@ class OutputScans:
         own_failure("scan", error)
 
 
-if compiled is not None:  # native/layers.c
-    compiled.share(LayerInfo=LayerInfo, Inventory=Inventory, OutputScans=OutputScans)
-    compiled.share(on_layer=OutputScans.on_layer, fail_scans=OutputScans._fail)
+# For native/layers.c
+native.share(LayerInfo=LayerInfo, Inventory=Inventory, OutputScans=OutputScans)
+native.share(on_layer=OutputScans.on_layer, fail_scans=OutputScans._fail)

@@ -10,6 +10,7 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 
+from .. import native
 from ..core.calls import GROUP
 from ..core.sites import user_call, user_site
 from ..core.trees import leaves, named_leaves
@@ -21,7 +22,6 @@ from ..framework.observers import SILENT, Observer, observing
 from ..framework.ops import OpSpec, outs_in
 from ..framework.tensors import Tensor, size_of
 from ..messages import say
-from ..native import compiled
 from ..report.notices import contained, own_failure
 from ..storage.journal import EVALUATION, FORWARD, IDLE, LAYER, PASS
 from .inventory import Inventory, Item, LayerInfo
@@ -436,7 +436,7 @@ def is_handed_back(entry: Entry, tensor: Tensor) -> bool:
     return source is not None and source.version == tensors.version(tensor)
 
 
-if compiled is not None:  # native/recorder.c
-    compiled.share(Recorder=Recorder, record_op=Recorder.record_op, OpSpec=OpSpec, own_failure=own_failure)
-    compiled.share(current_ambient=current_ambient)
-    compiled.take_over(Recorder)
+# For native/recorder.c
+native.share(Recorder=Recorder, record_op=Recorder.record_op, OpSpec=OpSpec, own_failure=own_failure)
+native.share(current_ambient=current_ambient)
+native.use_twin_methods(Recorder)

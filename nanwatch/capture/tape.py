@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Callable, Iterable, NamedTuple, Sequence,
 
 import numpy as np
 
+from .. import native
 from ..core.entrances import NO_ENTRANCE
 from ..core.sites import Site
 from ..core.trees import ATOMS, MAX_DEPTH, substitute
@@ -21,7 +22,6 @@ from ..framework import tensors
 from ..framework.ambient import Ambient
 from ..framework.ops import OpSpec
 from ..framework.tensors import DTYPE_CLASSES, PLACE_CLASSES, Tensor, size_of
-from ..native import compiled
 
 if TYPE_CHECKING:
     from .inventory import Inventory
@@ -374,8 +374,8 @@ def held_tensors(entries: Iterable[Entry]) -> list[Tensor]:
     return [source.tensor for entry in entries for source in entry.sources if type(source) is Held]
 
 
-if compiled is not None:  # native/tape.c
-    compiled.share(Held=Held, Link=Link, Entry=Entry, Tape=Tape, clock=clock, partial=functools.partial)
-    compiled.share(blank_entry=Entry(None, None, Ambient(None, False, None), 0))
-    compiled.share(unchanging=ATOMS.union(DTYPE_CLASSES, PLACE_CLASSES))
-    compiled.take_over(Tape)
+# For native/tape.c
+native.share(Held=Held, Link=Link, Entry=Entry, Tape=Tape, clock=clock, partial=functools.partial)
+native.share(blank_entry=Entry(None, None, Ambient(None, False, None), 0))
+native.share(unchanging=ATOMS.union(DTYPE_CLASSES, PLACE_CLASSES))
+native.use_twin_methods(Tape)

@@ -10,7 +10,7 @@ import sys
 from types import CodeType, FrameType
 from typing import Iterator, NamedTuple
 
-from ..native import compiled
+from .. import native
 from .entrances import Entrance
 
 
@@ -61,6 +61,7 @@ def _wraps_custom_op(frame: FrameType) -> bool:
     return bool(is_generated) and "_run_custom_op" in frame.f_code.co_names
 
 
+@native.twin
 def user_site(boundary: FrameType | None = None) -> Site | None:
     """The innermost line outside Paddle and nanwatch, looking no further out than `boundary`."""
     frame: FrameType | None = sys._getframe(2)
@@ -72,6 +73,7 @@ def user_site(boundary: FrameType | None = None) -> Site | None:
     return None
 
 
+@native.twin
 def user_call(boundary: FrameType | None = None) -> tuple[Site | None, Entrance]:
     """Like `user_site`, with the way from that line to here."""
     frame: FrameType | None = sys._getframe(2)
@@ -99,6 +101,5 @@ def is_user_frame(frame: FrameType) -> bool:
     return _classify(frame) if verdict is None else verdict
 
 
-if compiled is not None:  # native/sites.c
-    compiled.share(Site=Site, Entrance=Entrance, is_users=_is_users, classify=_classify)
-    user_site, user_call = compiled.user_site, compiled.user_call
+# For native/sites.c
+native.share(Site=Site, Entrance=Entrance, is_users=_is_users, classify=_classify)

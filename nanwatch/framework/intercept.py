@@ -12,14 +12,14 @@ import paddle
 from paddle import _C_ops, _legacy_C_ops
 from paddle.base import core
 
+from .. import native
 from ..errors import NonFiniteError
 from ..messages import say
-from ..native import compiled
 from . import ambient, gpu
 from .collectives import intercept_collectives
 from .layers import Layer
 from .observers import Observer, ReplayRefused, current, observing, return_to
-from .ops import OpSpec, Role, intercept_ops, observed
+from .ops import OpSpec, intercept_ops, observed
 from .patches import Patches
 from .private import install, warn_of_missing_names
 from .tensors import Tensor, gradient_of
@@ -33,14 +33,14 @@ class _LayerCall:
     """Stands for `Layer.__call__`. A call that nobody observes gets Paddle's own method, and so no extra frame."""
 
     def __init__(self, call: Callable[..., Any], in_python: Callable[..., Any]) -> None:
-        self._call = call
+        self.original = call
         self.in_python = in_python
 
     def __get__(self, layer: Layer | None, owner: type | None = None) -> Callable[..., Any]:
         if layer is None:
             return self.in_python
         if current.observer.on_layer is None:
-            return MethodType(self._call, layer)
+            return MethodType(self.original, layer)
         return MethodType(self.in_python, layer)
 
 
@@ -61,12 +61,7 @@ def _layers(patches: Patches) -> None:
             return_to(observer)
             raise
 
-    if compiled is None:
-        patches.set(Layer, "__call__", _LayerCall(call, __call__))
-    else:
-        twin = compiled.Wrapper(call, __call__, Role.LAYER_CALL, None)
-        twin.in_python = __call__
-        patches.set(Layer, "__call__", twin)
+    patches.set(Layer, "__call__", native.layer_call_twin(_LayerCall(call, __call__)))
 
 
 def _around_backward(run: Callable[..., Any], roots: Any, seeds: Any, retain_graph: Any, *rest: Any) -> Any:

@@ -6,7 +6,7 @@ import functools
 import threading
 from typing import Any, Callable, Optional
 
-from ..native import compiled
+from .. import native
 
 Handler = Optional[Callable[..., Any]]
 
@@ -68,6 +68,7 @@ class ReplayRefused(BaseException):
     """A replay reached something that must not happen twice. User code that catches Exception cannot swallow it."""
 
 
+@native.twin
 class observing:
     """Puts an observer on top for a block. A class, since a generator's machinery would cost more than the work."""
 
@@ -89,9 +90,8 @@ class observing:
         own.update(self._earlier)
 
 
-if compiled is not None:  # native/observers.c
-    compiled.share(Observer=Observer, current=current)
-    observing = compiled.observing  # type: ignore[misc]
+# For native/observers.c
+native.share(Observer=Observer, current=current)
 
 unobserved = functools.partial(observing, SILENT)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import math
 import sys
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -12,10 +11,10 @@ import numpy as np
 from paddle import _C_ops, _legacy_C_ops
 from paddle.base import core
 
+from .. import native
 from ..core import traits
 from ..core.calls import writes_first_argument
 from ..core.trees import leaves
-from ..native import compiled
 from .observers import current, return_to
 from .patches import Patches
 from .tensors import Tensor
@@ -84,12 +83,6 @@ def find_op(owner: str, attribute: str) -> OpSpec | None:
     return describe(owner, attribute, function) if callable(function) else None
 
 
-class Role(enum.IntEnum):
-    """Which of the observer's handlers a wrapper is for, as in native/observers.c."""
-
-    OP, WRITING_OP, LAYER_CALL = range(3)
-
-
 def observed(spec: OpSpec) -> Callable[..., Any]:
     function = spec.function
 
@@ -120,8 +113,7 @@ def observed(spec: OpSpec) -> Callable[..., Any]:
 
     wrapper: Any = writing_op if spec.is_in_place else op
     _name_after(wrapper, spec)
-    if compiled is not None:
-        wrapper = compiled.Wrapper(function, wrapper, Role.WRITING_OP if spec.is_in_place else Role.OP, spec)
+    wrapper = native.op_twin(wrapper, spec)
     if spec.name in traits.CONSTANT_WRITERS:
         wrapper = _announcing_infinities(wrapper)
         _name_after(wrapper, spec)

@@ -12,9 +12,9 @@ import paddle
 from paddle import Tensor
 from paddle.base import core
 
+from .. import native
 from ..core.arrays import FLOAT_TYPES, Array, from_bfloat16, to_bfloat16
 from ..errors import NoSuchDevice
-from ..native import compiled
 from .observers import current, observing
 from .private import private
 
@@ -62,6 +62,7 @@ def is_defined(tensor: Tensor) -> bool:
     return has_memory(tensor) or (tensor.is_dense() and 0 in tensor.shape and len(tensor.shape) > 0)
 
 
+@native.twin
 def version(tensor: Tensor) -> int:
     """Rises with each in-place op on the tensor's memory."""
     return _inplace_version(tensor) if tensor.is_dense() and has_memory(tensor) else 0
@@ -77,6 +78,7 @@ def address(tensor: Tensor) -> int:
     return tensor.data_ptr() if tensor.is_dense() and has_memory(tensor) else 0
 
 
+@native.twin
 def size_of(tensor: Tensor) -> int:
     """In bytes."""
     return prod(tensor.shape) * tensor.element_size() if has_memory(tensor) else 0
@@ -184,11 +186,13 @@ def zero_gradient(parameter: Tensor, keep_buffer: bool) -> None:
             overwrite(dense, paddle.zeros_like(dense))
 
 
+@native.twin
 def gradients_of(parameters: Sequence[Tensor]) -> list[Any]:
     gradients = list(map(_gradient, parameters))
     return gradients if holds_only_tensors(gradients) else list(map(gradient_of, parameters))
 
 
+@native.twin
 def holds_only_tensors(items: Sequence[Any]) -> bool:
     """`None in items` would compare element by element, with Paddle's `==`."""
     return type(None) not in map(type, items)
@@ -207,11 +211,9 @@ def backward_from(roots: Sequence[Tensor], seeds: Sequence[Tensor]) -> None:
     return paddle.autograd.backward([total])
 
 
-if compiled is not None:  # native/tensors.c
-    compiled.share(Tensor=Tensor, has_memory=has_memory, inplace_version=_inplace_version, detach=detach)
-    compiled.share(is_dense=Tensor.is_dense, is_contiguous=Tensor.is_contiguous, data_ptr=Tensor.data_ptr)
-    compiled.share(element_size=Tensor.element_size, shape=Tensor.shape, dtype=Tensor.dtype)
-    compiled.share(persistable=Tensor.persistable, stop_gradient=Tensor.stop_gradient)
-    compiled.share(gradient=_gradient, gradient_of=gradient_of)
-    size_of, version = compiled.size_of, compiled.version
-    gradients_of, holds_only_tensors = compiled.gradients_of, compiled.holds_only_tensors
+# For native/tensors.c
+native.share(Tensor=Tensor, has_memory=has_memory, inplace_version=_inplace_version, detach=detach)
+native.share(is_dense=Tensor.is_dense, is_contiguous=Tensor.is_contiguous, data_ptr=Tensor.data_ptr)
+native.share(element_size=Tensor.element_size, shape=Tensor.shape, dtype=Tensor.dtype)
+native.share(persistable=Tensor.persistable, stop_gradient=Tensor.stop_gradient)
+native.share(gradient=_gradient, gradient_of=gradient_of)

@@ -6,11 +6,11 @@ import math
 from collections import defaultdict
 from typing import Callable, Iterable, Sequence
 
+from .. import native
 from ..core.arrays import F32, Counts
 from ..fault import summarise
 from ..framework.tensors import Tensor, device_name, has_memory, only_cpu_exists, place_key, to_host
 from ..messages import say
-from ..native import compiled
 from ..report.notices import warn
 from .cuda import CudaScanner
 from .driver import CudaError
@@ -19,7 +19,7 @@ from .portable import PortableScanner
 from .readings import Readings
 from .scanner import Scanner
 
-if compiled is not None:
+if native.scan_queue() is not None:
     from .compiled import CompiledCudaScanner, CompiledHostScanner
 
 _idle: defaultdict[str, list[Scanner]] = defaultdict(list)  # by place
@@ -49,10 +49,12 @@ def scanner_for_any(tensors: Iterable[Tensor]) -> Scanner:
 def _new_scanner(place: str) -> Scanner:
     device = device_name(place)
     if device == "cpu":
-        return (HostScanner if compiled is None else CompiledHostScanner)(place, scanner_for)
+        return (HostScanner if native.scan_queue() is None else CompiledHostScanner)(place, scanner_for)
     if device.startswith("gpu:") and device not in _without_kernel:
         try:
-            return (CudaScanner if compiled is None else CompiledCudaScanner)(place, scanner_for, int(device[4:]))
+            return (CudaScanner if native.scan_queue() is None else CompiledCudaScanner)(
+                place, scanner_for, int(device[4:])
+            )
         except CudaError as error:
             _without_kernel.add(device)
             warn(say("no_cuda_kernel", device=device, error=error))
