@@ -13,7 +13,7 @@ import paddle
 from paddle import nn
 
 import nanwatch
-from nanwatch.capture.record import Group, Scans, Sink
+from nanwatch.capture.record import ScanGroup, Scans, TensorRole
 from nanwatch.framework.intercept import intercepting
 from nanwatch.framework.tensors import gradients_of
 
@@ -68,7 +68,7 @@ def bare_scan(model, optimizer):
     update, parameters = optimizer.step, model.parameters()
 
     def scan_then_update():
-        scans = Scans([Group(Sink.GRADIENT, gradients_of(parameters))])
+        scans = Scans([ScanGroup(TensorRole.GRADIENT, gradients_of(parameters))])
         update()
         scans.read()
 

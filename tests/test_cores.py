@@ -105,7 +105,7 @@ def leaks_per_step(leak):
         (inventory,) = session.models
         recorder = session.thread().recorder
         watched = [inputs, True, False, None, *model.parameters(), *model.sublayers(), *inventory.layers.values()]
-        watched += [inventory, *inventory.items, recorder, recorder.tape, current.observer]
+        watched += [inventory, *inventory.slots, recorder, recorder.tape, current.observer]
         before, after = counts_after(100), counts_after(STEPS)
     return [np.abs(late - early).max() / STEPS for early, late in zip(before, after)]
 
@@ -229,7 +229,7 @@ def test_frozen_and_removed_weights_are_left_out_of_those_that_train():
 
 RECORDED = """
     import json, types, numpy as np, paddle, nanwatch
-    from nanwatch.capture.tape import Held, HeldArray, Link, ancestors
+    from nanwatch.capture.tape import ExternalTensor, ExternalArray, TapedTensor, ancestors
     from nanwatch.core.trees import named_leaves
     from nanwatch.guard import lifecycle
     from tests.support import Apply, Net, adam, batch
@@ -242,17 +242,17 @@ RECORDED = """
         return h
 
     def source(each):
-        if type(each) is Link:
+        if type(each) is TapedTensor:
             return [each.entry.time - start, each.index, each.version, each.is_differentiable, each.value is None]
-        return [each.tensor.shape, each.version] if type(each) is Held else "array"
+        return [each.tensor.shape, each.version] if type(each) is ExternalTensor else "array"
 
     def entry(each):
-        leaves = named_leaves(each.arguments, (Held, Link, HeldArray), "", 2)
+        leaves = named_leaves(each.arguments, (ExternalTensor, TapedTensor, ExternalArray), "", 2)
         arguments = [[path, source(leaf)] for path, leaf in leaves]
-        through = [code.co_name for code in each.entrance.codes if not code.co_filename.startswith(ours)]
-        flags = [str(each.ambient.amp), each.ambient.gradients, each.ambient.random is None]
+        through = [code.co_name for code in each.api_call.codes if not code.co_filename.startswith(ours)]
+        flags = [str(each.execution_state.amp), each.execution_state.gradients, each.execution_state.random is None]
         flags += [each.is_call, each.is_finished, each.is_differentiable, each.is_released, each.generation]
-        return [each.spec and each.spec.name, each.site.line, each.entrance.offset, through, flags, arguments]
+        return [each.spec and each.spec.name, each.site.line, each.api_call.offset, through, flags, arguments]
 
     model, large = Net(outputs, norm=True), paddle.ones([200, 200])
     model.inner = Apply(lambda value: value)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from nanwatch.capture.record import Group, Moment, Sink
+from nanwatch.capture.record import ScanGroup, TensorRole, Trigger
 from nanwatch.core.arrays import F32, Counts, is_accepted_start
 from nanwatch.guard.harm import find_harm
 from nanwatch.guard.policy import Action, Circumstances, decide
@@ -13,34 +13,34 @@ NAN, POSINF, NEGINF = Counts(nan=1), Counts(posinf=1), Counts(neginf=1)
 
 def harms(*scanned):
     """Each argument is a sink and its tensors' counts by name."""
-    groups = [Group(sink, list(counts), names=list(counts)) for sink, counts in scanned]
+    groups = [ScanGroup(role, list(counts), names=list(counts)) for role, counts in scanned]
     bad = [{slot: each for slot, each in enumerate(counts.values()) if each} for _, counts in scanned]
     readings = [Readings([1.0] * 9, [0.0] * 9, [F32] * 9, each) for each in bad]
     return [harm.name for harm in find_harm(groups, readings)]
 
 
 def test_finite_tensors_and_the_loss_scale_are_no_harm():
-    assert harms((Sink.LOSS, {"loss": None}), (Sink.MEASURED, {"scale": POSINF})) == []
+    assert harms((TensorRole.LOSS, {"loss": None}), (TensorRole.MEASURED, {"scale": POSINF})) == []
 
 
 def test_the_harm_nearest_to_its_cause_comes_first():
-    gradients = (Sink.GRADIENT, {"first": NAN, "middle": None, "last": POSINF})
-    assert harms((Sink.LOSS, {"loss": NAN}), gradients) == ["loss", "last", "first"]
-    assert harms((Sink.OUTPUT, {"masked": NEGINF, "spoiled": NAN})) == ["spoiled", "masked"]
+    gradients = (TensorRole.GRADIENT, {"first": NAN, "middle": None, "last": POSINF})
+    assert harms((TensorRole.LOSS, {"loss": NAN}), gradients) == ["loss", "last", "first"]
+    assert harms((TensorRole.OUTPUT, {"masked": NEGINF, "spoiled": NAN})) == ["spoiled", "masked"]
 
 
 @pytest.mark.parametrize(
     ("requests", "circumstances", "action", "has_note"),
     [
-        ("warn", Circumstances(Moment.BACKWARD), "warn", False),
-        ("warn raise skip", Circumstances(Moment.BACKWARD), "raise", False),
-        ("warn skip", Circumstances(Moment.BACKWARD, skips_in_a_row=1, max_skips=2), "skip", False),
-        ("skip", Circumstances(Moment.BACKWARD, skips_in_a_row=2, max_skips=2), "raise", True),
-        ("skip", Circumstances(Moment.EVALUATION, skips_in_a_row=2, max_skips=2), "skip", False),
-        ("skip", Circumstances(Moment.GRAD, max_skips=2), "raise", True),
-        ("skip", Circumstances(Moment.WEIGHTS, weights_are_harmed=True, max_skips=2), "raise", True),
-        ("skip", Circumstances(Moment.BACKWARD, weights_have_moved=True, max_skips=2), "raise", True),
-        ("warn", Circumstances(Moment.SAVE), "raise", False),
+        ("warn", Circumstances(Trigger.BACKWARD), "warn", False),
+        ("warn raise skip", Circumstances(Trigger.BACKWARD), "raise", False),
+        ("warn skip", Circumstances(Trigger.BACKWARD, skips_in_a_row=1, max_skips=2), "skip", False),
+        ("skip", Circumstances(Trigger.BACKWARD, skips_in_a_row=2, max_skips=2), "raise", True),
+        ("skip", Circumstances(Trigger.EVALUATION, skips_in_a_row=2, max_skips=2), "skip", False),
+        ("skip", Circumstances(Trigger.GRAD, max_skips=2), "raise", True),
+        ("skip", Circumstances(Trigger.WEIGHTS, weights_are_harmed=True, max_skips=2), "raise", True),
+        ("skip", Circumstances(Trigger.BACKWARD, weights_have_moved=True, max_skips=2), "raise", True),
+        ("warn", Circumstances(Trigger.SAVE), "raise", False),
     ],
 )
 def test_the_policy(requests, circumstances, action, has_note):

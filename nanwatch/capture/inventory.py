@@ -55,7 +55,7 @@ class LayerInfo:
         return getattr(layer.forward, "__func__", None) in _GUARDING_FORWARDS
 
 
-class Item(NamedTuple):
+class TensorSlot(NamedTuple):
     """A parameter or buffer by where it is kept, since the attribute may be bound to another tensor later."""
 
     name: str
@@ -82,9 +82,9 @@ class Scope:
         infos = {inventory.layers.get(id(each)) for each in inside}
         self._refs = list(map(weakref.ref, inside))
         self._outline, self._changes, self._doubts = self._present_outline(), layers.Structure.changes, 0
-        self.copied = [item for item in inventory.copied if item.layer in infos]
-        self._has_buffers = any(item.is_buffer for item in self.copied)
-        self._stateful = list({item.layer: item.layer.ref for item in self.copied}.values())
+        self.copied = [slot for slot in inventory.copied if slot.layer in infos]
+        self._has_buffers = any(slot.is_buffer for slot in self.copied)
+        self._stateful = list({slot.layer: slot.layer.ref for slot in self.copied}.values())
         # Layers that are not Paddle's own may keep state in their attributes, and in the containers among those.
         authored = [each for each in inside if not layers.is_builtin(each)]
         self._authored = list(map(weakref.ref, authored))
@@ -153,34 +153,36 @@ class Inventory:
         model, known = self.model(), self.layers
         self.layers = {}
         self._scopes: dict[int, Scope] = {}
-        items: dict[int, Item] = {}
+        slots: dict[int, TensorSlot] = {}
         for name, layer, path in layers.all_layers(model) if model is not None else ():
             info = known.get(id(layer))
             if info is None or info.ref() is not layer or info.name != name:
                 info = LayerInfo(name, layer, self)
             self.layers[id(layer)] = info
-            for item in _items_of(layer, info, path):
-                items.setdefault(id(item.fetch()), item)
+            for slot in _slots_of(layer, info, path):
+                slots.setdefault(id(slot.fetch()), slot)
         if model is not None:
             for name, tensor in self._adopted.items():
-                items.setdefault(id(tensor), Item(name, self.layers[id(model)], self._adopted, name, False, False))
-        self.items = list(items.values())
-        self.parameters = [item for item in self.items if not item.is_buffer]
-        self.state = [item for item in self.items if item.is_state]
-        self.copy_limit = max(_COPY_BYTES, sum(size_of(item.fetch()) for item in self.parameters) // 100)
+                slots.setdefault(
+                    id(tensor), TensorSlot(name, self.layers[id(model)], self._adopted, name, False, False)
+                )
+        self.slots = list(slots.values())
+        self.parameters = [slot for slot in self.slots if not slot.is_buffer]
+        self.state = [slot for slot in self.slots if slot.is_state]
+        self.copy_limit = max(_COPY_BYTES, sum(size_of(slot.fetch()) for slot in self.parameters) // 100)
         self.copied = self._choose_copies()
         if model is not None:
             self.scope_of(model)
 
-    def _choose_copies(self) -> list[Item]:
+    def _choose_copies(self) -> list[TensorSlot]:
         """State first, then other buffers; small before large."""
-        candidates = [item for item in self.items if item.is_state or (item.is_buffer and item.fetch().is_leaf)]
+        candidates = [slot for slot in self.slots if slot.is_state or (slot.is_buffer and slot.fetch().is_leaf)]
         chosen, room = [], self.copy_limit
-        for item in sorted(candidates, key=lambda item: (not item.is_state, size_of(item.fetch()))):
-            size = size_of(item.fetch())
+        for slot in sorted(candidates, key=lambda slot: (not slot.is_state, size_of(slot.fetch()))):
+            size = size_of(slot.fetch())
             if 0 < size <= room:
                 room -= size
-                chosen.append(item)
+                chosen.append(slot)
         return chosen
 
     def adopt(self, parameters: Iterable[Tensor]) -> None:
@@ -193,40 +195,40 @@ class Inventory:
             scope = self._scopes[id(layer)] = Scope(layer, self)
         return scope
 
-    def trainable(self) -> tuple[Sequence[Item], list[Tensor]]:
+    def trainable(self) -> tuple[Sequence[TensorSlot], list[Tensor]]:
         """The parameters that now take gradients."""
         return trainable_among(self.parameters)
 
 
-def _items_of(layer: Layer, info: LayerInfo, path: str) -> Iterable[Item]:
+def _slots_of(layer: Layer, info: LayerInfo, path: str) -> Iterable[TensorSlot]:
     prefix = f"{path}." if path else ""
     parameters, buffers = layers.parameters_of(layer), layers.buffers_of(layer)
     for key, tensor in parameters.items():
         if isinstance(tensor, Tensor) and tensors.is_float(tensor):
             is_statistic = tensor.stop_gradient and size_of(tensor) <= _STATISTIC_BYTES
-            yield Item(prefix + key, info, parameters, key, False, is_statistic)
+            yield TensorSlot(prefix + key, info, parameters, key, False, is_statistic)
     for key, tensor in buffers.items():
         if isinstance(tensor, Tensor):
-            yield Item(prefix + key, info, buffers, key, True, layers.is_saved_buffer(layer, key))
+            yield TensorSlot(prefix + key, info, buffers, key, True, layers.is_saved_buffer(layer, key))
 
 
-def present(items: Iterable[Item]) -> tuple[list[Item], list[Tensor]]:
+def bound_tensors(slots: Iterable[TensorSlot]) -> tuple[list[TensorSlot], list[Tensor]]:
     """Those of the items that are bound to a tensor now, and their tensors."""
     bound, found = [], []
-    for item in items:
-        tensor = item.holder.get(item.key)
+    for slot in slots:
+        tensor = slot.holder.get(slot.key)
         if tensor is not None:
-            bound.append(item)
+            bound.append(slot)
             found.append(tensor)
     return bound, found
 
 
-def trainable_among(items: Iterable[Item]) -> tuple[list[Item], list[Tensor]]:
-    """Like `present`, for the tensors that now take gradients."""
+def trainable_among(slots: Iterable[TensorSlot]) -> tuple[list[TensorSlot], list[Tensor]]:
+    """Like `bound_tensors`, for the tensors that now take gradients."""
     chosen, found = [], []
-    for item in items:
-        tensor = item.holder.get(item.key)
+    for slot in slots:
+        tensor = slot.holder.get(slot.key)
         if tensor is not None and not tensor.stop_gradient:
-            chosen.append(item)
+            chosen.append(slot)
             found.append(tensor)
     return chosen, found

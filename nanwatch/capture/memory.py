@@ -7,7 +7,7 @@ from typing import Iterable, NamedTuple
 
 from ..framework import tensors
 from ..framework.tensors import Tensor
-from .inventory import Item, present
+from .inventory import TensorSlot, bound_tensors
 
 
 class _Extent(NamedTuple):
@@ -30,16 +30,16 @@ class _Extent(NamedTuple):
 class MemoryMap:
     """Where the watched tensors lay when it was made. Paddle may move one, so each hit is checked again."""
 
-    def __init__(self, items: Iterable[Item]) -> None:
-        placed = [(_Extent.of(tensor), item) for item, tensor in zip(*present(items))]
+    def __init__(self, slots: Iterable[TensorSlot]) -> None:
+        placed = [(_Extent.of(tensor), slot) for slot, tensor in zip(*bound_tensors(slots))]
         placed.sort(key=lambda pair: pair[0])
         self._starts = [extent.start for extent, _ in placed]
-        self._items = [item for _, item in placed]
+        self._slots = [slot for _, slot in placed]
 
-    def sharing(self, tensor: Tensor) -> list[Item]:
+    def sharing(self, tensor: Tensor) -> list[TensorSlot]:
         """List the items whose memory the tensor covers, in whole or in part. A fused buffer covers many."""
         extent = _Extent.of(tensor)
         first = max(0, bisect.bisect_right(self._starts, extent.start) - 1)
         end = bisect.bisect_left(self._starts, extent.end)
-        items, found = present(self._items[first:end])
-        return [item for item, each in zip(items, found) if _Extent.of(each).overlaps(extent)]
+        slots, found = bound_tensors(self._slots[first:end])
+        return [slot for slot, each in zip(slots, found) if _Extent.of(each).overlaps(extent)]

@@ -10,7 +10,7 @@ from ..core.trees import leaves
 from ..framework.layers import Layer
 from ..framework.observers import MAX_LAYER_DEPTH, layer_calls_unobserved
 from ..framework.tensors import Tensor
-from ..report.notices import own_failure
+from ..report.notices import report_internal_error
 from ..scan.choose import scanner_for
 from ..scan.scanner import Scanner
 from ..storage.journal import LAYER
@@ -99,7 +99,7 @@ class OutputScans:
         try:
             return self._registry.find_new(layer, self._inventory)
         except Exception as error:
-            own_failure("recorder", error)
+            report_internal_error("recorder", error)
             return None
 
     def _scan(self, info: LayerInfo, result: Any) -> None:
@@ -153,7 +153,7 @@ class OutputScans:
         """Drop the scans so far, since a slot may now lack its layer."""
         self.take()
         self._on_drop()
-        own_failure("scan", error)
+        report_internal_error("scan", error)
 
 
 # For native/layers.c

@@ -10,15 +10,15 @@ from typing import Any, Container, NamedTuple, Sequence
 from ..core.arrays import Counts
 from ..framework.observers import unobserved
 from ..framework.tensors import Tensor, address
-from ..report.notices import contained
+from ..report.notices import suppress_internal_errors
 from ..scan.choose import scan_copies, scanner_for_any
 from ..scan.readings import Readings
 from ..scan.scanner import Restore, Scanner
-from .inventory import Inventory, Item, LayerInfo
-from .tape import Entry, Link, Source, Tape, new_link
+from .inventory import Inventory, LayerInfo, TensorSlot
+from .tape import Entry, Source, Tape, TapedTensor, new_taped_tensor
 
 
-class Moment(enum.Enum):
+class Trigger(enum.Enum):
     """When a step is sealed and judged."""
 
     BACKWARD = "a backward call has ended"
@@ -31,7 +31,7 @@ class Moment(enum.Enum):
     CRASH = "an exception has ended the watch"
 
 
-class Sink(enum.Enum):
+class TensorRole(enum.Enum):
     """What a scanned tensor is to the run. In each of the first six, a non-finite value is harm."""
 
     LOSS = enum.auto()
@@ -45,19 +45,19 @@ class Sink(enum.Enum):
     MEASURED = enum.auto()
 
 
-class Group(NamedTuple):
-    """Tensors of one kind that are scanned together. A model's have `items`; the others have `names`."""
+class ScanGroup(NamedTuple):
+    """Tensors of one kind that are scanned together. A model's have `slots`; the others have `names`."""
 
-    sink: Sink
+    role: TensorRole
     tensors: Sequence[Tensor]
     inventory: Inventory | None = None
-    items: Sequence[Item | None] = ()
+    slots: Sequence[TensorSlot | None] = ()
     names: Sequence[str] = ()
     sources: Sequence[Source | None] = ()
 
-    def name_at(self, slot: int) -> str:
-        item = self.items[slot] if self.items else None
-        return self.names[slot] if item is None else item.name
+    def name_at(self, index: int) -> str:
+        slot = self.slots[index] if self.slots else None
+        return self.names[index] if slot is None else slot.name
 
 
 class LayerReadings(NamedTuple):
@@ -67,7 +67,7 @@ class LayerReadings(NamedTuple):
     readings: Readings
 
     def flagged(self) -> list[tuple[LayerInfo, Counts]]:
-        return [(self.layers[slot], counts) for slot, counts in sorted(self.readings.bad.items())]
+        return [(self.layers[index], counts) for index, counts in sorted(self.readings.bad.items())]
 
 
 class Span(NamedTuple):
@@ -83,7 +83,7 @@ class Scans:
 
     def __init__(
         self,
-        groups: Sequence[Group],
+        groups: Sequence[ScanGroup],
         scanner: Scanner | None = None,
         layers: Sequence[LayerInfo] = (),
         spans: Sequence[Span] = (),
@@ -92,7 +92,7 @@ class Scans:
         self._layers, self._spans = layers, spans
         self._scanner: Scanner | None = None
         self._readings: list[Readings] | None = None
-        with contained("scan"):
+        with suppress_internal_errors("scan"):
             if scanner is None and self.groups:
                 scanner = scanner_for_any(chain.from_iterable(group.tensors for group in self.groups))
             if scanner is not None:
@@ -123,7 +123,7 @@ class Scans:
         if self._readings is None:
             scanner, self._scanner = self._scanner, None
             if scanner is not None:
-                with contained("scan"):
+                with suppress_internal_errors("scan"):
                     self._readings = self._share_out(scanner.read())
                     scanner.close()
             if self._readings is None:
@@ -151,7 +151,7 @@ class Scans:
 class StepRecord(NamedTuple):
     """All that it takes to judge a step at a later time, and to replay it any number of times."""
 
-    moment: Moment
+    trigger: Trigger
     scans: Scans
     tape: Tape
     calls: Sequence[Entry] = ()  # the latest calls of watched models, whether or not the roots descend from them
@@ -160,12 +160,12 @@ class StepRecord(NamedTuple):
     seeds: Sequence[Tensor | None] = ()
     trace: Any = None  # a Tracer that saw the step as it ran
 
-    def last_write_to(self, tensor: Tensor, other_than: Container[Entry] = ()) -> Link | None:
+    def last_write_to(self, tensor: Tensor, other_than: Container[Entry] = ()) -> TapedTensor | None:
         """By address, since `weight.grad` is a new object each time."""
         wanted = address(tensor)
         for entry in reversed(self.writes if wanted else ()):
             if entry.is_released or entry.is_load or entry in other_than:
                 continue
             if any(address(each.tensor) == wanted for each in entry.written):
-                return new_link(tensor, entry, 0)
+                return new_taped_tensor(tensor, entry, 0)
         return None

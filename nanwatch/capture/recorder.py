@@ -14,23 +14,23 @@ from .. import native
 from ..core.calls import GROUP
 from ..core.sites import user_call, user_site
 from ..core.trees import leaves, named_leaves
-from ..framework import ambient, intercept, tensors
-from ..framework.ambient import HostRandomState, RandomState, current_ambient
+from ..framework import execution_state, intercept, tensors
 from ..framework.collectives import Collective
+from ..framework.execution_state import HostRandomState, RandomState, current_execution_state
 from ..framework.layers import Layer
 from ..framework.observers import SILENT, Observer, observing
 from ..framework.ops import OpSpec, outs_in
 from ..framework.tensors import Tensor, size_of
 from ..messages import say
-from ..report.notices import contained, own_failure
+from ..report.notices import report_internal_error, suppress_internal_errors
 from ..storage.journal import EVALUATION, FORWARD, IDLE, LAYER, PASS
-from .inventory import Inventory, Item, LayerInfo
+from .inventory import Inventory, LayerInfo, TensorSlot
 from .outputs import OutputScans
-from .record import Group, Moment, Scans, Sink, Span, StepRecord
+from .record import ScanGroup, Scans, Span, StepRecord, TensorRole, Trigger
 from .registry import Registry
-from .snapshot import CopyBudget, Saved, SavedItem, Snapshot
-from .strangers import Strangers, StrangerState
-from .tape import OBJECT_LEVELS, Entry, Held, Link, Source, Tape, Written, clock
+from .snapshot import CopyBudget, Saved, SavedTensor, Snapshot
+from .tape import OBJECT_LEVELS, Entry, ExternalTensor, Source, Tape, TapedTensor, Written, clock
+from .unwatched import UnwatchedLayers, UnwatchedState
 
 _MAX_WRITES = 4096
 _MAX_SENT = 256  # tensors on their way through a pipeline
@@ -53,8 +53,8 @@ class Recorder:
         self.running: Entry | None = None
         self.trace: Any = None  # a Tracer, while every op is to be recorded
         self._registry, self._keep = registry, keep
-        self.strangers = Strangers(registry, self._keep_strangers_state)
-        self._outputs = OutputScans(registry, self._join, self.strangers.call, self._forget_spans)
+        self.unwatched = UnwatchedLayers(registry, self._keep_strangers_state)
+        self._outputs = OutputScans(registry, self._join, self.unwatched.call, self._forget_spans)
         self._spans: list[Span] = []
         self._first_slot = 0  # of the running call
         self._bytes_copied = 0
@@ -64,7 +64,7 @@ class Recorder:
         self._sent: deque[Scans] = deque()
 
     @property
-    def unread_slots(self) -> int:
+    def unread_scans(self) -> int:
         return len(self._outputs.layers) + len(self._spans)
 
     def record_op(self, spec: OpSpec, args: tuple, kwargs: dict) -> Any:
@@ -73,7 +73,7 @@ class Recorder:
         try:
             entry = self._begin_op(spec, args, kwargs)
         except Exception as error:
-            own_failure("recorder", error)
+            report_internal_error("recorder", error)
             entry = None
         if self.trace is not None:
             result = self.trace.on_op(spec, args, kwargs)
@@ -86,22 +86,24 @@ class Recorder:
             try:
                 self.tape.finish(entry, self._outputs_of(spec, args, kwargs, result))
             except Exception as error:
-                own_failure("recorder", error)
+                report_internal_error("recorder", error)
         return result
 
     def record_collective(self, spec: Collective, args: tuple, kwargs: dict) -> Any:
         """Outside any layer call. It is taped if it carries the step's work on, and can be run again."""
         __tracebackhide__ = True
-        links = list(map(self.tape.link_of, spec.sent(args)))
+        links = list(map(self.tape.taped_tensor_of, spec.sent(args)))
         is_steps_work = any(link is not None and not link.entry.is_released for link in links)
         if spec.owner != GROUP or (is_steps_work and not spec.is_between_two):
             return self.record_op(spec, args, kwargs)
-        with contained("recorder"), observing(SILENT):
+        with suppress_internal_errors("recorder"), observing(SILENT):
             for tensor in spec.written(args):
                 self.tape.note_received(tensor, spec.source)
             for link in links:
                 if link is not None and link.is_differentiable:
-                    self._sent.append(Scans([Group(Sink.SENT, [link()], names=[say("harm.sent")], sources=[link])]))
+                    self._sent.append(
+                        Scans([ScanGroup(TensorRole.SENT, [link()], names=[say("harm.sent")], sources=[link])])
+                    )
             while len(self._sent) > _MAX_SENT:
                 self._sent.popleft().discard()
         return spec.function(*args, **kwargs)
@@ -129,7 +131,7 @@ class Recorder:
         """A model's buffer is known by its owner, and not as the result of all the writes that it has had."""
         outs = outs_in(kwargs)
         if spec.is_in_place or outs:
-            return [None if self._registry.item_of(each) else each for each in [*spec.results(args, result), *outs]]
+            return [None if self._registry.slot_of(each) else each for each in [*spec.results(args, result), *outs]]
         return [result] if type(result) is Tensor else leaves(result, Tensor)
 
     def _begin_op(self, spec: OpSpec, args: tuple, kwargs: dict) -> Entry | None:
@@ -139,10 +141,10 @@ class Recorder:
         is_overwrite = bool(written) and (spec.is_in_place or not spec.writes)  # and not a write on the side
         if spec.name == "register_hook" or (is_overwrite and self._is_strangers_weight(written)):
             return None
-        state = current_ambient().with_random(RandomState()) if spec.random else current_ambient()
-        site, entrance = user_call()
+        state = current_execution_state().with_random(RandomState()) if spec.random else current_execution_state()
+        site, api_call = user_call()
         entry = self.tape.begin(spec, args, kwargs, site, state)
-        entry.entrance = entrance
+        entry.api_call = api_call
         if type(spec) is Collective:
             entry.ranks = frozenset(spec.ranks)
         is_load = bool(written) and any(isinstance(each, np.ndarray) for each in args)
@@ -154,7 +156,7 @@ class Recorder:
 
     def _is_strangers_weight(self, written: Sequence[Tensor]) -> bool:
         """As in an EMA, which writes to each in every step."""
-        return any(tensor.persistable and not self._registry.items_sharing(tensor) for tensor in written)
+        return any(tensor.persistable and not self._registry.slots_sharing(tensor) for tensor in written)
 
     def _note_write(self, entry: Entry, tensor: Tensor, is_load: bool) -> list[Written]:
         """Copy what the op is about to overwrite. Returns those of the tensors that are older than the tape."""
@@ -163,41 +165,41 @@ class Recorder:
         given = [each for each in entry.sources if each is not source]
         rebinds = entry.spec is not None and entry.spec.attribute == intercept.SET_DATA
         if rebinds:  # the memory that it shares stays as it is
-            items = list(filter(None, [self._registry.item_of(tensor)]))
+            slots = list(filter(None, [self._registry.slot_of(tensor)]))
             self._registry.forget_addresses()
         else:
-            items = self._registry.items_sharing(tensor)
-        targets: list[tuple[Held, Item | None]] = []
-        for item in items:
-            if isinstance(source, Held) and source.tensor is item.fetch():
-                targets.append((source, item))
+            slots = self._registry.slots_sharing(tensor)
+        targets: list[tuple[ExternalTensor, TensorSlot | None]] = []
+        for slot in slots:
+            if isinstance(source, ExternalTensor) and source.tensor is slot.fetch():
+                targets.append((source, slot))
             else:  # it is written through another tensor, so the op does not name it
-                targets.append((Held(item.fetch()), item))
+                targets.append((ExternalTensor(slot.fetch()), slot))
                 entry.sources.append(targets[-1][0])
-        if isinstance(source, Held) and not items:
+        if isinstance(source, ExternalTensor) and not slots:
             targets.append((source, None))
         written = []
         for held, owner in targets:
             held.content = self._copy_within_limit(held.tensor, owner)
             written.append(Written(held.tensor, tensors.detach(held.tensor) if rebinds else None))
             if owner is not None and (owner.is_buffer or held.tensor.stop_gradient):
-                self._keep_state(entry, SavedItem(owner, entry.time, held.content, given), is_load)
+                self._keep_state(entry, SavedTensor(owner, entry.time, held.content, given), is_load)
         if entry.is_load or not is_load:
             self.writes.append(entry)
         return written
 
-    def _keep_state(self, entry: Entry, saved: SavedItem, is_load: bool) -> None:
+    def _keep_state(self, entry: Entry, saved: SavedTensor, is_load: bool) -> None:
         """Hand on the copy of a buffer or a frozen weight that an op is about to write to."""
         self._keep(saved)
-        saved.inventory.written.add(saved.item.name)
-        entry.writes_to_state = saved.item.is_state
+        saved.inventory.written.add(saved.slot.name)
+        entry.writes_to_state = saved.slot.is_state
         if is_load:
             entry.is_load = True
             entry.arguments = ((), {})
 
-    def _copy_within_limit(self, tensor: Tensor, item: Item | None) -> Tensor | None:
+    def _copy_within_limit(self, tensor: Tensor, slot: TensorSlot | None) -> Tensor | None:
         """Copy a tensor that is about to be overwritten, unless this step has had its share of such copies."""
-        if item is not None and item.is_buffer:
+        if slot is not None and slot.is_buffer:
             return self._state_copies.take(tensor)
         size = size_of(tensor)
         if not size or self._bytes_copied + size > (_WEIGHT_WRITE_BYTES if tensor.persistable else _WRITE_BYTES):
@@ -205,17 +207,17 @@ class Recorder:
         self._bytes_copied += size
         return tensors.copy_of(tensor)
 
-    def record_rebinding(self, item: Item, tensor: Tensor) -> None:
+    def record_rebinding(self, slot: TensorSlot, tensor: Tensor) -> None:
         """A buffer is about to be bound to `tensor`."""
-        item.layer.inventory.written.add(item.name)
+        slot.layer.inventory.written.add(slot.name)
         if self.running is not None:
-            for snapshot in self._snapshots_of(item):
-                snapshot.before_rebinding(item)
+            for snapshot in self._snapshots_of(slot):
+                snapshot.before_rebinding(slot)
             return
         source = self.tape.source_of(tensor)
-        self._keep(SavedItem(item, next(clock), None, [source], is_rebinding=True))
-        if isinstance(source, Link) and item.is_state and tensor.stop_gradient:
-            source.state_name = item.name
+        self._keep(SavedTensor(slot, next(clock), None, [source], is_rebinding=True))
+        if isinstance(source, TapedTensor) and slot.is_state and tensor.stop_gradient:
+            source.state_name = slot.name
 
     def record_layer(
         self, info: LayerInfo | None, call: Callable[..., Any], layer: Layer, args: tuple, kwargs: dict
@@ -241,7 +243,7 @@ class Recorder:
         entry = self._begin_call(spec, None, args, kwargs)
         if entry is None:
             return None, spec.function(*args, **kwargs)
-        entry.is_training = entry.ambient.gradients
+        entry.is_training = entry.execution_state.gradients
         observer = self._call_observer()
         if spec.attribute == intercept.GRAD:  # a backward inside it is part of it
             observer = observer.replace(on_backward=self.trace and self.trace.on_backward)
@@ -254,9 +256,11 @@ class Recorder:
 
     def _begin_call(self, spec: OpSpec | None, inventory: Inventory | None, args: tuple, kwargs: dict) -> Entry | None:
         """Put a call on the tape. Its inputs are copied only for a model that is new, or turns out to write to them."""
-        with contained("recorder"):
+        with suppress_internal_errors("recorder"):
             is_new = inventory is not None and inventory.calls < _TRIAL_CALLS
-            entry = self.tape.begin(spec, args, kwargs, user_site(), current_ambient().with_random(HostRandomState()))
+            entry = self.tape.begin(
+                spec, args, kwargs, user_site(), current_execution_state().with_random(HostRandomState())
+            )
             if inventory is not None and (is_new or inventory.writes_to_inputs):
                 _copy_inputs(entry, _WRITE_BYTES if inventory.writes_to_inputs else _TRIAL_BYTES)
             return entry
@@ -267,7 +271,7 @@ class Recorder:
             inventory.first_call_at = entry.time
         inventory.calls += 1
         for source in entry.sources:
-            if type(source) is Held and source.has_changed:
+            if type(source) is ExternalTensor and source.has_changed:
                 inventory.writes_to_inputs = True
 
     def _call_observer(self) -> Any:
@@ -284,7 +288,7 @@ class Recorder:
             self.running = entry
             with observing(observer):
                 result = run()
-            with contained("recorder"):
+            with suppress_internal_errors("recorder"):
                 self._finish_call(entry, result, info)
         finally:
             self.running = None
@@ -319,12 +323,12 @@ class Recorder:
         entry = self.running
         if entry is None or entry.has_called(inventory):
             return
-        with contained("recorder"):
+        with suppress_internal_errors("recorder"):
             if entry.layer is None or entry.layer() is not layer:  # more of this model than the one layer may follow
                 layer = inventory.model()
             self._registry.refresh_if_stale(inventory, layer)
-            snapshot = Snapshot(inventory, layer, entry.time, entry.ambient.gradients)
-            if entry.ambient.gradients and not entry.snapshots:
+            snapshot = Snapshot(inventory, layer, entry.time, entry.execution_state.gradients)
+            if entry.execution_state.gradients and not entry.snapshots:
                 self.calls.append(entry)
             if entry.is_training:
                 inventory.trains_in = threading.get_ident()
@@ -333,15 +337,15 @@ class Recorder:
             self._keep(snapshot)
             inventory.now[PASS] = FORWARD if entry.is_training else EVALUATION
 
-    def _keep_strangers_state(self, state: StrangerState, result: Any) -> None:
+    def _keep_strangers_state(self, state: UnwatchedState, result: Any) -> None:
         if self.running is not None:
             entries = {self.running}
         else:
-            links = map(self.tape.link_of, leaves(result, Tensor, OBJECT_LEVELS))
+            links = map(self.tape.taped_tensor_of, leaves(result, Tensor, OBJECT_LEVELS))
             entries = {link.entry for link in links if link is not None and not link.entry.is_released}
         for entry in entries:
-            if all(earlier.key != state.key for earlier in entry.strangers):
-                entry.strangers = [*entry.strangers, state]
+            if all(earlier.key != state.key for earlier in entry.unwatched):
+                entry.unwatched = [*entry.unwatched, state]
 
     def _on_program(self, parameters: Sequence[Tensor]) -> None:
         """A compiled program hides which models it runs, but not their weights."""
@@ -353,22 +357,22 @@ class Recorder:
         self._outputs.flush()
         if self.running is None:
             return
-        with contained("recorder"):
-            for item in self._registry.items_sharing(tensor):
-                item.layer.inventory.written.add(item.name)
-                for snapshot in self._snapshots_of(item):
-                    snapshot.before_write(item, self._state_copies)
+        with suppress_internal_errors("recorder"):
+            for slot in self._registry.slots_sharing(tensor):
+                slot.layer.inventory.written.add(slot.name)
+                for snapshot in self._snapshots_of(slot):
+                    snapshot.before_write(slot, self._state_copies)
 
-    def _snapshots_of(self, item: Item) -> list[Snapshot]:
+    def _snapshots_of(self, slot: TensorSlot) -> list[Snapshot]:
         """Find the running call's copy of the model that holds the item, and make it if the call has none yet."""
         assert self.running is not None
-        self._join(item.layer.inventory, item.layer.ref())
-        return [snapshot for snapshot in self.running.snapshots if snapshot.inventory is item.layer.inventory]
+        self._join(slot.layer.inventory, slot.layer.ref())
+        return [snapshot for snapshot in self.running.snapshots if snapshot.inventory is slot.layer.inventory]
 
     def seal(
         self,
-        moment: Moment,
-        groups: Sequence[Group],
+        trigger: Trigger,
+        groups: Sequence[ScanGroup],
         roots: Sequence[Source] = (),
         seeds: Sequence[Tensor | None] = (),
         calls: Sequence[Entry] | None = None,
@@ -379,7 +383,7 @@ class Recorder:
         scanner, layers = self._outputs.take()
         scans = Scans(groups, scanner, layers, spans)
         calls = tuple(self.calls if calls is None else calls)
-        return StepRecord(moment, scans, self.tape, calls, tuple(self.writes), roots, seeds, self.trace)
+        return StepRecord(trigger, scans, self.tape, calls, tuple(self.writes), roots, seeds, self.trace)
 
     def end_update(self) -> None:
         """The check after an update covers the weights, so writes to the state wait for the next backward."""
@@ -397,7 +401,7 @@ class Recorder:
         self._state_copies = CopyBudget(_STATE_WRITE_BYTES)
         self._registry.forget_addresses()
 
-    def let_go(self, spent: Sequence[Entry], trace: Any) -> None:
+    def release_step(self, spent: Sequence[Entry], trace: Any) -> None:
         """A backward has been judged."""
         self.tape.after_backward(spent)
         if trace is not None and trace is not self.trace:
@@ -418,13 +422,13 @@ class Recorder:
 
 def _copy_inputs(entry: Entry, limit: int) -> None:
     for source in entry.sources:
-        if isinstance(source, Held) and not source.tensor.persistable and 0 < size_of(source.tensor) <= limit:
+        if isinstance(source, ExternalTensor) and not source.tensor.persistable and 0 < size_of(source.tensor) <= limit:
             source.content = tensors.copy_of(source.tensor)
 
 
 def is_training_call(info: LayerInfo | None, layer: Layer) -> bool:
     """Whether a backward may be expected to follow a call of the layer now."""
-    if not ambient.grad_enabled():
+    if not execution_state.grad_enabled():
         return False
     model = info.inventory.model() if info else None
     return layer.training or (model is not None and model.training)
@@ -437,6 +441,8 @@ def is_handed_back(entry: Entry, tensor: Tensor) -> bool:
 
 
 # For native/recorder.c
-native.share(Recorder=Recorder, record_op=Recorder.record_op, OpSpec=OpSpec, own_failure=own_failure)
-native.share(current_ambient=current_ambient)
+native.share(
+    Recorder=Recorder, record_op=Recorder.record_op, OpSpec=OpSpec, report_internal_error=report_internal_error
+)
+native.share(current_execution_state=current_execution_state)
 native.use_twin_methods(Recorder)

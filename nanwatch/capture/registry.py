@@ -9,7 +9,7 @@ from typing import Callable, Iterable, Sequence
 from ..framework import layers
 from ..framework.layers import Layer
 from ..framework.tensors import Tensor
-from .inventory import Inventory, Item, LayerInfo
+from .inventory import Inventory, LayerInfo, TensorSlot
 from .memory import MemoryMap
 
 
@@ -21,7 +21,7 @@ class Registry:
         self.layers: dict[int, LayerInfo] = {}
         self.version = 0  # rises with each change
         self.on_weights: Callable[[Sequence[Tensor]], None] = lambda weights: None  # used with no layer call
-        self._items: dict[int, Item] = {}
+        self._slots: dict[int, TensorSlot] = {}
         self._forwards: dict[CodeType, LayerInfo] = {}
         self._strangers: weakref.WeakKeyDictionary[Layer, bool] = weakref.WeakKeyDictionary()
         self._rebindings = 0
@@ -70,21 +70,21 @@ class Registry:
         """`model.forward(x)` is no layer call, so its ops are known by their code."""
         return self._forwards.get(code)
 
-    def item_of(self, tensor: Tensor) -> Item | None:
-        item = self._items.get(id(tensor))
-        return item if item is not None and item.fetch() is tensor else None
+    def slot_of(self, tensor: Tensor) -> TensorSlot | None:
+        slot = self._slots.get(id(tensor))
+        return slot if slot is not None and slot.fetch() is tensor else None
 
-    def items_sharing(self, tensor: Tensor | None) -> list[Item]:
+    def slots_sharing(self, tensor: Tensor | None) -> list[TensorSlot]:
         """List the weights and buffers that a write to this tensor would change."""
         if tensor is None:
             return []
-        item = self.item_of(tensor)
-        if item is not None:
-            return [item]
+        slot = self.slot_of(tensor)
+        if slot is not None:
+            return [slot]
         memory = self._memory
         if memory is None:
             memory = self._memory = MemoryMap(
-                each for inventory in self.inventories for each in inventory.items if _is_kept(each)
+                each for inventory in self.inventories for each in inventory.slots if _is_kept(each)
             )
         return memory.sharing(tensor)
 
@@ -93,19 +93,19 @@ class Registry:
         self._memory = None
 
     def owners_of(self, tensors: Iterable[Tensor]) -> list[Inventory]:
-        return list({item.layer.inventory: None for item in map(self.item_of, tensors) if item is not None})
+        return list({slot.layer.inventory: None for slot in map(self.slot_of, tensors) if slot is not None})
 
-    def rebind(self, earlier: Tensor, later: Tensor) -> Item | None:
+    def rebind(self, earlier: Tensor, later: Tensor) -> TensorSlot | None:
         """A buffer is about to be bound to another tensor. Returns it, if it is a watched model's."""
-        item = self.item_of(earlier)
-        if item is not None:
+        slot = self.slot_of(earlier)
+        if slot is not None:
             self._rebindings += 1
-            if self._rebindings > len(self._items):
+            if self._rebindings > len(self._slots):
                 self.index_tensors()
-            self._items[id(later)] = item
-            if item.is_state:
+            self._slots[id(later)] = slot
+            if slot.is_state:
                 self.forget_addresses()
-        return item
+        return slot
 
     def _index(self, inventory: Inventory) -> None:
         """A model inside another stays its own watch's."""
@@ -119,27 +119,27 @@ class Registry:
 
     def _index_tensors(self, inventory: Inventory) -> None:
         self.forget_addresses()
-        self._items.update({id(item.fetch()): item for item in inventory.items if not self.item_of(item.fetch())})
+        self._slots.update({id(slot.fetch()): slot for slot in inventory.slots if not self.slot_of(slot.fetch())})
 
     def index_tensors(self) -> None:
         """Afresh, as after an undo that has bound buffers to their earlier tensors."""
-        self._items, self._rebindings = {}, 0
+        self._slots, self._rebindings = {}, 0
         for inventory in self.inventories:
             self._index_tensors(inventory)
 
     def _index_afresh(self) -> None:
-        strangers = dict(self._strangers)
+        unwatched = dict(self._strangers)
         for info in list(self.layers.values()):
             info.successor = None  # it may be about to lose its place here
         self.layers.clear()
-        self._items, self._forwards = {}, {}
+        self._slots, self._forwards = {}, {}
         self.forget_addresses()
         for inventory in self.inventories:
             self._index(inventory)
-        self._strangers.update({layer: holds for layer, holds in strangers.items() if not self.find(layer)})
+        self._strangers.update({layer: holds for layer, holds in unwatched.items() if not self.find(layer)})
 
 
-def _is_kept(item: Item) -> bool:
+def _is_kept(slot: TensorSlot) -> bool:
     """Whether it lasts from step to step, unlike an activation that `forward` has left on an attribute."""
-    tensor = item.fetch()
-    return tensor is not None and (not item.is_buffer or tensor.stop_gradient)
+    tensor = slot.fetch()
+    return tensor is not None and (not slot.is_buffer or tensor.stop_gradient)

@@ -11,7 +11,7 @@ from ..framework.layers import Layer
 from ..framework.observers import unobserved
 from ..framework.tensors import Tensor
 from ..scan.choose import save_values
-from .inventory import Inventory, Item, present
+from .inventory import Inventory, TensorSlot, bound_tensors
 
 if TYPE_CHECKING:
     from .tape import Source
@@ -45,12 +45,12 @@ class Saved:
 
     def __init__(self, inventory: Inventory, key: Hashable, time: int) -> None:
         self.inventory, self.key, self.time = inventory, key, time
-        self.uncopied: list[Item] = []  # written to, and too large to copy
+        self.uncopied: list[TensorSlot] = []  # written to, and too large to copy
 
     def restore(self) -> None:
         raise NotImplementedError
 
-    def holds(self, item: Item) -> bool:
+    def holds(self, slot: TensorSlot) -> bool:
         """Whether `restore` puts that item back."""
         raise NotImplementedError
 
@@ -59,28 +59,28 @@ class Saved:
         raise NotImplementedError
 
 
-class SavedItem(Saved):
+class SavedTensor(Saved):
     """One buffer or statistic, from before a write outside any layer call. `sources` are what was written."""
 
     def __init__(
-        self, item: Item, time: int, content: Tensor | None, sources: list[Source], is_rebinding: bool = False
+        self, slot: TensorSlot, time: int, content: Tensor | None, sources: list[Source], is_rebinding: bool = False
     ) -> None:
-        super().__init__(item.layer.inventory, item.name, time)
-        self.item = item
-        self.tensor = item.fetch()
+        super().__init__(slot.layer.inventory, slot.name, time)
+        self.slot = slot
+        self.tensor = slot.fetch()
         self.sources = sources
         self._content = content
         self._memory = None
         if content is not None:
             self._memory = tensors.detach(self.tensor)
         elif not is_rebinding:
-            self.uncopied = [item]
+            self.uncopied = [slot]
 
-    def holds(self, item: Item) -> bool:
-        return item is self.item and not self.uncopied
+    def holds(self, slot: TensorSlot) -> bool:
+        return slot is self.slot and not self.uncopied
 
     def restore(self) -> None:
-        self.item.holder[self.item.key] = self.tensor
+        self.slot.holder[self.slot.key] = self.tensor
         if self._content is not None:
             tensors.restore_memory(self.tensor, self._memory)
             tensors.overwrite(self.tensor, self._content)
@@ -92,7 +92,7 @@ class SavedItem(Saved):
 class Snapshot(Saved):
     """A layer and all below it, from just before a call."""
 
-    _items: Sequence[Item] = ()
+    _slots: Sequence[TensorSlot] = ()
     _tensors: Sequence[Tensor] = ()
     _restore_values: objects.Restore | None = None
     _authored: _Authored | None = None
@@ -106,44 +106,44 @@ class Snapshot(Saved):
         self._scope, self._layer, self._was_training = scope, weakref.ref(layer), layer.training
         self.may_change = bool(scope.copied) and scope.may_change()
         if self.may_change:
-            self._items, self._tensors = present(scope.copied)
+            self._slots, self._tensors = bound_tensors(scope.copied)
             self._restore_values = save_values(self._tensors)
         self.weights: dict[str, tuple[Tensor, Tensor]] = {}  # those that the call wrote to, and their earlier values
-        self.written: list[Item] = []
+        self.written: list[TensorSlot] = []
         self._memory: dict[str, tuple[Tensor, Tensor]] = {}  # each tensor that it wrote to, and the memory that it had
-        self._bindings: dict[str, tuple[Item, Tensor]] = {}  # the large buffers that it bound to another tensor
+        self._bindings: dict[str, tuple[TensorSlot, Tensor]] = {}  # the large buffers that it bound to another tensor
         self._is_inference = not (has_gradients or layer.training)
         self._inference_copies = CopyBudget(inventory.copy_limit)
 
-    def before_write(self, item: Item, budget: CopyBudget) -> None:
+    def before_write(self, slot: TensorSlot, budget: CopyBudget) -> None:
         """Copy a weight or a large buffer, now that the call turns out to write to it.
 
         Inference has a small budget of its own, or a decoder's whole cache would be copied for each token.
         """
-        if item.name in self._memory:
+        if slot.name in self._memory:
             return
-        tensor = item.fetch()
-        self._memory[item.name] = (tensor, tensors.detach(tensor))
-        if any(item is known for known in self._items):
+        tensor = slot.fetch()
+        self._memory[slot.name] = (tensor, tensors.detach(tensor))
+        if any(slot is known for known in self._slots):
             return
-        self.written.append(item)
+        self.written.append(slot)
         self.may_change = True
         if self._is_inference:
             budget = self._inference_copies
         copy = budget.take(tensor)
         if copy is None:
-            self.uncopied.append(item)
+            self.uncopied.append(slot)
         else:
-            self.weights[item.name] = (tensor, copy)
+            self.weights[slot.name] = (tensor, copy)
 
-    def before_rebinding(self, item: Item) -> None:
+    def before_rebinding(self, slot: TensorSlot) -> None:
         """Keep the tensor of a saved buffer, which the call is about to bind to another. That needs no copy."""
-        if item.is_state:
+        if slot.is_state:
             self.may_change = True
-            self._bindings.setdefault(item.name, (item, item.fetch()))
+            self._bindings.setdefault(slot.name, (slot, slot.fetch()))
 
-    def holds(self, item: Item) -> bool:
-        return item.name in self.weights
+    def holds(self, slot: TensorSlot) -> bool:
+        return slot.name in self.weights
 
     def rewind_attributes(self) -> None:
         if self._authored is not None:
@@ -160,7 +160,7 @@ class Snapshot(Saved):
     def present_tensors(self) -> list[Tensor]:
         """What its buffers and statistics are bound to now."""
         buffers = [tensor for layer in self._scope.authored() for tensor in layers.buffers_of(layer).values()]
-        return present(self._scope.copied)[1] + [tensor for tensor in buffers if tensor is not None]
+        return bound_tensors(self._scope.copied)[1] + [tensor for tensor in buffers if tensor is not None]
 
     def targets(self) -> list[Tensor]:
         return [*self._tensors, *(tensor for tensor, _ in self.weights.values())]
@@ -168,11 +168,11 @@ class Snapshot(Saved):
     def restore(self) -> None:
         if self._authored is not None:
             self._authored.restore_buffers()
-        for item, tensor in zip(self._items, self._tensors):
-            if item.key in item.holder:
-                item.holder[item.key] = tensor
-        for item, tensor in self._bindings.values():
-            item.holder[item.key] = tensor
+        for slot, tensor in zip(self._slots, self._tensors):
+            if slot.key in slot.holder:
+                slot.holder[slot.key] = tensor
+        for slot, tensor in self._bindings.values():
+            slot.holder[slot.key] = tensor
         with unobserved():
             for tensor, memory in self._memory.values():
                 tensors.restore_memory(tensor, memory)

@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any, Callable, Iterable, NamedTuple, Sequence,
 import numpy as np
 
 from .. import native
-from ..core.entrances import NO_ENTRANCE
+from ..core.api_calls import NO_API_CALL
 from ..core.sites import Site
 from ..core.trees import ATOMS, MAX_DEPTH, substitute
 from ..framework import tensors
-from ..framework.ambient import Ambient
+from ..framework.execution_state import ExecutionState
 from ..framework.ops import OpSpec
 from ..framework.tensors import DTYPE_CLASSES, PLACE_CLASSES, Tensor, size_of
 
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from .inventory import Inventory
     from .record import LayerReadings
     from .snapshot import Snapshot
-    from .strangers import StrangerState
+    from .unwatched import UnwatchedState
 
 OBJECT_LEVELS = 2  # how deep a call's arguments and results are searched in ordinary objects
 
@@ -43,7 +43,7 @@ clock = itertools.count()
 _time_of = attrgetter("time")
 
 
-class Held:
+class ExternalTensor:
     """A tensor that came from outside the tape. `content` is its earlier value, if the entry writes to it."""
 
     __slots__ = ("content", "tensor", "version")
@@ -57,7 +57,7 @@ class Held:
         return tensors.version(self.tensor) != self.version
 
 
-class Link(weakref.ref):
+class TapedTensor(weakref.ref):
     """A tensor that is output `index` of `entry`. `value` shares its memory, and outlives it."""
 
     __slots__ = ("entry", "index", "is_differentiable", "state_name", "value", "version")
@@ -75,7 +75,7 @@ class Link(weakref.ref):
         return tensor if is_intact else None
 
 
-class HeldArray:
+class ExternalArray:
     """A NumPy argument of a layer call. Of a large one only some elements are copied, to tell whether it changes."""
 
     __slots__ = ("_array", "_sample")
@@ -91,11 +91,11 @@ class HeldArray:
         return self._array.copy() if self._present_sample() == self._sample else None
 
 
-Source = Union[Held, Link]
+Source = Union[ExternalTensor, TapedTensor]
 
 
 def tensor_of(source: Source) -> Tensor | None:
-    return source() if isinstance(source, Link) else source.tensor
+    return source() if isinstance(source, TapedTensor) else source.tensor
 
 
 class Scaling(NamedTuple):
@@ -125,16 +125,18 @@ class Entry:
 
     # fmt: off
     __slots__ = (
-        "__weakref__", "ambient", "arguments", "entrance", "first_output", "generation", "infinities", "is_call",
-        "is_differentiable", "is_finished", "is_load", "is_released", "is_training", "layer", "output_paths", "ranks",
-        "readings", "scaling", "site", "snapshots", "sources", "spec", "strangers", "time", "writes_to_state",
-        "written",
+        "__weakref__", "api_call", "arguments", "execution_state", "first_output", "generation", "infinities",
+        "is_call", "is_differentiable", "is_finished", "is_load", "is_released", "is_training", "layer",
+        "output_paths", "ranks", "readings", "scaling", "site", "snapshots", "sources", "spec", "time", "unwatched",
+        "writes_to_state", "written",
     )
     # fmt: on
 
-    def __init__(self, spec: OpSpec | None, site: Site | None, ambient: Ambient, generation: int) -> None:
+    def __init__(
+        self, spec: OpSpec | None, site: Site | None, execution_state: ExecutionState, generation: int
+    ) -> None:
         self.time = next(clock)
-        self.spec, self.site, self.ambient, self.generation = spec, site, ambient, generation
+        self.spec, self.site, self.execution_state, self.generation = spec, site, execution_state, generation
         self.is_call = spec is None or spec.is_composite
         self.is_training = self.is_finished = self.is_released = self.is_differentiable = self.writes_to_state = False
         self.is_load = False  # it wrote NumPy values to a model's state, and does not keep them
@@ -142,12 +144,12 @@ class Entry:
         self.arguments: tuple[Any, Any] = ((), {})
         self.layer: weakref.ref | None = None
         self.snapshots: Sequence[Snapshot] = ()  # the watched models' state from just before the call
-        self.strangers: Sequence[StrangerState] = ()  # the same for unwatched layers that had a part in its result
+        self.unwatched: Sequence[UnwatchedState] = ()  # the same for unwatched layers that had a part in its result
         self.readings: LayerReadings | None = None  # what the scans read of its layers' outputs
         self.first_output = 0  # from this slot of those on, they are the call's own outputs
         self.output_paths: Sequence[str] = ()  # of each of these in its result
         self.scaling: Scaling | None = None
-        self.entrance = NO_ENTRANCE  # of an op
+        self.api_call = NO_API_CALL  # of an op
         self.written: Sequence[Written] = ()  # what an op overwrote that is older than the tape
         self.infinities: frozenset[float] = frozenset()  # those that a call gave its ops as numbers to write
         self.ranks = _NO_RANKS  # those that it talked to
@@ -162,14 +164,14 @@ class Entry:
         """The source that stands for one of its arguments."""
         return next((each for each in self.sources if tensor_of(each) is tensor), None)
 
-    def copied_sources(self) -> list[Held]:
+    def copied_sources(self) -> list[ExternalTensor]:
         """Those whose earlier content was kept, since the entry may write to them."""
-        return [each for each in self.sources if isinstance(each, Held) and each.content is not None]
+        return [each for each in self.sources if isinstance(each, ExternalTensor) and each.content is not None]
 
     def release(self) -> None:
         self.is_released = True
         self.sources, self.arguments = [], ((), {})
-        self.snapshots = self.strangers = self.written = ()
+        self.snapshots = self.unwatched = self.written = ()
         self.readings = self.scaling = None
 
 
@@ -189,7 +191,7 @@ class Tape:
     )
 
     def __init__(self) -> None:
-        self._links: dict[int, Link] = {}
+        self._links: dict[int, TapedTensor] = {}
         self._constants: list[weakref.ref[Entry]] = []  # entries whose results need no gradient
         self._graph: list[weakref.ref[Entry]] = []  # the others
         self._senders: dict[int, Sender] = {}
@@ -198,7 +200,7 @@ class Tape:
         self._calls = self._bytes = 0  # since the last sweep
         self._forget = self._links.pop
 
-    def link_of(self, tensor: Tensor) -> Link | None:
+    def taped_tensor_of(self, tensor: Tensor) -> TapedTensor | None:
         """A pipeline frees the memory of what it has sent on, and with that goes its version."""
         link = self._links.get(id(tensor))
         if link is None or link.version == tensors.version(tensor) or not tensors.has_memory(tensor):
@@ -223,16 +225,16 @@ class Tape:
             link.version = -1
 
     def source_of(self, tensor: Tensor) -> Source:
-        link = self.link_of(tensor)
+        link = self.taped_tensor_of(tensor)
         if link is None or link.state_name is not None:
             if not tensor.persistable:
                 self._bytes += size_of(tensor)
-            return Held(tensor)
+            return ExternalTensor(tensor)
         if link.value is None:
             self._keep_value(link, tensor, even_if_large=link.entry.is_call)
         return link
 
-    def _keep_value(self, link: Link, tensor: Tensor, even_if_large: bool) -> None:
+    def _keep_value(self, link: TapedTensor, tensor: Tensor, even_if_large: bool) -> None:
         """A large one that takes gradients is never kept: that would hold an activation past its last use."""
         size = size_of(tensor)
         if size and (size <= _SMALL_BYTES or (even_if_large and not link.is_differentiable)):
@@ -241,25 +243,27 @@ class Tape:
 
     def value_of(self, source: Source, tensor: Tensor) -> Tensor:
         """The tensor's values, without the graph that it would keep alive."""
-        if not isinstance(source, Link):
+        if not isinstance(source, TapedTensor):
             return tensor
         if source.value is None and tensors.has_memory(tensor):
             source.value = tensors.detach(tensor)
         return tensor if source.value is None else source.value
 
-    def begin(self, spec: OpSpec | None, args: tuple, kwargs: dict, site: Site | None, ambient: Ambient) -> Entry:
+    def begin(
+        self, spec: OpSpec | None, args: tuple, kwargs: dict, site: Site | None, execution_state: ExecutionState
+    ) -> Entry:
         if len(self._constants) > _MAX_ENTRIES or self._calls > _MAX_CALLS // 2 or self._bytes > _MAX_BYTES:
             self._sweep()
-        entry = Entry(spec, site, ambient, self._generation)
+        entry = Entry(spec, site, execution_state, self._generation)
         entry.arguments = (self._take(entry, args), self._take(entry, kwargs) if kwargs else {})
         return entry
 
     def _take(self, entry: Entry, arguments: Any, depth: int = MAX_DEPTH) -> Any:
         """A copy in which a source stands for each tensor."""
 
-        def take(argument: Any) -> Source | HeldArray:
+        def take(argument: Any) -> Source | ExternalArray:
             if isinstance(argument, np.ndarray):
-                return HeldArray(argument)
+                return ExternalArray(argument)
             entry.sources.append(self.source_of(argument))
             return entry.sources[-1]
 
@@ -274,7 +278,7 @@ class Tape:
             if tensor is not None and not tensor.persistable:
                 # No Python code runs when the tensor dies: an exception from a signal handler would be lost in there.
                 expire = functools.partial(self._forget, id(tensor))
-                link = self._links[id(tensor)] = new_link(tensor, entry, index, expire)
+                link = self._links[id(tensor)] = new_taped_tensor(tensor, entry, index, expire)
                 entry.is_differentiable |= link.is_differentiable
         if entry.is_differentiable:
             self._graph.append(weakref.ref(entry))
@@ -285,10 +289,10 @@ class Tape:
             self._calls += _holds_a_call(entry)
         if entry.is_differentiable or entry.is_call:  # a replay can start from these, whatever became of their past
             for source in entry.sources:
-                if type(source) is Link and source.value is None and source.real_value() is not None:
+                if type(source) is TapedTensor and source.value is None and source.real_value() is not None:
                     self._keep_value(source, source(), even_if_large=True)
 
-    def alive(self) -> list[tuple[Tensor, Link]]:
+    def alive(self) -> list[tuple[Tensor, TapedTensor]]:
         """The taped tensors that the program still holds, newest first."""
         links = sorted(self._links.copy().values(), key=lambda link: -link.entry.time)
         return [(tensor, link) for tensor, link in ((link(), link) for link in links) if tensor is not None]
@@ -328,8 +332,10 @@ class Tape:
         self._constants, self._graph = [], []
 
 
-def new_link(tensor: Tensor, entry: Entry, index: int, expire: Callable[[Link], Any] | None = None) -> Link:
-    link = Link(tensor, expire)
+def new_taped_tensor(
+    tensor: Tensor, entry: Entry, index: int, expire: Callable[[TapedTensor], Any] | None = None
+) -> TapedTensor:
+    link = TapedTensor(tensor, expire)
     link.entry = entry
     link.index = index
     link.value = link.state_name = None
@@ -344,14 +350,14 @@ def _unreleased(refs: Iterable[weakref.ref[Entry]]) -> list[Entry]:
 def _holds_a_call(entry: Entry) -> bool:
     """A call holds its batch, and a detached result the calls behind it."""
     for source in entry.sources:
-        if type(source) is Link and source.is_differentiable and not source.entry.is_released:
+        if type(source) is TapedTensor and source.is_differentiable and not source.entry.is_released:
             return True
     return entry.is_call
 
 
 def _tensors_held_by(entry: Entry) -> Iterable[Tensor]:
     for source in entry.sources:
-        held = (source.value,) if isinstance(source, Link) else (source.tensor, source.content)
+        held = (source.value,) if isinstance(source, TapedTensor) else (source.tensor, source.content)
         yield from (tensor for tensor in held if tensor is not None and not tensor.persistable)
 
 
@@ -363,19 +369,30 @@ def ancestors(sources: Iterable[Source], entries: Iterable[Entry] = (), through_
         pending += entry.sources
     while pending:
         source = pending.pop()
-        if type(source) is Link and source.entry not in found and (source.is_differentiable or not through_gradients):
+        if (
+            type(source) is TapedTensor
+            and source.entry not in found
+            and (source.is_differentiable or not through_gradients)
+        ):
             found.add(source.entry)
             pending += source.entry.sources
     return sorted(found, key=_time_of)
 
 
-def held_tensors(entries: Iterable[Entry]) -> list[Tensor]:
+def external_tensors(entries: Iterable[Entry]) -> list[Tensor]:
     """What these entries took from outside the tape."""
-    return [source.tensor for entry in entries for source in entry.sources if type(source) is Held]
+    return [source.tensor for entry in entries for source in entry.sources if type(source) is ExternalTensor]
 
 
 # For native/tape.c
-native.share(Held=Held, Link=Link, Entry=Entry, Tape=Tape, clock=clock, partial=functools.partial)
-native.share(blank_entry=Entry(None, None, Ambient(None, False, None), 0))
+native.share(
+    ExternalTensor=ExternalTensor,
+    TapedTensor=TapedTensor,
+    Entry=Entry,
+    Tape=Tape,
+    clock=clock,
+    partial=functools.partial,
+)
+native.share(blank_entry=Entry(None, None, ExecutionState(None, False, None), 0))
 native.share(unchanging=ATOMS.union(DTYPE_CLASSES, PLACE_CLASSES))
 native.use_twin_methods(Tape)

@@ -14,7 +14,7 @@ from ..core.arrays import Array
 from ..core.sites import user_site
 from ..core.trees import leaves, substitute
 from ..doctor.installation import environment
-from ..framework import ambient, distributed, intercept, tensors
+from ..framework import distributed, execution_state, intercept, tensors
 from ..framework.observers import observing, unobserved
 from ..framework.tensors import Tensor
 from ..replay.graph import Op, Value
@@ -48,7 +48,7 @@ def capture(
 
 
 def _run_step(tracer: Tracer, model: Any, inputs: tuple, loss: Callable[[Any], Any] | None) -> None:
-    with observing(tracer.observer, is_replay=True), ambient.fresh_names(), paddle.set_grad_enabled(True):
+    with observing(tracer.observer, is_replay=True), execution_state.fresh_names(), paddle.set_grad_enabled(True):
         output = model(*inputs)
         roots = [root for root in leaves(loss(output) if loss else output, Tensor) if not root.stop_gradient]
         # The gradient of a plain sum vanishes behind softmax and normalisation; that of a random weighting does not.

@@ -46,7 +46,7 @@ class OpCall:
     seeds: dict[int, Array] = field(default_factory=dict)  # the gradients that enter backward, by output
     compute_dtype: str | None = None  # the 16-bit type that mixed precision cast the inputs to
     function: Callable[..., Any] | None = None
-    ambient: Any = None  # the precision mode and random state of the original call; not saved
+    execution_state: Any = None  # the precision mode and random state of the original call; not saved
     order: int = 1  # backward gives the derivative of this order
 
     @property

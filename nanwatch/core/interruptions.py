@@ -61,7 +61,7 @@ def _was_called_as_handler(frame: FrameType, caller: FrameType | None) -> bool:
 
 
 @contextlib.contextmanager
-def signals_held() -> Iterator[None]:
+def defer_signals() -> Iterator[None]:
     """Put off the program's signal handlers until the block ends. Python's own for Ctrl-C still runs at once.
 
     During a diagnosis the model's state is rewound, and a handler must not see that, or save it.

@@ -11,7 +11,7 @@ from types import CodeType, FrameType
 from typing import Iterator, NamedTuple
 
 from .. import native
-from .entrances import Entrance
+from .api_calls import ApiCall
 
 
 class Site(NamedTuple):
@@ -74,7 +74,7 @@ def user_site(boundary: FrameType | None = None) -> Site | None:
 
 
 @native.twin
-def user_call(boundary: FrameType | None = None) -> tuple[Site | None, Entrance]:
+def user_call(boundary: FrameType | None = None) -> tuple[Site | None, ApiCall]:
     """Like `user_site`, with the way from that line to here."""
     frame: FrameType | None = sys._getframe(2)
     codes: list[CodeType] = []
@@ -82,10 +82,10 @@ def user_call(boundary: FrameType | None = None) -> tuple[Site | None, Entrance]
         code = frame.f_code
         verdict = _is_users.get(code.co_filename)
         if verdict or (verdict is None and _classify(frame)):
-            return Site(code, frame.f_lineno), Entrance(frame.f_lasti, tuple(codes))
+            return Site(code, frame.f_lineno), ApiCall(frame.f_lasti, tuple(codes))
         codes.append(code)
         frame = frame.f_back
-    return None, Entrance(-1, tuple(codes))
+    return None, ApiCall(-1, tuple(codes))
 
 
 def stack_frames() -> Iterator[FrameType]:
@@ -102,4 +102,4 @@ def is_user_frame(frame: FrameType) -> bool:
 
 
 # For native/sites.c
-native.share(Site=Site, Entrance=Entrance, is_users=_is_users, classify=_classify)
+native.share(Site=Site, ApiCall=ApiCall, is_users=_is_users, classify=_classify)

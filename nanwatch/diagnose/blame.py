@@ -11,8 +11,8 @@ from typing import Callable
 import numpy as np
 
 from ..core import traits
+from ..core.api_calls import outermost
 from ..core.arrays import FLOAT_TYPES
-from ..core.entrances import outermost
 from ..framework import intercept
 from ..messages import say
 from ..replay.graph import NAN, NEGINF, POSINF, NotKept, Op, Value
@@ -101,7 +101,7 @@ def _out_of_branch(value: Value, ops: list[Op]) -> Hop | None:
     if op is None or op.inputs or op.is_called_directly or not value.bad & NAN:
         return None
     for earlier in reversed([each for each in ops if each.time < op.time]):
-        if earlier.site != op.site or outermost(earlier.entrance) != outermost(op.entrance):
+        if earlier.site != op.site or outermost(earlier.api_call) != outermost(op.api_call):
             break
         tainted = [each for each in [*earlier.outputs, *earlier.inputs] if each.bad]
         if tainted:

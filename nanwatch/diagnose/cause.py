@@ -56,7 +56,7 @@ def explain_op(
 
 def _made_before_training(roles: Roles, incident: Incident, hop: Hop) -> Finding | None:
     is_constant = not roles[hop.result] & ~Role.TABLE and hop.run is None
-    if is_constant and hop.op.taped_at is not None and hop.op.taped_at < incident.past.first_call_at:
+    if is_constant and hop.op.taped_at is not None and hop.op.taped_at < incident.run_history.first_call_at:
         return found(Kind.INITIAL, "made_before", hop.op)
     return None
 
@@ -125,8 +125,8 @@ def explain_datum(roles: Roles, incident: Incident, datum: Value, mask: np.ndarr
         finding = found(Kind.BATCH, "non_finite_batch" if is_sure else "non_finite_target", None, name)
         finding.value, finding.mask = datum, mask
         return finding
-    is_old_table = role is Role.TABLE and not incident.past.is_new(datum.original)
-    if is_old_table or (role is Role.WEIGHT and incident.past.was_bad_from_start(datum.original)):
+    is_old_table = role is Role.TABLE and not incident.run_history.is_new(datum.original)
+    if is_old_table or (role is Role.WEIGHT and incident.run_history.was_bad_from_start(datum.original)):
         return found(
             Kind.INITIAL, "non_finite_table", None, roles.name_of(datum) or say("of_shape", shape=str(datum.shape))
         )

@@ -275,7 +275,7 @@ class Descent:
         if role == Role.BATCH and (rows.mean() <= 0.5 or mask.mean() <= 0.1) and mask.size > 1:
             return self._in_batch("outside_in_batch", self.value, self.mask, self.value.producer, worst)
         weight = self.value if role == Role.WEIGHT else self._negative_weight()
-        if weight is not None and self._incident.past.updates:
+        if weight is not None and self._incident.run_history.updates:
             return self._in_weights("stepped_outside", weight, None, worst)
         if role & Role.CARRIED and self.value.producer is None:
             return None

@@ -40,7 +40,7 @@ def weight_name(value: Value, incident: Incident) -> str | None:
     """If it is a parameter or buffer. One that is not watched has only Paddle's own name."""
     if value.original is None:
         return None
-    item = incident.registry.item_of(value.original)
+    item = incident.registry.slot_of(value.original)
     if item is not None:
         return item.name
     return value.original.name if value.original.persistable else None
@@ -50,7 +50,7 @@ def _describe_call(op: Op, call: OpCall, target: Target, result: Array | None, i
     fault = Fault(incident.step, "backward" if target.backward or op.in_backward else "forward", op=op.name)
     locate(fault, op.site, op.layer)
     fault.api = op.api
-    fault.device, fault.amp = op.device, op.ambient.amp and str(op.ambient.amp)
+    fault.device, fault.amp = op.device, op.execution_state.amp and str(op.execution_state.amp)
     for value, array in list(zip(op.inputs, call.inputs))[:_MAX_INPUTS]:
         if array is not None:
             fault.inputs.append(summarise(array, weight_name(value, incident) or value.label or ""))
@@ -84,7 +84,7 @@ def describe_datum(culprit: Culprit, incident: Incident) -> Diagnosis:
     datum, uses = culprit.datum, culprit.trail
     assert datum is not None
     fault = Fault(incident.step, "parameter", verdict="data", subject=weight_name(datum, incident))
-    item = incident.registry.item_of(datum.original)
+    item = incident.registry.slot_of(datum.original)
     layer = item and item.layer
     if fault.subject is None:
         # The datum may be a whole data set. What the user needs is the batch that was cut from it.
@@ -125,8 +125,8 @@ def describe_unexplained(incident: Incident, reason: str, layer: LayerInfo | Non
     fault = Fault(incident.step, "backward" if harm.is_from_backward and layer is None else "forward", reason=reason)
     if layer is not None:
         fault.notes.append(say("note.first_flagged"))
-    elif harm.item is not None:
-        layer = harm.item.layer
+    elif harm.slot is not None:
+        layer = harm.slot.layer
         fault.notes.append(say("note.last_harmed"))
     locate(fault, next((entry.site for entry in reversed(incident.entries()) if entry.layer), None), layer)
     show_harm(fault, harm)

@@ -6,12 +6,12 @@ import time
 from math import prod
 from typing import Iterator
 
-from ..capture.record import Sink
-from ..capture.tape import Entry, Held, Link, ancestors, tensor_of
+from ..capture.record import TensorRole
+from ..capture.tape import Entry, ExternalTensor, TapedTensor, ancestors, tensor_of
 from ..core.arrays import Array
-from ..core.interruptions import signals_held
+from ..core.interruptions import defer_signals
 from ..errors import brief
-from ..framework import ambient, tensors
+from ..framework import execution_state, tensors
 from ..framework.observers import ReplayRefused, unobserved
 from ..framework.tensors import Tensor
 from ..messages import say
@@ -21,7 +21,7 @@ from ..replay.sandbox import inventories_of, layers_of
 from ..replay.side_effects import SideEffects
 from ..replay.tracer import Tracer, named_arguments
 from ..replay.values import Keep
-from ..report.notices import contained, own_failure
+from ..report.notices import report_internal_error, suppress_internal_errors
 from ..scan.choose import scan_now
 from . import audit
 from .account import account_for
@@ -42,15 +42,15 @@ _SECOND_LOOK_SECONDS = 0.5  # for a wrong kernel upstream of an op that is only 
 class _MadeEarlier(Exception):
     """What the trace took for data is the result of an entry that was not replayed."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: TapedTensor) -> None:
         self.link = link
 
 
 def diagnose(incident: Incident) -> Diagnosis:
     """Where the diagnosis fails, the user still gets the stop and the layer."""
-    with signals_held(), unobserved():
+    with defer_signals(), unobserved():
         side_effects = None
-        with contained("diagnosis"):
+        with suppress_internal_errors("diagnosis"):
             side_effects = SideEffects(layers_of(inventories_of(incident.entries())))
         is_from_trace = False
         try:
@@ -61,17 +61,17 @@ def diagnose(incident: Incident) -> Diagnosis:
             diagnosis = describe_unexplained(incident, refusal.args[0])
         except Exception as error:
             if not isinstance(error, MemoryError):
-                own_failure("diagnosis", error)
+                report_internal_error("diagnosis", error)
             diagnosis = describe_unexplained(incident, say("unknown.replay_failed", error=brief(error)))
         diagnosis.fault.harm = diagnosis.fault.harm or incident.harms[0].description
-        with contained("diagnosis"):
+        with suppress_internal_errors("diagnosis"):
             diagnosis.batch = _batch(incident)
-        if not incident.past.has_seen(diagnosis.fault):
+        if not incident.run_history.has_seen(diagnosis.fault):
             incident.replayed = incident.replayed or incident.entries()
-            with contained("trials"):
+            with suppress_internal_errors("trials"):
                 run_trials(diagnosis.plans, incident, diagnosis.fault)
         diagnosis.plans, incident.traced = (), ()
-        with contained("diagnosis"):
+        with suppress_internal_errors("diagnosis"):
             names = side_effects.names() if side_effects else []
             if names and (diagnosis.fault.trials or not is_from_trace):
                 diagnosis.fault.notes.append(say("note.side_effects", names=names[:_MAX_NAMES]))
@@ -82,11 +82,11 @@ def _from_live_trace(incident: Incident) -> Diagnosis | None:
     tracer: Tracer | None = incident.record.trace
     if tracer is None or tracer.broken or tracer.is_closed or tracer.keep is Keep.NON_FINITE:
         return None
-    if any(harm.source and harm.sink is Sink.WEIGHT for harm in incident.harms):
+    if any(harm.source and harm.role is TensorRole.WEIGHT for harm in incident.harms):
         return None
     reached = [(harm, value) for harm in incident.harms for value in _live_values(harm, tracer)]
     try:
-        with ambient.random_state_kept():
+        with execution_state.random_state_kept():
             diagnosis = _explain(incident, tracer, reached)
     except (NotKept, _MadeEarlier):
         return None
@@ -99,7 +99,7 @@ def _live_values(harm: Harm, tracer: Tracer) -> list[Value]:
     if harm.is_from_backward:
         return _gradients_of(harm, tracer)
     value = tracer.values.of(harm.tensor)
-    return [value] if value.producer or harm.sink is not Sink.GRADIENT else []
+    return [value] if value.producer or harm.role is not TensorRole.GRADIENT else []
 
 
 def _gradients_of(harm: Harm, tracer: Tracer) -> list[Value]:
@@ -112,7 +112,7 @@ def _from_replays(incident: Incident) -> Diagnosis:
     if incident.partners is not None:
         return _from_joint_replay(incident)
     entries, keep = incident.entries(), Keep.NEEDED
-    handed_over: list[Link] = []
+    handed_over: list[TapedTensor] = []
     while True:
         incident.replayed, incident.handed_over = entries, handed_over
         try:
@@ -175,16 +175,16 @@ def _replayed_values(harm: Harm, playback: Playback) -> list[Value]:
     tracer = playback.tracer
     if harm.is_from_backward:
         return _gradients_of(harm, tracer)
-    if harm.source is None and harm.item is None:
+    if harm.source is None and harm.slot is None:
         # The call raised before it returned anything: take the last non-finite values that it computed.
         return [value for op in reversed(tracer.ops) for value in op.outputs[:1] if value.bad][:8]
     try:
-        if isinstance(harm.source, Link):
+        if isinstance(harm.source, TapedTensor):
             tensor = playback.output_of(harm.source)
         elif harm.source is not None:
             tensor = playback.resolve(harm.source)
         else:
-            tensor = harm.item and harm.item.fetch()
+            tensor = harm.slot and harm.slot.fetch()
     except Unreplayable:
         return []
     if tensor is None:
@@ -228,7 +228,7 @@ def _explain(incident: Incident, tracer: Tracer, reached: list[tuple[Harm, Value
         reached = sorted(reached, key=lambda pair: pair[1].time)[:1]
 
     def is_buffer(leaf: Value) -> bool:
-        item = incident.registry.item_of(leaf.original)
+        item = incident.registry.slot_of(leaf.original)
         return item is not None and item.is_buffer
 
     first = None
@@ -237,8 +237,8 @@ def _explain(incident: Incident, tracer: Tracer, reached: list[tuple[Harm, Value
         culprit = blame(value, mask, tracer.ops, is_buffer)
         diagnosis = _describe(culprit, incident, tracer)
         diagnosis.is_intended, diagnosis.fault.harm = culprit.is_intended, harm.description
-        if not culprit.is_intended or harm.sink in (Sink.LOSS, Sink.GRADIENT):
-            with contained("search for the cause"):
+        if not culprit.is_intended or harm.role in (TensorRole.LOSS, TensorRole.GRADIENT):
+            with suppress_internal_errors("search for the cause"):
                 account_for(culprit, diagnosis, incident, tracer)
         if not culprit.is_intended:
             return diagnosis
@@ -278,13 +278,13 @@ def _describe(culprit: Culprit, incident: Incident, tracer: Tracer) -> Diagnosis
 def _describe_older_value(culprit: Culprit, datum: Value, incident: Incident) -> Diagnosis:
     original, record = datum.original, incident.record
     target = None if datum.written_to is None else datum.written_to()
-    if incident.registry.item_of(target) is not None:  # the program wrote it into the model, so it is no batch
+    if incident.registry.slot_of(target) is not None:  # the program wrote it into the model, so it is no batch
         datum.original = target
     elif original is not None and not culprit.is_intended:
         sender = None if original.persistable else record.tape.sender_of(original)
         if sender is not None:
             return describe_received(datum, [] if sender.rank is None else [sender.rank], culprit.trail, incident)
-        link = record.tape.link_of(original) or record.last_write_to(original, incident.replayed)
+        link = record.tape.taped_tensor_of(original) or record.last_write_to(original, incident.replayed)
         if link is not None:
             raise _MadeEarlier(link)
     return describe_datum(culprit, incident)
@@ -301,7 +301,7 @@ def _batch(incident: Incident) -> dict[str, Array]:
     found: dict[int, tuple[str, Tensor]] = {}
     for entry in incident.entries():
         for name, tensor, content in _inputs_of(entry):
-            if tensor.is_leaf and not tensor.persistable and incident.registry.item_of(tensor) is None:
+            if tensor.is_leaf and not tensor.persistable and incident.registry.slot_of(tensor) is None:
                 found.setdefault(id(tensor), (name or incident.variable_holding(tensor) or "tensor", content))
             if len(found) == _MAX_BATCH_TENSORS:
                 break
@@ -315,8 +315,12 @@ def _batch(incident: Incident) -> dict[str, Array]:
 def _inputs_of(entry: Entry) -> Iterator[tuple[str, Tensor, Tensor]]:
     """Each with its name as an argument, and its content when the entry met it."""
     layer = entry.layer() if entry.layer else None
-    named = [] if layer is None else list(named_arguments(layer, *entry.arguments, kind=(Held, Link)))
-    for name, source in [*named, *(("", source) for source in entry.sources if isinstance(source, Held))]:
-        tensor = source.real_value() if isinstance(source, Link) else tensor_of(source)
+    named = [] if layer is None else list(named_arguments(layer, *entry.arguments, kind=(ExternalTensor, TapedTensor)))
+    for name, source in [*named, *(("", source) for source in entry.sources if isinstance(source, ExternalTensor))]:
+        tensor = source.real_value() if isinstance(source, TapedTensor) else tensor_of(source)
         if tensor is not None:
-            yield name, tensor, source.content if isinstance(source, Held) and source.content is not None else tensor
+            yield (
+                name,
+                tensor,
+                source.content if isinstance(source, ExternalTensor) and source.content is not None else tensor,
+            )

@@ -9,10 +9,10 @@ from typing import Any, Protocol, Sequence
 
 import numpy as np
 
-from ..capture.inventory import Inventory, Item, LayerInfo
-from ..capture.record import Sink, StepRecord
+from ..capture.inventory import Inventory, LayerInfo, TensorSlot
+from ..capture.record import StepRecord, TensorRole
 from ..capture.registry import Registry
-from ..capture.tape import Entry, Held, Link, Source, ancestors, held_tensors
+from ..capture.tape import Entry, ExternalTensor, Source, TapedTensor, ancestors, external_tensors
 from ..core.arrays import Array, Counts
 from ..core.calls import OpCall, Target
 from ..core.trees import named_leaves
@@ -31,40 +31,40 @@ _STEPS_FOR_A_REPLAY = 2
 class Harm:
     """A non-finite value in a tensor that must hold none."""
 
-    sink: Sink
+    role: TensorRole
     name: str
     tensor: Tensor
     counts: Counts
     peak: float
-    item: Item | None = None  # the parameter or buffer that it is, or belongs to
+    slot: TensorSlot | None = None  # the parameter or buffer that it is, or belongs to
     inventory: Inventory | None = None  # of its model; the loss has none
     source: Source | None = None  # what made it, if that is on the tape
     mask: np.ndarray | None = None  # the elements that are new, where the tensor had infinities before
 
     @property
     def description(self) -> str:
-        if self.sink is Sink.GRADIENT:
+        if self.role is TensorRole.GRADIENT:
             return say("harm.gradient", name=self.name)
-        return say("harm.output", path=self.name) if self.sink is Sink.OUTPUT else self.name
+        return say("harm.output", path=self.name) if self.role is TensorRole.OUTPUT else self.name
 
     @property
     def is_in_state(self) -> bool:
         """Whether its tensor is kept from step to step."""
-        return self.sink in (Sink.STATE, Sink.WEIGHT, Sink.OPTIMIZER)
+        return self.role in (TensorRole.STATE, TensorRole.WEIGHT, TensorRole.OPTIMIZER)
 
     @property
     def is_from_backward(self) -> bool:
-        return self.sink is Sink.SENT_BACK or (self.sink is Sink.GRADIENT and self.source is None)
+        return self.role is TensorRole.SENT_BACK or (self.role is TensorRole.GRADIENT and self.source is None)
 
     @property
     def variable(self) -> Tensor | None:
         """What it is the gradient of."""
-        if isinstance(self.source, Held):
+        if isinstance(self.source, ExternalTensor):
             return self.source.tensor
-        return None if self.item is None else self.item.fetch()
+        return None if self.slot is None else self.slot.fetch()
 
 
-class Past(Protocol):
+class RunHistory(Protocol):
     """What the steps before this one can tell."""
 
     updates: int
@@ -101,11 +101,11 @@ class Incident:
     record: StepRecord
     registry: Registry
     frames: Sequence[FrameType]  # the user's, innermost first
-    past: Past
+    run_history: RunHistory
     began: float = field(default_factory=time.monotonic)
     replay_seconds: float = 0.0
     replayed: Sequence[Entry] = ()
-    handed_over: Sequence[Link] = ()
+    handed_over: Sequence[TapedTensor] = ()
     disbelieved: set[Entry] = field(default_factory=set)
     traced: Sequence[Op] = ()
     first_flagged: LayerInfo | None = None  # the first layer whose output was non-finite, as it is in no healthy step
@@ -115,7 +115,7 @@ class Incident:
     @property
     def deadline(self) -> float:
         """For the cause and the trials. A whole diagnosis is to take at most ten steps' time and two seconds."""
-        step = self.past.step_seconds or self.replay_seconds / _STEPS_FOR_A_REPLAY
+        step = self.run_history.step_seconds or self.replay_seconds / _STEPS_FOR_A_REPLAY
         return self.began + _STEPS_ALLOWED * min(step, self.replay_seconds or step) + _SECONDS_ALLOWED
 
     def sources(self) -> list[Source]:
@@ -124,9 +124,9 @@ class Incident:
     def entries(self) -> list[Entry]:
         """What a replay must run. Other calls matter only if they may have harmed the state or handed on a result."""
         own = ancestors(self.sources())
-        has_gaps = not all(tensor.is_leaf for tensor in held_tensors(own)) or not own
-        is_untaped = any(isinstance(harm.source, Held) and not harm.is_from_backward for harm in self.harms)
-        if has_gaps or is_untaped or any(harm.sink is Sink.STATE for harm in self.harms):
+        has_gaps = not all(tensor.is_leaf for tensor in external_tensors(own)) or not own
+        is_untaped = any(isinstance(harm.source, ExternalTensor) and not harm.is_from_backward for harm in self.harms)
+        if has_gaps or is_untaped or any(harm.role is TensorRole.STATE for harm in self.harms):
             own = ancestors(self.sources(), self.record.calls)
         writes = [entry for entry in self.record.writes if own and entry.time > own[0].time and self._counts(entry)]
         return self.without_forbidden(ancestors([], [*own, *writes]))
@@ -140,9 +140,9 @@ class Incident:
     def _counts(self, write: Entry) -> bool:
         """An update by hand is no part of the step, unless it is what did the harm."""
         copied = [each.tensor for each in write.copied_sources()]
-        if any(harm.source and harm.sink in (Sink.WEIGHT, Sink.GRADIENT) for harm in self.harms):
+        if any(harm.source and harm.role in (TensorRole.WEIGHT, TensorRole.GRADIENT) for harm in self.harms):
             return bool(copied)
-        return any(item.is_buffer or item.is_state for item in filter(None, map(self.registry.item_of, copied)))
+        return any(item.is_buffer or item.is_state for item in filter(None, map(self.registry.slot_of, copied)))
 
     def variable_holding(self, tensor: Tensor) -> str | None:
         """Labels never pass through the model, so their only name is that of the user's variable."""

@@ -7,7 +7,7 @@ import math
 from ..capture.registry import Registry
 from ..capture.tape import Tape
 from ..core.arrays import Array
-from ..framework import ambient
+from ..framework import execution_state
 from ..replay.graph import NAN, NEGINF, POSINF, NotKept, Value
 from ..replay.tracer import Tracer
 from .blame import blame, is_written_on_purpose
@@ -24,11 +24,11 @@ def is_meant(harm: Harm, trace: Tracer, tape: Tape, registry: Registry) -> bool 
         return None
 
     def is_buffer(leaf: Value) -> bool:
-        item = registry.item_of(leaf.original)
+        item = registry.slot_of(leaf.original)
         return item is not None and item.is_buffer
 
     try:
-        with ambient.random_state_kept(), ambient.fresh_names():
+        with execution_state.random_state_kept(), execution_state.fresh_names():
             mask = None
             if value.kept is not None:
                 mask = worst(value.array() or Array.empty(), harm.mask)
@@ -36,7 +36,7 @@ def is_meant(harm: Harm, trace: Tracer, tape: Tape, registry: Registry) -> bool 
     except NotKept:
         return None
     if culprit.datum is not None and culprit.datum.original is not None:
-        link = tape.link_of(culprit.datum.original)  # it was computed before the trace began
+        link = tape.taped_tensor_of(culprit.datum.original)  # it was computed before the trace began
         if link is not None and (link.entry.is_call or not culprit.is_intended):
             return None
     if culprit.is_intended:

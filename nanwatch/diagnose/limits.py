@@ -8,9 +8,9 @@ from typing import Callable, Sequence
 import numpy as np
 
 from ..core import traits
+from ..core.api_calls import outermost
 from ..core.arrays import FLOAT_TYPES, Array
 from ..core.calls import OpCall
-from ..core.entrances import outermost
 from ..replay.graph import NAN, Op, Value
 from .bench import Bench, can_rerun, is_real, narrowed
 from .hops import Hop
@@ -24,7 +24,7 @@ _RELATIVE, _ABSOLUTE = 1e-2, 1e-4  # slopes this close agree
 def true_result(bench: Bench, hop: Hop, ops: Sequence[Op]) -> float | None:
     """At one of the elements where the op failed. None if it has none that its type could hold."""
     op = hop.op
-    if hop.result.dtype not in ("float32", "float64") or op.ambient.amp or op.in_backward or not can_rerun(op):
+    if hop.result.dtype not in ("float32", "float64") or op.execution_state.amp or op.in_backward or not can_rerun(op):
         return None
     if op.name in traits.REMAINDERS:
         return None
@@ -100,7 +100,7 @@ def _same_call(op: Op, ops: Sequence[Op]) -> list[Op]:
     first = last = list(ops).index(op)
 
     def belongs(other: Op) -> bool:
-        return other.site == op.site and outermost(other.entrance) == outermost(op.entrance)
+        return other.site == op.site and outermost(other.api_call) == outermost(op.api_call)
 
     while first > 0 and belongs(ops[first - 1]):
         first -= 1

@@ -26,7 +26,7 @@ class Magnitudes:
     """Asks of the values that a failing one descends from."""
 
     def __init__(self, bench: Bench, roles: Roles, incident: Incident, values: Iterable[Value]) -> None:
-        self._bench, self._roles, self._past = bench, roles, incident.past
+        self._bench, self._roles, self._past = bench, roles, incident.run_history
         values = list(values)
         self._behind = list(dict.fromkeys([*values, *(each for op in lineage(values) for each in op.inputs)]))
         self._leaves = [value for value in self._behind if value.producer is None and is_real(value)]

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from typing import Sequence
 
 from ..capture.registry import Registry
-from ..capture.tape import Link, ancestors
+from ..capture.tape import TapedTensor, ancestors
 from ..core import traits
 from ..framework import loaders, tensors
 from ..framework.tensors import Tensor
@@ -69,14 +69,14 @@ class Roles:
         original, incident = value.original, self._incident
         if original is None:
             return value.label
-        item = incident.registry.item_of(original)
+        item = incident.registry.slot_of(original)
         if item is not None:
             return item.name
         owner = self._owner_of_gradient(value)
         if owner is not None:
-            item = incident.registry.item_of(owner)
+            item = incident.registry.slot_of(owner)
             return say("harm.gradient", name=item.name if item else incident.variable_holding(owner) or say("a_tensor"))
-        link = incident.record.tape.link_of(original)
+        link = incident.record.tape.taped_tensor_of(original)
         if link is not None and link.state_name is not None:
             return link.state_name
         return value.label or incident.variable_holding(original) or (original.name if original.persistable else None)
@@ -94,7 +94,7 @@ class Roles:
 
     def _of_leaf(self, leaf: Value) -> Role:
         original, incident = leaf.original, self._incident
-        item = None if original is None else incident.registry.item_of(original)
+        item = None if original is None else incident.registry.slot_of(original)
         if item is not None and item.is_buffer:
             return Role.CARRIED if item.name in item.layer.inventory.written else Role.TABLE
         if _is_weight(leaf):
@@ -104,7 +104,7 @@ class Roles:
             return Role.CARRIED
         if self._owner_of_gradient(leaf) is not None:
             return Role.GRADIENT
-        if original is not None and (tape.sender_of(original) or _is_models_work(tape.link_of(original))):
+        if original is not None and (tape.sender_of(original) or _is_models_work(tape.taped_tensor_of(original))):
             return Role.CARRIED
         return Role.BATCH if self.is_surely_batch(leaf) or self._has_samples(leaf) else Role.TABLE
 
@@ -114,10 +114,10 @@ class Roles:
             return False
         if leaf.consumers and all(_spreads_over_samples(op, leaf) for op in leaf.consumers):
             return False
-        past = self._incident.past
+        run_history = self._incident.run_history
         inputs = [each for each in self._uncut_arguments if each.shape[:1] == leaf.shape[:1]]
-        are_new = all(each.producer is None and not past.was_in_first_step(each.original) for each in inputs)
-        return not (inputs and are_new and past.was_in_first_step(leaf.original))
+        are_new = all(each.producer is None and not run_history.was_in_first_step(each.original) for each in inputs)
+        return not (inputs and are_new and run_history.was_in_first_step(leaf.original))
 
     def _pass_on(self, op: Op) -> None:
         role = Role.RANDOM if op.name in traits.RANDOM and op.name != "rnn" else Role.CONSTANT
@@ -148,7 +148,7 @@ def _spreads_over_samples(op: Op, value: Value) -> bool:
     return is_behind and op.name in traits.ELEMENTWISE
 
 
-def _is_models_work(link: Link | None) -> bool:
+def _is_models_work(link: TapedTensor | None) -> bool:
     """A batch may have been through ops before the trace began, but through no layer."""
     behind = [] if link is None else ancestors([link])
     return any(entry.is_call or entry.is_differentiable or entry.is_released for entry in behind)

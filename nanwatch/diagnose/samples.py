@@ -8,7 +8,7 @@ from typing import Any, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
-from ..capture.tape import Held, HeldArray, Link, tensor_of
+from ..capture.tape import ExternalArray, ExternalTensor, TapedTensor, tensor_of
 from ..core import traits
 from ..fault import Sample
 from ..framework import tensors
@@ -109,7 +109,7 @@ def samples_at(rows: Rows, roles: Roles, incident: Incident) -> list[Sample]:
         containers: list[object] = [loaded.content]
     else:
         positions, size = rows.positions, roles.batch_size or 0
-        is_data_set = is_cut and incident.past.updates > 0 and not incident.past.is_new(original)
+        is_data_set = is_cut and incident.run_history.updates > 0 and not incident.run_history.is_new(original)
         indices = list(rows.in_start) if is_data_set else [None] * len(positions)
         containers = [_first_arguments(incident)]
         containers += incident.containers_holding(original) if rows.in_start == positions and not is_cut else []
@@ -143,11 +143,11 @@ def _label(item: Any) -> str | int:
 
 def _columns(node: Any, key: str, size: int, depth: int) -> Iterator[tuple[str, Any]]:
     """The parts of a batch that hold one string or one whole number for each sample."""
-    if isinstance(node, (Held, Link)):
+    if isinstance(node, (ExternalTensor, TapedTensor)):
         node = tensor_of(node)
     elif isinstance(node, weakref.ref):
         node = node()
-    elif isinstance(node, HeldArray):
+    elif isinstance(node, ExternalArray):
         node = node.as_it_was()
     if isinstance(node, Tensor):
         if list(node.shape) in ([size], [size, 1]) and tensors.name_of_dtype(node.dtype).startswith(("int", "uint")):

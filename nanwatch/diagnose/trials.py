@@ -7,7 +7,7 @@ from typing import Callable, NamedTuple, Sequence
 
 import numpy as np
 
-from ..capture.record import Moment, Sink
+from ..capture.record import TensorRole, Trigger
 from ..capture.tape import Entry, Source
 from ..core import traits
 from ..core.arrays import HALF_TYPES
@@ -89,7 +89,7 @@ def _wider_type(region: list[Op], failing: Failing) -> Plan | None:
         return None
     change = WiderType({op.place for op in region}, narrowest)
     first, last = region[0].api or region[0].name, culprit.api or culprit.name
-    if culprit.ambient.amp and culprit.name != "cast":
+    if culprit.execution_state.amp and culprit.name != "cast":
         names = dict.fromkeys(name for op in region for name in traits.AMP_NAMES.get(op.name, [op.name]))
         advice = say("advice.black_list", op=last, names=", ".join(f'"{name}"' for name in names))
     elif culprit.name == "cast":
@@ -138,7 +138,7 @@ def _off_the_edge(culprit: Op, failing: Failing, finding: Finding) -> Plan | Non
 
 def run_trials(plans: Sequence[Plan], incident: Incident, fault: Fault) -> None:
     """Each trial is begun only if it will end within the time limit."""
-    if incident.partners is not None or incident.record.moment not in (Moment.BACKWARD, Moment.EVALUATION):
+    if incident.partners is not None or incident.record.trigger not in (Trigger.BACKWARD, Trigger.EVALUATION):
         return
     advice = []
     for plan in plans:
@@ -179,10 +179,10 @@ def _is_finite(playback: Playback, incident: Incident) -> bool:
     record = incident.record
     roots = _unscaled(incident.replayed) or record.roots
     results = [playback.resolve(root) for root in roots]
-    if record.moment is Moment.EVALUATION:
+    if record.trigger is Trigger.EVALUATION:
         may_mask = not any(harm.counts.only_neginf for harm in incident.harms)
         return all(counts.only_neginf and may_mask for counts in scan_now(results).bad.values())
-    results += [harm.item.fetch() for harm in incident.harms if harm.sink is Sink.STATE and harm.item]
+    results += [harm.slot.fetch() for harm in incident.harms if harm.role is TensorRole.STATE and harm.slot]
     if scan_now(results).bad:
         return False
     playback.backward(roots, record.seeds if roots is record.roots else ())

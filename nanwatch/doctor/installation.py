@@ -14,7 +14,7 @@ import numpy as np
 import paddle
 
 from ..core.arrays import Array
-from ..framework import ambient, tensors
+from ..framework import execution_state, tensors
 from ..messages import say
 from ..native import core_in_use
 from ..report.notices import warn
@@ -117,7 +117,7 @@ def instant_findings(device: str) -> list[str]:
 def _kernels_run(device: str) -> bool:
     values = np.arange(1, 65, dtype="float32")
     try:
-        with ambient.modes(None, False):
+        with execution_state.modes(None, False):
             result = tensors.from_host(Array(values, "float32"), device) * 3.0
             return np.array_equal(result.numpy(), values * 3)
     except Exception:

@@ -11,7 +11,7 @@ import paddle.distributed as dist
 from paddle.base import core
 from paddle.distributed.communication.group import _GroupManager
 
-from . import ambient
+from . import execution_state
 from .layers import Layer, sublayers_of
 from .tensors import Tensor
 
@@ -52,7 +52,7 @@ def ranks_of_group(process_group: Any) -> tuple[int, ...]:
 
 def reduced(numbers: Any, op: Any, group: Any) -> np.ndarray:
     """Of whole numbers, which may already be on the device."""
-    with ambient.modes(None, False):
+    with execution_state.modes(None, False):
         tensor = numbers if isinstance(numbers, Tensor) else paddle.to_tensor(np.asarray(numbers, "int64").reshape(-1))
         dist.all_reduce(tensor, op, group=group)
     return tensor.numpy()

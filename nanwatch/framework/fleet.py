@@ -91,7 +91,7 @@ def name_of_whole(part: Tensor) -> str:
     return part.name.rpartition("slice@")[2]
 
 
-def held_part(weight: Tensor) -> Tensor:
+def local_part(weight: Tensor) -> Tensor:
     """Return what this rank holds of a weight: under sharding stage 3 and `fully_shard`, a slice between uses."""
     if has_memory(weight):
         return weight
@@ -145,7 +145,7 @@ class WholeWeights:
         """Only allocates, so that a rank which lacks the memory fails before any other waits for it."""
         self._layers, self._group = layers, group
         weights = {id(each): each for layer in layers for each in layer.parameters(include_sublayers=False)}
-        self._parts = [(each, held_part(each)) for each in weights.values() if held_part(each) is not each]
+        self._parts = [(each, local_part(each)) for each in weights.values() if local_part(each) is not each]
         self._wholes = [paddle.empty([part.shape[0] * group.nranks], each.dtype) for each, part in self._parts]
 
     @contextlib.contextmanager

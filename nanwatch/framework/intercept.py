@@ -15,7 +15,7 @@ from paddle.base import core
 from .. import native
 from ..errors import NonFiniteError
 from ..messages import say
-from . import ambient, gpu
+from . import execution_state, gpu
 from .collectives import intercept_collectives
 from .layers import Layer
 from .observers import Observer, ReplayRefused, current, observing, return_to
@@ -222,7 +222,7 @@ def acquire() -> None:
         install(_patches, _pylayers, "loss.pylayer")
         install(_patches, _static_functions, "loss.to_static")
         install(_patches, gpu.announce_stream_changes, "loss.speed")
-        install(_patches, ambient.announce_amp_changes, "loss.speed")
+        install(_patches, execution_state.announce_amp_changes, "loss.speed")
         install(_patches, intercept_collectives, "loss.collectives")
 
 

@@ -12,7 +12,7 @@ from paddle.io.dataloader import dataloader_iter
 from paddle.io.dataloader.worker import _DatasetKind
 
 from ..core.trees import leaves, substitute
-from ..report.notices import contained
+from ..report.notices import suppress_internal_errors
 from .patches import Patches
 from .tensors import Tensor
 
@@ -55,7 +55,7 @@ def follow_loaders(patches: Patches) -> None:
     def around_next(take: Any, loader: Any) -> Any:
         __tracebackhide__ = True
         batch = take(loader)
-        with contained("record of a batch"):
+        with suppress_internal_errors("record of a batch"):
             drawn = _drawn.get(loader)
             recent.append(
                 Batch(substitute(batch, Tensor, weakref.ref, depth=_DEPTH), drawn.popleft() if drawn else None)
@@ -77,7 +77,7 @@ def follow_threads(patches: Patches, on_error: Callable[[BaseException, bool], N
     def around(hook: Any, event: Any) -> None:
         files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(event.exc_traceback)]
         if event.exc_value is not None and not isinstance(event.exc_value, SystemExit):
-            with contained("journal"):
+            with suppress_internal_errors("journal"):
                 on_error(event.exc_value, dataloader_iter.__file__ in files)
         hook(event)
 

@@ -9,7 +9,7 @@ from math import prod
 from typing import Hashable, Iterable, Sequence
 
 from ..capture.inventory import LayerInfo
-from ..capture.record import Group, Sink
+from ..capture.record import ScanGroup, TensorRole
 from ..capture.tape import Entry
 from ..core.arrays import Counts, is_accepted_start
 from ..core.sites import Site
@@ -55,10 +55,10 @@ class Allowances:
         return self._names_any(".".join(parts[: end + 1]) for end in range(len(parts)))
 
     def names_buffer(self, harm: Harm) -> bool:
-        item = harm.item
-        if item is None or harm.sink is Sink.OPTIMIZER or not (item.is_buffer or item.is_state):
+        slot = harm.slot
+        if slot is None or harm.role is TensorRole.OPTIMIZER or not (slot.is_buffer or slot.is_state):
             return False
-        return self._names_any([item.name]) or self.names_layer(item.layer)
+        return self._names_any([slot.name]) or self.names_layer(slot.layer)
 
     def _names_any(self, names: Iterable[str]) -> bool:
         return any(fnmatchcase(name, pattern) for name in names for pattern in self._patterns)
@@ -110,26 +110,26 @@ class Allowances:
     def accept(self, harm: Harm) -> None:
         self._from_the_start[harm.name] = harm.counts
 
-    def forget_mended(self, group: Group, readings: Readings) -> None:
+    def forget_mended(self, group: ScanGroup, readings: Readings) -> None:
         """Forget the tensors that are finite again. The names of moments are slow to work out, and none starts bad."""
-        may_have_started_bad = bool(self._from_the_start) and group.sink is not Sink.OPTIMIZER
+        may_have_started_bad = bool(self._from_the_start) and group.role is not TensorRole.OPTIMIZER
         if may_have_started_bad or self.reported or self.stopped_for:
-            for slot in set(range(len(group.tensors))) - set(readings.bad):
-                if not has_memory(group.tensors[slot]):  # sharding has emptied it, so the scan says nothing of it
+            for index in set(range(len(group.tensors))) - set(readings.bad):
+                if not has_memory(group.tensors[index]):  # sharding has emptied it, so the scan says nothing of it
                     continue
-                self._from_the_start.pop(group.name_at(slot), None)
-                self.reported.pop(group.name_at(slot), None)
-                self.stopped_for.discard(group.name_at(slot))
+                self._from_the_start.pop(group.name_at(index), None)
+                self.reported.pop(group.name_at(index), None)
+                self.stopped_for.discard(group.name_at(index))
 
     def learn_from_healthy(self, entry: Entry, was_trained_on: bool, was_traced: bool) -> None:
         """What a call gave out did no harm. Whether a NaN was masked or swallowed, the next calls will show."""
         assert entry.readings is not None
         paths = dict(enumerate(entry.output_paths, entry.first_output))
-        for slot, counts in entry.readings.readings.bad.items():
-            layer = entry.readings.layers[slot]
+        for index, counts in entry.readings.readings.bad.items():
+            layer = entry.readings.layers[index]
             self.usual_layers.add(layer)
-            if was_trained_on and slot in paths:
-                key = _key_of(paths[slot])
+            if was_trained_on and index in paths:
+                key = _key_of(paths[index])
                 self._harmless_outputs[key] = self._harmless_outputs.get(key, 0) | kinds_in(counts)
             if counts.nan and was_traced:
                 self._sightings[layer], self.traces_due = _MAX_SIGHTINGS, 0
@@ -139,14 +139,14 @@ class Allowances:
 
 
 def _is_trained(harm: Harm) -> bool:
-    return harm.item is not None and not harm.item.is_buffer and not harm.tensor.stop_gradient
+    return harm.slot is not None and not harm.slot.is_buffer and not harm.tensor.stop_gradient
 
 
 def may_start_so(harm: Harm) -> bool:
     """Whether a program may mean a tensor to hold these values. No moment or running statistic holds a mask."""
-    if harm.sink is Sink.OPTIMIZER or (harm.item is not None and harm.item.is_running_statistic):
+    if harm.role is TensorRole.OPTIMIZER or (harm.slot is not None and harm.slot.is_running_statistic):
         return False
-    is_buffer = harm.item is not None and harm.item.is_buffer
+    is_buffer = harm.slot is not None and harm.slot.is_buffer
     return is_accepted_start(harm.counts, prod(harm.tensor.shape), is_buffer)
 
 

@@ -7,7 +7,7 @@ from typing import Any, Callable, Sequence
 
 from ..capture.inventory import Inventory
 from ..capture.record import Scans, StepRecord
-from ..capture.tape import Entry, Held, ancestors, clock, held_tensors
+from ..capture.tape import Entry, ExternalTensor, ancestors, clock, external_tensors
 from ..core.sites import Site
 from ..diagnose.incident import Diagnosis, Harm
 from ..fault import Fault
@@ -15,7 +15,7 @@ from ..framework.tensors import Tensor
 from ..replay.partners import Partners
 from .models import WatchedModel
 from .policy import Action
-from .weights import Change
+from .weights import WeightWrite
 
 
 class Suspicion(enum.IntEnum):
@@ -26,23 +26,23 @@ class Suspicion(enum.IntEnum):
     NONE = 2
 
 
-class Case:
+class Check:
     """The first fields are known when the step is sealed. Each stage of the judging fills in one of the others."""
 
     parameters: Sequence[Tensor] = ()  # those whose gradients the step added to, watched or not
     trained: Sequence[WatchedModel] = ()  # the models that own them
     spent: Sequence[Entry] = ()  # what backward ran through
     scaler: Any = None
-    change: Change | None = None  # what wrote to the weights
+    change: WeightWrite | None = None  # what wrote to the weights
     is_spent: bool = False  # no other backward can run through that
-    optimizer_load: Change | None = None  # what filled the state of an optimizer that has not been used since
+    optimizer_load: WeightWrite | None = None  # what filled the state of an optimizer that has not been used since
     site: Site | None = None
     target: str | None = None  # of a save
     output_is_inner: Callable[[], bool] | None = None  # whether a method of the model has yet to work on it
     is_last_look: bool = False  # before a save or at the end: what has stopped the run once does not stop it again
     is_by_hand: bool = False  # an update with no optimizer, which cannot be left out
     spans_threads: bool = False  # a model with running statistics was called in another thread, which has their copy
-    survived: Case | None = None  # the call that raised on NaN, and that this step's call stood in for
+    survived: Check | None = None  # the call that raised on NaN, and that this step's call stood in for
 
     # In a job with several ranks.
     is_meeting: bool = False  # every rank is at this moment now
@@ -66,7 +66,7 @@ class Case:
     is_settled: bool = False  # undone and published
 
     def __init__(self, record: StepRecord, models: list[WatchedModel]) -> None:
-        self.record, self.moment = record, record.moment
+        self.record, self.trigger = record, record.trigger
         self.models = models  # those that took part
         self.step = models[0].step
         self.sealed_at = next(clock)
@@ -101,7 +101,7 @@ class Case:
         if diagnosis is not None:
             diagnosis.fault.step = max(0, diagnosis.fault.step + self.step_of(self.owner) - self.step)
 
-    def take_verdict(self, other: Case) -> None:
+    def take_verdict(self, other: Check) -> None:
         """Of an earlier case that has waited for this moment."""
         self.diagnosis, self.action, self.deciders = other.diagnosis, other.action, other.deciders
         self.harms = self.harms or other.harms
@@ -110,7 +110,7 @@ class Case:
         """The work that the loss or the harmed results descend from; a dry run before it is not among them."""
         results = [harm.source for harm in self.harms if harm.source is not None]
         own = ancestors([*self.record.roots, *results])
-        untaped = [root.tensor for root in self.record.roots if isinstance(root, Held)]
+        untaped = [root.tensor for root in self.record.roots if isinstance(root, ExternalTensor)]
         if not any(entry.snapshots for entry in own):  # a model may hand on its result through an attribute or a hook
-            untaped += held_tensors(own)
+            untaped += external_tensors(own)
         return own if all(tensor.is_leaf for tensor in untaped) else ancestors([], [*own, *self.record.calls])

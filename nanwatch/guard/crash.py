@@ -10,8 +10,8 @@ from types import FrameType
 
 import numpy as np
 
-from ..capture.record import Group, Moment, Sink
-from ..capture.tape import Held, Link, tensor_of
+from ..capture.record import ScanGroup, TensorRole, Trigger
+from ..capture.tape import ExternalTensor, TapedTensor, tensor_of
 from ..core.arrays import Counts
 from ..core.sites import is_user_frame
 from ..core.trees import named_leaves
@@ -24,7 +24,7 @@ from ..messages import say
 from ..replay.tracer import named_arguments
 from ..scan.choose import scan_now
 from . import publish
-from .case import Case
+from .case import Check
 from .harm import find_harm
 from .inquiry import incident_of
 from .models import WatchedModel
@@ -64,7 +64,7 @@ def diagnose_crash(session: Session, model: WatchedModel, error: BaseException) 
         model.watch.faults.append(case.fault)
 
 
-def _unjudged_harm(session: Session, model: WatchedModel) -> Case | None:
+def _unjudged_harm(session: Session, model: WatchedModel) -> Check | None:
     thread = session.thread()
     if thread.late is not None and model in thread.late.models:
         model.pending.append(thread.late)
@@ -77,14 +77,14 @@ def _unjudged_harm(session: Session, model: WatchedModel) -> Case | None:
     return None
 
 
-def _harm_that_waits_for_a_vote(session: Session) -> Case | None:
+def _harm_that_waits_for_a_vote(session: Session) -> Check | None:
     for case in session.peers.take_held():
         if not case.is_settled and session.inquire(case):
             return case
     return None
 
 
-def harm_in_open_step(session: Session, model: WatchedModel, error: BaseException) -> Case | None:
+def harm_in_open_step(session: Session, model: WatchedModel, error: BaseException) -> Check | None:
     recorder = session.thread().recorder
     call, frames = recorder.last_call, frames_of(error)
     if call is None or all(snapshot.inventory is not model.inventory for snapshot in call.snapshots):
@@ -93,8 +93,8 @@ def harm_in_open_step(session: Session, model: WatchedModel, error: BaseExceptio
     if isinstance(error, SystemExit):  # it may well be a healthy end, so only what looks like a loss counts
         alive = [(tensor, link) for tensor, link in alive if link.is_differentiable and math.prod(tensor.shape) == 1]
     results, links = [tensor for tensor, _ in alive], [link for _, link in alive]
-    group = Group(Sink.LOSS, results, names=[say("harm.result")] * len(alive), sources=links)
-    case = Case(recorder.seal(Moment.CRASH, [group], calls=[*recorder.calls, call]), [model])
+    group = ScanGroup(TensorRole.LOSS, results, names=[say("harm.result")] * len(alive), sources=links)
+    case = Check(recorder.seal(Trigger.CRASH, [group], calls=[*recorder.calls, call]), [model])
     case.harms = find_harm(case.record.scans.groups, case.record.scans.read())
     if not case.harms and not isinstance(error, SystemExit):
         case.harms = ([] if call.is_finished else _bad_locals(frames)) or _bad_layer_output(case, model)
@@ -109,14 +109,14 @@ def harm_in_open_step(session: Session, model: WatchedModel, error: BaseExceptio
 def _bad_locals(frames: list[FrameType]) -> list[Harm]:
     values = [value for frame in frames[:_MAX_FRAMES] for value in list(frame.f_locals.values())]
     local = [value for value in values if isinstance(value, Tensor) and tensors.has_memory(value)]
-    group = Group(Sink.LOSS, local, names=[say("harm.raising_code")] * len(local))
+    group = ScanGroup(TensorRole.LOSS, local, names=[say("harm.raising_code")] * len(local))
     return find_harm([group], [scan_now(local)])[:1]
 
 
-def _bad_layer_output(case: Case, model: WatchedModel) -> list[Harm]:
+def _bad_layer_output(case: Check, model: WatchedModel) -> list[Harm]:
     flagged = [pair for entry in case.record.calls if entry.readings for pair in entry.readings.flagged()]
     unusual: list[Counts] = [each for layer, each in flagged if each.nan or layer not in model.allowances.usual_layers]
-    return [Harm(Sink.LOSS, say("harm.layer_output"), None, counts, 0.0) for counts in unusual[:1]]
+    return [Harm(TensorRole.LOSS, say("harm.layer_output"), None, counts, 0.0) for counts in unusual[:1]]
 
 
 def last_batch(session: Session, model: WatchedModel, error: BaseException) -> dict[str, np.ndarray]:
@@ -125,7 +125,10 @@ def last_batch(session: Session, model: WatchedModel, error: BaseException) -> d
     layer = call.layer() if call is not None and call.layer else None
     if call is None or layer is None or not model.options.bundle_data:
         return {}
-    named = [(name, tensor_of(source)) for name, source in named_arguments(layer, *call.arguments, kind=(Held, Link))]
+    named = [
+        (name, tensor_of(source))
+        for name, source in named_arguments(layer, *call.arguments, kind=(ExternalTensor, TapedTensor))
+    ]
     for frame in filter(is_user_frame, frames_of(error)):
         for name, value in list(frame.f_locals.items()):
             is_container = isinstance(value, (list, tuple, dict)) and len(value) <= _MAX_BATCH_TENSORS

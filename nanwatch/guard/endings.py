@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ..framework.observers import unobserved
-from ..report.notices import contained, tell
+from ..report.notices import suppress_internal_errors, tell
 from ..report.postmortem import BATCH_SUFFIX
 from ..report.postmortem_console import announce_postmortem
 from ..storage.archive import write_archive
@@ -62,7 +62,7 @@ class Endings:
         is_fatal = any(getattr(error, _MARK, None) == id(self._token) for error in chain_of(uncaught))
         lines = []
         if is_fatal:
-            with contained("rescue"), unobserved():
+            with suppress_internal_errors("rescue"), unobserved():
                 lines = self._rescues.publish(uncaught, [ending.journal for ending in waiting])
         for ending in waiting:
             if is_fatal and ending.batch:

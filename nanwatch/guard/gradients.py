@@ -8,7 +8,7 @@ from typing import Any, Iterable, NamedTuple, Sequence
 import numpy as np
 import paddle
 
-from ..framework import ambient, tensors
+from ..framework import execution_state, tensors
 from ..framework.observers import unobserved
 from ..framework.patches import Patches
 from ..framework.tensors import Tensor
@@ -126,6 +126,6 @@ def _put_back(parameter: Tensor, copy: _Copy) -> None:
         return
     tensors.clear_gradient(parameter, False)
     if copy.rows:
-        with ambient.modes(None, True):
+        with execution_state.modes(None, True):
             rows = paddle.to_tensor(np.array(copy.rows))
             paddle.nn.functional.embedding(rows, parameter, sparse=True).backward(copy.values)

@@ -11,13 +11,13 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from ..capture.inventory import Inventory, Item, LayerInfo
+from ..capture.inventory import Inventory, LayerInfo, TensorSlot
 from ..capture.record import LayerReadings
 from ..core.arrays import F32
 from ..core.sites import Site
 from ..report import growth
 from ..report.board import Board
-from ..report.notices import contained, warn
+from ..report.notices import suppress_internal_errors, warn
 from ..scan.readings import WIDTHS, Readings
 from ..storage import folder
 from ..storage.journal import HAS_INF, HAS_NAN, KIND_SHIFT, MEASURED, Journal, Meta
@@ -28,8 +28,8 @@ _LARGE_LOSS = _LARGE_BY_KIND[F32]
 _FLAGS_BY_KIND = (*(MEASURED | kind << KIND_SHIFT for kind in range(len(WIDTHS))), 0)  # the last is NOT_MEASURED
 
 
-def _column_of(owner: LayerInfo | Item) -> int:
-    return owner.layer.column if isinstance(owner, Item) else owner.column
+def _column_of(owner: LayerInfo | TensorSlot) -> int:
+    return owner.layer.column if isinstance(owner, TensorSlot) else owner.column
 
 
 def _fold(
@@ -64,7 +64,7 @@ class History:
     def note_site(self, site: Site | None) -> None:
         """The line that calls the model is all that can be known of the stack after SIGKILL."""
         if site is not None and site != self._site:
-            with contained("journal"):
+            with suppress_internal_errors("journal"):
                 self._site, self.journal.note.site = site, f"{site} (its last call of the model)"
                 self.journal.save_note()
 
@@ -80,19 +80,19 @@ class History:
         if is_alone:
             self._add(0, outputs.layers, outputs.readings, 1.0)
             return
-        for slot, layer in enumerate(outputs.layers):
+        for index, layer in enumerate(outputs.layers):
             if layer.inventory is self._inventory:
-                self._add(0, [layer], outputs.readings.part(slot, slot + 1), 1.0)
+                self._add(0, [layer], outputs.readings.part(index, index + 1), 1.0)
 
-    def add_gradients(self, items: Sequence[Item | None], readings: Readings, scale: float | None) -> None:
-        self._add(self._layers, items, readings, scale or 1.0)
+    def add_gradients(self, slots: Sequence[TensorSlot | None], readings: Readings, scale: float | None) -> None:
+        self._add(self._layers, slots, readings, scale or 1.0)
 
     def _add(self, first: int, owners: Sequence[Any], readings: Readings, scale: float) -> None:
         flags = self.journal.flags
         if _fold(self.journal.peaks, flags, first, owners, readings.peaks, readings.kinds, scale):
             self._is_large = True
-        for slot in readings.bad:
-            flags[first + _column_of(owners[slot])] |= HAS_NAN if readings.bad[slot].nan else HAS_INF
+        for index in readings.bad:
+            flags[first + _column_of(owners[index])] |= HAS_NAN if readings.bad[index].nan else HAS_INF
 
     def end_row(self, step: int, loss: float, scale: float | None) -> None:
         is_large, self._is_large = self._is_large, False

@@ -10,26 +10,26 @@ from paddle import in_dynamic_mode
 
 from ..capture.inventory import LayerInfo
 from ..capture.recorder import is_training_call
-from ..capture.tape import Entry, ancestors, held_tensors
-from ..core.interruptions import signals_held
+from ..capture.tape import Entry, ancestors, external_tensors
+from ..core.interruptions import defer_signals
 from ..core.sites import user_site
 from ..framework import distributed, intercept
-from ..framework.ambient import grad_enabled
 from ..framework.collectives import Collective
+from ..framework.execution_state import grad_enabled
 from ..framework.layers import Layer
 from ..framework.observers import Observer, observing, unobserved
 from ..framework.ops import OpSpec
 from ..framework.tensors import Tensor
 from ..replay.tracer import Tracer
 from ..replay.values import Keep
-from ..report.notices import contained
+from ..report.notices import suppress_internal_errors
 from ..storage.journal import BACKWARD, IDLE
 from . import moments, returns, survival
-from .case import Case
+from .case import Check
 from .models import WatchedModel, set_pass
-from .session import Session, Thread
+from .session import Session, ThreadState
 from .updates import Updates
-from .weights import Change, ChangeKind
+from .weights import WeightWrite, WriteKind
 
 _MAX_CALLS, _MAX_UNREAD_SLOTS = 16, 1 << 14  # without a backward
 _MAX_TRACED_OPS, _MAX_TRACED_EVALUATIONS = 100_000, 4
@@ -97,7 +97,7 @@ class Hooks:
                 self.session.renew_trace(thread.recorder)
 
     def _trace_first_evaluation(
-        self, thread: Thread, model: WatchedModel, info: LayerInfo, layer: Layer
+        self, thread: ThreadState, model: WatchedModel, info: LayerInfo, layer: Layer
     ) -> Tracer | None:
         """Begin a trace, if this is the first evaluation call from its line. It shows which infinities are meant."""
         if thread.recorder.trace is not None or is_training_call(info, layer):
@@ -108,7 +108,7 @@ class Hooks:
 
     def _call_watched(
         self,
-        thread: Thread,
+        thread: ThreadState,
         model: WatchedModel,
         info: LayerInfo,
         call: Callable[..., Any],
@@ -135,7 +135,7 @@ class Hooks:
         return result
 
     def _find_new(self, layer: Layer) -> LayerInfo | None:
-        with contained("recorder"), unobserved():
+        with suppress_internal_errors("recorder"), unobserved():
             info = self.session.registry.find_new(layer)
             if info is not None:
                 return info
@@ -150,12 +150,12 @@ class Hooks:
         inner = distributed.unwrap(layer)
         info = None if inner is layer else session.registry.find(inner)
         if info is not None:
-            with contained("agreement between ranks"):
+            with suppress_internal_errors("agreement between ranks"):
                 session.peers.join(session.models[info.inventory], layer)
         if info is not None or thread is None:
             return call(layer, *args, **kwargs)
         if grad_enabled() or session.registry.holds_watched_layers(layer):
-            return thread.recorder.strangers.call(call, layer, args, kwargs)
+            return thread.recorder.unwatched.call(call, layer, args, kwargs)
         return thread.recorder.record_layer(None, call, layer, args, kwargs)[1]
 
     def _before_call(self, model: WatchedModel) -> None:
@@ -169,10 +169,10 @@ class Hooks:
             self.session.judge_pending([model], wait=False)
         set_pass([model], IDLE)
 
-    def _after_training_call(self, thread: Thread) -> None:
+    def _after_training_call(self, thread: ThreadState) -> None:
         __tracebackhide__ = True
         recorder = thread.recorder
-        is_full = recorder.unread_slots > _MAX_UNREAD_SLOTS
+        is_full = recorder.unread_scans > _MAX_UNREAD_SLOTS
         if len(recorder.calls) <= _MAX_CALLS and not is_full:
             return
         models = self.session.models_of(thread.undo.unchecked)
@@ -182,7 +182,7 @@ class Hooks:
         del recorder.calls[:-1]  # those whose results are in use live on through the tape
 
     def _after_evaluation(
-        self, thread: Thread, model: WatchedModel, entry: Entry | None, result: Any, layer: Layer | None
+        self, thread: ThreadState, model: WatchedModel, entry: Entry | None, result: Any, layer: Layer | None
     ) -> None:
         """`layer` has returned `result`; or else a method of the model has, which is no layer call."""
         __tracebackhide__ = True
@@ -192,7 +192,7 @@ class Hooks:
         if not any(each.is_training for each in recorder.calls):
             session.act_on_held(only_stops=True)
         case = None
-        with contained("recorder"), unobserved():
+        with suppress_internal_errors("recorder"), unobserved():
             case = moments.after_evaluation(recorder, models, entry, result)
         if case is None:
             return
@@ -201,18 +201,22 @@ class Hooks:
         if layer is not model.inventory.model():
             case.output_is_inner = functools.partial(self._await_method, thread, model)
         session.judge_after_weights(case)
-        if entry is not None and not entry.ambient.gradients and not any(read.bad for read in case.record.scans.read()):
+        if (
+            entry is not None
+            and not entry.execution_state.gradients
+            and not any(read.bad for read in case.record.scans.read())
+        ):
             entry.release()  # it made nothing that could be to blame, and may hold a whole key-value cache
         is_loop = len(recorder.calls) > _MAX_TRACED_EVALUATIONS or not grad_enabled()
         if is_loop and not any(each.is_training for each in recorder.calls):
             del recorder.calls[:-1]
             session.renew_trace(recorder)
-        elif entry is not None and entry.ambient.gradients:
+        elif entry is not None and entry.execution_state.gradients:
             self._after_training_call(thread)
 
     def _await_method(
         self,
-        thread: Thread,
+        thread: ThreadState,
         model: WatchedModel,
     ) -> bool:
         """If a method of the model has called the layer, the model's output is what that method returns."""
@@ -221,16 +225,16 @@ class Hooks:
             returns.when_it_returns(frame, functools.partial(self._after_method, thread, model))
         return frame is not None
 
-    def _after_method(self, thread: Thread, model: WatchedModel, frame: FrameType, result: Any) -> None:
+    def _after_method(self, thread: ThreadState, model: WatchedModel, frame: FrameType, result: Any) -> None:
         __tracebackhide__ = True
         if model.inventory in self.session.models:
             with returns.past(frame):
                 self._after_evaluation(thread, model, None, result, None)
 
-    def _after_grad(self, thread: Thread, inputs: list[Tensor], results: list[Tensor | None]) -> None:
+    def _after_grad(self, thread: ThreadState, inputs: list[Tensor], results: list[Tensor | None]) -> None:
         __tracebackhide__ = True
         session, recorder = self.session, thread.recorder
-        pairs = [pair for pair in zip(inputs, results) if pair[1] is not None and session.registry.item_of(pair[0])]
+        pairs = [pair for pair in zip(inputs, results) if pair[1] is not None and session.registry.slot_of(pair[0])]
         if not pairs:
             return
         weights, gradients = [weight for weight, _ in pairs], [gradient for _, gradient in pairs]
@@ -270,7 +274,7 @@ class Hooks:
                 result = run()
             else:
                 # A handler's exception would meet the trace's gradient hooks, and Paddle would make an OSError of it.
-                with signals_held(), observing(recorder.trace.observer_for_backward()):
+                with defer_signals(), observing(recorder.trace.observer_for_backward()):
                     result = recorder.trace.on_backward(run, roots, seeds, retain_graph)
             try:
                 if models:
@@ -286,7 +290,7 @@ class Hooks:
 
     def _before_backward(self, graph: moments.Graph, trained: list[WatchedModel]) -> None:
         session = self.session
-        with contained("recorder"):
+        with suppress_internal_errors("recorder"):
             for model in trained:
                 session.registry.refresh_if_stale(model.inventory)
                 if not model.inventory.calls:  # its weights are used with no layer call
@@ -295,14 +299,14 @@ class Hooks:
             session.gradients.clear_stale()
             if session.gradients.may_skip and not session.peers.decide_at_update(trained):
                 trainable = [weight for model in trained for weight in model.inventory.trainable()[1]]
-                session.gradients.copy_aside([*graph.strangers, *trainable])
+                session.gradients.copy_aside([*graph.unwatched, *trainable])
         for model in trained:
             model.begin_backward()
             if not model.trained_steps:
-                model.first_inputs.update({id(each): each for each in held_tensors(ancestors(graph.roots))})
+                model.first_inputs.update({id(each): each for each in external_tensors(ancestors(graph.roots))})
         set_pass(trained, BACKWARD)
 
-    def _judge_or_put_off(self, thread: Thread, case: Case) -> None:
+    def _judge_or_put_off(self, thread: ThreadState, case: Check) -> None:
         __tracebackhide__ = True
         session, recorder = self.session, thread.recorder
         case.update = case.models[0].updates
@@ -321,13 +325,13 @@ class Hooks:
         else:
             session.judge_after_weights(case)
 
-    def _end_step(self, thread: Thread, trained: list[WatchedModel]) -> None:
+    def _end_step(self, thread: ThreadState, trained: list[WatchedModel]) -> None:
         recorder = thread.recorder
         for model in trained:
             model.has_new_gradients, model.inventory.trains_in = True, None
             model.trained_steps += 1
             if not model.has_had_optimizer and model.change is None:  # an update by hand may follow, and go unseen
-                model.note_change(Change(ChangeKind.UPDATED, model.step))
+                model.note_change(WeightWrite(WriteKind.UPDATED, model.step))
         self.session.count_step()
         set_pass(trained, IDLE)
         recorder.end_step()

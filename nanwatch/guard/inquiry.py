@@ -7,10 +7,10 @@ import dataclasses
 from types import FrameType
 from typing import Iterable, Sequence
 
-from ..capture.inventory import present
-from ..capture.record import Group, Moment, Scans, Sink
+from ..capture.inventory import bound_tensors
+from ..capture.record import ScanGroup, Scans, TensorRole, Trigger
 from ..capture.registry import Registry
-from ..capture.tape import Link
+from ..capture.tape import TapedTensor
 from ..core.sites import is_user_frame, stack_frames
 from ..diagnose.describe import locate, show_harm
 from ..diagnose.diagnosis import diagnose
@@ -18,42 +18,42 @@ from ..diagnose.incident import Diagnosis, Harm, Incident
 from ..fault import Fault
 from ..framework import fleet, tensors
 from ..messages import say
-from ..report.notices import contained
+from ..report.notices import suppress_internal_errors
 from . import masks
 from .allowances import may_start_so
-from .case import Case
+from .case import Check
 from .harm import find_harm
-from .past import Past
+from .past import RunHistory
 from .provenance import Provenance
 from .undo import UndoLog
-from .weights import Change, ChangeKind, describe_weights, explain_state
+from .weights import WeightWrite, WriteKind, describe_weights, explain_state
 
 _MAX_FRAMES = 12
 
 
-def inquire(case: Case, registry: Registry, undo: UndoLog, provenance: Provenance) -> Diagnosis | None:
+def inquire(case: Check, registry: Registry, undo: UndoLog, provenance: Provenance) -> Diagnosis | None:
     """Harm has been seen, so from here on no failure may lose the stop."""
-    with contained("diagnosis"):
+    with suppress_internal_errors("diagnosis"):
         diagnosis = _inquire(case, registry, undo)
         if diagnosis is not None:
-            diagnosis.fault.training = case.moment is not Moment.EVALUATION
-            explain_state(diagnosis, provenance, Past(case.models, registry, case.record), registry)
+            diagnosis.fault.training = case.trigger is not Trigger.EVALUATION
+            explain_state(diagnosis, provenance, RunHistory(case.models, registry, case.record), registry)
         return diagnosis
     fault = Fault(case.step, "forward", reason=say("unknown.own_failure"), harm=case.harms[0].description)
     show_harm(fault, case.harms[0])
     return Diagnosis(fault)
 
 
-def _inquire(case: Case, registry: Registry, undo: UndoLog) -> Diagnosis | None:
-    if case.moment is Moment.SAVE:
+def _inquire(case: Check, registry: Registry, undo: UndoLog) -> Diagnosis | None:
+    if case.trigger is Trigger.SAVE:
         return _before_save(case)
-    if case.moment in (Moment.WEIGHTS, Moment.UPDATE):
+    if case.trigger in (Trigger.WEIGHTS, Trigger.UPDATE):
         return _after_write(case, registry)
     if case.partners is not None or case.evidence:
         return _with_unseen_write(case, diagnose(incident_of(case, _nearest(case.harms), registry)))
     for harm in case.harms:
-        if harm.sink is Sink.STATE:
-            harm.source = case.record.tape.link_of(harm.tensor)  # a buffer that was bound to an op's result
+        if harm.role is TensorRole.STATE:
+            harm.source = case.record.tape.taped_tensor_of(harm.tensor)  # a buffer that was bound to an op's result
     older = _older_infinities(case, undo)
     for harm in older:
         diagnosis = _accident_behind(case, harm, registry)
@@ -61,8 +61,8 @@ def _inquire(case: Case, registry: Registry, undo: UndoLog) -> Diagnosis | None:
             return diagnosis
         case.model_of(harm.inventory).allowances.accept(harm)
         case.harms = [each for each in case.harms if each is not harm]
-    gradients = [harm for harm in case.harms if harm.sink is Sink.GRADIENT]
-    results = [harm for harm in case.harms if harm.sink is not Sink.GRADIENT]
+    gradients = [harm for harm in case.harms if harm.role is TensorRole.GRADIENT]
+    results = [harm for harm in case.harms if harm.role is not TensorRole.GRADIENT]
     for harms in filter(None, [results, gradients]):
         diagnosis = _diagnose_unless_meant(case, harms, registry)
         if diagnosis is not None:
@@ -74,16 +74,16 @@ def _nearest(harms: Sequence[Harm]) -> Sequence[Harm]:
     return [harm for harm in harms if not harm.is_from_backward] or harms
 
 
-def _before_save(case: Case) -> Diagnosis:
-    change = Change(ChangeKind.WRITTEN, case.step, case.site)
+def _before_save(case: Check) -> Diagnosis:
+    change = WeightWrite(WriteKind.WRITTEN, case.step, case.site)
     diagnosis = describe_weights(case.harms[:1], change, case.step, case.owner)
     diagnosis.fault.harm = say("harm.save", path=case.target) if case.target else say("harm.stream")
     return diagnosis
 
 
-def incident_of(case: Case, harms: Sequence[Harm], registry: Registry, frames: Iterable[FrameType] = ()) -> Incident:
+def incident_of(case: Check, harms: Sequence[Harm], registry: Registry, frames: Iterable[FrameType] = ()) -> Incident:
     users = [frame for frame in frames or stack_frames() if is_user_frame(frame)][:_MAX_FRAMES]
-    past = Past(case.models, registry, case.record)
+    past = RunHistory(case.models, registry, case.record)
     incident = Incident(case.step, harms, case.record, registry, users, past, partners=case.partners)
     flagged = [pair for entry in incident.entries() if entry.readings for pair in entry.readings.flagged()]
     unusual = [layer for layer, _ in flagged if not any(layer in each.allowances.usual_layers for each in case.models)]
@@ -91,12 +91,12 @@ def incident_of(case: Case, harms: Sequence[Harm], registry: Registry, frames: I
     return incident
 
 
-def _diagnose_unless_meant(case: Case, harms: list[Harm], registry: Registry) -> Diagnosis | None:
+def _diagnose_unless_meant(case: Check, harms: list[Harm], registry: Registry) -> Diagnosis | None:
     """Diagnose the harms. One in an output or a buffer is no fault if the program meant it, or the user allows it."""
-    if any(harm.sink not in (Sink.OUTPUT, Sink.STATE) for harm in harms):
+    if any(harm.role not in (TensorRole.OUTPUT, TensorRole.STATE) for harm in harms):
         return diagnose(incident_of(case, harms, registry))
     allowances = case.models[0].allowances
-    only_outputs = all(harm.sink is Sink.OUTPUT for harm in harms)
+    only_outputs = all(harm.role is TensorRole.OUTPUT for harm in harms)
     signature = masks.signature_of(case, harms)
     first_flagged = next(iter(masks.flagged_in_last_call(case)), None)
     if only_outputs and (signature in allowances.masks or allowances.names_layer(first_flagged)):
@@ -112,22 +112,22 @@ def _diagnose_unless_meant(case: Case, harms: list[Harm], registry: Registry) ->
         if not any(harm.counts.nan for harm in harms):
             allowances.confirm_mask(signature)
     for harm in harms:
-        if harm.sink is Sink.STATE:
+        if harm.role is TensorRole.STATE:
             case.model_of(harm.inventory).allowances.accept(harm)
     return None
 
 
-def _older_infinities(case: Case, undo: UndoLog) -> list[Harm]:
+def _older_infinities(case: Check, undo: UndoLog) -> list[Harm]:
     """Those that state held before the step. Where the step has added to them, the harm's mask marks the new ones."""
     older = []
     for harm in case.harms:
-        if harm.sink is not Sink.STATE or harm.item is None or harm.inventory is None:
+        if harm.role is not TensorRole.STATE or harm.slot is None or harm.inventory is None:
             continue
         now = tensors.to_host(harm.tensor)
         with undo.peek_before(harm.inventory, case.own_entries() or case.record.calls) as restored:
-            earlier = harm.item.fetch()
+            earlier = harm.slot.fetch()
             before = None if earlier is None else tensors.to_host(earlier)
-        is_known = not any(harm.item is item for saved in restored for item in saved.uncopied)
+        is_known = not any(harm.slot is slot for saved in restored for slot in saved.uncopied)
         if before is not None and before.data.shape == now.data.shape and (now.bad() & ~before.bad()).any():
             harm.mask = now.bad() & ~before.bad()
         elif is_known and may_start_so(harm):
@@ -135,7 +135,7 @@ def _older_infinities(case: Case, undo: UndoLog) -> list[Harm]:
     return older
 
 
-def _accident_behind(case: Case, harm: Harm, registry: Registry) -> Diagnosis | None:
+def _accident_behind(case: Check, harm: Harm, registry: Registry) -> Diagnosis | None:
     """Between two steps a program may reset a running minimum to Inf, or take the log of a mask. It may also overflow.
 
     The run may be healthy, so only the write and the ops behind it are replayed.
@@ -152,25 +152,25 @@ def _accident_behind(case: Case, harm: Harm, registry: Registry) -> Diagnosis | 
     return None if diagnosis.fault.op is None or diagnosis.is_intended or is_mask else diagnosis
 
 
-def _with_unseen_write(case: Case, diagnosis: Diagnosis) -> Diagnosis:
+def _with_unseen_write(case: Check, diagnosis: Diagnosis) -> Diagnosis:
     """Bad weights explain all that follows, and some ways of writing to them go unseen."""
-    written = {harm.name for harm in case.harms if harm.sink is Sink.STATE}
+    written = {harm.name for harm in case.harms if harm.role is TensorRole.STATE}
     for model in case.models:
-        items, found = present(item for item in model.inventory.parameters if not item.is_state)
-        scans = Scans([Group(Sink.WEIGHT, list(map(fleet.held_part, found)), model.inventory, items)])
+        slots, found = bound_tensors(slot for slot in model.inventory.parameters if not slot.is_state)
+        scans = Scans([ScanGroup(TensorRole.WEIGHT, list(map(fleet.local_part, found)), model.inventory, slots)])
         harms = [harm for harm in find_harm(scans.groups, scans.read()) if harm.name not in written]
         harms = [harm for harm in harms if not model.allowances.covers_state(harm, is_start=True)]
         if harms:
             case.harms += harms
-            return describe_weights(harms, Change(ChangeKind.UNSEEN, case.step), case.step, model)
+            return describe_weights(harms, WeightWrite(WriteKind.UNSEEN, case.step), case.step, model)
     return diagnosis
 
 
-def _op_behind_write(case: Case, registry: Registry) -> Diagnosis | None:
+def _op_behind_write(case: Check, registry: Registry) -> Diagnosis | None:
     """The op that made a value which the program then wrote over the harmed tensor."""
     for harm in case.harms:
         harm.source = case.record.last_write_to(harm.tensor)
-    written = sorted((harm for harm in case.harms if isinstance(harm.source, Link)), key=_time_of_write)
+    written = sorted((harm for harm in case.harms if isinstance(harm.source, TapedTensor)), key=_time_of_write)
     if not written:
         return None
     diagnosis = diagnose(incident_of(case, written[:1], registry))
@@ -181,25 +181,25 @@ def _op_behind_write(case: Case, registry: Registry) -> Diagnosis | None:
 
 
 def _time_of_write(harm: Harm) -> int:
-    return harm.source.entry.time if isinstance(harm.source, Link) else 0
+    return harm.source.entry.time if isinstance(harm.source, TapedTensor) else 0
 
 
-def _after_write(case: Case, registry: Registry) -> Diagnosis | None:
+def _after_write(case: Check, registry: Registry) -> Diagnosis | None:
     """Diagnose what a scan at a fixed point has found, unless an undo or the program has mended it since."""
     case.harms = [harm for harm in case.harms if tensors.to_host(harm.tensor).bad().any()]
     if not case.harms:
         return None
-    if case.harms[0].sink is Sink.GRADIENT:
+    if case.harms[0].role is TensorRole.GRADIENT:
         return _after_write_to_gradients(case, registry)
     return _after_write_to_weights(case, registry)
 
 
-def _after_write_to_weights(case: Case, registry: Registry) -> Diagnosis:
+def _after_write_to_weights(case: Check, registry: Registry) -> Diagnosis:
     diagnosis = _op_behind_write(case, registry)
     if diagnosis is None:
         harm = case.harms[0]
         change = case.change
-        if harm.item is None and case.optimizer_load is not None:
+        if harm.slot is None and case.optimizer_load is not None:
             change = case.optimizer_load
         assert change is not None
         return describe_weights(case.harms, change, case.step, case.model_of(harm.inventory))
@@ -207,12 +207,12 @@ def _after_write_to_weights(case: Case, registry: Registry) -> Diagnosis:
     return diagnosis
 
 
-def _after_write_to_gradients(case: Case, registry: Registry) -> Diagnosis:
+def _after_write_to_gradients(case: Check, registry: Registry) -> Diagnosis:
     diagnosis = _op_behind_write(case, registry)
     if diagnosis is None:
         harm = case.harms[0]
         fault = Fault(max(0, case.step - 1), "backward", reason=say("unknown.gradient_edit"), harm=harm.description)
-        write = harm.source.entry.site if isinstance(harm.source, Link) else None
+        write = harm.source.entry.site if isinstance(harm.source, TapedTensor) else None
         locate(fault, write or case.site, None)
         show_harm(fault, harm)
         diagnosis = Diagnosis(fault, is_finite_alone=write is None)

@@ -14,7 +14,7 @@ from ..framework.observers import unobserved
 from ..framework.tensors import Tensor
 from ..scan.choose import save_values
 from ..scan.scanner import Restore
-from .case import Case
+from .case import Check
 from .optimizers import Update
 from .policy import Action
 from .session import Session
@@ -40,7 +40,7 @@ class LateStops:
             return False
         return not late.record.scans.is_ready()
 
-    def back_up(self, late: Case, check: Case, update: Update) -> Backup | None:
+    def back_up(self, late: Check, check: Check, update: Update) -> Backup | None:
         """Queue the copy. None where the step is better judged first: its scans are done, or no copy would be whole."""
         moving = _moving(update.parameters, update.watched.has_state_for)
         if moving is None:
@@ -53,7 +53,7 @@ class LateStops:
             return None
         return Backup([*moving, *state.moments, *state.powers], [restore, save_values(state.powers)])
 
-    def update_then_judge(self, late: Case, check: Case, backup: Backup, update: Update) -> tuple[bool, Any]:
+    def update_then_judge(self, late: Check, check: Check, backup: Backup, update: Update) -> tuple[bool, Any]:
         """Returns whether the update stands, and its result. If not, the step was skipped and the update undone."""
         __tracebackhide__ = True
         session = self._session

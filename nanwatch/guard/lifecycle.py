@@ -23,7 +23,7 @@ from ..framework.events import Events
 from ..framework.layers import Layer
 from ..framework.observers import SILENT, Current, unobserved
 from ..report import notices
-from ..report.notices import contained
+from ..report.notices import suppress_internal_errors
 from ..watch import Watch
 from . import crash, returns
 from .barriers import barriers
@@ -39,7 +39,7 @@ class _Installed:
     """A session, and the patches that connect Paddle to it."""
 
     def __init__(self) -> None:
-        notices.known_failures.clear()
+        notices.reported_errors.clear()
         self.hooks = Hooks()
         self.session = self.hooks.session
         self.finalizers: dict[WatchedModel, weakref.finalize] = {}
@@ -137,7 +137,7 @@ def begin(watch: Watch, wrapper: Layer, optimizer: Any = None, is_automatic: boo
             installed.events.cover_gradient_reads()
         if model.stops_at_first_read:
             installed.events.cover_reads()
-        with contained("agreement between ranks"):
+        with suppress_internal_errors("agreement between ranks"):
             installed.session.peers.join(model, None if wrapper is layer else wrapper, is_call=False)
         watch.on_detach(functools.partial(end, model), functools.partial(_settle_updates, model))
     return model
@@ -173,7 +173,7 @@ def end(model: WatchedModel, error: BaseException | None, look: bool = True) -> 
         if look and error is None:
             session.settle([model])
         elif look and error is not None and _is_worth_a_diagnosis(error):
-            with contained("post-mortem"), unobserved():
+            with suppress_internal_errors("post-mortem"), unobserved():
                 crash.diagnose_crash(session, model, error)
     except NonFiniteError as stop:
         error = stop
@@ -214,16 +214,16 @@ def _close_journal(session: Session, model: WatchedModel, error: BaseException |
         note.ended, note.exception = "exception", brief(error)
         frame = next(filter(is_user_frame, crash.frames_of(error)), None)
         note.site = frame and f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
-        with contained("journal"):
+        with suppress_internal_errors("journal"):
             note.position = model.loop.position(crash.frames_of(error))
     elif faults and faults[-1].action == "raise":
         note.ended = "stopped"
-    with contained("journal"):
+    with suppress_internal_errors("journal"):
         journal.save_note()
     model.inventory.now = list(journal.now)
     place = session.files.close(journal)
-    with contained("report"):
-        model.tally.tell_totals(model.step)
+    with suppress_internal_errors("report"):
+        model.fault_counts.tell_totals(model.step)
     is_crash = note.ended == "exception"
     if place and error is not None and (is_crash or isinstance(error, NonFiniteError)):
         batch = _last_batch(session, model, error)
@@ -237,7 +237,9 @@ def _last_batch(session: Session, model: WatchedModel, error: BaseException) -> 
     """Return the inputs of the step that crashed. After a stop, the fault's bundle has them."""
     if isinstance(error, NonFiniteError) or any(each.action == "raise" for each in model.watch.faults[-1:]):
         return {}
-    with contained("post-mortem"), unobserved(), contextlib.suppress(OSError, MemoryError):  # as a broken device raises
+    with suppress_internal_errors("post-mortem"), unobserved(), contextlib.suppress(
+        OSError, MemoryError
+    ):  # as a broken device raises
         return crash.last_batch(session, model, error)
     return {}
 
@@ -268,7 +270,7 @@ def at_exit() -> None:
             if is_cut_short and is_watching(model):
                 known = len(model.watch.faults)
                 ending = SystemExit("the program ended before this step's backward")
-                with contained("post-mortem"), unobserved():
+                with suppress_internal_errors("post-mortem"), unobserved():
                     crash.diagnose_crash(_install().session, model, ending)
                 if len(model.watch.faults) > known:
                     _close_journal(_install().session, model, ending, True)

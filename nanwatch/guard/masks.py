@@ -13,7 +13,7 @@ from typing import Hashable, Sequence
 import numpy as np
 
 from ..capture.inventory import LayerInfo
-from ..capture.record import Sink
+from ..capture.record import TensorRole
 from ..capture.registry import Registry
 from ..capture.tape import tensor_of
 from ..core.arrays import FLOAT_TYPES
@@ -22,10 +22,10 @@ from ..diagnose.incident import Harm
 from ..framework import layers, tensors
 from ..scan.choose import scan_now
 from .allowances import may_start_so
-from .case import Case
+from .case import Check
 
 
-def are_meant(case: Case, harms: Sequence[Harm], signature: Hashable, registry: Registry) -> bool:
+def are_meant(case: Check, harms: Sequence[Harm], signature: Hashable, registry: Registry) -> bool:
     """Whether the harms are, or may well be, infinities that the program wrote on purpose."""
     if any(harm.counts.nan for harm in harms):
         return False
@@ -51,7 +51,7 @@ def by_sign(harms: Sequence[Harm]) -> list[Harm]:
     """Split each output that holds both infinities in two. One may be a mask, and the other an overflow."""
     split = []
     for harm in harms:
-        if harm.sink is Sink.OUTPUT and len(_signs_in(harm)) == 2 and not harm.counts.nan:
+        if harm.role is TensorRole.OUTPUT and len(_signs_in(harm)) == 2 and not harm.counts.nan:
             values = tensors.to_host(harm.tensor).data
             split.append(dataclasses.replace(harm, mask=values == math.inf))
             split.append(dataclasses.replace(harm, mask=values == -math.inf))
@@ -60,23 +60,23 @@ def by_sign(harms: Sequence[Harm]) -> list[Harm]:
     return split
 
 
-def signature_of(case: Case, harms: Sequence[Harm]) -> Hashable:
+def signature_of(case: Check, harms: Sequence[Harm]) -> Hashable:
     """Make a key that is the same for each batch in which the same outputs are masked."""
     kinds = tuple((harm.name, *map(bool, harm.counts), _is_near_overflow(harm)) for harm in harms)
     return case.site, kinds, frozenset(flagged_in_last_call(case))
 
 
-def flagged_in_last_call(case: Case) -> list[LayerInfo]:
+def flagged_in_last_call(case: Check) -> list[LayerInfo]:
     """List the layers whose outputs were non-finite, in the order of their calls."""
     if not case.record.calls or case.record.calls[-1].readings is None:
         return []
     return [layer for layer, _ in case.record.calls[-1].readings.flagged()]
 
 
-def _may_be_meant(case: Case, harm: Harm) -> bool:
+def _may_be_meant(case: Check, harm: Harm) -> bool:
     signs = _signs_in(harm)
     written = {value for entry in [*case.own_entries(), *case.record.calls] for value in entry.infinities}
-    if harm.sink is Sink.STATE:
+    if harm.role is TensorRole.STATE:
         return may_start_so(harm) and _is_a_reset_or_a_mask(harm, is_written=signs <= written)
     if _began_in_a_kernel(case) or _is_near_overflow(harm):
         return False
@@ -110,7 +110,7 @@ def _is_a_reset_or_a_mask(harm: Harm, is_written: bool) -> bool:
     return harm.counts.only_neginf and levels == [0]
 
 
-def _began_in_a_kernel(case: Case) -> bool:
+def _began_in_a_kernel(case: Check) -> bool:
     """Whether the first layer to turn non-finite, and not for a known reason, is one such as Linear or BatchNorm."""
     usual = case.models[0].allowances.usual_layers
     for info in flagged_in_last_call(case):
@@ -120,16 +120,16 @@ def _began_in_a_kernel(case: Case) -> bool:
     return False
 
 
-def _signs_of_given_masks(case: Case) -> set[float]:
+def _signs_of_given_masks(case: Check) -> set[float]:
     """Look among the call's arguments for one whose only non-finite value is -Inf, or one of +Inf and zeros."""
     signs: set[float] = set()
     if not case.record.calls:
         return signs
     arguments = [tensor_of(source) for source in case.record.calls[-1].sources]
     readings = scan_now([tensor for tensor in arguments if tensor is not None])
-    for slot, counts in readings.bad.items():
+    for index, counts in readings.bad.items():
         if counts.only_neginf:
             signs.add(-math.inf)
-        elif not (counts.nan or counts.neginf or readings.peaks[slot]):
+        elif not (counts.nan or counts.neginf or readings.peaks[index]):
             signs.add(math.inf)
     return signs

@@ -40,7 +40,7 @@ class Membership:
 
     def __init__(self, inventory: Inventory) -> None:
         is_split = fleet.splits_models()  # then each rank may hold other weights
-        words = [type(inventory.model()).__name__] if is_split else [item.name for item in inventory.parameters]
+        words = [type(inventory.model()).__name__] if is_split else [slot.name for slot in inventory.parameters]
         self.name = "nanwatch/" + hashlib.sha256(" ".join(words).encode()).hexdigest()[:16]
         self._standing = Standing.EXPECTED
         self.group: Any = None

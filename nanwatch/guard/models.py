@@ -14,14 +14,14 @@ from ..framework.tensors import Tensor
 from ..storage.journal import PASS, STEP
 from ..watch import Watch
 from .allowances import Allowances
+from .fault_counts import FaultCounts
 from .history import History
 from .loop import Loop
-from .tally import Tally
-from .weights import Change, ChangeKind
+from .weights import WeightWrite, WriteKind
 
 if TYPE_CHECKING:
-    from .case import Case
-    from .session import Thread
+    from .case import Check
+    from .session import ThreadState
 
 
 class WatchedModel:
@@ -45,10 +45,14 @@ class WatchedModel:
         self.on_stop: Callable[[WatchedModel, NonFiniteError], None] | None = None  # is called before it is raised
         self.after_stop: Callable[[BaseException], None] | None = None
 
-        self.change: Change | None = Change(ChangeKind.BUILT, 0)  # to the weights, since they were last scanned
-        self.pending: deque[Case] = deque()  # sealed, and not yet judged
+        self.change: WeightWrite | None = WeightWrite(
+            WriteKind.BUILT, 0
+        )  # to the weights, since they were last scanned
+        self.pending: deque[Check] = deque()  # sealed, and not yet judged
         self.trained_steps = 0  # its backward calls under this watch; unlike `step`, the user cannot set it
-        self.training_thread: Thread | None = None  # that of its last training call, which has the copies to undo it
+        self.training_thread: ThreadState | None = (
+            None  # that of its last training call, which has the copies to undo it
+        )
         self.has_new_gradients = False  # since its last update
         self.has_other_weights = False  # loaded or written since its last backward, as when an EMA is swapped in
         self.updaters: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()  # in order of use
@@ -64,7 +68,7 @@ class WatchedModel:
         self.advice: dict[Hashable, str] = {}  # what the trials found, by the fault's place
         self.places: set[Hashable] = set()  # of the faults and warnings so far
         self.last_returned: set[int] = set()  # the entries behind a bad result that could not be skipped
-        self.tally = Tally()
+        self.fault_counts = FaultCounts()
         self.bundles = self.skips_in_a_row = 0
 
     @property
@@ -95,7 +99,7 @@ class WatchedModel:
         self.is_update_cancelled = False
         self.has_other_weights = False
 
-    def note_change(self, change: Change) -> None:
+    def note_change(self, change: WeightWrite) -> None:
         self.change = change
 
     def note_other_updater(self, optimizer: Optimizer) -> None:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import weakref
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
-from ..capture.inventory import Item
+from ..capture.inventory import TensorSlot
 from ..framework import fleet, tensors
 from ..framework.events import IN_FLEET
 from ..framework.observers import Observer
 from ..framework.optimizers import Optimizer, StateTensor
 from ..framework.tensors import Tensor
 from .models import WatchedModel
-from .weights import Change, ChangeKind, parameter_finder
+from .weights import WeightWrite, WriteKind, parameter_finder
 
 if TYPE_CHECKING:
     from .session import Session
@@ -23,12 +23,12 @@ class WatchedOptimizer:
 
     def __init__(self) -> None:
         self.version: tuple[int, int] | None = None  # of the registry, and the number of its parameters
-        self.items: dict[WatchedModel, list[Item]] = {}
+        self.slots: dict[WatchedModel, list[TensorSlot]] = {}
         self.models: list[WatchedModel] = []
         self.in_slices: list[WatchedModel] = []  # sharding has given it other tensors in place of these models' weights
-        self.load: Change | None = Change(ChangeKind.LOADED, 0)  # of its state, if no update has come since
+        self.load: WeightWrite | None = WeightWrite(WriteKind.LOADED, 0)  # of its state, if no update has come since
         self.has_state_for: set[int] = set()  # the parameters that it has updated
-        self._finders: dict[WatchedModel, Callable[[str], Item | None]] = {}
+        self._finders: dict[WatchedModel, Callable[[str], TensorSlot | None]] = {}
         self._owners: dict[str, WatchedModel] = {}  # by the optimizer's key for a parameter
 
     def by_model(self, state: list[StateTensor]) -> dict[WatchedModel, list[StateTensor]]:
@@ -48,12 +48,12 @@ class WatchedOptimizer:
                 return model
         return self.models[0]
 
-    def train(self, items: dict[WatchedModel, list[Item]], in_slices: list[WatchedModel]) -> None:
+    def train(self, slots: dict[WatchedModel, list[TensorSlot]], in_slices: list[WatchedModel]) -> None:
         """Note which weights of which models it trains."""
-        self.items = items
-        self.models = list(items)
+        self.slots = slots
+        self.models = list(slots)
         self.in_slices = in_slices
-        self._finders = {model: parameter_finder(model.inventory) for model in items}
+        self._finders = {model: parameter_finder(model.inventory) for model in slots}
         self._owners = {}
 
 
@@ -87,14 +87,14 @@ class Optimizers:
         """List the optimizers that have been met and still exist."""
         return dict(self._known)
 
-    def unused_load(self, model: WatchedModel) -> Change | None:
+    def unused_load(self, model: WatchedModel) -> WeightWrite | None:
         """Find a load of optimizer state for the model that no update has used yet."""
         for watched in self._known.values():
             if watched.load is not None and model in watched.models:
                 return watched.load
         return None
 
-    def on_load(self, optimizer: Optimizer, load: Change) -> None:
+    def on_load(self, optimizer: Optimizer, load: WeightWrite) -> None:
         self._known.setdefault(optimizer, WatchedOptimizer()).load = load
 
     def _match(
@@ -104,25 +104,25 @@ class Optimizers:
         session, registry = self._session, self._session.registry
         due = session.peers.due(list(session.models.values()))
         registry.on_weights(parameters)  # under `nanwatch run`, the last chance to find a model whose calls went unseen
-        strangers = [each for each in parameters if registry.item_of(each) is None]
-        for inventory in registry.inventories if strangers else ():
+        unwatched = [each for each in parameters if registry.slot_of(each) is None]
+        for inventory in registry.inventories if unwatched else ():
             registry.refresh_if_stale(inventory, surely=True)
         models = session.models_of(registry.owners_of(parameters))
-        in_slices = _named_by(strangers, due) or (due if is_in_fleet and not models else [])
-        if any(fleet.held_part(each) is not each for each in parameters):  # `fully_shard` lists the emptied weights
+        in_slices = _named_by(unwatched, due) or (due if is_in_fleet and not models else [])
+        if any(fleet.local_part(each) is not each for each in parameters):  # `fully_shard` lists the emptied weights
             in_slices = in_slices + models
         models = list(dict.fromkeys(models + in_slices))
         for model in models:
             if model.adopts_optimizers:
                 model.add_optimizer(optimizer)
-        strangers = [each for each in strangers if registry.item_of(each) is None and tensors.is_float(each)]
-        if strangers and models and not in_slices:
-            models[0].inventory.adopt(strangers)
+        unwatched = [each for each in unwatched if registry.slot_of(each) is None and tensors.is_float(each)]
+        if unwatched and models and not in_slices:
+            models[0].inventory.adopt(unwatched)
             registry.refresh(models[0].inventory)
-        items: dict[WatchedModel, list[Item]] = {model: [] for model in models}
-        for item in filter(None, map(registry.item_of, parameters)):
-            items[session.models[item.layer.inventory]].append(item)
-        watched.train(items, in_slices)
+        slots: dict[WatchedModel, list[TensorSlot]] = {model: [] for model in models}
+        for slot in filter(None, map(registry.slot_of, parameters)):
+            slots[session.models[slot.layer.inventory]].append(slot)
+        watched.train(slots, in_slices)
         watched.version = (registry.version, len(parameters))
 
 

@@ -14,13 +14,13 @@ from typing import Any, Callable, Sequence
 import numpy as np
 import paddle.distributed as dist
 
-from ..capture.record import Moment, Sink
+from ..capture.record import TensorRole, Trigger
 from ..core.arrays import Counts
 from ..diagnose.incident import Harm
 from ..framework import distributed
 from ..replay.partners import Partners
-from ..report.notices import contained
-from .case import Case, Suspicion
+from ..report.notices import suppress_internal_errors
+from .case import Check, Suspicion
 from .steps import partners_of
 
 NO_OFFER = (1 << 63) - 1
@@ -38,7 +38,7 @@ class Evidence(enum.IntEnum):
     FINITE_ALONE = 5
 
 
-def evidence_of(case: Case) -> Evidence:
+def evidence_of(case: Check) -> Evidence:
     assert case.diagnosis is not None
     fault = case.fault
     if case.diagnosis.is_received:
@@ -52,9 +52,11 @@ def evidence_of(case: Case) -> Evidence:
     return Evidence.BACKWARD if fault.phase == "backward" else Evidence.FORWARD
 
 
-def search(harmed: Sequence[Case], steps: Sequence[Case], group: Any, diagnose: Callable[[Case], bool]) -> list[Case]:
+def search(
+    harmed: Sequence[Check], steps: Sequence[Check], group: Any, diagnose: Callable[[Check], bool]
+) -> list[Check]:
     """Returns this rank's diagnosed cases. `steps` are its backward calls since the last meeting, harmed or not."""
-    others = [case for case in harmed if case.moment is not Moment.UPDATE and not _is_replayed(case, steps)]
+    others = [case for case in harmed if case.trigger is not Trigger.UPDATE and not _is_replayed(case, steps)]
     found = [case for case in others if diagnose(case)]
     suspects = [case for case in steps if case.suspicion is not Suspicion.NONE]
     offer = min((case.suspicion * _STEPS + case.number for case in suspects), default=NO_OFFER)
@@ -69,20 +71,20 @@ def search(harmed: Sequence[Case], steps: Sequence[Case], group: Any, diagnose: 
         if all(case.is_settled for case in found):
             found += [case for case in harmed if case not in others][:1]
         found = list(filter(diagnose, found))
-    return found + [case for case in harmed if case.moment is Moment.UPDATE and not found and diagnose(case)]
+    return found + [case for case in harmed if case.trigger is Trigger.UPDATE and not found and diagnose(case)]
 
 
-def _is_replayed(case: Case, steps: Sequence[Case]) -> bool:
+def _is_replayed(case: Check, steps: Sequence[Check]) -> bool:
     """Harm to running statistics alone may be meant, and each rank settles that by itself.
 
     A call that raised has had its diagnosis, and the call that stood in for it would show nothing.
     """
-    return case in steps and case.survived is None and any(harm.sink is not Sink.STATE for harm in case.harms)
+    return case in steps and case.survived is None and any(harm.role is not TensorRole.STATE for harm in case.harms)
 
 
-def _replay_together(offer: int, steps: Sequence[Case], group: Any, diagnose: Callable[[Case], bool]) -> list[Case]:
+def _replay_together(offer: int, steps: Sequence[Check], group: Any, diagnose: Callable[[Check], bool]) -> list[Check]:
     circle = {dist.get_rank()}
-    with contained("agreement between ranks"):
+    with suppress_internal_errors("agreement between ranks"):
         circle.update(*map(partners_of, steps))
     name, wanted = _agree(offer, sorted(circle), group)
     mine = int(wanted[dist.get_rank()])
@@ -94,7 +96,7 @@ def _replay_together(offer: int, steps: Sequence[Case], group: Any, diagnose: Ca
         case = next((case for case in steps if case.number == number), None)
         if case is None:
             return []
-        harms = [harm for harm in case.evidence + case.harms if harm.sink is not Sink.STATE]
+        harms = [harm for harm in case.evidence + case.harms if harm.role is not TensorRole.STATE]
         again = copy.copy(case)
         again.harms, again.diagnosis = harms or _any_gradient(case), None
         again.partners = partners if len(circle) > 1 else None
@@ -118,9 +120,10 @@ def _agree(offer: int, circle: list[int], group: Any) -> tuple[str, np.ndarray]:
         wanted = merged
 
 
-def _any_gradient(case: Case) -> list[Harm]:
+def _any_gradient(case: Check) -> list[Harm]:
     """This rank saw no harm. It looks for a gradient that is non-finite before the ranks reduce it."""
-    items = [item for model in case.trained for item in model.inventory.trainable()[0]]
+    slots = [slot for model in case.trained for slot in model.inventory.trainable()[0]]
     return [
-        Harm(Sink.GRADIENT, each.name, each.fetch(), Counts(nan=1), 0.0, each, each.layer.inventory) for each in items
+        Harm(TensorRole.GRADIENT, each.name, each.fetch(), Counts(nan=1), 0.0, each, each.layer.inventory)
+        for each in slots
     ]

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..capture.record import StepRecord
 from ..capture.registry import Registry
-from ..capture.tape import ancestors, held_tensors
+from ..capture.tape import ancestors, external_tensors
 from ..fault import Fault
 from ..framework.tensors import Tensor
 from ..report import growth
@@ -18,7 +18,7 @@ from .models import WatchedModel
 _RECENT_ROWS = 20
 
 
-class Past:
+class RunHistory:
     """Of the models that took part in a step."""
 
     def __init__(self, models: Sequence[WatchedModel], registry: Registry, record: StepRecord) -> None:
@@ -46,23 +46,23 @@ class Past:
 
     def growth_of(self, weight: Tensor | None, peak: float) -> float:
         """Against the largest first weight of its layer, since a bias begins at 0. It is 0 where that is unknown."""
-        item = None if weight is None else self._registry.item_of(weight)
-        firsts = [model.first_peaks.get(item.layer, 0.0) for model in self._models if item is not None]
+        slot = None if weight is None else self._registry.slot_of(weight)
+        firsts = [model.first_peaks.get(slot.layer, 0.0) for model in self._models if slot is not None]
         return peak / max(max(firsts), 0.1) if firsts and max(firsts) > 0 else 0.0
 
     def is_new(self, tensor: Tensor | None) -> bool:
         """Whether it was made for this step. One that only a layer's code reads is seen at no other time."""
         if tensor is None or tensor.name.startswith("nanwatch_"):  # by the replay
             return True
-        held = held_tensors(ancestors(self._record.roots, self._record.calls))
+        held = external_tensors(ancestors(self._record.roots, self._record.calls))
         return self.updates > 0 and not self.was_in_first_step(tensor) and any(each is tensor for each in held)
 
     def was_in_first_step(self, tensor: Tensor | None) -> bool:
         return tensor is not None and any(model.first_inputs.get(id(tensor)) is tensor for model in self._models)
 
     def was_bad_from_start(self, weight: Tensor | None) -> bool:
-        item = None if weight is None else self._registry.item_of(weight)
-        is_accepted = item is not None and any(model.allowances.began_bad(item.name) for model in self._models)
+        slot = None if weight is None else self._registry.slot_of(weight)
+        is_accepted = slot is not None and any(model.allowances.began_bad(slot.name) for model in self._models)
         return is_accepted or not self.updates
 
     def was_received(self, tensor: Tensor | None) -> bool:

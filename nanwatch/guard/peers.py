@@ -11,31 +11,31 @@ from typing import Sequence
 import paddle
 import paddle.distributed as dist
 
-from ..capture.record import Moment, Sink
-from ..framework import ambient, distributed, fused_shards, tensors
+from ..capture.record import TensorRole, Trigger
+from ..framework import distributed, execution_state, fused_shards, tensors
 from ..framework.layers import Layer
 from ..framework.tensors import Tensor
-from ..report.notices import contained
-from .ballot import Ballot, SharedBallot
+from ..report.notices import suppress_internal_errors
+from .ballot import SharedVote, Vote
 from .barriers import barriers
-from .case import Case
+from .case import Check
 from .membership import Membership
 from .models import WatchedModel
 from .policy import Action
-from .steps import Steps
+from .steps import MicroBatches
 
 _LEAVING = 1 << 24  # a vote is 1 for harm, plus this from a rank that has detached
 _MAX_HELD = 4
 
 
-class Peers:
+class Ranks:
     """The other ranks: which models they share, when they meet, and what waits for the next meeting."""
 
     def __init__(self) -> None:
         self._memberships: dict[WatchedModel, Membership] = {}
-        self._held: list[Case] = []  # those that are not among the steps
-        self._steps = Steps()
-        self._ballot: SharedBallot | None = None  # of the open meeting, if a rank has voted for harm
+        self._held: list[Check] = []  # those that are not among the steps
+        self._steps = MicroBatches()
+        self._ballot: SharedVote | None = None  # of the open meeting, if a rank has voted for harm
 
     @property
     def exist(self) -> bool:
@@ -82,7 +82,7 @@ class Peers:
         """Not under DataParallel's `no_sync`: the gradients are a rank's own, so it can undo its batch alone."""
         return bool(self._memberships) and any(not each.is_data_parallel for each in self._shared(models))
 
-    def after_backward(self, case: Case) -> None:
+    def after_backward(self, case: Check) -> None:
         if not self._memberships:
             return
         memberships = self._shared(case.trained)
@@ -99,7 +99,7 @@ class Peers:
             return []
         return [model for model in models if any(each.is_due for each in self._shared([model]))]
 
-    def _group(self, case: Case) -> list[Membership]:
+    def _group(self, case: Check) -> list[Membership]:
         """A first meeting waits for the other ranks, so all take the models in one order."""
         voting: list[Membership] = []
         for membership in sorted(self._shared(case.models), key=lambda each: (not each.is_joint, each.name)):
@@ -107,7 +107,7 @@ class Peers:
                 voting.append(membership)
         return voting
 
-    def poll_on_device(self, case: Case, waiting: Sequence[Case]) -> None:
+    def poll_on_device(self, case: Check, waiting: Sequence[Check]) -> None:
         """Take the first vote from flags that are still on the device, so that one wait serves scans and vote alike."""
         is_plain = all(model.allowances.is_empty and not model.is_detached for model in case.models)
         voting = self._group(case)
@@ -115,47 +115,49 @@ class Peers:
         if not (voting and is_plain) or self._held or any(step.harms for step in self._steps.kept):
             return
         flag = None
-        with contained("agreement between ranks"), ambient.modes(None, False):
+        with suppress_internal_errors("agreement between ranks"), execution_state.modes(None, False):
             flags = [each.record.scans.flag() for each in [*waiting, case] if each.record.scans.groups]
             if flags and tensors.holds_only_tensors(flags):
                 flag = paddle.concat(flags).sum(keepdim=True) if len(flags) > 1 else flags[0]
         if flag is not None:
             case.doubts = distributed.total(flag, voting[0].group)
 
-    def ballot_for(self, case: Case) -> Ballot:
+    def ballot_for(self, case: Check) -> Vote:
         """A healthy meeting costs one all-reduce of one integer."""
-        if case.moment is Moment.BACKWARD and (case.waits_for_vote or case.is_meeting):
-            with contained("agreement between ranks"):
+        if case.trigger is Trigger.BACKWARD and (case.waits_for_vote or case.is_meeting):
+            with suppress_internal_errors("agreement between ranks"):
                 self._steps.keep(case)
         if not case.is_meeting:
             if case.harms and case.waits_for_vote:
                 case.is_held = True
                 self._held += [] if case.is_kept else [case]
-                return Ballot([])
-            return Ballot([case] if case.harms else [])
+                return Vote([])
+            return Vote([case] if case.harms else [])
         mine = self._take_harmed(case)
         for membership in self._shared(case.models):
             membership.is_due = False
         voting = self._group(case)
         if not voting:
-            return Ballot([each for each in mine if not each.is_settled or each.action is Action.RAISE])
+            return Vote([each for each in mine if not each.is_settled or each.action is Action.RAISE])
         vote, group = bool(mine) + _LEAVING * any(model.is_detached for model in case.models), voting[0].group
         if not (distributed.total(vote, group) if case.doubts is None else case.doubts):
-            return Ballot([])
+            return Vote([])
         leavers, harmed = divmod(distributed.total(vote, group), _LEAVING)
         for membership in voting if leavers else ():
             membership.dissolve()
         if not harmed:
-            return Ballot([])
-        self._ballot = SharedBallot(mine, self._steps.kept, group)
+            return Vote([])
+        self._ballot = SharedVote(mine, self._steps.kept, group)
         return self._ballot
 
-    def _take_harmed(self, case: Case) -> list[Case]:
+    def _take_harmed(self, case: Check) -> list[Check]:
         """Only a pipeline's last stage knows of the scaler in backward. The others learn of it at the update."""
         steps = [step for step in self._steps.kept if step.harms and step is not case]
         if case.has_scaler:
             steps = [
-                each for each in steps if each.scaler or any(harm.sink is not Sink.GRADIENT for harm in each.harms)
+                each
+                for each in steps
+                if each.scaler or any(harm.role is not TensorRole.GRADIENT for harm in each.harms)
             ]
         held, self._held = self._held, []
         cases = held + steps + ([case] if case.harms else [])
@@ -169,15 +171,15 @@ class Peers:
         self._ballot = None
         if ballot is None:
             return
-        with contained("agreement between ranks"):
+        with suppress_internal_errors("agreement between ranks"):
             fused_shards.release_weights()
         if ballot.stop is not None:
             barriers.wait_until_published(ballot.stop)
 
-    def tells_later(self, case: Case) -> bool:
+    def tells_later(self, case: Check) -> bool:
         """Raising on one rank would leave the others in their next collective, so where ranks will meet, wait."""
-        will_meet = bool(self._shared(case.models)) and case.moment is not Moment.SAVE
-        if case.moment is Moment.EVALUATION:
+        will_meet = bool(self._shared(case.models)) and case.trigger is not Trigger.SAVE
+        if case.trigger is Trigger.EVALUATION:
             will_meet = will_meet and case.action is Action.RAISE and case.owner.trained_steps > 0
         if will_meet:
             case.is_held = True
@@ -189,7 +191,7 @@ class Peers:
         """Whether this rank has decided to stop, and only waits for the others."""
         return any(case.action is Action.RAISE for case in self._held)
 
-    def take_held(self, only_stops: bool = False) -> list[Case]:
+    def take_held(self, only_stops: bool = False) -> list[Check]:
         """For when no meeting will come in time."""
         taken = [case for case in self._held if case.action is Action.RAISE or not (only_stops or case.is_settled)]
         self._held = [case for case in self._held if case not in taken]
@@ -204,7 +206,7 @@ class Peers:
         gradients = tensors.gradients_of(parameters)
         is_dense = [each is not None and each.is_dense() for each in gradients]
         having = distributed.reduced(is_dense, dist.ReduceOp.MIN, group)
-        with ambient.modes(None, False):
+        with execution_state.modes(None, False):
             for parameter, gradient, all_have_it in zip(parameters, gradients, having):
                 if all_have_it:
                     total = tensors.copy_of(gradient)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from typing import Iterable, NamedTuple
 
-from ..capture.record import Moment
+from ..capture.record import Trigger
 from ..messages import say
 
 
@@ -23,7 +23,7 @@ class Decision(NamedTuple):
 
 
 class Circumstances(NamedTuple):
-    moment: Moment
+    trigger: Trigger
     weights_are_harmed: bool = False
     weights_have_moved: bool = False  # in the middle of an update that runs whole steps, as LBFGS does
     skips_in_a_row: int = 0
@@ -34,13 +34,13 @@ class Circumstances(NamedTuple):
 def decide(requests: Iterable[Action], circumstances: Circumstances) -> Decision:
     """Where one step harms several watched models, the strictest request holds."""
     action = max(requests, key=list(Action).index)
-    if circumstances.moment is Moment.SAVE:
+    if circumstances.trigger is Trigger.SAVE:
         return Decision(Action.RAISE)
-    if action is not Action.SKIP or circumstances.moment is Moment.EVALUATION:
+    if action is not Action.SKIP or circumstances.trigger is Trigger.EVALUATION:
         return Decision(action)
     if circumstances.weights_are_harmed:
         return Decision(Action.RAISE, say("no_skip.weights"))
-    if circumstances.moment is Moment.GRAD:
+    if circumstances.trigger is Trigger.GRAD:
         return Decision(Action.RAISE, say("no_skip.grad"))
     if circumstances.is_by_hand:
         return Decision(Action.RAISE, say("no_skip.by_hand"))

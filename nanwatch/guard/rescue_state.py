@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Sequence
 
-from ..capture.record import Group, Sink
+from ..capture.record import ScanGroup, TensorRole
 from ..diagnose.incident import Harm
 from ..framework import expressions, fleet, layers, optimizers, tensors
 from ..framework.layers import Layer
@@ -149,17 +149,17 @@ class RescueState:
         return [key for key, tensor in named.items() if id(tensor) in harmed]
 
     def _harms_in(self, named: dict[str, Tensor]) -> list[Harm]:
-        items = {id(item.fetch()): item for model in self._watched for item in model.inventory.items}
+        slots = {id(slot.fetch()): slot for model in self._watched for slot in model.inventory.slots}
         found = list(named.values())
-        group = Group(Sink.STATE, found, None, [items.get(id(each)) for each in found], list(named))
+        group = ScanGroup(TensorRole.STATE, found, None, [slots.get(id(each)) for each in found], list(named))
         return find_harm([group], [scan_now(found)])
 
     def _is_meant(self, harm: Harm) -> bool:
         """Return True for what `allow` names, and for infinities such as a mask's, which the program has set."""
         for model in self._watched:
-            if harm.item is not None and harm.inventory is model.inventory:
+            if harm.slot is not None and harm.inventory is model.inventory:
                 allowances = model.allowances
-                was_set = allowances.began_bad(harm.item.name) and allowances.covers_saved(harm)
+                was_set = allowances.began_bad(harm.slot.name) and allowances.covers_saved(harm)
                 return was_set or allowances.names_buffer(harm)
         return may_start_so(harm)
 
@@ -197,9 +197,9 @@ class RescueState:
     def _weight_behind(self, owner: str) -> str:
         """Turn Paddle's name for a weight, or for its master weight, into the model's name for it."""
         for model in self._watched:
-            item = parameter_finder(model.inventory)(owner)
-            if item is not None:
-                return item.name
+            slot = parameter_finder(model.inventory)(owner)
+            if slot is not None:
+                return slot.name
         return owner
 
 

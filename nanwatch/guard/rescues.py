@@ -13,13 +13,13 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, Iterator, Mapping, Sequence
 
-from ..core.interruptions import signals_held
+from ..core.interruptions import defer_signals
 from ..core.sites import stack_frames
 from ..core.unwinding import came_straight_here
 from ..errors import NonFiniteError
 from ..fault import Fault
 from ..framework.observers import unobserved
-from ..report.notices import contained
+from ..report.notices import suppress_internal_errors
 from ..storage.journal import PASS, UPDATE
 from ..storage.rescue import write_note
 from . import crash
@@ -29,7 +29,7 @@ from .models import WatchedModel
 from .rescue import Occasion, Rescue
 from .rescue_files import WRITE_ERRORS
 from .session import Session
-from .weights import ChangeKind
+from .weights import WriteKind
 
 _TICKET = "_nanwatch_rescue"
 _MAX_CHAIN = 20
@@ -62,12 +62,14 @@ class Rescues:
             layer = model.inventory.model()
             if model.options.rescue and layer is not None and model not in self._first_weights:
                 self._first_weights[model] = None
-                with signals_held(), contained("rescue"), unobserved(), contextlib.suppress(*WRITE_ERRORS):
+                with defer_signals(), suppress_internal_errors("rescue"), unobserved(), contextlib.suppress(
+                    *WRITE_ERRORS
+                ):
                     self._first_weights[model] = FirstWeights(layer)
 
     def on_stop(self, session: Session, model: WatchedModel, stop: NonFiniteError) -> None:
         """Write the state as the undo has left it. `stop` is about to be raised."""
-        with signals_held(), contained("rescue"), unobserved():
+        with defer_signals(), suppress_internal_errors("rescue"), unobserved():
             handled = sys.exc_info()[1]  # if there is one, the stop comes in an `except` or `finally` block
             if self._has_rescue_for(handled, session):
                 return
@@ -80,7 +82,7 @@ class Rescues:
 
     def on_end(self, session: Session, model: WatchedModel, error: BaseException) -> None:
         """Write the state, unless that was done earlier. `error` has ended the watch of `model`."""
-        with signals_held(), contained("rescue"), unobserved():
+        with defer_signals(), suppress_internal_errors("rescue"), unobserved():
             if isinstance(error, Exception) and not self._has_rescue_for(error, session):
                 self.drop()
                 is_untouched = came_straight_here(error) and not any(map(_was_overwritten, session.models.values()))
@@ -174,7 +176,7 @@ def _has_been_updated(model: WatchedModel, first: FirstWeights | None) -> bool:
 
 
 def _was_overwritten(model: WatchedModel) -> bool:
-    return model.change is not None and model.change.kind in (ChangeKind.LOADED, ChangeKind.WRITTEN)
+    return model.change is not None and model.change.kind in (WriteKind.LOADED, WriteKind.WRITTEN)
 
 
 def _traceback_frames(error: Exception) -> list[FrameType]:

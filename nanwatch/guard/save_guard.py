@@ -6,13 +6,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..capture.record import Group, Moment, Sink
+from ..capture.record import ScanGroup, TensorRole, Trigger
 from ..core.sites import user_site
 from ..framework import tensors
 from ..framework.observers import current, unobserved
-from ..report.notices import contained
+from ..report.notices import suppress_internal_errors
 from . import fixed_points, moments, saves
-from .case import Case
+from .case import Check
 from .models import WatchedModel
 from .session import Session
 
@@ -27,8 +27,8 @@ class SaveGuard:
         """Return the watched models whose weights the content holds. None if it holds no watched state at all."""
         __tracebackhide__ = True
         session = self._session
-        saved: dict[WatchedModel, list[Group]] = {}
-        with contained("check of a save"), unobserved():
+        saved: dict[WatchedModel, list[ScanGroup]] = {}
+        with suppress_internal_errors("check of a save"), unobserved():
             saved = self._watched_state(content)
         if not saved:
             return None
@@ -38,21 +38,21 @@ class SaveGuard:
             session.settle(self._models_of_this_checkpoint(saved))
         path = saves.path_of(target)
         groups = [group for own in saved.values() for group in own]
-        with contained("check of a save"), unobserved():
+        with suppress_internal_errors("check of a save"), unobserved():
             if path is not None and os.path.exists(path):
                 for model, own in saved.items():
                     groups += self._other_half(model, own, Path(path))
         with unobserved():
-            case = Case(moments.apart(Moment.SAVE, session.thread().recorder, groups), list(saved))
+            case = Check(moments.apart(Trigger.SAVE, session.thread().recorder, groups), list(saved))
         case.site = user_site()
         case.target = path
         session.judge(case)
         for model, own in saved.items():
-            if any(group.sink is Sink.OPTIMIZER for group in own):
+            if any(group.role is TensorRole.OPTIMIZER for group in own):
                 model.note_saved_optimizer()
         return [model for model, own in saved.items() if any(map(saves.holds_weights, own))]
 
-    def _watched_state(self, content: Any) -> dict[WatchedModel, list[Group]]:
+    def _watched_state(self, content: Any) -> dict[WatchedModel, list[ScanGroup]]:
         session = self._session
         entries = list(saves.entries_in(content))
         saved = {}
@@ -67,16 +67,16 @@ class SaveGuard:
                 saved[model] = groups
         return saved
 
-    def _models_of_this_checkpoint(self, saved: dict[WatchedModel, list[Group]]) -> list[WatchedModel]:
+    def _models_of_this_checkpoint(self, saved: dict[WatchedModel, list[ScanGroup]]) -> list[WatchedModel]:
         """List the saved models, and the others that this thread trains. Their files are likely to follow."""
         thread = self._session.thread()
         others = [model for model in self._session.models.values() if model.training_thread is thread]
         return list(dict.fromkeys([*saved, *others]))
 
-    def _other_half(self, model: WatchedModel, saved: list[Group], path: Path) -> list[Group]:
+    def _other_half(self, model: WatchedModel, saved: list[ScanGroup], path: Path) -> list[ScanGroup]:
         """List the state that belongs beside the file. If that cannot be saved, the old file must stay too."""
         if not any(map(saves.holds_weights, saved)):
-            if any(group.sink is Sink.OPTIMIZER for group in saved):
+            if any(group.role is TensorRole.OPTIMIZER for group in saved):
                 return fixed_points.whole_model(model)
             return []
         if model.saves_optimizer or path.with_suffix(".pdopt").exists():

@@ -7,12 +7,12 @@ import threading
 import weakref
 from typing import Any, Callable, Iterable, Sequence
 
-from ..capture.inventory import Inventory, present
-from ..capture.record import Group, Moment, Scans, Sink
+from ..capture.inventory import Inventory, bound_tensors
+from ..capture.record import ScanGroup, Scans, TensorRole, Trigger
 from ..capture.recorder import Recorder
 from ..capture.registry import Registry
 from ..capture.tape import Entry
-from ..core.interruptions import signals_held
+from ..core.interruptions import defer_signals
 from ..diagnose.intent import meant_infinities
 from ..diagnose.swallowed import swallowed_nans
 from ..errors import NonFiniteError
@@ -21,43 +21,43 @@ from ..framework.observers import Observer, current, observing, unobserved
 from ..messages import say
 from ..replay.tracer import Tracer
 from ..replay.values import Keep
-from ..report.notices import contained, warn
+from ..report.notices import suppress_internal_errors, warn
 from ..storage.journal import DIAGNOSIS, IDLE
 from ..watch import Counter
 from . import fixed_points, moments, publish
-from .ballot import Ballot
-from .case import Case
+from .ballot import Vote
+from .case import Check
 from .files import Files
 from .gradients import Gradients
 from .harm import find_harm
 from .inquiry import inquire
 from .models import WatchedModel, set_pass
 from .optimizers import Optimizers
-from .peers import Peers
+from .peers import Ranks
 from .policy import Action, Circumstances, decide
 from .provenance import Provenance
 from .review import harm_in
 from .undo import UndoLog, Undone
 from .unwatched import UnwatchedLog
-from .weights import Change, ChangeKind
+from .weights import WeightWrite, WriteKind
 
 _MAX_PENDING = 8
 _IN_POLICY = Observer(is_watching=True)  # the user's callable may save a checkpoint, and that is still guarded
 
 
-class Thread:
+class ThreadState:
     """One thread's open step."""
 
     def __init__(self, registry: Registry, on_backward: Callable[..., Any]) -> None:
         self.undo, self.unwatched = UndoLog(), UnwatchedLog()
         self.recorder = Recorder(registry, self.undo.add, on_backward)
-        self.late: Case | None = None  # a backward that has yet to be judged
+        self.late: Check | None = None  # a backward that has yet to be judged
         self.is_alive = threading.current_thread().is_alive
         self.is_updating = False
         self.weights_have_moved = False  # in the update that is now running
-        self.survived: weakref.WeakKeyDictionary[Entry, Case] = weakref.WeakKeyDictionary()  # by the stand-in call
+        self.survived: weakref.WeakKeyDictionary[Entry, Check] = weakref.WeakKeyDictionary()  # by the stand-in call
 
-    def take_survived(self, entries: Sequence[Entry]) -> Case | None:
+    def take_survived(self, entries: Sequence[Entry]) -> Check | None:
         cases = [self.survived.pop(entry) for entry in entries if entry in self.survived] if self.survived else []
         return cases[0] if cases else None
 
@@ -65,27 +65,27 @@ class Thread:
 class _Local(threading.local):
     """Ops are taped only in threads that attach, call a model or run backward, which leaves data loaders alone."""
 
-    thread: Thread | None = None
+    thread: ThreadState | None = None
 
 
 class Session:
     """Holds the watched models and the run's files, and takes every moment through `judge`."""
 
     def __init__(self, on_backward: Callable[..., Any]) -> None:
-        self.registry, self.files, self.peers, self.gradients = Registry(), Files(), Peers(), Gradients()
+        self.registry, self.files, self.peers, self.gradients = Registry(), Files(), Ranks(), Gradients()
         self.provenance = Provenance()
         self.models: dict[Inventory, WatchedModel] = {}
         self.steps = Counter()  # of backward calls, which all watches share
         self.updates = 0
         self.optimizers = Optimizers(self)
-        self.threads: weakref.WeakSet[Thread] = weakref.WeakSet()
+        self.threads: weakref.WeakSet[ThreadState] = weakref.WeakSet()
         self._traced: list[WatchedModel] = []
         self._has_met_capture = False
         self.thread_error: BaseException | None = None  # that ended the training thread, if no step has come since
         self.local = _Local()
         self._on_backward = on_backward
 
-    def judge(self, case: Case) -> None:
+    def judge(self, case: Check) -> None:
         """Find harm, let the ranks vote, diagnose, decide, undo and publish. With no harm, move the undo point."""
         __tracebackhide__ = True
         try:
@@ -93,14 +93,14 @@ class Session:
                 ballot = self._vote(case)
             if ballot is None:
                 return
-            with signals_held(), unobserved():  # a handler that saves must find the step undone
+            with defer_signals(), unobserved():  # a handler that saves must find the step undone
                 must_stop = self._act(case, ballot)
         finally:
             self._let_go(case)
         if must_stop:
             publish.stop(case, self.peers.exist)
 
-    def _vote(self, case: Case) -> Ballot | None:
+    def _vote(self, case: Check) -> Vote | None:
         """Find harm on this rank and the others. With none to act on now, accept the case and return None."""
         case.harms = harm_in(case, self.updates)
         if case.survived is not None:
@@ -112,7 +112,7 @@ class Session:
         self._accept(case)
         return None
 
-    def _act(self, case: Case, ballot: Ballot) -> bool:
+    def _act(self, case: Check, ballot: Vote) -> bool:
         """Diagnose, decide, undo and publish. Returns whether the run must stop now."""
         __tracebackhide__ = True
         found = ballot.search(self._diagnose)
@@ -133,18 +133,18 @@ class Session:
         is_put_off = not case.is_meeting and self.peers.tells_later(case)
         return case.action is Action.RAISE and not is_put_off
 
-    def _let_go(self, case: Case) -> None:
+    def _let_go(self, case: Check) -> None:
         """Release the work of a step that has been judged, unless it is still needed."""
         if case.is_meeting:
             self.peers.end_meeting()
-        if case.moment is not Moment.BACKWARD:
+        if case.trigger is not Trigger.BACKWARD:
             return
         is_needed = case.is_held or case.is_kept
         spent = case.spent if case.is_spent and not is_needed else ()
         trace = None if case.is_kept and case.harms else case.record.trace
-        self.thread().recorder.let_go(spent, trace)
+        self.thread().recorder.release_step(spent, trace)
 
-    def _diagnose(self, case: Case) -> bool:
+    def _diagnose(self, case: Check) -> bool:
         if case.diagnosis is None:
             set_pass(case.models, DIAGNOSIS)
             try:
@@ -157,12 +157,12 @@ class Session:
                 set_pass(case.models, IDLE)
         return case.diagnosis is not None
 
-    def inquire(self, case: Case) -> bool:
+    def inquire(self, case: Check) -> bool:
         """Whether its harm is a fault, which it then has the diagnosis of."""
         case.set_diagnosis(inquire(case, self.registry, self.thread().undo, self.provenance))
         return case.diagnosis is not None
 
-    def _decide(self, case: Case, ballot: Ballot) -> None:
+    def _decide(self, case: Check, ballot: Vote) -> None:
         publish.file_fault(case, self.files, self.peers.exist)
         harmed = [case.model_of(harm.inventory) for harm in case.harms if harm.inventory in self.models]
         asked = [model for model in dict.fromkeys([case.owner, *harmed]) if not model.allowances.is_ruined]
@@ -178,7 +178,7 @@ class Session:
             case.fault.notes.append(say("note.policy_raised", error=repr(error)))
         strictest = max(requests, key=lambda model: list(Action).index(requests[model]))
         circumstances = Circumstances(
-            case.moment,
+            case.trigger,
             case.fault.phase in ("parameter", "optimizer"),
             self.thread().weights_have_moved,
             strictest.skips_in_a_row,
@@ -189,7 +189,7 @@ class Session:
         case.deciders = [strictest]
         case.fault.notes += [note] if note else []
 
-    def _undo(self, case: Case, ballot: Ballot) -> None:
+    def _undo(self, case: Check, ballot: Vote) -> None:
         undone = Undone()
         if case.action is Action.WARN:
             self._let_through(case)
@@ -200,17 +200,17 @@ class Session:
         if publish.is_a_skip(case):
             for model in case.models:
                 model.skips_in_a_row += 1
-                model.is_update_cancelled = case.is_meeting and case.moment is Moment.UPDATE
+                model.is_update_cancelled = case.is_meeting and case.trigger is Trigger.UPDATE
         case.fault.state = publish.describe_state(case, undone, self.thread().weights_have_moved)
 
-    def _put_back(self, case: Case, ballot: Ballot | None = None) -> Undone:
+    def _put_back(self, case: Check, ballot: Vote | None = None) -> Undone:
         """The gradients first: should the rest fail, they still cannot reach the weights."""
         thread = self.thread()
         if case.action is Action.RAISE:
             self.gradients.leave_for_inspection(case.parameters)
-        elif case.moment is Moment.UPDATE:
+        elif case.trigger is Trigger.UPDATE:
             self.gradients.drop_all(case.parameters)
-        elif case.moment is Moment.BACKWARD:
+        elif case.trigger is Trigger.BACKWARD:
             has_earlier = self.gradients.has_earlier(case.parameters)
             self.gradients.drop_last(case.parameters, keep_buffers=self.peers.exist and not case.is_meeting)
             if (
@@ -219,17 +219,17 @@ class Session:
                 and self.peers.average(case.models, case.parameters, has_earlier)
             ):
                 self.gradients.keep_last(case.parameters)
-        if case.moment is Moment.SAVE:
+        if case.trigger is Trigger.SAVE:
             return Undone()
-        entries = thread.recorder.calls if case.moment is Moment.WEIGHTS else case.own_entries()
+        entries = thread.recorder.calls if case.trigger is Trigger.WEIGHTS else case.own_entries()
         total = Undone()
         for model in case.models:
-            still_harmed = list if case.moment is Moment.WEIGHTS else functools.partial(_harmed_state, model, case)
+            still_harmed = list if case.trigger is Trigger.WEIGHTS else functools.partial(_harmed_state, model, case)
             if self._undo_in_other_thread(model, still_harmed):
                 undone = Undone(harmed=still_harmed(), keeps_earlier_calls=True)
                 case.spans_threads = False
             else:
-                undone = thread.undo.undo(model.inventory, entries, still_harmed, case.moment is Moment.UPDATE)
+                undone = thread.undo.undo(model.inventory, entries, still_harmed, case.trigger is Trigger.UPDATE)
             total = total.with_also(undone)
             if case.action is Action.RAISE:
                 model.allowances.stopped_for.update(
@@ -237,9 +237,9 @@ class Session:
                 )
             if case.action is Action.RAISE or publish.is_a_skip(case):
                 thread.undo.move_point(model.inventory, keep_update=True)
-            if case.moment is Moment.WEIGHTS:
-                model.note_change(Change(ChangeKind.REPORTED, model.step))  # to be said again, if the run goes on
-        total = total.with_also(thread.unwatched.undo(entries, case.moment is Moment.UPDATE))
+            if case.trigger is Trigger.WEIGHTS:
+                model.note_change(WeightWrite(WriteKind.REPORTED, model.step))  # to be said again, if the run goes on
+        total = total.with_also(thread.unwatched.undo(entries, case.trigger is Trigger.UPDATE))
         if case.action is Action.RAISE:
             thread.recorder.calls = []
         self.registry.index_tensors()
@@ -257,53 +257,53 @@ class Session:
         other.undo.undo(model.inventory, [], still_harmed, whole_update=False)
         return True
 
-    def _let_through(self, case: Case) -> None:
+    def _let_through(self, case: Check) -> None:
         for model in case.models if case.is_meeting else ():  # the gradients of another rank reach this one too
             model.allowances.expects_bad_update = True
         for harm in case.harms:
             allowances = case.model_of(harm.inventory).allowances
-            if harm.sink is Sink.GRADIENT:
+            if harm.role is TensorRole.GRADIENT:
                 allowances.expects_bad_update = True
-            elif harm.sink not in (Sink.LOSS, Sink.OUTPUT):
+            elif harm.role not in (TensorRole.LOSS, TensorRole.OUTPUT):
                 allowances.reported[harm.name] = harm
         self._move_undo_point(case)
 
-    def _accept(self, case: Case) -> None:
+    def _accept(self, case: Check) -> None:
         """No rank has harm to act on now."""
         if case.is_held:
             self.gradients.keep_last(case.parameters)
             self._let_step_stand(case)
             return
         self._move_undo_point(case)
-        if case.is_meeting or (case.moment in (Moment.BACKWARD, Moment.GRAD) and not case.waits_for_vote):
+        if case.is_meeting or (case.trigger in (Trigger.BACKWARD, Trigger.GRAD) and not case.waits_for_vote):
             for model in case.models:
                 model.skips_in_a_row = 0
-        if case.moment is Moment.BACKWARD:
+        if case.trigger is Trigger.BACKWARD:
             for model in case.trained:
                 model.allowances.expects_bad_update = False
-        if case.moment in (Moment.BACKWARD, Moment.EVALUATION):
-            with contained("search for swallowed NaN"):
+        if case.trigger in (Trigger.BACKWARD, Trigger.EVALUATION):
+            with suppress_internal_errors("search for swallowed NaN"):
                 self._learn(case)
 
-    def _move_undo_point(self, case: Case) -> None:
-        if case.moment is Moment.BACKWARD:
+    def _move_undo_point(self, case: Check) -> None:
+        if case.trigger is Trigger.BACKWARD:
             self.gradients.keep_last(case.parameters)
-        if case.moment in (Moment.BACKWARD, Moment.GRAD):
+        if case.trigger in (Trigger.BACKWARD, Trigger.GRAD):
             self._let_step_stand(case)
-        elif case.moment in (Moment.EVALUATION, Moment.CALLS):
+        elif case.trigger in (Trigger.EVALUATION, Trigger.CALLS):
             self.thread().undo.drop_checked([model.inventory for model in case.models])
 
-    def _let_step_stand(self, case: Case) -> None:
+    def _let_step_stand(self, case: Check) -> None:
         """Until the update, which may yet be skipped with all of its steps."""
         thread = self.thread()
         for model in case.models:
             thread.undo.after_clean_step(model.inventory, case.spent, case.sealed_at)
-        if thread.recorder.strangers.have_state:
+        if thread.recorder.unwatched.have_state:
             thread.unwatched.after_step(case.own_entries())
 
-    def _learn(self, case: Case) -> None:
+    def _learn(self, case: Check) -> None:
         """A NaN that a layer gave out and that did no harm was either masked on purpose or swallowed by accident."""
-        trace, is_training = case.record.trace, case.moment is Moment.BACKWARD
+        trace, is_training = case.record.trace, case.trigger is Trigger.BACKWARD
         if trace is not None and not is_training:
             case.models[0].allowances.learn_infinities(meant_infinities(trace))
         for entry in case.spent if is_training else case.record.calls[-1:]:
@@ -328,7 +328,7 @@ class Session:
             case, thread.late = thread.late, None
             self.judge_after_weights(case)
 
-    def judge_after_weights(self, case: Case) -> None:
+    def judge_after_weights(self, case: Check) -> None:
         """Bad weights explain all that follows, so their scans come first."""
         __tracebackhide__ = True
         if case.is_meeting:
@@ -355,15 +355,15 @@ class Session:
     def scan_weights(self, model: WatchedModel) -> None:
         """Queue a scan of the weights, if they have changed. What the open step wrote is left to its own check."""
         change = model.change
-        if change is None or (change.kind is ChangeKind.REPORTED and self.peers.holds_a_stop()):
+        if change is None or (change.kind is WriteKind.REPORTED and self.peers.holds_a_stop()):
             return
         model.change = None
         thread, inventory = self.thread(), model.inventory
-        with contained("check of the weights"), unobserved():
+        with suppress_internal_errors("check of the weights"), unobserved():
             self.registry.refresh_if_stale(inventory)
             written = thread.undo.written_outside_calls(inventory)
             if inventory in thread.undo.unchecked:
-                written.update(item.name for item in inventory.state if item.is_running_statistic)
+                written.update(slot.name for slot in inventory.state if slot.is_running_statistic)
             groups = fixed_points.whole_model(model, left_out=written)
             model.pending.append(moments.after_change(thread.recorder, model, groups, change))
 
@@ -389,12 +389,14 @@ class Session:
         if not model.has_been_used:
             return
         groups = []
-        with contained("check of the weights"), unobserved():
+        with suppress_internal_errors("check of the weights"), unobserved():
             self.registry.refresh_if_stale(model.inventory)
             groups += fixed_points.whole_model(model)
             groups += fixed_points.optimizer_state(model, self.optimizers.known())
         with unobserved():
-            case = moments.after_change(self.thread().recorder, model, groups, Change(ChangeKind.UNSEEN, model.step))
+            case = moments.after_change(
+                self.thread().recorder, model, groups, WeightWrite(WriteKind.UNSEEN, model.step)
+            )
         case.is_last_look = True
         case.optimizer_load = self.optimizers.unused_load(model)
         self.judge(case)
@@ -415,7 +417,7 @@ class Session:
         self.take_over_late(models)
         self.judge_late()
         for model in models:
-            if model.change and model.change.kind is not ChangeKind.REPORTED and model.has_been_used:
+            if model.change and model.change.kind is not WriteKind.REPORTED and model.has_been_used:
                 self.scan_weights(model)
         self.judge_pending(models, wait=True)
 
@@ -423,10 +425,10 @@ class Session:
         """The ranks will not meet in time, so this one acts alone."""
         __tracebackhide__ = True
         for case in self.peers.take_held(only_stops):
-            with signals_held(), unobserved():
+            with defer_signals(), unobserved():
                 if not case.is_settled and self._diagnose(case):
-                    self._decide(case, Ballot([case]))
-                    self._undo(case, Ballot([case]))
+                    self._decide(case, Vote([case]))
+                    self._undo(case, Vote([case]))
                     publish.announce(case, self.files, True)
             self._let_go(case)
             if case.action is Action.RAISE:
@@ -449,10 +451,10 @@ class Session:
             warn(say("graph_capture"))
         return True
 
-    def thread(self) -> Thread:
+    def thread(self) -> ThreadState:
         thread = self.local.thread
         if thread is None:
-            thread = self.local.thread = Thread(self.registry, self._on_backward)
+            thread = self.local.thread = ThreadState(self.registry, self._on_backward)
             self.threads.add(thread)
             self.renew_trace(thread.recorder)
         return thread
@@ -514,11 +516,13 @@ class Session:
             model.pending.pop().record.scans.discard()
 
 
-def _harmed_state(model: WatchedModel, case: Case) -> list[str]:
+def _harmed_state(model: WatchedModel, case: Check) -> list[str]:
     """The names of the statistics and buffers that are non-finite now, and of weights that the step has written to."""
-    written = [harm.item for harm in case.harms if harm.sink is Sink.STATE and harm.inventory is model.inventory]
-    items, found = present([*model.inventory.state, *(item for item in written if item and not item.is_state)])
-    scans = Scans([Group(Sink.STATE, found, model.inventory, items)])
+    written = [harm.slot for harm in case.harms if harm.role is TensorRole.STATE and harm.inventory is model.inventory]
+    slots, found = bound_tensors([*model.inventory.state, *(slot for slot in written if slot and not slot.is_state)])
+    scans = Scans([ScanGroup(TensorRole.STATE, found, model.inventory, slots)])
     harms = find_harm(scans.groups, scans.read())
-    older = {harm.name for harm in case.harms if harm.sink is Sink.STATE and harm.mask is None}  # no undo reaches these
+    older = {
+        harm.name for harm in case.harms if harm.role is TensorRole.STATE and harm.mask is None
+    }  # no undo reaches these
     return [harm.name for harm in harms if not model.allowances.covers_state(harm, is_start=harm.name not in older)]

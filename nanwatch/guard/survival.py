@@ -17,7 +17,7 @@ from ..framework.observers import current, observing, unobserved
 from ..framework.ops import OpSpec
 from ..framework.tensors import Tensor
 from ..messages import say
-from ..report.notices import contained
+from ..report.notices import suppress_internal_errors
 from ..scan.choose import scan_now
 from . import crash
 from .session import Session
@@ -42,7 +42,7 @@ def call_again(
         return None
     if not (model.options.may_skip if failed.is_training else model.options.may_pass_evaluation):
         return None
-    with contained("diagnosis"), unobserved():
+    with suppress_internal_errors("diagnosis"), unobserved():
         case = crash.harm_in_open_step(session, model, error)
     if case is None:
         return None

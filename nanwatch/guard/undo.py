@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 from typing import Callable, Hashable, Iterable, Iterator, NamedTuple, Sequence
 
-from ..capture.inventory import Inventory, present
-from ..capture.snapshot import Saved, SavedItem, Snapshot
-from ..capture.tape import Entry, Held, ancestors, clock, held_tensors
+from ..capture.inventory import Inventory, bound_tensors
+from ..capture.snapshot import Saved, SavedTensor, Snapshot
+from ..capture.tape import Entry, ExternalTensor, ancestors, clock, external_tensors
 from ..framework import tensors
 from ..replay.sandbox import sandbox
 
@@ -58,7 +58,7 @@ class UndoLog:
 
     def written_outside_calls(self, inventory: Inventory) -> set[Hashable]:
         """The names of the buffers and statistics that the open step may have written to."""
-        return {saved.key for saved in self._log_of(inventory).recent if isinstance(saved, SavedItem)}
+        return {saved.key for saved in self._log_of(inventory).recent if isinstance(saved, SavedTensor)}
 
     def last_copy_time(self, inventory: Inventory) -> int:
         """Say when this thread last copied the model's state, or verified it. -1 if it never has."""
@@ -69,7 +69,7 @@ class UndoLog:
         """The state is clean, and the step goes on. A call that backward will reach still has its own copy."""
         for inventory in inventories:
             log = self._log_of(inventory)
-            writes = [saved for saved in log.recent if isinstance(saved, SavedItem)]
+            writes = [saved for saved in log.recent if isinstance(saved, SavedTensor)]
             log.recent = [*writes[:1], *writes[1:][-_MAX_WRITES:]]
             self.unchecked.discard(inventory)
 
@@ -149,9 +149,9 @@ class UndoLog:
             for entry in entries
             for snapshot in entry.snapshots
             if snapshot.inventory is inventory and snapshot.time > log.verified_at
-            if entry.ambient.gradients or snapshot in log.recent
+            if entry.execution_state.gradients or snapshot in log.recent
         ]
-        writes = [saved for saved in log.recent if isinstance(saved, SavedItem)]
+        writes = [saved for saved in log.recent if isinstance(saved, SavedTensor)]
         starts: list[Saved] = [*own, *_writes_from_the_same_batch(writes, entries)]
         copies = sorted({*log.recent, *own}, key=lambda saved: saved.time)
         return copies, copies.index(min(starts, key=lambda saved: saved.time)) if starts else len(copies)
@@ -161,23 +161,26 @@ def _uncopied_names(restored: Sequence[Saved]) -> list[str]:
     """Name what was written to without a copy. A copy from an earlier write serves just as well."""
     names = []
     for index, saved in enumerate(restored):
-        for item in saved.uncopied:
-            if not any(earlier.holds(item) for earlier in restored[:index]):
-                names.append(item.name)
+        for slot in saved.uncopied:
+            if not any(earlier.holds(slot) for earlier in restored[:index]):
+                names.append(slot.name)
     return list(dict.fromkeys(names))
 
 
-def _writes_from_the_same_batch(writes: Sequence[SavedItem], entries: Sequence[Entry]) -> list[SavedItem]:
+def _writes_from_the_same_batch(writes: Sequence[SavedTensor], entries: Sequence[Entry]) -> list[SavedTensor]:
     """A write is the step's own if its value comes from the step's data. Any other is the program's load or reset."""
     if not writes:
         return []
-    state = {id(item.fetch()) for item in writes[0].inventory.items} | {id(saved.tensor) for saved in writes}
-    step = {id(tensor) for tensor in held_tensors(entries) if not tensor.persistable} - state
+    state = {id(slot.fetch()) for slot in writes[0].inventory.slots} | {id(saved.tensor) for saved in writes}
+    step = {id(tensor) for tensor in external_tensors(entries) if not tensor.persistable} - state
     step.update(id(entry) for entry in entries if entry.snapshots)
     found = []
     for saved in writes:
         behind = ancestors(saved.sources)
-        data = [*held_tensors(behind), *(source.tensor for source in saved.sources if isinstance(source, Held))]
+        data = [
+            *external_tensors(behind),
+            *(source.tensor for source in saved.sources if isinstance(source, ExternalTensor)),
+        ]
         if not step.isdisjoint(map(id, [*behind, *data])):
             found.append(saved)
     return found
@@ -193,7 +196,7 @@ def _restored(inventory: Inventory, copies: Sequence[Saved]) -> Iterator[None]:
 
 def _would_change(inventory: Inventory, copies: Sequence[Saved]) -> bool:
     def state() -> list[bytes]:
-        return [tensors.to_host(tensor).data.tobytes() for tensor in present(inventory.state)[1]]
+        return [tensors.to_host(tensor).data.tobytes() for tensor in bound_tensors(inventory.state)[1]]
 
     if not copies or not inventory.state:
         return False

@@ -6,9 +6,9 @@ from typing import Iterable, Sequence
 
 import numpy as np
 
-from ..capture.inventory import present
-from ..capture.strangers import StrangerState
+from ..capture.inventory import bound_tensors
 from ..capture.tape import Entry
+from ..capture.unwatched import UnwatchedState
 from ..core.arrays import Array
 from ..framework import tensors
 from ..messages import say
@@ -21,7 +21,7 @@ class UnwatchedLog:
     """One thread's copies of unwatched layers, from before the steps that the next update will use."""
 
     def __init__(self) -> None:
-        self._since_update: list[StrangerState] = []
+        self._since_update: list[UnwatchedState] = []
 
     def after_step(self, entries: Sequence[Entry]) -> None:
         self._since_update = _oldest_of_each([*self._since_update, *_copies_in(entries)])
@@ -37,16 +37,16 @@ class UnwatchedLog:
         return _mend(_oldest_of_each(states))
 
 
-def _copies_in(entries: Sequence[Entry]) -> list[StrangerState]:
-    return [state for entry in entries for state in entry.strangers]
+def _copies_in(entries: Sequence[Entry]) -> list[UnwatchedState]:
+    return [state for entry in entries for state in entry.unwatched]
 
 
-def _oldest_of_each(states: Iterable[StrangerState]) -> list[StrangerState]:
+def _oldest_of_each(states: Iterable[UnwatchedState]) -> list[UnwatchedState]:
     newest_first = sorted(states, key=lambda state: -state.time)
     return list({state.key: state for state in newest_first if not state.is_gone}.values())
 
 
-def _mend(states: Iterable[StrangerState]) -> Undone:
+def _mend(states: Iterable[UnwatchedState]) -> Undone:
     """Their loads and updates go unseen, so to put back finite state might destroy what the program has set."""
     changed: list[str] = []
     harmed: list[str] = []
@@ -63,11 +63,11 @@ def _mend(states: Iterable[StrangerState]) -> Undone:
     return Undone(harmed=harmed, unwatched=list(dict.fromkeys(changed)))
 
 
-def _values_now(state: StrangerState) -> list[Array]:
-    return list(map(tensors.to_host, present(state.items)[1]))
+def _values_now(state: UnwatchedState) -> list[Array]:
+    return list(map(tensors.to_host, bound_tensors(state.slots)[1]))
 
 
-def _values_before(state: StrangerState) -> list[Array]:
+def _values_before(state: UnwatchedState) -> list[Array]:
     back_to_now = save_values(state.tensors)
     try:
         state.restore_values()

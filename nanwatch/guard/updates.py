@@ -5,8 +5,8 @@ from __future__ import annotations
 import threading
 from typing import Any, Callable, Mapping, Sequence
 
-from ..capture.inventory import Item
-from ..capture.record import Group
+from ..capture.inventory import TensorSlot
+from ..capture.record import ScanGroup
 from ..capture.tape import Scaling
 from ..core.sites import Site, user_site
 from ..errors import brief
@@ -17,18 +17,18 @@ from ..framework.layers import Layer, buffers_of
 from ..framework.observers import current, observing, unobserved
 from ..framework.optimizers import Optimizer
 from ..framework.tensors import Tensor
-from ..report.notices import contained
+from ..report.notices import suppress_internal_errors
 from ..storage.journal import IDLE, UPDATE
 from . import fixed_points, moments, saves
-from .case import Case
+from .case import Check
 from .late_stop import LateStops
 from .models import WatchedModel, set_pass
 from .optimizers import Update, WatchedOptimizer
 from .policy import Action
 from .provenance import Way
 from .save_guard import SaveGuard
-from .session import Session, Thread
-from .weights import Change, ChangeKind
+from .session import Session, ThreadState
+from .weights import WeightWrite, WriteKind
 
 
 class Updates:
@@ -50,7 +50,7 @@ class Updates:
         observer = current.observer
         watched = WatchedOptimizer()
         parameters: list[Tensor] = []
-        with contained("check of an update"), unobserved():
+        with suppress_internal_errors("check of an update"), unobserved():
             parameters = optimizers.parameters_of(optimizer)
             watched = session.optimizers.find(optimizer, parameters, observer)
         models = watched.models
@@ -92,7 +92,7 @@ class Updates:
             late = thread.late
             backup = None
             if late is not None:
-                with contained("check of an update"), unobserved():
+                with suppress_internal_errors("check of an update"), unobserved():
                     backup = self._late_stops.back_up(late, check, update)
             if late is not None and backup is not None:
                 set_pass(models, UPDATE)
@@ -105,16 +105,16 @@ class Updates:
             return False, None
         return self._run_unless_left_out(update)
 
-    def _seal_check(self, update: Update) -> Case:
+    def _seal_check(self, update: Update) -> Check:
         """Queue the scans of all that the update is about to read."""
         session = self._session
         optimizer = update.optimizer
         models = update.watched.models
         is_meeting = bool(session.peers.due(models))
-        groups: list[Group] = []
-        with contained("check of an update"), unobserved():
+        groups: list[ScanGroup] = []
+        with suppress_internal_errors("check of an update"), unobserved():
             groups += fixed_points.read_by_update(update.watched, optimizer)
-        with contained("check of an update"), unobserved():
+        with suppress_internal_errors("check of an update"), unobserved():
             if not (update.takes_closure or optimizers.scaler_found_overflow(optimizer)):
                 session.gradients.clear_stale()
                 for model in models:
@@ -146,20 +146,22 @@ class Updates:
         finally:
             thread.is_updating = thread.weights_have_moved = False
 
-    def _after_update(self, thread: Thread, watched: WatchedOptimizer, optimizer: Optimizer, site: Site | None) -> None:
+    def _after_update(
+        self, thread: ThreadState, watched: WatchedOptimizer, optimizer: Optimizer, site: Site | None
+    ) -> None:
         """Queue the scans of all that the update has written."""
         watched.load = None
         thread.unwatched.after_update()
         for model in watched.models:
             model.has_had_optimizer = True
             model.updaters[optimizer] = None
-            if model.change is not None and model.change.kind is ChangeKind.UPDATED:
+            if model.change is not None and model.change.kind is WriteKind.UPDATED:
                 model.change = None
             thread.undo.after_update(model.inventory)
-        with contained("check of the weights"), unobserved():
+        with suppress_internal_errors("check of the weights"), unobserved():
             groups = fixed_points.written_by_update(watched, optimizer)
             for model in watched.models:
-                change = Change.by(optimizer, model.last_step, site)
+                change = WeightWrite.by(optimizer, model.last_step, site)
                 model.history.note_learning_rate(change.learning_rate)
                 if model in watched.in_slices:  # its weights are whole again only by the next call
                     model.note_change(change)
@@ -175,32 +177,32 @@ class Updates:
         """An in-place op or a collective, outside any layer call."""
         __tracebackhide__ = True
         session = self._session
-        items = []
-        with contained("check of the weights"):
-            items = session.registry.items_sharing(tensor)
-        if not session.steps.count and not items and session.provenance.of(tensor) is not None:
+        slots = []
+        with suppress_internal_errors("check of the weights"):
+            slots = session.registry.slots_sharing(tensor)
+        if not session.steps.count and not slots and session.provenance.of(tensor) is not None:
             session.provenance.note(tensor, Way.SET)
-        for item in items:
-            self._before_write_to(item)
+        for slot in slots:
+            self._before_write_to(slot)
 
-    def _before_write_to(self, item: Item) -> None:
+    def _before_write_to(self, slot: TensorSlot) -> None:
         __tracebackhide__ = True
         session = self._session
-        tensor = item.fetch()
+        tensor = slot.fetch()
         if not session.steps.count:
             session.provenance.note(tensor, Way.SET)
-        if item.is_buffer or (item.is_state and tensor.stop_gradient):
+        if slot.is_buffer or (slot.is_state and tensor.stop_gradient):
             return  # the recorder copies it, and the step's own check covers it
-        model = session.models[item.layer.inventory]
+        model = session.models[slot.layer.inventory]
         thread = session.thread()
         session.judge_late()
         if model.has_new_gradients and not tensor.stop_gradient:
             if not model.has_had_optimizer:
                 self.meet_early(model, is_by_hand=True)
-            model.note_change(Change(ChangeKind.UPDATED, model.last_step, user_site()))
+            model.note_change(WeightWrite(WriteKind.UPDATED, model.last_step, user_site()))
             thread.undo.move_point(model.inventory)
         else:
-            model.note_change(Change(ChangeKind.WRITTEN, model.step, user_site()))
+            model.note_change(WeightWrite(WriteKind.WRITTEN, model.step, user_site()))
             if not tensor.stop_gradient:
                 model.note_other_weights()
         thread.weights_have_moved = thread.is_updating
@@ -220,22 +222,22 @@ class Updates:
             self.before_write(tensor)
 
     def on_rebind(self, layer: Layer, name: str, tensor: Tensor) -> None:
-        with contained("recorder"):
-            item = self._session.registry.rebind(buffers_of(layer)[name], tensor)
-            if item is not None:
-                self._session.thread().recorder.record_rebinding(item, tensor)
+        with suppress_internal_errors("recorder"):
+            slot = self._session.registry.rebind(buffers_of(layer)[name], tensor)
+            if slot is not None:
+                self._session.thread().recorder.record_rebinding(slot, tensor)
 
     def on_scale(self, scaler: Any, loss: Tensor, scaled: Tensor) -> None:
-        with contained("recorder"):
+        with suppress_internal_errors("recorder"):
             recorder = self._session.thread().recorder
-            link = recorder.tape.link_of(scaled)
+            link = recorder.tape.taped_tensor_of(scaled)
             entry = recorder.running if link is None else link.entry
             if entry is not None and optimizers.scale_of(scaler) is not None:
                 entry.scaling = Scaling(scaler, tensors.detach(loss), recorder.tape.source_of(loss))
 
     def on_load(self, layer: Layer, given: Any) -> None:
         session = self._session
-        with contained("check of the weights"):
+        with suppress_internal_errors("check of the weights"):
             self.on_unwatched_load(layer)
             if isinstance(given, Mapping):
                 with unobserved():
@@ -246,15 +248,15 @@ class Updates:
     def on_load_in_place(self, content: Any, path: Any) -> None:
         """Note that the tensors in `content` have been filled from a distributed checkpoint."""
         session = self._session
-        with contained("check of the weights"), unobserved():
+        with suppress_internal_errors("check of the weights"), unobserved():
             inventories = []
             has_moments = False
             for _, value in saves.entries_in(content):
-                items = session.registry.items_sharing(value) if isinstance(value, Tensor) else []
-                has_moments = has_moments or not items
-                for item in items:
-                    session.provenance.note(item.fetch(), Way.LOADED, saves.path_of(path))
-                    inventories.append(item.layer.inventory)
+                slots = session.registry.slots_sharing(value) if isinstance(value, Tensor) else []
+                has_moments = has_moments or not slots
+                for slot in slots:
+                    session.provenance.note(slot.fetch(), Way.LOADED, saves.path_of(path))
+                    inventories.append(slot.layer.inventory)
             self._note_load(session.models_of(inventories))
             if has_moments:
                 for optimizer in session.optimizers.known():
@@ -263,14 +265,14 @@ class Updates:
     def _note_load(self, models: Sequence[WatchedModel]) -> None:
         thread = self._session.thread()
         for model in models:
-            model.note_change(Change(ChangeKind.LOADED, model.step, user_site()))
+            model.note_change(WeightWrite(WriteKind.LOADED, model.step, user_site()))
             model.note_other_weights()
             thread.undo.move_point(model.inventory)
             thread.recorder.end_step()
             self._session.renew_trace(thread.recorder)
 
     def on_file_read(self, path: Any, content: Any) -> None:
-        with contained("check of the weights"):
+        with suppress_internal_errors("check of the weights"):
             self._session.provenance.note_file(path, [value for _, value in saves.entries_in(content)])
 
     def on_new_tensor(self, tensor: Tensor) -> None:
@@ -279,7 +281,7 @@ class Updates:
             self._session.provenance.note(tensor, Way.BUILT)
 
     def on_optimizer_load(self, optimizer: Optimizer, given: Any) -> None:
-        load = Change(ChangeKind.LOADED, 0, user_site())
+        load = WeightWrite(WriteKind.LOADED, 0, user_site())
         self._session.optimizers.on_load(optimizer, load)
 
     def on_thread_error(self, error: BaseException, is_loaders: bool) -> None:
@@ -300,7 +302,7 @@ class Updates:
             self._session.judge_late()
             self._session.provenance.note_raw_write()
             for model in self._session.models.values():
-                model.note_change(model.change or Change(ChangeKind.WRITTEN, model.step, user_site()))
+                model.note_change(model.change or WeightWrite(WriteKind.WRITTEN, model.step, user_site()))
 
     def before_read(self) -> None:
         """The program waits for the device anyway, and its own check for NaN must not get in first."""
@@ -341,7 +343,7 @@ class Updates:
             result = run()
         path = saves.path_of(target)
         if path is not None:
-            with contained("journal"):
+            with suppress_internal_errors("journal"):
                 for model in models:
                     model.history.note_checkpoint(model.loop.checkpoint_at(path))
         return result
@@ -351,7 +353,7 @@ class Updates:
         __tracebackhide__ = True
         models = self._save_guard.check(content, target)
         if models is None:
-            with contained("check of a save"), unobserved():
+            with suppress_internal_errors("check of a save"), unobserved():
                 self.on_unwatched_save(content, layer)
             return []
         return models

@@ -6,15 +6,15 @@ import enum
 import math
 from typing import TYPE_CHECKING, Callable, NamedTuple, Sequence
 
-from ..capture.inventory import Inventory, Item
-from ..capture.record import Group, Sink
+from ..capture.inventory import Inventory, TensorSlot
+from ..capture.record import ScanGroup, TensorRole
 from ..capture.registry import Registry
 from ..core.arrays import FLOAT_TYPES
 from ..core.sites import Site
 from ..diagnose.account import set_cause
 from ..diagnose.describe import locate, show_harm
 from ..diagnose.finding import Finding, Kind, found
-from ..diagnose.incident import Diagnosis, Harm, Past
+from ..diagnose.incident import Diagnosis, Harm, RunHistory
 from ..fault import Fault
 from ..framework import optimizers, tensors
 from ..framework.optimizers import Optimizer, StateTensor
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _SQUARE_OVERFLOWS = 1e19
 
 
-class ChangeKind(enum.Enum):
+class WriteKind(enum.Enum):
     BUILT = "as the model was when the watch began"
     LOADED = "by set_state_dict"
     WRITTEN = "by the program, and not from gradients"
@@ -37,10 +37,10 @@ class ChangeKind(enum.Enum):
     UPDATED = "by an optimizer, or by hand from gradients"
 
 
-class Change(NamedTuple):
+class WeightWrite(NamedTuple):
     """What last wrote to the weights."""
 
-    kind: ChangeKind
+    kind: WriteKind
     step: int
     site: Site | None = None
     optimizer: str | None = None
@@ -48,9 +48,9 @@ class Change(NamedTuple):
     epsilon: float | None = None
 
     @classmethod
-    def by(cls, optimizer: Optimizer, step: int, site: Site | None) -> Change:
+    def by(cls, optimizer: Optimizer, step: int, site: Site | None) -> WeightWrite:
         rate, epsilon = optimizers.learning_rate(optimizer), optimizers.epsilon(optimizer)
-        return cls(ChangeKind.UPDATED, step, site, type(optimizer).__name__, rate, epsilon)
+        return cls(WriteKind.UPDATED, step, site, type(optimizer).__name__, rate, epsilon)
 
     @property
     def is_by_the_program(self) -> bool:
@@ -62,59 +62,59 @@ class _StateNames(Sequence[str]):
 
     def __init__(self, state: list[StateTensor], inventory: Inventory) -> None:
         self._state, self._inventory = state, inventory
-        self._parameter_behind: Callable[[str], Item | None] | None = None
+        self._parameter_behind: Callable[[str], TensorSlot | None] | None = None
 
     def __len__(self) -> int:
         return len(self._state)
 
-    def __getitem__(self, slot: int) -> str:  # type: ignore[override]
-        kind, owner, _ = self._state[slot]
+    def __getitem__(self, index: int) -> str:  # type: ignore[override]
+        kind, owner, _ = self._state[index]
         self._parameter_behind = self._parameter_behind or parameter_finder(self._inventory)
-        item = self._parameter_behind(owner)
-        return say("optimizer_state", kind=kind, name=item.name if item else owner)
+        slot = self._parameter_behind(owner)
+        return say("optimizer_state", kind=kind, name=slot.name if slot else owner)
 
 
-def state_group(state: list[StateTensor], inventory: Inventory, sink: Sink = Sink.OPTIMIZER) -> Group:
+def state_group(state: list[StateTensor], inventory: Inventory, role: TensorRole = TensorRole.OPTIMIZER) -> ScanGroup:
     """Make a group to scan of an optimizer's state."""
-    return Group(sink, [each.tensor for each in state], inventory, names=_StateNames(state, inventory))
+    return ScanGroup(role, [each.tensor for each in state], inventory, names=_StateNames(state, inventory))
 
 
-def parameter_finder(inventory: Inventory) -> Callable[[str], Item | None]:
+def parameter_finder(inventory: Inventory) -> Callable[[str], TensorSlot | None]:
     """An optimizer's keys begin with Paddle's own name for the parameter."""
-    named = {item.fetch().name: item for item in inventory.parameters if item.fetch() is not None}
+    named = {slot.fetch().name: slot for slot in inventory.parameters if slot.fetch() is not None}
 
-    def parameter_behind(key: str) -> Item | None:
+    def parameter_behind(key: str) -> TensorSlot | None:
         ends = [len(key), *(end for end in range(len(key) - 1, 0, -1) if key[end] == "_")]
         return next((named[key[:end]] for end in ends if key[:end] in named), None)
 
     return parameter_behind
 
 
-def describe_weights(harms: Sequence[Harm], change: Change, step: int, model: WatchedModel) -> Diagnosis:
+def describe_weights(harms: Sequence[Harm], change: WeightWrite, step: int, model: WatchedModel) -> Diagnosis:
     """Describe non-finite weights or optimizer state for which no op is to blame."""
     harm = harms[0]
-    is_update = change.kind is ChangeKind.UPDATED
+    is_update = change.kind is WriteKind.UPDATED
     fault = Fault(change.step if is_update else step, "optimizer" if is_update else "parameter", subject=harm.name)
-    locate(fault, change.site, harm.item and harm.item.layer)
+    locate(fault, change.site, harm.slot and harm.slot.layer)
     show_harm(fault, harm)
     if len(harms) > 1:
         fault.notes.append(say("note.more_tensors", count=len(harms) - 1))
     if is_update:
-        gradient = model.history.last_gradient(harm.item and harm.item.layer)
+        gradient = model.history.last_gradient(harm.slot and harm.slot.layer)
         fault.reason = say("unknown.update")
         fault.notes += _circumstances(change, gradient)
         set_cause(fault, _cause_in_update(harm, change, gradient))
     else:
         fault.verdict = "data"
-        if change.kind in (ChangeKind.BUILT, ChangeKind.LOADED) or not model.trained_steps:
-            id = "loaded_moments" if harm.sink is Sink.OPTIMIZER else "non_finite_table"
+        if change.kind in (WriteKind.BUILT, WriteKind.LOADED) or not model.trained_steps:
+            id = "loaded_moments" if harm.role is TensorRole.OPTIMIZER else "non_finite_table"
             set_cause(fault, found(Kind.INITIAL, id, None, harm.name))
-        elif change.kind is ChangeKind.UNSEEN:
+        elif change.kind is WriteKind.UNSEEN:
             fault.notes.append(say("note.unseen_write"))
-    return Diagnosis(fault, harm.item and harm.item.layer, datum=harm.item and harm.item.fetch())
+    return Diagnosis(fault, harm.slot and harm.slot.layer, datum=harm.slot and harm.slot.fetch())
 
 
-def _cause_in_update(harm: Harm, change: Change, gradient: float | None) -> Finding:
+def _cause_in_update(harm: Harm, change: WeightWrite, gradient: float | None) -> Finding:
     """The gradients were finite, or the step would have been stopped before."""
     rate = change.learning_rate
     if change.optimizer is None:
@@ -123,7 +123,7 @@ def _cause_in_update(harm: Harm, change: Change, gradient: float | None) -> Find
         id = "rate_not_finite"
     elif change.epsilon == 0:
         id = "epsilon_zero"
-    elif change.epsilon is not None and (harm.sink is Sink.OPTIMIZER or (gradient or 0) > _SQUARE_OVERFLOWS):
+    elif change.epsilon is not None and (harm.role is TensorRole.OPTIMIZER or (gradient or 0) > _SQUARE_OVERFLOWS):
         id = "square_overflows" if (gradient or 0) > _SQUARE_OVERFLOWS else "update"
     else:
         largest = FLOAT_TYPES[tensors.name_of_dtype(harm.tensor.dtype)][1]
@@ -131,7 +131,7 @@ def _cause_in_update(harm: Harm, change: Change, gradient: float | None) -> Find
     return found(Kind.OPTIMIZER, id, None, harm.name, optimizer=change.optimizer, rate=rate, gradient=gradient)
 
 
-def explain_state(diagnosis: Diagnosis, provenance: Provenance, past: Past, registry: Registry) -> None:
+def explain_state(diagnosis: Diagnosis, provenance: Provenance, past: RunHistory, registry: Registry) -> None:
     """Adds what only the watch as a whole knows: growth before an update, and where a first value came from."""
     fault, cause = diagnosis.fault, diagnosis.fault.cause
     is_overflow = getattr(cause.why, "id", None) in ("why.square_overflows", "why.step_overflows", "why.update")
@@ -139,7 +139,7 @@ def explain_state(diagnosis: Diagnosis, provenance: Provenance, past: Past, regi
         set_cause(fault, found(Kind.DIVERGENCE, "diverging_update", None, cause.subject))
     if cause.kind != Kind.INITIAL or diagnosis.datum is None:
         return
-    origin, item = provenance.of(diagnosis.datum), registry.item_of(diagnosis.datum)
+    origin, slot = provenance.of(diagnosis.datum), registry.slot_of(diagnosis.datum)
     if origin is not None and origin.site is not None:
         id = "loaded_from" if origin.file else origin.way.value
         set_cause(
@@ -154,15 +154,15 @@ def explain_state(diagnosis: Diagnosis, provenance: Provenance, past: Past, regi
             ),
         )
         fault.cause.file, fault.cause.line = origin.site.file, origin.site.line
-    elif item is not None and provenance.raw_write_at is not None:
+    elif slot is not None and provenance.raw_write_at is not None:
         if provenance.raw_write_at > past.first_call_at:  # a call may have used it while it was still finite
             set_cause(fault, Finding(Kind.UNKNOWN, subject=cause.subject))
-    elif item is not None:
-        is_built = item.is_buffer and not item.is_state  # a buffer that no checkpoint holds cannot have been loaded
+    elif slot is not None:
+        is_built = slot.is_buffer and not slot.is_state  # a buffer that no checkpoint holds cannot have been loaded
         set_cause(fault, found(Kind.INITIAL, "built_somewhere" if is_built else "built_or_loaded", None, cause.subject))
 
 
-def _circumstances(change: Change, gradient: float | None) -> list[str]:
+def _circumstances(change: WeightWrite, gradient: float | None) -> list[str]:
     rate = change.learning_rate
     if change.optimizer is None:
         notes = [say("note.by_hand")]

@@ -10,8 +10,8 @@ from typing import Any, Sequence
 
 import paddle
 
-from ..capture.inventory import Inventory, present
-from ..capture.record import Group, Sink
+from ..capture.inventory import Inventory, bound_tensors
+from ..capture.record import ScanGroup, TensorRole
 from ..core.interruptions import is_interruption
 from ..core.sites import stack_frames
 from ..errors import brief
@@ -25,7 +25,7 @@ from ..guard.allowances import may_start_so
 from ..guard.harm import find_harm
 from ..messages import say
 from ..options import Options
-from ..report.notices import contained, warn
+from ..report.notices import suppress_internal_errors, warn
 from ..scan.choose import scan_now
 from ..settings import keywords_for
 from ..storage import folder
@@ -56,7 +56,7 @@ class _Discovery:
         """They are in use with no layer call: in a compiled program, or in a `forward` that is called directly."""
         registry = lifecycle.hooks().session.registry
         new = {id(each): each for each in weights if each.persistable and each.name not in self._searched_for}
-        new = {key: each for key, each in new.items() if registry.item_of(each) is None}
+        new = {key: each for key, each in new.items() if registry.slot_of(each) is None}
         if not new:
             return
         self._searched_for.update(each.name for each in new.values())
@@ -100,10 +100,10 @@ class _Discovery:
 
 
 def _warn_of_bad_weights(layer: Layer) -> None:
-    with contained("check of the weights"), unobserved():
+    with suppress_internal_errors("check of the weights"), unobserved():
         inventory = Inventory(layer)
-        items, found = present([*inventory.parameters, *(item for item in inventory.state if item.is_buffer)])
-        harms = find_harm([Group(Sink.WEIGHT, found, inventory, items)], [scan_now(found)])
+        slots, found = bound_tensors([*inventory.parameters, *(slot for slot in inventory.state if slot.is_buffer)])
+        harms = find_harm([ScanGroup(TensorRole.WEIGHT, found, inventory, slots)], [scan_now(found)])
         names = [harm.name for harm in harms if not may_start_so(harm)]
         if names:
             warn(say("run.bad_weights", model=type(layer).__name__, name=names[0], count=len(names)))
@@ -115,7 +115,7 @@ def _warn_of_bad_save(content: Any, layer: Layer | None) -> None:
         _warn_of_bad_weights(layer)
         return
     weights = {str(key): each for key, each in saves.entries_in(content) if getattr(each, "persistable", False)}
-    group = Group(Sink.WEIGHT, list(weights.values()), names=list(weights))
+    group = ScanGroup(TensorRole.WEIGHT, list(weights.values()), names=list(weights))
     names = [harm.name for harm in find_harm([group], [scan_now(group.tensors)]) if not may_start_so(harm)]
     if names:
         warn(say("run.bad_save", name=names[0], count=len(names)))

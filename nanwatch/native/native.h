@@ -30,13 +30,13 @@
 
 // What `share` takes, by the module that gives it. Each gives all that its twins need before it uses them.
 #define SHARED(X)                                                                                                      \
-  X(Site) X(Entrance) X(is_users) X(classify)                                                                          \
+  X(Site) X(ApiCall) X(is_users) X(classify)                                                                          \
   X(Observer) X(current)                                                                                               \
   X(Tensor) X(has_memory) X(inplace_version) X(detach) X(is_dense) X(is_contiguous) X(data_ptr) X(element_size)        \
   X(shape) X(dtype) X(persistable) X(stop_gradient) X(gradient) X(gradient_of)                                         \
   X(LayerInfo) X(Inventory) X(OutputScans) X(on_layer) X(fail_scans)                                                   \
-  X(Held) X(Link) X(Entry) X(Tape) X(blank_entry) X(clock) X(unchanging) X(partial)                                    \
-  X(Recorder) X(record_op) X(OpSpec) X(current_ambient) X(own_failure)                                                 \
+  X(ExternalTensor) X(TapedTensor) X(Entry) X(Tape) X(blank_entry) X(clock) X(unchanging) X(partial)                                    \
+  X(Recorder) X(record_op) X(OpSpec) X(current_execution_state) X(report_internal_error)                                                 \
   X(Counts) X(kind_of) X(tally)
 
 // The slots that the twins use, by class. None of them is ever left unset.
@@ -47,12 +47,12 @@
   X(Inventory, now) X(Inventory, scans_layers)                                                                         \
   X(OutputScans, scanner) X(OutputScans, layers) X(OutputScans, _known) X(OutputScans, _inventory)                     \
   X(OutputScans, _depth) X(OutputScans, _last_output) X(OutputScans, _is_last_scanned) X(OutputScans, _last_layer)     \
-  X(Held, content) X(Held, tensor) X(Held, version)                                                                    \
-  X(Link, entry) X(Link, index) X(Link, is_differentiable) X(Link, state_name) X(Link, value)                          \
-  X(Link, version)                                                                                                     \
-  X(Entry, time) X(Entry, spec) X(Entry, site) X(Entry, ambient) X(Entry, generation) X(Entry, is_call)                \
+  X(ExternalTensor, content) X(ExternalTensor, tensor) X(ExternalTensor, version)                                                                    \
+  X(TapedTensor, entry) X(TapedTensor, index) X(TapedTensor, is_differentiable) X(TapedTensor, state_name) X(TapedTensor, value)                          \
+  X(TapedTensor, version)                                                                                                     \
+  X(Entry, time) X(Entry, spec) X(Entry, site) X(Entry, execution_state) X(Entry, generation) X(Entry, is_call)                \
   X(Entry, sources) X(Entry, arguments) X(Entry, is_finished) X(Entry, is_released) X(Entry, is_differentiable)        \
-  X(Entry, entrance)                                                                                                   \
+  X(Entry, api_call)                                                                                                   \
   X(Tape, _links) X(Tape, _constants) X(Tape, _graph) X(Tape, _generation) X(Tape, _prune_at) X(Tape, _calls)          \
   X(Tape, _bytes) X(Tape, _forget)                                                                                     \
   X(Recorder, tape) X(Recorder, trace) X(OpSpec, function) X(OpSpec, only_computes)

@@ -5,14 +5,14 @@ enum { SPEC, ARGS, KWARGS };  // its arguments
 
 // Recorder._begin_op
 static PyObject* begin_op(PyObject* tape, PyObject* const* given) {
-  PyObject* ambient = PyObject_Vectorcall(shared.current_ambient, NULL, 0, NULL);
-  PyObject *call = ambient ? find_user_call(NULL) : NULL, *entry = NULL;
+  PyObject* execution_state = PyObject_Vectorcall(shared.current_execution_state, NULL, 0, NULL);
+  PyObject *call = execution_state ? find_user_call(NULL) : NULL, *entry = NULL;
   if (call) {
     PyObject* site = PyTuple_GET_ITEM(call, 0);
-    entry = PyObject_CallMethodObjArgs(tape, name.begin, given[SPEC], given[ARGS], given[KWARGS], site, ambient, NULL);
+    entry = PyObject_CallMethodObjArgs(tape, name.begin, given[SPEC], given[ARGS], given[KWARGS], site, execution_state, NULL);
   }
-  if (entry) put(&FIELD(entry, Entry, entrance), new_reference(PyTuple_GET_ITEM(call, 1)));
-  Py_XDECREF(ambient);
+  if (entry) put(&FIELD(entry, Entry, api_call), new_reference(PyTuple_GET_ITEM(call, 1)));
+  Py_XDECREF(execution_state);
   Py_XDECREF(call);
   return entry;
 }
@@ -47,10 +47,10 @@ static PyObject* record_op(PyObject* recorder, PyObject* const* given, Py_ssize_
   }
 
   PyObject *tape = FIELD(recorder, Recorder, tape), *entry = begin_op(tape, given);
-  if (!entry && report_failure(shared.own_failure, name.recorder) < 0) return NULL;
+  if (!entry && report_failure(shared.report_internal_error, name.recorder) < 0) return NULL;
   PyObject* result = PyObject_Call(FIELD(spec, OpSpec, function), args, kwargs);
   if (result && entry && finish_op(recorder, tape, entry, given, result) < 0 &&
-      report_failure(shared.own_failure, name.recorder) < 0) {
+      report_failure(shared.report_internal_error, name.recorder) < 0) {
     Py_CLEAR(result);
   }
   Py_XDECREF(entry);

@@ -52,13 +52,13 @@ static PyObject* site_of(PyFrameObject* frame) {
 static PyObject* new_call(PyFrameObject* frame, Py_ssize_t offset, PyObject* passed) {
   PyObject* site = site_of(frame);
   if (!site) return NULL;
-  return pair_of(site, named_pair(shared.Entrance, PyLong_FromSsize_t(offset), PyList_AsTuple(passed)));
+  return pair_of(site, named_pair(shared.ApiCall, PyLong_FromSsize_t(offset), PyList_AsTuple(passed)));
 }
 
 static int is_same_call(PyObject* call, PyObject* code, Py_ssize_t offset, PyObject* passed) {
-  PyObject *site = PyTuple_GET_ITEM(call, 0), *entrance = PyTuple_GET_ITEM(call, 1);
-  PyObject* codes = PyTuple_GET_ITEM(entrance, 1);
-  int is_same = PyTuple_GET_ITEM(site, 0) == code && PyLong_AsSsize_t(PyTuple_GET_ITEM(entrance, 0)) == offset &&
+  PyObject *site = PyTuple_GET_ITEM(call, 0), *api_call = PyTuple_GET_ITEM(call, 1);
+  PyObject* codes = PyTuple_GET_ITEM(api_call, 1);
+  int is_same = PyTuple_GET_ITEM(site, 0) == code && PyLong_AsSsize_t(PyTuple_GET_ITEM(api_call, 0)) == offset &&
                 PyTuple_GET_SIZE(codes) == PyList_GET_SIZE(passed);
   for (Py_ssize_t index = 0; is_same && index < PyList_GET_SIZE(passed); ++index) {
     is_same = PyTuple_GET_ITEM(codes, index) == PyList_GET_ITEM(passed, index);

@@ -13,19 +13,19 @@ static int add_to(PyObject** counter, Py_ssize_t amount) {
 static PyObject* new_held(PyObject* tape, PyObject* tensor) {
   const int is_weight = truth_of(get_property(shared.persistable, tensor));
   if (is_weight < 0 || (!is_weight && add_to(&FIELD(tape, Tape, _bytes), size_of(tensor)) < 0)) return NULL;
-  PyObject* held = PyType_GenericAlloc((PyTypeObject*)shared.Held, 0);
+  PyObject* held = PyType_GenericAlloc((PyTypeObject*)shared.ExternalTensor, 0);
   if (!held) return NULL;
-  FIELD(held, Held, tensor) = new_reference(tensor);
-  FIELD(held, Held, content) = new_reference(Py_None);
-  if (put(&FIELD(held, Held, version), number_unless_failed(version_of(tensor))) < 0) Py_CLEAR(held);
+  FIELD(held, ExternalTensor, tensor) = new_reference(tensor);
+  FIELD(held, ExternalTensor, content) = new_reference(Py_None);
+  if (put(&FIELD(held, ExternalTensor, version), number_unless_failed(version_of(tensor))) < 0) Py_CLEAR(held);
   return held;
 }
 
-// Whether a tensor is still what its link stands for, as in Tape.link_of.
+// Whether a tensor is still what its link stands for, as in Tape.taped_tensor_of.
 static int is_current(PyObject* link, PyObject* tensor) {
   const Py_ssize_t version = version_of(tensor);
   if (version < 0) return -1;
-  if (version == PyLong_AsSsize_t(FIELD(link, Link, version))) return 1;
+  if (version == PyLong_AsSsize_t(FIELD(link, TapedTensor, version))) return 1;
   const int has_memory = truth_of(call_with(shared.has_memory, tensor));
   return has_memory < 0 ? -1 : !has_memory;
 }
@@ -33,19 +33,19 @@ static int is_current(PyObject* link, PyObject* tensor) {
 static int keep_value(PyObject* tape, PyObject* link, PyObject* tensor, int even_if_large) {
   const Py_ssize_t size = size_of(tensor);
   if (size <= 0) return (int)size;
-  if (size > SMALL_BYTES && !(even_if_large && FIELD(link, Link, is_differentiable) != Py_True)) return 0;
-  if (put(&FIELD(link, Link, value), call_with(shared.detach, tensor)) < 0) return -1;
+  if (size > SMALL_BYTES && !(even_if_large && FIELD(link, TapedTensor, is_differentiable) != Py_True)) return 0;
+  if (put(&FIELD(link, TapedTensor, value), call_with(shared.detach, tensor)) < 0) return -1;
   return add_to(&FIELD(tape, Tape, _bytes), size);
 }
 
 static PyObject* source_of(PyObject* tape, PyObject* tensor) {
   PyObject* link = get_by_id(FIELD(tape, Tape, _links), tensor);
   if (!link && PyErr_Occurred()) return NULL;
-  if (!link || FIELD(link, Link, state_name) != Py_None) return new_held(tape, tensor);
+  if (!link || FIELD(link, TapedTensor, state_name) != Py_None) return new_held(tape, tensor);
   Py_INCREF(link);
   int status = is_current(link, tensor);
-  if (status > 0 && FIELD(link, Link, value) == Py_None) {
-    if (keep_value(tape, link, tensor, FIELD(FIELD(link, Link, entry), Entry, is_call) == Py_True) < 0) status = -1;
+  if (status > 0 && FIELD(link, TapedTensor, value) == Py_None) {
+    if (keep_value(tape, link, tensor, FIELD(FIELD(link, TapedTensor, entry), Entry, is_call) == Py_True) < 0) status = -1;
   }
   if (status > 0) return link;
   Py_DECREF(link);
@@ -115,7 +115,7 @@ static int take_arguments(PyObject* tape, PyObject* entry, PyObject* args, PyObj
   return put(&FIELD(entry, Entry, arguments), pair_of(positional, named));
 }
 
-// begin(spec, args, kwargs, site, ambient)
+// begin(spec, args, kwargs, site, execution_state)
 static PyObject* begin(PyObject* tape, PyObject* const* args, Py_ssize_t count) {
   if (!has_arguments(count, 5, 5) || sweep_if_full(tape) < 0) return NULL;
   const int is_call = args[0] == Py_None ? 1 : truth_of(PyObject_GetAttr(args[0], name.is_composite));
@@ -123,7 +123,7 @@ static PyObject* begin(PyObject* tape, PyObject* const* args, Py_ssize_t count) 
   if (!entry) return NULL;
   put(&FIELD(entry, Entry, spec), new_reference(args[0]));
   put(&FIELD(entry, Entry, site), new_reference(args[3]));
-  put(&FIELD(entry, Entry, ambient), new_reference(args[4]));
+  put(&FIELD(entry, Entry, execution_state), new_reference(args[4]));
   put(&FIELD(entry, Entry, is_call), truth(is_call));
   put(&FIELD(entry, Entry, generation), new_reference(FIELD(tape, Tape, _generation)));
   const int has_time = put(&FIELD(entry, Entry, time), PyIter_Next(shared.clock)) == 0;
@@ -137,18 +137,18 @@ static int link_output(PyObject* tape, PyObject* entry, PyObject* tensor, Py_ssi
   const int is_constant = truth_of(get_property(shared.stop_gradient, tensor));
   PyObject* key = is_constant < 0 ? NULL : PyLong_FromVoidPtr(tensor);
   PyObject* expire = key ? PyObject_CallFunctionObjArgs(shared.partial, FIELD(tape, Tape, _forget), key, NULL) : NULL;
-  PyObject* link = expire ? PyObject_CallFunctionObjArgs(shared.Link, tensor, expire, NULL) : NULL;
+  PyObject* link = expire ? PyObject_CallFunctionObjArgs(shared.TapedTensor, tensor, expire, NULL) : NULL;
   Py_XDECREF(expire);
   if (!link) {
     Py_XDECREF(key);
     return -1;
   }
-  FIELD(link, Link, entry) = new_reference(entry);
-  FIELD(link, Link, value) = new_reference(Py_None);
-  FIELD(link, Link, state_name) = new_reference(Py_None);
-  FIELD(link, Link, is_differentiable) = truth(!is_constant);
-  const int has_failed = put(&FIELD(link, Link, index), PyLong_FromSsize_t(index)) < 0 ||
-                         put(&FIELD(link, Link, version), number_unless_failed(version_of(tensor))) < 0 ||
+  FIELD(link, TapedTensor, entry) = new_reference(entry);
+  FIELD(link, TapedTensor, value) = new_reference(Py_None);
+  FIELD(link, TapedTensor, state_name) = new_reference(Py_None);
+  FIELD(link, TapedTensor, is_differentiable) = truth(!is_constant);
+  const int has_failed = put(&FIELD(link, TapedTensor, index), PyLong_FromSsize_t(index)) < 0 ||
+                         put(&FIELD(link, TapedTensor, version), number_unless_failed(version_of(tensor))) < 0 ||
                          PyDict_SetItem(FIELD(tape, Tape, _links), key, link) < 0;
   Py_DECREF(key);
   Py_DECREF(link);
@@ -160,8 +160,8 @@ static int holds_a_call(PyObject* entry) {
   PyObject* sources = FIELD(entry, Entry, sources);
   for (Py_ssize_t index = 0; index < PyList_GET_SIZE(sources); ++index) {
     PyObject* source = PyList_GET_ITEM(sources, index);
-    if (IS(source, Link) && FIELD(source, Link, is_differentiable) == Py_True &&
-        FIELD(FIELD(source, Link, entry), Entry, is_released) != Py_True) {
+    if (IS(source, TapedTensor) && FIELD(source, TapedTensor, is_differentiable) == Py_True &&
+        FIELD(FIELD(source, TapedTensor, entry), Entry, is_released) != Py_True) {
       return 1;
     }
   }
@@ -184,8 +184,8 @@ static int keep_constant_sources(PyObject* tape, PyObject* entry) {
   int status = 0;
   for (Py_ssize_t index = 0; status == 0 && index < PyList_GET_SIZE(sources); ++index) {
     PyObject* source = PyList_GET_ITEM(sources, index);
-    if (!IS(source, Link) || FIELD(source, Link, value) != Py_None ||
-        FIELD(source, Link, is_differentiable) == Py_True) {
+    if (!IS(source, TapedTensor) || FIELD(source, TapedTensor, value) != Py_None ||
+        FIELD(source, TapedTensor, is_differentiable) == Py_True) {
       continue;
     }
     PyObject* tensor = call_method(source, name.real_value);

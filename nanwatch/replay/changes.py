@@ -11,7 +11,7 @@ import paddle.nn.functional as F
 from ..core import traits
 from ..core.arrays import FLOAT_TYPES, HALF_TYPES
 from ..core.trees import leaves, substitute
-from ..framework import ambient, tensors
+from ..framework import execution_state, tensors
 from ..framework.ops import OpSpec
 from ..framework.tensors import Tensor
 from ..scan.choose import scan_now
@@ -141,7 +141,7 @@ class WiderType(_Twins):
         widened = {id(each): self._widened(each) for each in given}
         args, kwargs = substitute((args, kwargs), Tensor, lambda each: widened.get(id(each), each))
         args, kwargs = substitute((args, kwargs), tensors.DTYPE_CLASSES, self._wider_name)
-        with ambient.modes(None, ambient.grad_enabled()):
+        with execution_state.modes(None, execution_state.grad_enabled()):
             wide = spec.function(*args, **kwargs)
             types = iter([each.dtype for each in leaves(narrow, Tensor)])
             return substitute(wide, Tensor, lambda each: self._narrowed(each, next(types)))

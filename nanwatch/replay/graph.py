@@ -12,13 +12,13 @@ import numpy as np
 
 from ..capture.inventory import LayerInfo
 from ..core import traits
+from ..core.api_calls import NO_API_CALL, outermost, public_name
 from ..core.arrays import FLOAT_TYPES, HALF_TYPES, Array, Counts
 from ..core.calls import DType, Here, Input, OpCall
-from ..core.entrances import NO_ENTRANCE, outermost, public_name
 from ..core.sites import Site
 from ..core.trees import leaves, substitute
 from ..framework import tensors
-from ..framework.ambient import Ambient
+from ..framework.execution_state import ExecutionState
 from ..framework.ops import OpSpec
 from ..framework.tensors import Tensor
 from ..messages import say
@@ -93,14 +93,16 @@ class Pass:
 class Op:
     """One traced op, with the values that it took and gave."""
 
-    def __init__(self, time: int, spec: OpSpec, layer: LayerInfo | None, site: Site | None, ambient: Ambient) -> None:
-        self.time, self.spec, self.layer, self.site, self.ambient = time, spec, layer, site, ambient
+    def __init__(
+        self, time: int, spec: OpSpec, layer: LayerInfo | None, site: Site | None, execution_state: ExecutionState
+    ) -> None:
+        self.time, self.spec, self.layer, self.site, self.execution_state = time, spec, layer, site, execution_state
         self.name = spec.name
         self.arguments: tuple[Any, Any] = ((), {})
         self.inputs: list[Value] = []
         self.needs_gradient: list[bool] = []
         self.outputs: list[Value] = []
-        self.entrance = NO_ENTRANCE
+        self.api_call = NO_API_CALL
         self.taped_at: int | None = None  # if it ran outside any layer call
         self.in_model = False
         self.in_backward = False  # run by a hand-written backward or a gradient hook
@@ -118,7 +120,7 @@ class Op:
     @functools.cached_property
     def api(self) -> str | None:
         """The public function or layer of Paddle's that the user's line called."""
-        return public_name(self.entrance, self.layer and self.layer.ref())
+        return public_name(self.api_call, self.layer and self.layer.ref())
 
     @property
     def is_called_directly(self) -> bool:
@@ -127,7 +129,7 @@ class Op:
     @property
     def place(self) -> Hashable:
         """The same for each time that the program comes by here."""
-        return self.name, self.site, outermost(self.entrance)
+        return self.name, self.site, outermost(self.api_call)
 
     @property
     def at_site(self) -> str:
@@ -163,7 +165,7 @@ class Op:
             {index: seed for index, seed in seeds.items() if seed is not None},
             self._compute_dtype(),
             self.spec.function,
-            self.ambient,
+            self.execution_state,
         )
 
     def _token(self, item: Any) -> Any:
@@ -173,7 +175,7 @@ class Op:
 
     def _compute_dtype(self) -> str | None:
         """Mixed precision casts inside the op, in C++; the output's type tells to what."""
-        if not self.ambient.amp or not self.outputs or self.name in traits.NORMS or self.name == "cast":
+        if not self.execution_state.amp or not self.outputs or self.name in traits.NORMS or self.name == "cast":
             return None
         given = {value.dtype for value in self.inputs if value.dtype in FLOAT_TYPES}
         result = self.outputs[0].dtype

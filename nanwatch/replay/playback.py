@@ -22,10 +22,10 @@ import paddle
 from ..capture.inventory import LayerInfo
 from ..capture.record import LayerReadings
 from ..capture.registry import Registry
-from ..capture.tape import OBJECT_LEVELS, Entry, Held, HeldArray, Link, Source, held_tensors
+from ..capture.tape import OBJECT_LEVELS, Entry, ExternalArray, ExternalTensor, Source, TapedTensor, external_tensors
 from ..core.trees import leaves, substitute
 from ..errors import brief
-from ..framework import ambient, fleet, intercept, tensors
+from ..framework import execution_state, fleet, intercept, tensors
 from ..framework.layers import Layer, parameters_of
 from ..framework.observers import ReplayRefused, observing, unobserved
 from ..framework.ops import outs_in
@@ -61,7 +61,7 @@ def replayed(
     entries: Sequence[Entry],
     registry: Registry,
     keep: Keep,
-    handed_over: Sequence[Link] = (),
+    handed_over: Sequence[TapedTensor] = (),
     partners: Partners | None = None,
     change: Change | None = None,
 ) -> Iterator[Playback]:
@@ -101,7 +101,7 @@ def _whole_weights(layers: Sequence[Layer], partners: Partners | None) -> contex
 class Playback:
     """One replay. `failures` holds the entries that it does not believe, oldest first."""
 
-    def __init__(self, tracer: Tracer, registry: Registry, handed_over: Sequence[Link]) -> None:
+    def __init__(self, tracer: Tracer, registry: Registry, handed_over: Sequence[TapedTensor]) -> None:
         self.tracer, self._registry, self._handed_over = tracer, registry, handed_over
         self.began = time.monotonic()
         self.failures: dict[Entry, Failure] = {}
@@ -114,7 +114,7 @@ class Playback:
 
     def run(self, entries: Sequence[Entry]) -> None:
         weights = [each for layer in layers_of(inventories_of(entries)) for each in parameters_of(layer).values()]
-        self._mesh = sorted(fleet.mesh_ranks([*leaves(weights, Tensor), *held_tensors(entries)]))
+        self._mesh = sorted(fleet.mesh_ranks([*leaves(weights, Tensor), *external_tensors(entries)]))
         self._meet_mesh("forward")
         for entry in reversed(entries):
             self._rewind(entry)
@@ -148,7 +148,7 @@ class Playback:
     @contextlib.contextmanager
     def _traced(self) -> Iterator[None]:
         self.tracer.boundary = sys._getframe(2)
-        with observing(self.tracer.observer, is_replay=True), ambient.fresh_names():
+        with observing(self.tracer.observer, is_replay=True), execution_state.fresh_names():
             yield
         if self.tracer.broken:
             raise self.tracer.broken
@@ -193,7 +193,7 @@ class Playback:
                     self._hand_over(link)
         return failure
 
-    def _hand_over(self, link: Link) -> None:
+    def _hand_over(self, link: TapedTensor) -> None:
         """Have later ops use the replay's result. A write to a part of a tensor is in that tensor's memory already."""
         tensor = link()
         if tensor is None:
@@ -205,9 +205,11 @@ class Playback:
     def _run_entry(self, entry: Entry) -> list[Tensor]:
         levels = OBJECT_LEVELS if entry.is_call else 0
         with unobserved():
-            args, kwargs = substitute(entry.arguments, (Held, Link, HeldArray), self.resolve, levels)
+            args, kwargs = substitute(
+                entry.arguments, (ExternalTensor, TapedTensor, ExternalArray), self.resolve, levels
+            )
             self._set_the_stage(entry)
-        with entry.ambient.resumed():
+        with entry.execution_state.resumed():
             if entry.spec is not None:
                 result = self.tracer.on_op(entry.spec, args, kwargs)
             else:
@@ -243,9 +245,9 @@ class Playback:
                 if not _are_equal(earlier, tensor):
                     values.start_afresh(tensor, kept)
 
-    def resolve(self, source: Source | HeldArray) -> Any:
+    def resolve(self, source: Source | ExternalArray) -> Any:
         """The replay's counterpart of an argument of the real step."""
-        if isinstance(source, HeldArray):
+        if isinstance(source, ExternalArray):
             array = source.as_it_was()
             if array is None:
                 raise Unreplayable(Failure(say("unknown.array_changed")))
@@ -253,10 +255,10 @@ class Playback:
         key = self._key_of(source)
         if key not in self._resolved:
             with unobserved():
-                self._resolved[key] = self._result(source) if isinstance(source, Link) else self._leaf(source)
+                self._resolved[key] = self._result(source) if isinstance(source, TapedTensor) else self._leaf(source)
         return self._resolved[key]
 
-    def output_of(self, link: Link) -> Tensor:
+    def output_of(self, link: TapedTensor) -> Tensor:
         """What the replay gave for a link, whether or not that equals the real result."""
         if link.entry not in self._outputs:
             raise Unreplayable(self.failures.get(link.entry) or Failure(say("unknown.unseen")))
@@ -266,18 +268,18 @@ class Playback:
 
     def _key_of(self, source: Source) -> Any:
         """`weight.grad` is a new object each time, so memory that the entries write to goes by its address."""
-        if isinstance(source, Link):
+        if isinstance(source, TapedTensor):
             return (source.entry, source.index)
         tensor = source.tensor
         if (
             tensors.address(tensor)
             and tensors.storage(tensor) in self._rewound
-            and self._registry.item_of(tensor) is None
+            and self._registry.slot_of(tensor) is None
         ):
             return (tensors.address(tensor), tuple(tensor.shape), tensor.stop_gradient)
         return (id(tensor), source.version)
 
-    def _result(self, link: Link) -> Tensor:
+    def _result(self, link: TapedTensor) -> Tensor:
         real = link.real_value()
         try:
             replayed = self.output_of(link)
@@ -292,9 +294,9 @@ class Playback:
             stand_in.stop_gradient = not link.is_differentiable
             return stand_in
 
-    def _leaf(self, held: Held) -> Tensor:
+    def _leaf(self, held: ExternalTensor) -> Tensor:
         tensor, values = held.tensor, self.tracer.values
-        if tensor.persistable or not tensors.address(tensor) or self._registry.item_of(tensor) is not None:
+        if tensor.persistable or not tensors.address(tensor) or self._registry.slot_of(tensor) is not None:
             return tensor
         if id(tensor) in self.tracer.stand_ins:
             return self.tracer.stand_ins[id(tensor)]

@@ -13,7 +13,7 @@ from ..core.arrays import FLOAT_TYPES, HALF_TYPES, Array
 from ..core.calls import GROUP, DType, Here, Input, OpCall, Outcome
 from ..core.trees import leaves, substitute
 from ..errors import brief
-from ..framework import ambient, tensors
+from ..framework import execution_state, tensors
 from ..framework.observers import SILENT, ReplayRefused, observing
 from ..framework.ops import find_op
 from ..framework.tensors import Tensor
@@ -33,7 +33,7 @@ def rerun(call: OpCall, device: str) -> Outcome:
     Where the device has no 16-bit kernel, compute in float32 and round. Else every float16 overflow would look
     like the fault of the one device that can compute it.
     """
-    if call.compute_dtype and not (device != "cpu" and call.ambient and call.ambient.amp):
+    if call.compute_dtype and not (device != "cpu" and call.execution_state and call.execution_state.amp):
         return _in_single_precision(call, device)
     try:
         return _run(call, device, {})
@@ -76,12 +76,18 @@ def _in_single_precision(call: OpCall, device: str) -> Outcome:
 
 @contextlib.contextmanager
 def _isolated(call: OpCall, device: str, mixed: bool) -> Iterator[None]:
-    amp = call.ambient.amp if call.ambient and mixed else None
-    kept = ambient.random_state_kept() if call.ambient is None or call.ambient.random else contextlib.nullcontext()
+    amp = call.execution_state.amp if call.execution_state and mixed else None
+    kept = (
+        execution_state.random_state_kept()
+        if call.execution_state is None or call.execution_state.random
+        else contextlib.nullcontext()
+    )
     try:
-        with observing(SILENT, is_replay=True), kept, ambient.on_device(device), ambient.modes(amp, True):
-            if call.ambient and call.ambient.random:
-                call.ambient.random.restore()
+        with observing(SILENT, is_replay=True), kept, execution_state.on_device(device), execution_state.modes(
+            amp, True
+        ):
+            if call.execution_state and call.execution_state.random:
+                call.execution_state.random.restore()
             yield
     except (Exception, ReplayRefused) as error:
         raise CannotRerun(brief(error)) from None
@@ -131,7 +137,7 @@ def _backward(call: OpCall, inputs: list[Tensor], outputs: list[Tensor], device:
             given[index] = Array(np.zeros(output.shape), "float64")
     roots = {index: outputs[index] for index in given}
     seeds = [given[index].astype(tensors.name_of_dtype(root.dtype)) for index, root in roots.items()]
-    with ambient.modes(None, True):
+    with execution_state.modes(None, True):
         results, weights = list(roots.values()), [tensors.from_host(seed, device) for seed in seeds]
         for _ in range(call.order - 1):
             results = _derivatives(results, weights, inputs)

@@ -8,17 +8,17 @@ from typing import Any, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from ..capture.inventory import Inventory, present
-from ..capture.tape import Entry, Held, HeldArray, Link
+from ..capture.inventory import Inventory, bound_tensors
+from ..capture.tape import Entry, ExternalArray, ExternalTensor, TapedTensor
 from ..core import objects
 from ..core.objects import Restore
-from ..framework import ambient, layers, tensors
+from ..framework import execution_state, layers, tensors
 from ..framework.layers import Layer
 from ..framework.observers import unobserved
 from ..framework.tensors import Tensor
-from ..report.notices import contained
+from ..report.notices import suppress_internal_errors
 
-_TAKEN_CARE_OF = (Layer, Tensor, Held, Link, HeldArray)
+_TAKEN_CARE_OF = (Layer, Tensor, ExternalTensor, TapedTensor, ExternalArray)
 _ARRAY_BYTES = 512 << 20  # of NumPy arrays, so much is copied for a replay
 
 
@@ -54,7 +54,7 @@ def sandbox(
     Each restore is made even if an earlier one fails, or Ctrl-C cuts it short.
     """
     inside = layers_of(inventories)
-    state = [tensor for inventory in inventories for tensor in present(inventory.copied)[1]]
+    state = [tensor for inventory in inventories for tensor in bound_tensors(inventory.copied)[1]]
     attributes = [value for layer in inside for value in layers.own_attributes(layer).values()]
     with contextlib.ExitStack() as stack:
         for restore in _saved_tensors([*state, *others]):
@@ -63,12 +63,12 @@ def sandbox(
             stack.callback(_attempt, restore)
         for restore in _saved_objects([*attributes, *arguments]):
             stack.callback(_attempt, restore)
-        stack.enter_context(ambient.random_state_kept())
+        stack.enter_context(execution_state.random_state_kept())
         yield
 
 
 def _attempt(restore: Restore) -> None:
-    with contained("restore after a replay"), unobserved():
+    with suppress_internal_errors("restore after a replay"), unobserved():
         restore()
 
 

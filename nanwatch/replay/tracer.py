@@ -20,8 +20,8 @@ from ..core.interruptions import is_interruption
 from ..core.sites import Site, stack_frames, user_call
 from ..core.trees import leaves, named_leaves, substitute
 from ..framework import gpu, intercept, tensors
-from ..framework.ambient import Ambient, RandomState, current_amp, grad_enabled
 from ..framework.collectives import Collective
+from ..framework.execution_state import ExecutionState, RandomState, current_amp, grad_enabled
 from ..framework.layers import Layer
 from ..framework.observers import MAX_LAYER_DEPTH, Observer, ReplayRefused, current, layer_calls_unobserved, unobserved
 from ..framework.ops import OpSpec, outs_in
@@ -233,17 +233,17 @@ class Tracer:
 
     def _begin(self, spec: OpSpec, args: tuple, kwargs: dict) -> tuple[Op, list[Tensor]]:
         random = RandomState() if spec.random else None
-        ambient = Ambient(current_amp(), grad_enabled(), random)
-        site, entrance = user_call(self.boundary)
-        op = Op(next(self._clock), spec, self._running_layer(), site or self.site, ambient)
-        op.entrance = entrance
+        execution_state = ExecutionState(current_amp(), grad_enabled(), random)
+        site, api_call = user_call(self.boundary)
+        op = Op(next(self._clock), spec, self._running_layer(), site or self.site, execution_state)
+        op.api_call = api_call
         if site is None and self.entry is not None and self.entry.spec is spec:
-            op.entrance, op.taped_at = self.entry.entrance, self.entry.time
+            op.api_call, op.taped_at = self.entry.api_call, self.entry.time
         if spec.attribute == "_run_custom_op":
             op.name = args[0]
         op.in_model = self._depth > 0
         # Under recompute, forward runs again inside backward, and with gradients on.
-        op.in_backward = bool(self._running) and not ambient.gradients
+        op.in_backward = bool(self._running) and not execution_state.gradients
         given = []
 
         def take(tensor: Tensor) -> Value:

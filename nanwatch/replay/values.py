@@ -8,7 +8,7 @@ from typing import Iterator, NamedTuple
 
 from ..core import traits
 from ..framework import tensors
-from ..framework.ambient import Ambient
+from ..framework.execution_state import ExecutionState
 from ..framework.ops import OpSpec
 from ..framework.tensors import Tensor
 from ..messages import say
@@ -161,7 +161,7 @@ class Values:
             value = self._new_leaf(tensor)
             value.opaque = None if tensor.is_leaf and earlier.producer is None else say("unknown.unseen")
             return value
-        op = Op(next(self._clock), _VIEW_WRITE, None, None, Ambient(None, False, None))
+        op = Op(next(self._clock), _VIEW_WRITE, None, None, ExecutionState(None, False, None))
         op.inputs = [*writes[::-1], earlier]
         op.needs_gradient = [False] * len(op.inputs)
         value = self._new(tensor)

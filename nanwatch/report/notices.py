@@ -23,7 +23,7 @@ logger = logging.getLogger("nanwatch")
 _lock = threading.RLock()
 _PRINTED = "is_printed_by_nanwatch"
 _ALWAYS_TOLD, _QUIET_SECONDS = 5, 60.0
-known_failures: set[tuple[str, type]] = set()  # each is told once, or one that came in every step would drown the log
+reported_errors: set[tuple[str, type]] = set()  # each is told once, or one that came in every step would drown the log
 
 
 def warn(message: str, is_printed: bool = True) -> None:
@@ -86,20 +86,20 @@ class Throttle:
         return True
 
 
-def own_failure(part: str, error: BaseException) -> None:
+def report_internal_error(part: str, error: BaseException) -> None:
     """Log a failure in a part of nanwatch, so that the caller can go on without that part.
 
     An exception of the program's that only passed through that part, as a signal handler's does, is raised again.
     """
     if is_interruption(error) or switches.is_set("NANWATCH_DEBUG"):
         raise error
-    if (part, type(error)) not in known_failures:
-        known_failures.add((part, type(error)))
+    if (part, type(error)) not in reported_errors:
+        reported_errors.add((part, type(error)))
         logger.error("nanwatch failed in its %s", part, exc_info=error)
         warn(say("own_failure", part=part, error=brief(error)))
 
 
-class contained:
+class suppress_internal_errors:
     """A block whose failure is nanwatch's own: it is logged, and the user's program goes on."""
 
     __slots__ = ("_part",)
@@ -118,5 +118,5 @@ def _contain(part: str, error: BaseException) -> bool:
     """Whether it was nanwatch's own failure, and has been logged."""
     if isinstance(error, NonFiniteError) or is_interruption(error):
         return False
-    own_failure(part, error)
+    report_internal_error(part, error)
     return True

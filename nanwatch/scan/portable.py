@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 
 from ..core.arrays import F32, F64, Counts
-from ..framework.ambient import modes, on_device
+from ..framework.execution_state import modes, on_device
 from ..framework.observers import unobserved
 from ..framework.tensors import Tensor, detach, device_of
 from .scanner import Scanner

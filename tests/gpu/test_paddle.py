@@ -14,7 +14,7 @@ import pytest
 from paddle import nn
 
 import nanwatch
-from nanwatch.capture.record import Group, Scans, Sink
+from nanwatch.capture.record import ScanGroup, Scans, TensorRole
 from nanwatch.framework.tensors import checked_device, place_key
 from nanwatch.scan import launcher
 from nanwatch.scan.choose import scan_now, scanner_for
@@ -348,7 +348,7 @@ def test_a_graph_is_captured_untouched_and_the_watch_goes_on():
 
 @pytest.mark.parametrize("poison", [None, np.nan])
 def test_the_flag_that_ranks_vote_with_stays_on_the_card(poison):
-    scans, waits = Scans([Group(Sink.LOSS, [batch(), batch(poison=poison)])]), launcher.tally["waits"]
+    scans, waits = Scans([ScanGroup(TensorRole.LOSS, [batch(), batch(poison=poison)])]), launcher.tally["waits"]
     assert scans.flag().numpy().tolist() == [poison is not None]
     assert launcher.tally["waits"] == waits
     scans.discard()

@@ -10,7 +10,7 @@ import paddle.nn.functional as F
 import pytest
 
 import nanwatch
-from nanwatch.framework.ambient import current_ambient
+from nanwatch.framework.execution_state import current_execution_state
 from tests.support import Net, adam, assert_blames, batch, command, fault_of, on_second_device, python, state, train
 
 pytestmark = on_second_device
@@ -104,7 +104,8 @@ def test_the_remembered_precision_mode_is_each_threads_own_and_ends_with_the_wat
     def levels():
         with ThreadPoolExecutor(1) as pool:
             return [
-                each.amp and each.amp.level.name for each in (current_ambient(), pool.submit(current_ambient).result())
+                each.amp and each.amp.level.name
+                for each in (current_execution_state(), pool.submit(current_execution_state).result())
             ]
 
     for _ in range(2):

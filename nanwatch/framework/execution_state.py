@@ -125,13 +125,13 @@ def random_state_kept() -> Iterator[None]:
         state.restore()
 
 
-class Ambient(NamedTuple):
+class ExecutionState(NamedTuple):
     amp: Amp | None
     gradients: bool
     random: RandomState | None
 
-    def with_random(self, random: RandomState) -> Ambient:
-        return Ambient(self.amp, self.gradients, random)
+    def with_random(self, random: RandomState) -> ExecutionState:
+        return ExecutionState(self.amp, self.gradients, random)
 
     def resumed(self) -> contextlib.AbstractContextManager:
         if self.random:
@@ -139,7 +139,7 @@ class Ambient(NamedTuple):
         return modes(self.amp, self.gradients)
 
 
-_remembered: dict[tuple[int, bool], Ambient] = {}  # by thread and gradient mode
+_remembered: dict[tuple[int, bool], ExecutionState] = {}  # by thread and gradient mode
 _is_announced = False
 
 
@@ -159,10 +159,10 @@ def announce_amp_changes(patches: Patches) -> None:
     patches.set(sys.modules[__name__], "_is_announced", True)
 
 
-def current_ambient() -> Ambient:
+def current_execution_state() -> ExecutionState:
     """Without the random streams. It is remembered, since to ask Paddle takes as long as a small op."""
     key = threading.get_ident(), grad_enabled()
-    ambient = _remembered.get(key) if _is_announced else None
-    if ambient is None:
-        ambient = _remembered[key] = Ambient(current_amp(), grad_enabled(), None)
-    return ambient
+    execution_state = _remembered.get(key) if _is_announced else None
+    if execution_state is None:
+        execution_state = _remembered[key] = ExecutionState(current_amp(), grad_enabled(), None)
+    return execution_state

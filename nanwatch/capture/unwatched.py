@@ -14,23 +14,23 @@ from ..framework import layers, tensors
 from ..framework.layers import Layer
 from ..framework.observers import MAX_LAYER_DEPTH, layer_calls_unobserved, unobserved
 from ..framework.tensors import Tensor
-from ..report.notices import contained
+from ..report.notices import suppress_internal_errors
 from ..scan.choose import save_values
-from .inventory import Inventory, Item, present
+from .inventory import Inventory, TensorSlot, bound_tensors
 from .registry import Registry
 from .tape import clock
 
 
-class StrangerState:
+class UnwatchedState:
     """The statistics and saved buffers of an unwatched layer and all below it, from just before a call."""
 
-    def __init__(self, layer: Layer, copied: Sequence[Item], too_large: Sequence[Item]) -> None:
+    def __init__(self, layer: Layer, copied: Sequence[TensorSlot], too_large: Sequence[TensorSlot]) -> None:
         self.name, self.site, self.time = type(layer).__name__, user_site(), next(clock)
-        self._owners = [item.layer.ref for item in (*copied, *too_large)]
+        self._owners = [slot.layer.ref for slot in (*copied, *too_large)]
         self.key = tuple(map(id, self._owners))  # the same for each call, though a new `Sequential` wraps it each time
-        self.items, self.tensors = present(copied)
+        self.slots, self.tensors = bound_tensors(copied)
         self.restore_values = save_values(self.tensors)
-        self._marks = [(item, _mark_of(item.fetch())) for item in present(too_large)[0]]
+        self._marks = [(slot, _mark_of(slot.fetch())) for slot in bound_tensors(too_large)[0]]
 
     @property
     def is_gone(self) -> bool:
@@ -38,22 +38,22 @@ class StrangerState:
         return all(owner() is None for owner in self._owners)
 
     def restore(self) -> None:
-        for item, tensor in zip(self.items, self.tensors):
-            item.holder[item.key] = tensor
+        for slot, tensor in zip(self.slots, self.tensors):
+            slot.holder[slot.key] = tensor
         self.restore_values()
 
     def changed_without_copy(self) -> list[Tensor]:
-        return present(item for item, mark in self._marks if _mark_of(item.fetch()) != mark)[1]
+        return bound_tensors(slot for slot, mark in self._marks if _mark_of(slot.fetch()) != mark)[1]
 
 
 def _mark_of(tensor: Tensor | None) -> tuple[int, int] | None:
     return None if tensor is None else (tensors.address(tensor), tensors.version(tensor))
 
 
-class Strangers:
+class UnwatchedLayers:
     """One thread's calls of unwatched layers. `keep` is handed each copy, with the result of its call."""
 
-    def __init__(self, registry: Registry, keep: Callable[[StrangerState, Any], None]) -> None:
+    def __init__(self, registry: Registry, keep: Callable[[UnwatchedState, Any], None]) -> None:
         self.have_state = False
         self._registry, self._keep = registry, keep
         self._inventories: weakref.WeakKeyDictionary[Layer, Inventory] = weakref.WeakKeyDictionary()
@@ -71,7 +71,7 @@ class Strangers:
         try:
             self._depth += 1
             if self._needs_copy(layer):
-                with contained("recorder"), unobserved():
+                with suppress_internal_errors("recorder"), unobserved():
                     self._running.append(self._inventory_of(layer))
                     state = self._copy(layer, self._running[-1])
             result = call(layer, *args, **kwargs)
@@ -80,7 +80,7 @@ class Strangers:
             del self._running[outer_count:]
             if state is not None:
                 self.have_state = True
-                with contained("recorder"):
+                with suppress_internal_errors("recorder"):
                     self._keep(state, result)
         return result
 
@@ -96,15 +96,15 @@ class Strangers:
             inventory = self._inventories[layer] = Inventory(layer)
         return inventory
 
-    def _copy(self, layer: Layer, inventory: Inventory) -> StrangerState | None:
+    def _copy(self, layer: Layer, inventory: Inventory) -> UnwatchedState | None:
         """The watched layers inside it have copies of their own."""
-        items = [item for item in inventory.state if _may_change(item) and not self._registry.item_of(item.fetch())]
-        if not items:
+        slots = [slot for slot in inventory.state if _may_change(slot) and not self._registry.slot_of(slot.fetch())]
+        if not slots:
             return None
         fitting = set(map(id, inventory.copied))
-        copied = [item for item in items if id(item) in fitting]
-        return StrangerState(layer, copied, [item for item in items if id(item) not in fitting])
+        copied = [slot for slot in slots if id(slot) in fitting]
+        return UnwatchedState(layer, copied, [slot for slot in slots if id(slot) not in fitting])
 
 
-def _may_change(item: Item) -> bool:
-    return item.is_buffer or getattr(item.layer.ref(), "training", False)
+def _may_change(slot: TensorSlot) -> bool:
+    return slot.is_buffer or getattr(slot.layer.ref(), "training", False)

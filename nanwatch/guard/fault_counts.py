@@ -9,7 +9,7 @@ from ..report.notices import Throttle, tell, warn
 from ..report.wording import short_path, totals
 
 
-class Tally:
+class FaultCounts:
     def __init__(self) -> None:
         self.skipped = self.passed = 0
         self.ledger: Path | None = None  # the file that lists them

@@ -14,23 +14,23 @@ _PLAIN_LAYERS = ("Layer", "Sequential")
 _HOOKS = "paddle.nn.utils."  # they run inside the call of the layer that they were put on
 
 
-class Entrance(NamedTuple):
+class ApiCall(NamedTuple):
     """One call that a user's line makes. The ops inside one function of Paddle's have equal ones."""
 
     offset: int  # of the call in the user's code
     codes: tuple[CodeType, ...]  # the functions between that line and the op, innermost first
 
 
-NO_ENTRANCE = Entrance(-1, ())
+NO_API_CALL = ApiCall(-1, ())
 
 
-def public_name(entrance: Entrance, layer: object = None) -> str | None:
+def public_name(api_call: ApiCall, layer: object = None) -> str | None:
     """As in "std", "Linear" or "Categorical.log_prob". `layer` tells apart those that share a `forward`."""
-    modules = list(map(_module_of, entrance.codes))
+    modules = list(map(_module_of, api_call.codes))
     hook = next((module for module in modules if module.startswith(_HOOKS) and module.endswith("_hook")), None)
     if hook is not None:
         return hook[len(_HOOKS) : -len("_hook")]
-    for code, module in zip(reversed(entrance.codes), reversed(modules)):
+    for code, module in zip(reversed(api_call.codes), reversed(modules)):
         name = _name_in(module, code, layer) if module.startswith("paddle.") and not module.startswith(_GLUE) else None
         if name is not None:
             return name
@@ -38,10 +38,10 @@ def public_name(entrance: Entrance, layer: object = None) -> str | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def outermost(entrance: Entrance) -> tuple[int, CodeType | None]:
+def outermost(api_call: ApiCall) -> tuple[int, CodeType | None]:
     """What is the same for all the ops of one call of a public function."""
-    public = (code for code in reversed(entrance.codes) if public_name(Entrance(0, (code,))))
-    return entrance.offset, next(public, None)
+    public = (code for code in reversed(api_call.codes) if public_name(ApiCall(0, (code,))))
+    return api_call.offset, next(public, None)
 
 
 def _name_in(module: str, code: CodeType, layer: object) -> str | None:
