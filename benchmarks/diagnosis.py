@@ -9,9 +9,8 @@ import paddle
 from paddle import nn
 
 import nanwatch
-
-from . import memory, workloads
-from .timing import in_fresh_process, interleave, spread
+from benchmarks import memory, workloads
+from benchmarks.timing import in_fresh_process, interleave, spread
 
 FAULTS = {"forward": lambda x: paddle.log(x - 1e9), "backward": lambda x: x + paddle.sqrt(x - x.detach())}
 

@@ -5,9 +5,9 @@ import functools
 
 import paddle
 
-from . import workloads
-from .abreast import run_abreast
-from .timing import print_overheads
+from benchmarks import workloads
+from benchmarks.abreast import run_abreast
+from benchmarks.timing import print_overheads
 
 
 @contextlib.contextmanager

@@ -11,11 +11,10 @@ import paddle
 from paddle import nn
 
 import nanwatch
+from benchmarks.timing import interleave, print_overheads, spread
+from benchmarks.workloads import stack
 from nanwatch.core.arrays import F32
 from nanwatch.scan.launcher import Launcher, tally
-
-from .timing import interleave, print_overheads, spread
-from .workloads import stack
 
 
 def variants(model, *levels):

@@ -13,12 +13,11 @@ import paddle
 from paddle import nn
 
 import nanwatch
+from benchmarks.steps import isfinite_hooks
+from benchmarks.timing import in_fresh_process, interleave, print_overheads
 from nanwatch.capture.record import ScanGroup, Scans, TensorRole
 from nanwatch.framework.intercept import intercepting
 from nanwatch.framework.tensors import gradients_of
-
-from .steps import isfinite_hooks
-from .timing import in_fresh_process, interleave, print_overheads
 
 HAS_KERNELS = "RIG_GPU_KERNELS" not in os.environ
 SIZES = {"launch-bound": (256, 256, 20), "balanced": (1024, 4096, 8), "compute-bound": (1024, 16384, 4)}

@@ -11,10 +11,9 @@ import numpy as np
 import torch
 import torchvision
 
+from benchmarks.timing import interleave, print_overheads, spread
 from nanwatch.core.arrays import F16, F32
 from nanwatch.scan.launcher import Launcher, pack_copies, pack_scans, tally
-
-from .timing import interleave, print_overheads, spread
 
 LEVELS = ("step", "layer")
 

@@ -8,8 +8,8 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from . import workloads
-from .timing import in_fresh_process, spread
+from benchmarks import workloads
+from benchmarks.timing import in_fresh_process, spread
 
 
 def resident():

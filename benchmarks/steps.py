@@ -11,17 +11,16 @@ import numpy as np
 import paddle
 
 import nanwatch
+from benchmarks import workloads
+from benchmarks.abreast import run_abreast
+from benchmarks.timing import print_overheads, spread
 from nanwatch.capture.recorder import Recorder
 from nanwatch.framework.patches import Patches
 from nanwatch.framework.tensors import gradients_of
-from nanwatch.guard import moments
+from nanwatch.guard.checks import backward
 from nanwatch.guard.history import History
+from nanwatch.guard.listeners.updates import Updates
 from nanwatch.guard.session import Session
-from nanwatch.guard.updates import Updates
-
-from . import workloads
-from .abreast import run_abreast
-from .timing import print_overheads, spread
 
 
 @contextlib.contextmanager
@@ -59,7 +58,7 @@ def bare_reads(model, optimizer):
 
 
 PARTS = {
-    "gradients and judging": [(moments, "after_backward"), (Session, "judge")],
+    "gradients and judging": [(backward, "after_backward"), (Session, "judge")],
     "updated weights": [(Updates, "_after_update")],
     "tape and saved state": [(Recorder, name) for name in ("_begin_op", "_begin_call", "_finish_call", "_join")],
     "journal": [(History, "_add"), (History, "end_row")],

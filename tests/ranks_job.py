@@ -17,7 +17,8 @@ import paddle
 import paddle.distributed as dist
 
 import nanwatch
-from nanwatch.guard import barriers, lifecycle, membership
+from nanwatch.guard import lifecycle
+from nanwatch.guard.ranks import barriers, membership
 from tests.support import Net, adam, batch, is_finite, state, tensor
 
 RANK = dist.get_rank()

@@ -287,7 +287,7 @@ def test_a_bad_step_whose_check_is_cut_short_is_undone_with_the_next_one(monkeyp
     before = state(model)
     with nanwatch.attach(model, on_fault="skip"):
         with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):
-            patches.setattr("nanwatch.guard.moments.after_backward", preempted)
+            patches.setattr("nanwatch.guard.checks.backward.after_backward", preempted)
             train(model, optimizer, [batch(poison=np.nan)])
         optimizer.clear_grad()
         train(model, optimizer, [batch(poison=np.nan)])

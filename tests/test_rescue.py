@@ -19,7 +19,8 @@ from paddle import nn
 import nanwatch
 from nanwatch.cli import main
 from nanwatch.framework.state_files import write_state
-from nanwatch.guard import crash, lifecycle
+from nanwatch.guard import lifecycle
+from nanwatch.guard.exit import crash
 from tests.support import Net, adam, batch, command, python, state, train, write_script
 from tests.test_ranks import launch
 

@@ -12,8 +12,8 @@ from ..capture.inventory import bound_tensors, trainable_among
 from ..capture.record import ScanGroup, TensorRole
 from ..framework import fleet, optimizers
 from ..framework.optimizers import Optimizer
-from .models import WatchedModel
-from .moments import gradient_group
+from .checks.backward import gradient_group
+from .model import WatchedModel
 from .optimizers import WatchedOptimizer
 from .weights import state_group
 

@@ -21,11 +21,11 @@ from ..messages import say
 from ..report.notices import suppress_internal_errors
 from . import masks
 from .allowances import may_start_so
-from .case import Check
+from .checks.check import Check
 from .harm import find_harm
-from .past import RunHistory
 from .provenance import Provenance
-from .undo import UndoLog
+from .run_history import RunHistory
+from .undo.log import UndoLog
 from .weights import WeightWrite, WriteKind, describe_weights, explain_state
 
 _MAX_FRAMES = 12

@@ -14,7 +14,7 @@ from ..framework.observers import unobserved
 from ..framework.tensors import Tensor
 from ..scan.choose import save_values
 from ..scan.scanner import Restore
-from .case import Check
+from .checks.check import Check
 from .optimizers import Update
 from .policy import Action
 from .session import Session

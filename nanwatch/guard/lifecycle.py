@@ -25,13 +25,14 @@ from ..framework.observers import SILENT, Current, unobserved
 from ..report import notices
 from ..report.notices import suppress_internal_errors
 from ..watch import Watch
-from . import crash, returns
-from .barriers import barriers
-from .endings import Ending, Endings
-from .files import discard
-from .hooks import Hooks
-from .models import WatchedModel
-from .rescues import Rescues
+from . import method_output
+from .exit import crash
+from .exit.exit_report import Ending, Endings
+from .exit.files import discard
+from .exit.rescues import Rescues
+from .listeners.calls import Hooks
+from .model import WatchedModel
+from .ranks.barriers import barriers
 from .session import Session
 
 
@@ -56,7 +57,7 @@ class _Installed:
     def close(self, release_memory: bool = True) -> None:
         """A forked child must not release memory: it may not touch its parent's GPU."""
         Current.observer = SILENT
-        returns.stop_waiting()
+        method_output.stop_waiting()
         for thread in list(self.session.threads) if release_memory else ():
             thread.recorder.clear()
         self.session.gradients.close()

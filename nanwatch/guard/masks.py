@@ -22,7 +22,7 @@ from ..diagnose.incident import Harm
 from ..framework import layers, tensors
 from ..scan.choose import scan_now
 from .allowances import may_start_so
-from .case import Check
+from .checks.check import Check
 
 
 def are_meant(case: Check, harms: Sequence[Harm], signature: Hashable, registry: Registry) -> bool:

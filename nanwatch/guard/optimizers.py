@@ -11,7 +11,7 @@ from ..framework.events import IN_FLEET
 from ..framework.observers import Observer
 from ..framework.optimizers import Optimizer, StateTensor
 from ..framework.tensors import Tensor
-from .models import WatchedModel
+from .model import WatchedModel
 from .weights import WeightWrite, WriteKind, parameter_finder
 
 if TYPE_CHECKING:

@@ -22,11 +22,11 @@ from ..report.notices import log, suppress_internal_errors
 from ..storage import folder
 from ..storage.bundle import Contents, samples_for_a_file, write_bundle, write_report
 from ..storage.ledger import Line
-from .case import Check
-from .files import Files
-from .models import WatchedModel
+from .checks.check import Check
+from .exit.files import Files
+from .model import WatchedModel
 from .policy import Action
-from .undo import Undone
+from .undo.log import Undone
 
 _MAX_BUNDLES = 20  # for faults at a place that already has one
 

@@ -12,10 +12,10 @@ from ..diagnose.incident import Harm
 from ..framework import optimizers
 from ..report.notices import suppress_internal_errors
 from ..scan.readings import Readings
-from .case import Check
+from .checks.check import Check
 from .harm import find_harm
 from .loss_scale import Overflows
-from .models import WatchedModel
+from .model import WatchedModel
 from .weights import WriteKind
 
 _KEPT = (TensorRole.STATE, TensorRole.WEIGHT, TensorRole.OPTIMIZER)  # from step to step

@@ -24,21 +24,22 @@ from ..replay.values import Keep
 from ..report.notices import suppress_internal_errors, warn
 from ..storage.journal import DIAGNOSIS, IDLE
 from ..watch import Counter
-from . import fixed_points, moments, publish
-from .ballot import Vote
-from .case import Check
-from .files import Files
+from . import fixed_points, publish
+from .checks import backward
+from .checks.check import Check
+from .exit.files import Files
 from .gradients import Gradients
 from .harm import find_harm
 from .inquiry import inquire
-from .models import WatchedModel, set_pass
+from .model import WatchedModel, set_pass
 from .optimizers import Optimizers
-from .peers import Ranks
 from .policy import Action, Circumstances, decide
 from .provenance import Provenance
+from .ranks.many import Ranks
+from .ranks.vote import Vote
 from .review import harm_in
-from .undo import UndoLog, Undone
-from .unwatched import UnwatchedLog
+from .undo.log import UndoLog, Undone
+from .undo.unwatched import UnwatchedLog
 from .weights import WeightWrite, WriteKind
 
 _MAX_PENDING = 8
@@ -365,7 +366,7 @@ class Session:
             if inventory in thread.undo.unchecked:
                 written.update(slot.name for slot in inventory.state if slot.is_running_statistic)
             groups = fixed_points.whole_model(model, left_out=written)
-            model.pending.append(moments.after_change(thread.recorder, model, groups, change))
+            model.pending.append(backward.after_change(thread.recorder, model, groups, change))
 
     def settle(self, models: Sequence[WatchedModel]) -> None:
         """Act now on all that has been put off: before a save, and at the end of a watch."""
@@ -376,7 +377,7 @@ class Session:
         self.settle_weights(models)
         unchecked = [model for model in models if model.inventory in thread.undo.unchecked]
         if unchecked and thread.recorder.running is None:
-            self.judge(moments.without_backward(thread.recorder, unchecked))
+            self.judge(backward.without_backward(thread.recorder, unchecked))
         self.act_on_held()
         if thread.recorder.running is None:
             for model in models:
@@ -394,7 +395,7 @@ class Session:
             groups += fixed_points.whole_model(model)
             groups += fixed_points.optimizer_state(model, self.optimizers.known())
         with unobserved():
-            case = moments.after_change(
+            case = backward.after_change(
                 self.thread().recorder, model, groups, WeightWrite(WriteKind.UNSEEN, model.step)
             )
         case.is_last_look = True

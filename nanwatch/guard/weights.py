@@ -23,7 +23,7 @@ from ..report.wording import short_path, short_site
 from .provenance import Provenance
 
 if TYPE_CHECKING:
-    from .models import WatchedModel
+    from .model import WatchedModel
 
 _SQUARE_OVERFLOWS = 1e19
 

@@ -9,7 +9,7 @@ from ..fault import Fault
 from ..framework.patches import Patches
 from ..guard import lifecycle
 from ..guard.loop import Loop
-from ..guard.models import WatchedModel
+from ..guard.model import WatchedModel
 from ..options import Options
 from ..settings import keywords_for
 from ..watch import Watch

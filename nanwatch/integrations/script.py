@@ -20,7 +20,7 @@ from ..framework.layers import Layer, is_built
 from ..framework.observers import unobserved
 from ..framework.patches import Patches
 from ..framework.tensors import Tensor
-from ..guard import lifecycle, saves
+from ..guard import lifecycle, saved_state
 from ..guard.allowances import may_start_so
 from ..guard.harm import find_harm
 from ..messages import say
@@ -114,7 +114,7 @@ def _warn_of_bad_save(content: Any, layer: Layer | None) -> None:
     if layer is not None:
         _warn_of_bad_weights(layer)
         return
-    weights = {str(key): each for key, each in saves.entries_in(content) if getattr(each, "persistable", False)}
+    weights = {str(key): each for key, each in saved_state.entries_in(content) if getattr(each, "persistable", False)}
     group = ScanGroup(TensorRole.WEIGHT, list(weights.values()), names=list(weights))
     names = [harm.name for harm in find_harm([group], [scan_now(group.tensors)]) if not may_start_so(harm)]
     if names:

@@ -15,7 +15,7 @@ from ..framework.observers import unobserved
 from ..framework.patches import Patches
 from ..framework.tensors import Tensor, has_memory
 from ..guard import lifecycle
-from ..guard.models import WatchedModel
+from ..guard.model import WatchedModel
 from ..watch import Watch
 from .base import ToolkitCallback
 

@@ -109,7 +109,8 @@ def counting_collectives(scenario):
 
 def ended_by_a_stop():
     """The exit handler runs as it does after an exception that nobody catches."""
-    from nanwatch.guard import crash, lifecycle
+    from nanwatch.guard import lifecycle
+    from nanwatch.guard.exit import crash
 
     job = modes.build(MODE, False)
     nanwatch.attach(job.model, job.optimizer, out_dir=f"ended{RANK}")

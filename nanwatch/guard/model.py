@@ -20,7 +20,7 @@ from .loop import Loop
 from .weights import WeightWrite, WriteKind
 
 if TYPE_CHECKING:
-    from .case import Check
+    from .checks.check import Check
     from .session import ThreadState
 
 

@@ -19,7 +19,7 @@ from ..framework.tensors import Tensor
 from ..messages import say
 from ..report.notices import suppress_internal_errors
 from ..scan.choose import scan_now
-from . import crash
+from .exit import crash
 from .session import Session
 
 

@@ -11,18 +11,18 @@ from typing import Sequence
 import paddle
 import paddle.distributed as dist
 
-from ..capture.record import TensorRole, Trigger
-from ..framework import distributed, execution_state, fused_shards, tensors
-from ..framework.layers import Layer
-from ..framework.tensors import Tensor
-from ..report.notices import suppress_internal_errors
-from .ballot import SharedVote, Vote
+from ...capture.record import TensorRole, Trigger
+from ...framework import distributed, execution_state, fused_shards, tensors
+from ...framework.layers import Layer
+from ...framework.tensors import Tensor
+from ...report.notices import suppress_internal_errors
+from ..checks.check import Check
+from ..model import WatchedModel
+from ..policy import Action
 from .barriers import barriers
-from .case import Check
 from .membership import Membership
-from .models import WatchedModel
-from .policy import Action
-from .steps import MicroBatches
+from .micro_batches import MicroBatches
+from .vote import SharedVote, Vote
 
 _LEAVING = 1 << 24  # a vote is 1 for harm, plus this from a rank that has detached
 _MAX_HELD = 4

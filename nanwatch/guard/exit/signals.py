@@ -16,8 +16,8 @@ import weakref
 from pathlib import Path
 from typing import Any, BinaryIO, Callable
 
-from ..framework.patches import Patches
-from ..storage.folder import RunFolder
+from ...framework.patches import Patches
+from ...storage.folder import RunFolder
 
 _NAMES = ("SIGTERM", "SIGFPE", "SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]

@@ -14,14 +14,14 @@ from typing import Any, Callable, Sequence
 import numpy as np
 import paddle.distributed as dist
 
-from ..capture.record import TensorRole, Trigger
-from ..core.arrays import Counts
-from ..diagnose.incident import Harm
-from ..framework import distributed
-from ..replay.partners import Partners
-from ..report.notices import suppress_internal_errors
-from .case import Check, Suspicion
-from .steps import partners_of
+from ...capture.record import TensorRole, Trigger
+from ...core.arrays import Counts
+from ...diagnose.incident import Harm
+from ...framework import distributed
+from ...replay.partners import Partners
+from ...report.notices import suppress_internal_errors
+from ..checks.check import Check, Suspicion
+from .micro_batches import partners_of
 
 NO_OFFER = (1 << 63) - 1
 _STEPS = 1 << 32  # an offer is a suspicion times this, plus the step's number since the last meeting

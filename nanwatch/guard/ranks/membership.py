@@ -18,11 +18,11 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 
-from ..capture.inventory import Inventory
-from ..framework import distributed, fleet
-from ..framework.layers import Layer
-from ..messages import say
-from ..report.notices import warn
+from ...capture.inventory import Inventory
+from ...framework import distributed, fleet
+from ...framework.layers import Layer
+from ...messages import say
+from ...report.notices import warn
 
 _CLOSED = 1 << 32
 _PATIENCE = 5.0  # seconds for a slower rank to attach, where nothing has yet made the ranks wait for each other

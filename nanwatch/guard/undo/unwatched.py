@@ -6,15 +6,15 @@ from typing import Iterable, Sequence
 
 import numpy as np
 
-from ..capture.inventory import bound_tensors
-from ..capture.tape import Entry
-from ..capture.unwatched import UnwatchedState
-from ..core.arrays import Array
-from ..framework import tensors
-from ..messages import say
-from ..report.wording import short_site
-from ..scan.choose import save_values
-from .undo import Undone
+from ...capture.inventory import bound_tensors
+from ...capture.tape import Entry
+from ...capture.unwatched import UnwatchedState
+from ...core.arrays import Array
+from ...framework import tensors
+from ...messages import say
+from ...report.wording import short_site
+from ...scan.choose import save_values
+from .log import Undone
 
 
 class UnwatchedLog:

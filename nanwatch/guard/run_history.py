@@ -13,7 +13,7 @@ from ..capture.tape import ancestors, external_tensors
 from ..fault import Fault
 from ..framework.tensors import Tensor
 from ..report import growth
-from .models import WatchedModel
+from .model import WatchedModel
 
 _RECENT_ROWS = 20
 

@@ -8,28 +8,29 @@ from typing import Any, Callable
 
 from paddle import in_dynamic_mode
 
-from ..capture.inventory import LayerInfo
-from ..capture.recorder import is_training_call
-from ..capture.tape import Entry, ancestors, external_tensors
-from ..core.interruptions import defer_signals
-from ..core.sites import user_site
-from ..framework import distributed, intercept
-from ..framework.collectives import Collective
-from ..framework.execution_state import grad_enabled
-from ..framework.layers import Layer
-from ..framework.observers import Observer, observing, unobserved
-from ..framework.ops import OpSpec
-from ..framework.tensors import Tensor
-from ..replay.tracer import Tracer
-from ..replay.values import Keep
-from ..report.notices import suppress_internal_errors
-from ..storage.journal import BACKWARD, IDLE
-from . import moments, returns, survival
-from .case import Check
-from .models import WatchedModel, set_pass
-from .session import Session, ThreadState
+from ...capture.inventory import LayerInfo
+from ...capture.recorder import is_training_call
+from ...capture.tape import Entry, ancestors, external_tensors
+from ...core.interruptions import defer_signals
+from ...core.sites import user_site
+from ...framework import distributed, intercept
+from ...framework.collectives import Collective
+from ...framework.execution_state import grad_enabled
+from ...framework.layers import Layer
+from ...framework.observers import Observer, observing, unobserved
+from ...framework.ops import OpSpec
+from ...framework.tensors import Tensor
+from ...replay.tracer import Tracer
+from ...replay.values import Keep
+from ...report.notices import suppress_internal_errors
+from ...storage.journal import BACKWARD, IDLE
+from .. import method_output, retry_forward
+from ..checks import backward
+from ..checks.check import Check
+from ..model import WatchedModel, set_pass
+from ..session import Session, ThreadState
+from ..weights import WeightWrite, WriteKind
 from .updates import Updates
-from .weights import WeightWrite, WriteKind
 
 _MAX_CALLS, _MAX_UNREAD_SLOTS = 16, 1 << 14  # without a backward
 _MAX_TRACED_OPS, _MAX_TRACED_EVALUATIONS = 100_000, 4
@@ -120,7 +121,7 @@ class Hooks:
         try:
             entry, result = thread.recorder.record_layer(info, call, layer, args, kwargs)
         except Exception as error:
-            again = survival.call_again(self.session, info, call, layer, args, kwargs, error)
+            again = retry_forward.call_again(self.session, info, call, layer, args, kwargs, error)
             if again is None:
                 raise
             entry, result = again
@@ -177,7 +178,7 @@ class Hooks:
             return
         models = self.session.models_of(thread.undo.unchecked)
         if models and (is_full or any(model.inventory.state for model in models)):
-            self.session.judge_after_weights(moments.without_backward(recorder, models))
+            self.session.judge_after_weights(backward.without_backward(recorder, models))
         thread.undo.drop_checked([model.inventory for model in models])
         del recorder.calls[:-1]  # those whose results are in use live on through the tape
 
@@ -193,7 +194,7 @@ class Hooks:
             session.act_on_held(only_stops=True)
         case = None
         with suppress_internal_errors("recorder"), unobserved():
-            case = moments.after_evaluation(recorder, models, entry, result)
+            case = backward.after_evaluation(recorder, models, entry, result)
         if case is None:
             return
         case.site = entry.site if entry else user_site()
@@ -220,15 +221,15 @@ class Hooks:
         model: WatchedModel,
     ) -> bool:
         """If a method of the model has called the layer, the model's output is what that method returns."""
-        frame = returns.calling_method(model.inventory)
+        frame = method_output.calling_method(model.inventory)
         if frame is not None:
-            returns.when_it_returns(frame, functools.partial(self._after_method, thread, model))
+            method_output.when_it_returns(frame, functools.partial(self._after_method, thread, model))
         return frame is not None
 
     def _after_method(self, thread: ThreadState, model: WatchedModel, frame: FrameType, result: Any) -> None:
         __tracebackhide__ = True
         if model.inventory in self.session.models:
-            with returns.past(frame):
+            with method_output.past(frame):
                 self._after_evaluation(thread, model, None, result, None)
 
     def _after_grad(self, thread: ThreadState, inputs: list[Tensor], results: list[Tensor | None]) -> None:
@@ -244,7 +245,7 @@ class Hooks:
         models = session.models_of([*session.registry.owners_of(weights), *thread.undo.unchecked])
         for model in session.models_of(session.registry.owners_of(weights)):
             model.has_new_gradients = True
-        case = moments.after_grad(recorder, session.registry, models, weights, gradients)
+        case = backward.after_grad(recorder, session.registry, models, weights, gradients)
         case.spent, case.parameters = entries, weights
         try:
             session.judge_after_weights(case)
@@ -260,9 +261,9 @@ class Hooks:
         with unobserved():
             if session.is_capturing():
                 return run()
-            returns.stop_waiting()
+            method_output.stop_waiting()
             session.judge_late()
-            graph = moments.Graph(roots, recorder, session.registry)
+            graph = backward.Graph(roots, recorder, session.registry)
             trained = models = session.models_of(graph.inventories)
             if graph.has_gaps:  # any model's gradients may be about to change
                 trained = session.models_of(session.models)
@@ -278,7 +279,7 @@ class Hooks:
                     result = recorder.trace.on_backward(run, roots, seeds, retain_graph)
             try:
                 if models:
-                    case = moments.after_backward(recorder, graph, roots, seeds, trained, models)
+                    case = backward.after_backward(recorder, graph, roots, seeds, trained, models)
                     case.is_spent = not retain_graph
                     self._judge_or_put_off(thread, case)
                 else:
@@ -288,7 +289,7 @@ class Hooks:
         self.updates.remove_detached(trained)
         return result
 
-    def _before_backward(self, graph: moments.Graph, trained: list[WatchedModel]) -> None:
+    def _before_backward(self, graph: backward.Graph, trained: list[WatchedModel]) -> None:
         session = self.session
         with suppress_internal_errors("recorder"):
             for model in trained:

@@ -13,23 +13,23 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, Iterator, Mapping, Sequence
 
-from ..core.interruptions import defer_signals
-from ..core.sites import stack_frames
-from ..core.unwinding import came_straight_here
-from ..errors import NonFiniteError
-from ..fault import Fault
-from ..framework.observers import unobserved
-from ..report.notices import suppress_internal_errors
-from ..storage.journal import PASS, UPDATE
-from ..storage.rescue import write_note
+from ...core.interruptions import defer_signals
+from ...core.sites import stack_frames
+from ...core.unwinding import came_straight_here
+from ...errors import NonFiniteError
+from ...fault import Fault
+from ...framework.observers import unobserved
+from ...report.notices import suppress_internal_errors
+from ...storage.journal import PASS, UPDATE
+from ...storage.rescue import write_note
+from ..model import WatchedModel
+from ..ranks.barriers import barriers
+from ..session import Session
+from ..weights import WriteKind
 from . import crash
-from .barriers import barriers
 from .first_weights import FirstWeights
-from .models import WatchedModel
 from .rescue import Occasion, Rescue
 from .rescue_files import WRITE_ERRORS
-from .session import Session
-from .weights import WriteKind
 
 _TICKET = "_nanwatch_rescue"
 _MAX_CHAIN = 20

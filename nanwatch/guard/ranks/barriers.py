@@ -12,7 +12,7 @@ import os
 import time
 from typing import Any, Callable, Iterator, NamedTuple
 
-from ..framework import distributed
+from ...framework import distributed
 
 _ARRIVAL_TIMEOUT = 60.0  # seconds for another rank to print its report, or to reach its exit
 _WRITE_TIMEOUT = 600.0  # seconds for another rank to write its rescue checkpoint

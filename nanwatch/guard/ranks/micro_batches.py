@@ -6,12 +6,12 @@ import sys
 from collections import Counter
 from typing import Hashable
 
-from ..capture.record import Scans, TensorRole
-from ..capture.tape import external_tensors
-from ..framework import fleet
-from ..framework.tensors import size_of
-from ..scan.choose import scan_now
-from .case import Check, Suspicion
+from ...capture.record import Scans, TensorRole
+from ...capture.tape import external_tensors
+from ...framework import fleet
+from ...framework.tensors import size_of
+from ...scan.choose import scan_now
+from ..checks.check import Check, Suspicion
 
 _MAX_BYTES = 64 << 20  # of inputs; beyond this, only the last step and the likeliest origins are kept
 

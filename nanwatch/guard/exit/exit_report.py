@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ..framework.observers import unobserved
-from ..report.notices import suppress_internal_errors, tell
-from ..report.postmortem import BATCH_SUFFIX
-from ..report.postmortem_console import announce_postmortem
-from ..storage.archive import write_archive
-from ..storage.folder import RunFolder
+from ...framework.observers import unobserved
+from ...report.notices import suppress_internal_errors, tell
+from ...report.postmortem import BATCH_SUFFIX
+from ...report.postmortem_console import announce_postmortem
+from ...storage.archive import write_archive
+from ...storage.folder import RunFolder
 from .crash import is_interactive
 from .files import discard
 from .rescues import Rescues, chain_of

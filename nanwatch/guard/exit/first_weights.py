@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..framework import layers, tensors
-from ..framework.layers import Layer
-from ..framework.tensors import Tensor
+from ...framework import layers, tensors
+from ...framework.layers import Layer
+from ...framework.tensors import Tensor
 
 _MIN_BASE_BYTES = 4 << 20
 _MAX_SAMPLE_BYTES = 4 << 20  # of the trainable weights, which are read only to see whether training has begun

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 from typing import Callable, Hashable, Iterable, Iterator, NamedTuple, Sequence
 
-from ..capture.inventory import Inventory, bound_tensors
-from ..capture.snapshot import Saved, SavedTensor, Snapshot
-from ..capture.tape import Entry, ExternalTensor, ancestors, clock, external_tensors
-from ..framework import tensors
-from ..replay.sandbox import sandbox
+from ...capture.inventory import Inventory, bound_tensors
+from ...capture.snapshot import Saved, SavedTensor, Snapshot
+from ...capture.tape import Entry, ExternalTensor, ancestors, clock, external_tensors
+from ...framework import tensors
+from ...replay.sandbox import sandbox
 
 _MAX_WRITES = 64
 

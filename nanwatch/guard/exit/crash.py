@@ -10,26 +10,26 @@ from types import FrameType
 
 import numpy as np
 
-from ..capture.record import ScanGroup, TensorRole, Trigger
-from ..capture.tape import ExternalTensor, TapedTensor, tensor_of
-from ..core.arrays import Counts
-from ..core.sites import is_user_frame
-from ..core.trees import named_leaves
-from ..diagnose.diagnosis import diagnose
-from ..diagnose.incident import Harm
-from ..errors import brief
-from ..framework import loaders, tensors
-from ..framework.tensors import Tensor
-from ..messages import say
-from ..replay.tracer import named_arguments
-from ..scan.choose import scan_now
-from . import publish
-from .case import Check
-from .harm import find_harm
-from .inquiry import incident_of
-from .models import WatchedModel
-from .review import harm_in
-from .session import Session
+from ...capture.record import ScanGroup, TensorRole, Trigger
+from ...capture.tape import ExternalTensor, TapedTensor, tensor_of
+from ...core.arrays import Counts
+from ...core.sites import is_user_frame
+from ...core.trees import named_leaves
+from ...diagnose.diagnosis import diagnose
+from ...diagnose.incident import Harm
+from ...errors import brief
+from ...framework import loaders, tensors
+from ...framework.tensors import Tensor
+from ...messages import say
+from ...replay.tracer import named_arguments
+from ...scan.choose import scan_now
+from .. import publish
+from ..checks.check import Check
+from ..harm import find_harm
+from ..inquiry import incident_of
+from ..model import WatchedModel
+from ..review import harm_in
+from ..session import Session
 
 _MAX_RESULTS, _MAX_FRAMES, _MAX_BATCH_TENSORS = 16, 8, 64
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 from pathlib import Path
 
-from ..messages import say
-from ..report.notices import warn
-from ..storage.folder import RunFolder, notify
-from ..storage.journal import Journal
-from ..storage.ledger import Ledger, Line
+from ...messages import say
+from ...report.notices import warn
+from ...storage.folder import RunFolder, notify
+from ...storage.journal import Journal
+from ...storage.ledger import Ledger, Line
 from .signals import StackFile
 
 

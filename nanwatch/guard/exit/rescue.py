@@ -7,21 +7,21 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Mapping, Sequence
 
-from ..core.sites import is_user_frame
-from ..errors import brief
-from ..framework import distributed, optimizers
-from ..framework.layers import Layer
-from ..framework.optimizers import Optimizer
-from ..messages import say
-from ..report.wording import short_path
-from ..storage import folder
-from ..storage.drafts import FolderLock
-from ..storage.rescue import RescueNote
+from ...core.sites import is_user_frame
+from ...errors import brief
+from ...framework import distributed, optimizers
+from ...framework.layers import Layer
+from ...framework.optimizers import Optimizer
+from ...messages import say
+from ...report.wording import short_path
+from ...storage import folder
+from ...storage.drafts import FolderLock
+from ...storage.rescue import RescueNote
+from ..model import WatchedModel
+from ..session import Session
 from .first_weights import FirstWeights
-from .models import WatchedModel
 from .rescue_files import WRITE_ERRORS, RescueFiles
 from .rescue_state import LeftOut, NoRescue, RescueState
-from .session import Session
 
 _MAX_NAMES = 3
 _SECONDS_FOR_ANOTHER_RANK = 120.0

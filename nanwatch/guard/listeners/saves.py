@@ -6,15 +6,16 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..capture.record import ScanGroup, TensorRole, Trigger
-from ..core.sites import user_site
-from ..framework import tensors
-from ..framework.observers import current, unobserved
-from ..report.notices import suppress_internal_errors
-from . import fixed_points, moments, saves
-from .case import Check
-from .models import WatchedModel
-from .session import Session
+from ...capture.record import ScanGroup, TensorRole, Trigger
+from ...core.sites import user_site
+from ...framework import tensors
+from ...framework.observers import current, unobserved
+from ...report.notices import suppress_internal_errors
+from .. import fixed_points, saved_state
+from ..checks import backward
+from ..checks.check import Check
+from ..model import WatchedModel
+from ..session import Session
 
 
 class SaveGuard:
@@ -36,25 +37,25 @@ class SaveGuard:
         # middle of nanwatch's own work, where nothing that is put off can be judged.
         if current.observer.is_watching and session.local.thread is not None:
             session.settle(self._models_of_this_checkpoint(saved))
-        path = saves.path_of(target)
+        path = saved_state.path_of(target)
         groups = [group for own in saved.values() for group in own]
         with suppress_internal_errors("check of a save"), unobserved():
             if path is not None and os.path.exists(path):
                 for model, own in saved.items():
                     groups += self._other_half(model, own, Path(path))
         with unobserved():
-            case = Check(moments.apart(Trigger.SAVE, session.thread().recorder, groups), list(saved))
+            case = Check(backward.apart(Trigger.SAVE, session.thread().recorder, groups), list(saved))
         case.site = user_site()
         case.target = path
         session.judge(case)
         for model, own in saved.items():
             if any(group.role is TensorRole.OPTIMIZER for group in own):
                 model.note_saved_optimizer()
-        return [model for model, own in saved.items() if any(map(saves.holds_weights, own))]
+        return [model for model, own in saved.items() if any(map(saved_state.holds_weights, own))]
 
     def _watched_state(self, content: Any) -> dict[WatchedModel, list[ScanGroup]]:
         session = self._session
-        entries = list(saves.entries_in(content))
+        entries = list(saved_state.entries_in(content))
         saved = {}
         for model in session.models.values():
             if model.is_detached:
@@ -62,7 +63,7 @@ class SaveGuard:
             session.registry.refresh_if_stale(model.inventory, surely=True)
             state = fixed_points.optimizer_state(model, session.optimizers.known())
             moments_at = {tensors.storage(tensor) for group in state for tensor in group.tensors} - {0}
-            groups = saves.watched_state(entries, model.inventory, moments_at)
+            groups = saved_state.watched_state(entries, model.inventory, moments_at)
             if groups:
                 saved[model] = groups
         return saved
@@ -75,7 +76,7 @@ class SaveGuard:
 
     def _other_half(self, model: WatchedModel, saved: list[ScanGroup], path: Path) -> list[ScanGroup]:
         """List the state that belongs beside the file. If that cannot be saved, the old file must stay too."""
-        if not any(map(saves.holds_weights, saved)):
+        if not any(map(saved_state.holds_weights, saved)):
             if any(group.role is TensorRole.OPTIMIZER for group in saved):
                 return fixed_points.whole_model(model)
             return []

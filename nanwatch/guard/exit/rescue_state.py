@@ -6,20 +6,20 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Sequence
 
-from ..capture.record import ScanGroup, TensorRole
-from ..diagnose.incident import Harm
-from ..framework import expressions, fleet, layers, optimizers, tensors
-from ..framework.layers import Layer
-from ..framework.optimizers import Optimizer
-from ..framework.state_files import Zeros, tensors_in
-from ..framework.tensors import Tensor
-from ..messages import say
-from ..scan.choose import scan_now
-from .allowances import may_start_so
+from ...capture.record import ScanGroup, TensorRole
+from ...diagnose.incident import Harm
+from ...framework import expressions, fleet, layers, optimizers, tensors
+from ...framework.layers import Layer
+from ...framework.optimizers import Optimizer
+from ...framework.state_files import Zeros, tensors_in
+from ...framework.tensors import Tensor
+from ...messages import say
+from ...scan.choose import scan_now
+from ..allowances import may_start_so
+from ..harm import find_harm
+from ..model import WatchedModel
+from ..weights import parameter_finder
 from .first_weights import FirstWeights, is_statistic
-from .harm import find_harm
-from .models import WatchedModel
-from .weights import parameter_finder
 
 HIDDEN_PREFIX = "hidden_layers"  # begins the keys of the layers that a model keeps in plain lists
 

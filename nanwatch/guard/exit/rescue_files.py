@@ -6,12 +6,12 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from ..errors import brief
-from ..framework import tensors
-from ..framework.state_files import tensors_in, write_state
-from ..messages import say
-from ..report.wording import short_path
-from ..storage.drafts import Draft, publish_all
+from ...errors import brief
+from ...framework import tensors
+from ...framework.state_files import tensors_in, write_state
+from ...messages import say
+from ...report.wording import short_path
+from ...storage.drafts import Draft, publish_all
 from .rescue_state import HIDDEN_PREFIX, ModelState, NoRescue, OptimizerState, RescueState
 
 WRITE_ERRORS = (OSError, RuntimeError, ValueError, MemoryError)  # after a CUDA error, every op fails

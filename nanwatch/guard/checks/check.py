@@ -5,17 +5,17 @@ from __future__ import annotations
 import enum
 from typing import Any, Callable, Sequence
 
-from ..capture.inventory import Inventory
-from ..capture.record import Scans, StepRecord
-from ..capture.tape import Entry, ExternalTensor, ancestors, clock, external_tensors
-from ..core.sites import Site
-from ..diagnose.incident import Diagnosis, Harm
-from ..fault import Fault
-from ..framework.tensors import Tensor
-from ..replay.partners import Partners
-from .models import WatchedModel
-from .policy import Action
-from .weights import WeightWrite
+from ...capture.inventory import Inventory
+from ...capture.record import Scans, StepRecord
+from ...capture.tape import Entry, ExternalTensor, ancestors, clock, external_tensors
+from ...core.sites import Site
+from ...diagnose.incident import Diagnosis, Harm
+from ...fault import Fault
+from ...framework.tensors import Tensor
+from ...replay.partners import Partners
+from ..model import WatchedModel
+from ..policy import Action
+from ..weights import WeightWrite
 
 
 class Suspicion(enum.IntEnum):

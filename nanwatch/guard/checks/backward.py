@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
-from ..capture.inventory import Inventory, TensorSlot, bound_tensors
-from ..capture.record import ScanGroup, Scans, StepRecord, TensorRole, Trigger
-from ..capture.recorder import Recorder, is_handed_back
-from ..capture.registry import Registry
-from ..capture.tape import OBJECT_LEVELS, Entry, ExternalTensor, Scaling, Source, ancestors
-from ..core.sites import user_site
-from ..core.trees import named_leaves
-from ..framework import fused_shards, intercept, optimizers, tensors
-from ..framework.tensors import Tensor
-from ..messages import say
-from .case import Check
-from .models import WatchedModel
-from .weights import WeightWrite, WriteKind
+from ...capture.inventory import Inventory, TensorSlot, bound_tensors
+from ...capture.record import ScanGroup, Scans, StepRecord, TensorRole, Trigger
+from ...capture.recorder import Recorder, is_handed_back
+from ...capture.registry import Registry
+from ...capture.tape import OBJECT_LEVELS, Entry, ExternalTensor, Scaling, Source, ancestors
+from ...core.sites import user_site
+from ...core.trees import named_leaves
+from ...framework import fused_shards, intercept, optimizers, tensors
+from ...framework.tensors import Tensor
+from ...messages import say
+from ..model import WatchedModel
+from ..weights import WeightWrite, WriteKind
+from .check import Check
 
 _THE_LOSS = say("harm.loss")
 

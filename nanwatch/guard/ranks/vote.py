@@ -7,16 +7,16 @@ from typing import Any, Callable, Sequence
 
 import paddle.distributed as dist
 
-from ..core.plain import from_plain
-from ..diagnose.incident import Diagnosis
-from ..fault import Fault
-from ..framework import distributed
-from ..messages import say, table
-from ..storage.bundle import plain_report
+from ...core.plain import from_plain
+from ...diagnose.incident import Diagnosis
+from ...fault import Fault
+from ...framework import distributed
+from ...messages import say, table
+from ...storage.bundle import plain_report
+from ..checks.check import Check
+from ..policy import Action
 from .barriers import SharedStop
-from .case import Check
 from .origin import NO_OFFER, Evidence, evidence_of, search
-from .policy import Action
 
 _FIELD = 1 << 18  # above any rank, age in steps, and number of layer outputs that matters
 

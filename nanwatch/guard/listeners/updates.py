@@ -5,30 +5,31 @@ from __future__ import annotations
 import threading
 from typing import Any, Callable, Mapping, Sequence
 
-from ..capture.inventory import TensorSlot
-from ..capture.record import ScanGroup
-from ..capture.tape import Scaling
-from ..core.sites import Site, user_site
-from ..errors import brief
-from ..framework import optimizers, tensors
-from ..framework.collectives import Collective
-from ..framework.events import IN_SAVE
-from ..framework.layers import Layer, buffers_of
-from ..framework.observers import current, observing, unobserved
-from ..framework.optimizers import Optimizer
-from ..framework.tensors import Tensor
-from ..report.notices import suppress_internal_errors
-from ..storage.journal import IDLE, UPDATE
-from . import fixed_points, moments, saves
-from .case import Check
-from .late_stop import LateStops
-from .models import WatchedModel, set_pass
-from .optimizers import Update, WatchedOptimizer
-from .policy import Action
-from .provenance import Way
-from .save_guard import SaveGuard
-from .session import Session, ThreadState
-from .weights import WeightWrite, WriteKind
+from ...capture.inventory import TensorSlot
+from ...capture.record import ScanGroup
+from ...capture.tape import Scaling
+from ...core.sites import Site, user_site
+from ...errors import brief
+from ...framework import optimizers, tensors
+from ...framework.collectives import Collective
+from ...framework.events import IN_SAVE
+from ...framework.layers import Layer, buffers_of
+from ...framework.observers import current, observing, unobserved
+from ...framework.optimizers import Optimizer
+from ...framework.tensors import Tensor
+from ...report.notices import suppress_internal_errors
+from ...storage.journal import IDLE, UPDATE
+from .. import fixed_points, saved_state
+from ..checks import backward
+from ..checks.check import Check
+from ..late_stop import LateStops
+from ..model import WatchedModel, set_pass
+from ..optimizers import Update, WatchedOptimizer
+from ..policy import Action
+from ..provenance import Way
+from ..session import Session, ThreadState
+from ..weights import WeightWrite, WriteKind
+from .saves import SaveGuard
 
 
 class Updates:
@@ -121,7 +122,7 @@ class Updates:
                     if not model.is_update_cancelled:
                         groups.append(fixed_points.gradients_for_update(update.watched, model))
         with unobserved():
-            check = moments.before_update(session.thread().recorder, models, groups, update.parameters, is_meeting)
+            check = backward.before_update(session.thread().recorder, models, groups, update.parameters, is_meeting)
         check.optimizer_load = update.watched.load
         check.has_scaler = is_meeting and optimizers.has_scaler(optimizer)
         for model in models:
@@ -166,7 +167,7 @@ class Updates:
                 if model in watched.in_slices:  # its weights are whole again only by the next call
                     model.note_change(change)
                 own = [group for group in groups if group.inventory is model.inventory]
-                model.pending.append(moments.after_change(thread.recorder, model, own, change))
+                model.pending.append(backward.after_change(thread.recorder, model, own, change))
 
     def remove_detached(self, models: Sequence[WatchedModel]) -> None:
         for model in models:
@@ -212,7 +213,7 @@ class Updates:
         __tracebackhide__ = True
         self._session.judge_late()
         if self._session.peers.due([model]):
-            case = moments.before_update(self._session.thread().recorder, [model], [], [], is_meeting=True)
+            case = backward.before_update(self._session.thread().recorder, [model], [], [], is_meeting=True)
             case.is_by_hand = is_by_hand
             self._session.judge_after_weights(case)
 
@@ -251,11 +252,11 @@ class Updates:
         with suppress_internal_errors("check of the weights"), unobserved():
             inventories = []
             has_moments = False
-            for _, value in saves.entries_in(content):
+            for _, value in saved_state.entries_in(content):
                 slots = session.registry.slots_sharing(value) if isinstance(value, Tensor) else []
                 has_moments = has_moments or not slots
                 for slot in slots:
-                    session.provenance.note(slot.fetch(), Way.LOADED, saves.path_of(path))
+                    session.provenance.note(slot.fetch(), Way.LOADED, saved_state.path_of(path))
                     inventories.append(slot.layer.inventory)
             self._note_load(session.models_of(inventories))
             if has_moments:
@@ -273,7 +274,7 @@ class Updates:
 
     def on_file_read(self, path: Any, content: Any) -> None:
         with suppress_internal_errors("check of the weights"):
-            self._session.provenance.note_file(path, [value for _, value in saves.entries_in(content)])
+            self._session.provenance.note_file(path, [value for _, value in saved_state.entries_in(content)])
 
     def on_new_tensor(self, tensor: Tensor) -> None:
         """A layer is given a weight or a buffer. Once training has begun, that is a step's own work."""
@@ -341,7 +342,7 @@ class Updates:
         models = self._check_save(content, target)
         with observing(IN_SAVE):
             result = run()
-        path = saves.path_of(target)
+        path = saved_state.path_of(target)
         if path is not None:
             with suppress_internal_errors("journal"):
                 for model in models:

@@ -1,0 +1,1 @@
+"""Turns Paddle's events into checks. A listener decides nothing about a fault."""

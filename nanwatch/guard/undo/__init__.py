@@ -1,0 +1,1 @@
+"""What a skip or a stop puts back. Each thread has one `UndoLog`."""
