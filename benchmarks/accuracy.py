@@ -1,4 +1,4 @@
-"""Planted faults in real models: how many are stopped, and at which op. tests/planting.py has the method."""
+"""Planted faults in real models: how many are stopped, and at which op. tests/diagnosis/planting.py has the method."""
 
 import collections
 import multiprocessing
@@ -8,7 +8,8 @@ import sys
 
 import paddle
 
-from tests import planting, zoo
+from tests.corpora import real_models
+from tests.diagnosis import planting
 
 TRIALS = 18
 
@@ -47,10 +48,10 @@ def study(name):
 def main():
     paddle.set_device("cpu")
     with multiprocessing.get_context("fork").Pool(2) as pool:
-        rows = [row for rows in pool.imap_unordered(study, zoo.ZOO) for row in rows]
+        rows = [row for rows in pool.imap_unordered(study, real_models.REAL_MODELS) for row in rows]
         pool.close()
         pool.join()  # or Paddle reports the signal that ends each worker
-    print(f"Paddle {paddle.__version__}, {len(zoo.ZOO)} models, {len(rows)} planted faults")
+    print(f"Paddle {paddle.__version__}, {len(real_models.REAL_MODELS)} models, {len(rows)} planted faults")
     for harmful in (True, False):
         for column, tool in ((1, "nanwatch"), (2, "FLAGS_check_nan_inf")):
             counts = collections.Counter(row[column] for row in rows if row[0] == harmful)

@@ -32,11 +32,11 @@ run_stack() {
     paddle2) version=3.11 NANWATCH_CORE=python packages="paddlepaddle==2.6.2 numpy<2" tests="tests" ;;
     paddlets)
         version=3.8 packages="paddlepaddle==2.6.2 paddlets==1.1.0"
-        tests="tests/toolkits/test_paddlets.py tests/test_cases.py tests/test_scan.py tests/test_formats.py"
-        tests+=" tests/test_examples.py::test_example[with_paddlets.py] -k not(-step])and(not(-op]))" ;;
+        tests="tests/toolkits/test_paddlets.py tests/diagnosis/test_cases.py tests/scan/test_scan.py tests/files/test_formats.py"
+        tests+=" tests/project/test_examples.py::test_example[with_paddlets.py] -k not(-step])and(not(-op]))" ;;
     paddleclas)
         version=3.10 packages="paddlepaddle==3.3.1 paddleclas==2.6.0 paddleformers==1.2.0 pip pyarrow<22 numpy<2"
-        tests="tests/toolkits tests/test_examples.py tests/test_real_models.py -k (paddleclas)or(trainer)or(Llama)" ;;
+        tests="tests/toolkits tests/project/test_examples.py tests/diagnosis/test_real_models.py -k (paddleclas)or(trainer)or(Llama)" ;;
     paddlenlp)
         version=3.10 NANWATCH_CORE=python tests="tests/toolkits/test_trainer.py"
         packages="paddlepaddle==2.6.2 paddlenlp==2.8.1 pip numpy<2 huggingface_hub<0.26 aistudio-sdk<0.3 datasets<3" ;;
@@ -46,7 +46,7 @@ run_stack() {
         packages+=" scipy prettytable scikit-learn<1.5 shapely terminaltables pycocotools typeguard requests six packaging"
         packages+=" colorlog einops h5py hydra-core imageio matplotlib meshio==5.3.4 pydantic pyevtk scikit-optimize"
         packages+=" seaborn sympy wget"
-        tests="tests/toolkits tests/test_long_runs.py -k (paddledet)or(paddleseg)or(paddlescience)or(writer)" ;;
+        tests="tests/toolkits tests/guard/test_long_runs.py -k (paddledet)or(paddleseg)or(paddlescience)or(writer)" ;;
     *) echo "unknown stack $name" && return 2 ;;
     esac
     set -f

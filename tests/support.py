@@ -21,7 +21,7 @@ from paddle import nn
 import nanwatch
 
 ROOT = Path(__file__).parent.parent
-CASES = sorted((ROOT / "tests" / "cases").glob("*.py"))
+CASES = sorted((ROOT / "tests" / "corpora" / "programs").glob("*.py"))
 
 
 class Apply(nn.Layer):

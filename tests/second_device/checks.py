@@ -1,4 +1,4 @@
-"""Tests that need a second device. tests/test_second_device.py builds the plug-in and runs them."""
+"""Tests that need a second device. tests/second_device/test_second_device.py builds the plug-in and runs them."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor

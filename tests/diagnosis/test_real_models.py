@@ -4,19 +4,20 @@ import paddle
 import pytest
 
 import nanwatch
-from tests import planting, zoo
+from tests.corpora import real_models
+from tests.diagnosis import planting
 from tests.support import adam, state
 
 
-@pytest.mark.parametrize("name", zoo.ZOO)
+@pytest.mark.parametrize("name", real_models.REAL_MODELS)
 def test_training_is_silent_and_bit_identical(name, capfd):
     def trained(watched):
-        model, inputs = zoo.build(name)
+        model, inputs = real_models.build(name)
         optimizer = paddle.optimizer.SGD(1e-4, parameters=model.parameters())
         capfd.readouterr()
         watch = nanwatch.attach(model, optimizer) if watched else None
         for _ in range(3):
-            zoo.loss_of(model, inputs).backward()
+            real_models.loss_of(model, inputs).backward()
             optimizer.step()
             optimizer.clear_grad()
         if watch:
@@ -30,7 +31,7 @@ def test_training_is_silent_and_bit_identical(name, capfd):
 @pytest.mark.parametrize("level", ["layer", "op"])
 def test_a_gan_with_two_optimizers(level):
     def trained(watched):
-        (generator, critic), (noise,) = zoo.build("GAN")
+        (generator, critic), (noise,) = real_models.build("GAN")
         forger, judge = adam(generator), adam(critic)
         watches = [nanwatch.attach(*pair, level=level) for pair in [(generator, forger), (critic, judge)] if watched]
         for _ in range(3):
@@ -51,7 +52,11 @@ def test_a_gan_with_two_optimizers(level):
 
 @pytest.mark.parametrize(
     "name",
-    [name for name in ("LeNet", "ShuffleNetV2", "Transformer", "LSTM", "cells", "GAN", "Llama") if name in zoo.ZOO],
+    [
+        name
+        for name in ("LeNet", "ShuffleNetV2", "Transformer", "LSTM", "cells", "GAN", "Llama")
+        if name in real_models.REAL_MODELS
+    ],
 )
 def test_planted_faults(name):
     outcomes = [outcome for *_, outcome, _ in planting.trials(name, 6)]

@@ -11,7 +11,7 @@ import pytest
 import nanwatch
 from nanwatch.cli import main
 from nanwatch.messages import en, language, zh
-from tests import mishaps
+from tests.corpora import faulty_losses
 
 CHINESE = re.compile("[\u4e00-\u9fff]")
 ENGLISH_WORDS = re.compile(r"\b(the|of|was|is|and|at|step|Next|Why)\b")
@@ -63,11 +63,11 @@ def test_the_language_follows_the_variable_and_else_the_locale(variables, expect
     assert language() == expected
 
 
-@pytest.mark.parametrize("function", [mishaps.log_of_a_saturated_sigmoid, mishaps.nan_in_a_target])
+@pytest.mark.parametrize("function", [faulty_losses.log_of_a_saturated_sigmoid, faulty_losses.nan_in_a_target])
 def test_what_is_read_is_chinese_and_what_programs_get_is_english(function, monkeypatch, capfd):
     monkeypatch.setenv("NANWATCH_LANG", "zh")
     with pytest.raises(nanwatch.NonFiniteError) as stop:
-        mishaps.train(function, nanwatch.attach)
+        faulty_losses.train(function, nanwatch.attach)
     printed = capfd.readouterr().err
     main(["report", "--html", "page.html"])
     post_mortem = capfd.readouterr().out

@@ -39,7 +39,7 @@ def llama():
     return runpy.run_path(str(ROOT / "examples" / "with_trainer.py"))["llama"](), [paddle.randint(3, 64, [2, 8])]
 
 
-ZOO = {
+REAL_MODELS = {
     "LeNet": vision(models.LeNet, 28, 1),
     "AlexNet": vision(models.alexnet, 64, num_classes=0),
     "VGG": vision(models.vgg11, num_classes=0, batch_norm=True),
@@ -62,12 +62,12 @@ ZOO = {
     "GAN": gan,
 }
 if importlib.util.find_spec("paddleformers") or importlib.util.find_spec("paddlenlp"):
-    ZOO["Llama"] = llama
+    REAL_MODELS["Llama"] = llama
 
 
 def build(name):
     paddle.seed(0)
-    return ZOO[name]()
+    return REAL_MODELS[name]()
 
 
 def loss_of(model, inputs):

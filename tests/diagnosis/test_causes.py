@@ -14,7 +14,8 @@ from paddle import nn
 
 import nanwatch
 from nanwatch.diagnose.incident import Incident
-from tests import accidents, mishaps
+from tests.corpora import faulty_losses, faulty_models
+from tests.diagnosis.test_cases import stop
 from tests.support import (
     CASES,
     Apply,
@@ -29,7 +30,6 @@ from tests.support import (
     tensor,
     write_script,
 )
-from tests.test_cases import stop
 
 
 @pytest.fixture(autouse=True)
@@ -40,25 +40,25 @@ def enough_time(monkeypatch):
 
 def fault_in(function, **options):
     with pytest.raises(nanwatch.NonFiniteError) as stopped:
-        mishaps.train(function, lambda model: nanwatch.attach(model, **options))
+        faulty_losses.train(function, lambda model: nanwatch.attach(model, **options))
     return stopped.value.fault
 
 
-@pytest.mark.parametrize("name", mishaps.MISHAPS)
+@pytest.mark.parametrize("name", faulty_losses.FAULTY_LOSSES)
 def test_the_kind_of_cause(name):
-    function, kinds = mishaps.MISHAPS[name]
-    if function is mishaps.mean_of_no_positives and paddle.__version__ < "3":
+    function, kinds = faulty_losses.FAULTY_LOSSES[name]
+    if function is faulty_losses.mean_of_no_positives and paddle.__version__ < "3":
         pytest.skip("this Paddle raises an error of its own")
     fault = fault_in(function)
-    assert (fault.step, fault.cause.kind in kinds) == (mishaps.BAD_STEP, True), fault.cause
+    assert (fault.step, fault.cause.kind in kinds) == (faulty_losses.BAD_STEP, True), fault.cause
 
 
-@pytest.mark.parametrize("name", accidents.ACCIDENTS)
+@pytest.mark.parametrize("name", faulty_models.FAULTY_MODELS)
 def test_the_kind_of_cause_in_a_whole_model(name, warned):
     with pytest.raises(nanwatch.NonFiniteError) as stopped:
-        accidents.train(name, nanwatch.attach)
+        faulty_models.train(name, nanwatch.attach)
     warned()
-    fault, (build, kinds, _) = stopped.value.fault, accidents.ACCIDENTS[name]
+    fault, (build, kinds, _) = stopped.value.fault, faulty_models.FAULTY_MODELS[name]
     assert fault.cause.kind in kinds, stopped.value
     assert ("# culprit" in inspect.getsource(build)) == ("# culprit" in (fault.source or ""))
 
@@ -72,7 +72,7 @@ def test_the_cause_of_each_case(path, warned):
 
 
 def test_a_saturated_sigmoid_gets_the_stable_form():
-    fault = fault_in(mishaps.log_of_a_saturated_sigmoid)
+    fault = fault_in(faulty_losses.log_of_a_saturated_sigmoid)
     assert (fault.op, fault.cause.op, fault.cause.line) == ("log", "sigmoid", fault.line)
     assert fault.trials[0] == nanwatch.Trial("log_sigmoid(-x) for log(1 - sigmoid(x))", True)
     assert "log_sigmoid" in fault.advice
@@ -86,12 +86,12 @@ def test_a_cast_that_rounds_shows_enough_digits_of_its_input():
 
 
 def test_only_what_worked_is_recommended():
-    fault = fault_in(mishaps.variance_by_cancellation)
+    fault = fault_in(faulty_losses.variance_by_cancellation)
     (wider,) = [trial for trial in fault.trials if "float64" in trial.change]
     assert (wider.finite, "float64" in fault.advice, "clip" in fault.advice) == (False, False, True)
 
 
-@pytest.mark.parametrize("function", [mishaps.log_determinant_of_a_reflection, mishaps.log_of_a_logit])
+@pytest.mark.parametrize("function", [faulty_losses.log_determinant_of_a_reflection, faulty_losses.log_of_a_logit])
 def test_a_mistake_in_the_formula_is_not_hidden(function):
     fault = fault_in(function)
     assert (fault.trials, fault.advice.startswith("check the formula")) == ([], True)
@@ -331,7 +331,7 @@ def test_only_what_went_into_the_model_is_said_to_have_come_with_the_batch():
 
 
 def test_the_public_function_is_named_beside_the_op():
-    fault = fault_in(mishaps.std_of_one_sample)
+    fault = fault_in(faulty_losses.std_of_one_sample)
     assert (fault.api, fault.cause.kind, fault.trials) == ("std", "too_few", [])
 
 
@@ -362,7 +362,7 @@ def test_trials_change_no_state():
 
 def test_with_no_time_left_the_op_is_named_and_no_cause(monkeypatch):
     monkeypatch.setattr(Incident, "deadline", 0.0)
-    fault = fault_in(mishaps.log_of_a_saturated_sigmoid)
+    fault = fault_in(faulty_losses.log_of_a_saturated_sigmoid)
     assert (fault.op, fault.cause.kind, fault.trials) == ("log", "unknown", [])
 
 

@@ -21,8 +21,8 @@ from nanwatch.cli import main
 from nanwatch.framework.state_files import write_state
 from nanwatch.guard import lifecycle
 from nanwatch.guard.exit import crash
+from tests.ranks.test_ranks import launch
 from tests.support import Net, adam, batch, command, python, state, train, write_script
-from tests.test_ranks import launch
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, or sets a limit that only Linux keeps")
 

@@ -17,7 +17,7 @@ import paddle
 from paddle.base import core
 
 import nanwatch
-from tests import zoo
+from tests.corpora import real_models
 
 OPERATORS = {
     "__add__": "add",
@@ -80,13 +80,13 @@ def beneath(handler):
 
 class Subject:
     def __init__(self, name):
-        self.model, self.inputs = zoo.build(name)
+        self.model, self.inputs = real_models.build(name)
         self.statistics = [(each, each.numpy()) for each in self.model.state_dict().values() if each.stop_gradient]
         self.sites = self.survey()
 
     def step(self):
         paddle.seed(1)
-        loss = zoo.loss_of(self.model, self.inputs)
+        loss = real_models.loss_of(self.model, self.inputs)
         loss.backward()
         return loss
 

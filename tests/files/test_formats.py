@@ -17,7 +17,7 @@ from nanwatch.comparison.recording import load_recording
 from nanwatch.report.postmortem import read_run
 from nanwatch.storage.bundle import read_bundle
 
-SAMPLES = Path(__file__).parent / "samples" / "v1"
+SAMPLES = Path(__file__).parent.parent / "samples" / "v1"
 BUNDLE = "run/step3-rank0"
 
 

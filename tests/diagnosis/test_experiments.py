@@ -7,7 +7,7 @@ import pytest
 from paddle import nn
 
 import nanwatch
-from tests import accidents
+from tests.corpora import faulty_models
 from tests.support import Apply, batch, tensor
 
 
@@ -47,7 +47,7 @@ def trials_of(layer, *extra):
 def test_ctc_gets_a_length_for_each_sample(unsafe_calls):
     found = unsafe_calls("warpctc", lambda scores, *given: {len(each) for each in given[:3]} == {scores.shape[1]})
     with pytest.raises(nanwatch.NonFiniteError) as stopped:
-        accidents.train("ctc_with_a_label_longer_than_its_input", nanwatch.attach)
+        faulty_models.train("ctc_with_a_label_longer_than_its_input", nanwatch.attach)
     assert found == []
     assert stopped.value.fault.trials[0] == nanwatch.Trial("another sample in its place", True)
 

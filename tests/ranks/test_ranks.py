@@ -12,7 +12,7 @@ import pytest
 from nanwatch.report.postmortem import find_run, read_run
 from tests.support import ROOT, python
 
-JOB = ROOT / "tests" / "ranks_job.py"
+JOB = ROOT / "tests" / "ranks" / "job.py"
 NANWATCH = Path(sys.executable).with_name("nanwatch")
 
 

@@ -9,21 +9,21 @@ import paddle
 import paddle.nn.functional as F
 from paddle import nn
 
-ACCIDENTS = {}
+FAULTY_MODELS = {}
 T = paddle.to_tensor
 ZEROS = nn.initializer.Constant(0.0)
 
 
-def accident(*kinds, optimizer=lambda weights: paddle.optimizer.SGD(0.01, parameters=weights)):
+def faulty_model(*kinds, optimizer=lambda weights: paddle.optimizer.SGD(0.01, parameters=weights)):
     def register(build):
-        ACCIDENTS[build.__name__] = build, kinds, optimizer
+        FAULTY_MODELS[build.__name__] = build, kinds, optimizer
         return build
 
     return register
 
 
 def train(name, watching):
-    build, _, make_optimizer = ACCIDENTS[name]
+    build, _, make_optimizer = FAULTY_MODELS[name]
     paddle.seed(0)
     random = np.random.RandomState(0)
     model, loss = build(random)
@@ -47,7 +47,7 @@ def adam(rate):
     return lambda weights: paddle.optimizer.Adam(rate, parameters=weights)
 
 
-@accident("divergence", optimizer=sgd(0.5))
+@faulty_model("divergence", optimizer=sgd(0.5))
 def vae_at_a_high_rate(random):
     model = nn.LayerList([mlp(8), nn.Linear(4, 6)])
 
@@ -59,13 +59,13 @@ def vae_at_a_high_rate(random):
     return model, loss
 
 
-@accident("divergence", optimizer=lambda weights: paddle.optimizer.Momentum(0.3, 0.99, parameters=weights))
+@faulty_model("divergence", optimizer=lambda weights: paddle.optimizer.Momentum(0.3, 0.99, parameters=weights))
 def momentum_too_high(random):
     model = mlp(6)
     return model, lambda x, step: F.mse_loss(model(T(x)), T(3 * x))
 
 
-@accident("rounding", "divergence", optimizer=adam(0.1))
+@faulty_model("rounding", "divergence", optimizer=adam(0.1))
 def discriminator_that_wins(random):
     model = mlp(1, nn.Sigmoid())
 
@@ -76,7 +76,7 @@ def discriminator_that_wins(random):
     return model, loss
 
 
-@accident("batch")
+@faulty_model("batch")
 def triplet_with_a_duplicate(random):
     model = mlp()
 
@@ -87,7 +87,7 @@ def triplet_with_a_duplicate(random):
     return model, loss
 
 
-@accident("batch")
+@faulty_model("batch")
 def aspect_ratio_of_a_flat_box(random):
     model = mlp(1)
 
@@ -100,7 +100,7 @@ def aspect_ratio_of_a_flat_box(random):
     return model, loss
 
 
-@accident("batch", "too_few")
+@faulty_model("batch", "too_few")
 def recall_of_an_empty_mask(random):
     model = mlp(12, nn.Sigmoid())
 
@@ -112,7 +112,7 @@ def recall_of_an_empty_mask(random):
     return model, loss
 
 
-@accident("rounding", "formula")
+@faulty_model("rounding", "formula")
 def angle_between_a_vector_and_itself(random):
     model = mlp(32)
 
@@ -123,7 +123,7 @@ def angle_between_a_vector_and_itself(random):
     return model, loss
 
 
-@accident("weights")
+@faulty_model("weights")
 def quaternion_from_a_zero_head(random):
     model = mlp(4, weight_attr=ZEROS)
 
@@ -134,14 +134,14 @@ def quaternion_from_a_zero_head(random):
     return model, loss
 
 
-@accident("weights", optimizer=adam(0.05))
+@faulty_model("weights", optimizer=adam(0.05))
 def learned_scale_steps_below_zero(random):
     model = mlp(1)
     model.scale = model.create_parameter([1], default_initializer=nn.initializer.Constant(0.3))
     return model, lambda x, step: model(T(x)).square().mean() + model.scale.sqrt().sum()
 
 
-@accident("rounding")
+@faulty_model("rounding")
 def focal_weight_of_a_sure_prediction(random):
     model = mlp(1, bias_attr=nn.initializer.Constant(20.0))
 
@@ -152,7 +152,7 @@ def focal_weight_of_a_sure_prediction(random):
     return model, loss
 
 
-@accident("too_few", "batch")
+@faulty_model("too_few", "batch")
 def every_label_ignored(random):
     model = mlp(4, nn.LogSoftmax())
 
@@ -164,7 +164,7 @@ def every_label_ignored(random):
     return model, loss
 
 
-@accident("too_few")
+@faulty_model("too_few")
 def covariance_of_a_last_batch_of_one(random):
     model = mlp()
 
@@ -176,7 +176,7 @@ def covariance_of_a_last_batch_of_one(random):
     return model, loss
 
 
-@accident("carried_state", optimizer=sgd(1e-6))
+@faulty_model("carried_state", optimizer=sgd(1e-6))
 def memory_that_is_never_decayed(random):
     model, memory = nn.LayerList([nn.Linear(6, 6), nn.LayerNorm(6)]), [paddle.ones([8, 6])]
 
@@ -188,26 +188,26 @@ def memory_that_is_never_decayed(random):
     return model, loss
 
 
-@accident("optimizer", optimizer=lambda weights: paddle.optimizer.RMSProp(0.01, epsilon=0.0, parameters=weights))
+@faulty_model("optimizer", optimizer=lambda weights: paddle.optimizer.RMSProp(0.01, epsilon=0.0, parameters=weights))
 def rmsprop_without_epsilon(random):
     model = mlp()
     return model, lambda x, step: model(T(x))[:, 0].mean()
 
 
-@accident("rounding")
+@faulty_model("rounding")
 def variance_in_half_precision(random):
     model = mlp(64, weight_attr=nn.initializer.Normal(0, 40))
     return model, lambda x, step: model(T(x)).square().sum(1).astype("float16").astype("float32").sqrt().mean()
 
 
-@accident("initial")
+@faulty_model("initial")
 def frequencies_that_start_at_zero(random):
     model = mlp()
     model.register_buffer("periods", paddle.sin(1 / paddle.arange(4, dtype="float32")))
     return model, lambda x, step: (model(T(x)) * model.periods).mean()
 
 
-@accident("initial")
+@faulty_model("initial")
 def statistics_of_a_constant_feature(random):
     model, data = mlp(), np.c_[random.randn(50, 5), np.zeros(50)]
     with np.errstate(all="ignore"):
@@ -215,7 +215,7 @@ def statistics_of_a_constant_feature(random):
     return model, lambda x, step: model(T(x) * scale).mean()
 
 
-@accident("formula")
+@faulty_model("formula")
 def variance_straight_from_a_linear(random):
     model = mlp(2)
 
@@ -226,19 +226,19 @@ def variance_straight_from_a_linear(random):
     return model, loss
 
 
-@accident("formula")
+@faulty_model("formula")
 def log_spectrum_after_relu(random):
     model = mlp(4, nn.ReLU())
     return model, lambda x, step: model(T(x)).log().abs().mean()
 
 
-@accident("formula")
+@faulty_model("formula")
 def gamma_curve_of_a_tanh(random):
     model = mlp(4, nn.Tanh())
     return model, lambda x, step: (model(T(x)) ** (1 / 2.2)).mean()
 
 
-@accident("batch")
+@faulty_model("batch")
 def depth_map_with_a_hole(random):
     model = mlp(9)
 
@@ -250,7 +250,7 @@ def depth_map_with_a_hole(random):
     return model, loss
 
 
-@accident("rounding", optimizer=sgd(1e-6))
+@faulty_model("rounding", optimizer=sgd(1e-6))
 def scale_from_a_very_negative_softplus(random):
     model = mlp(2, bias_attr=nn.initializer.Assign(np.float32([0, -60])))
 
@@ -261,7 +261,7 @@ def scale_from_a_very_negative_softplus(random):
     return model, loss
 
 
-@accident("batch", "formula")
+@faulty_model("batch", "formula")
 def importance_weight_of_an_impossible_action(random):
     model = mlp(1, nn.Sigmoid())
 
@@ -273,7 +273,7 @@ def importance_weight_of_an_impossible_action(random):
     return model, loss
 
 
-@accident("batch")
+@faulty_model("batch")
 def ctc_with_a_label_longer_than_its_input(random):
     model = mlp(20)
 
@@ -287,7 +287,7 @@ def ctc_with_a_label_longer_than_its_input(random):
     return model, loss
 
 
-@accident("batch")
+@faulty_model("batch")
 def time_to_event_of_zero(random):
     model = mlp(2)
 
@@ -300,7 +300,7 @@ def time_to_event_of_zero(random):
     return model, loss
 
 
-@accident("batch")
+@faulty_model("batch")
 def graph_with_an_isolated_node(random):
     model = mlp()
 
@@ -314,7 +314,7 @@ def graph_with_an_isolated_node(random):
     return model, loss
 
 
-@accident("batch")
+@faulty_model("batch")
 def soft_label_above_one(random):
     model = mlp(1)
 
@@ -326,7 +326,7 @@ def soft_label_above_one(random):
     return model, loss
 
 
-@accident("batch")
+@faulty_model("batch")
 def psnr_of_a_blank_pair(random):
     model = nn.Sequential(nn.Linear(6, 6, bias_attr=False), nn.Tanh())
 
@@ -338,7 +338,7 @@ def psnr_of_a_blank_pair(random):
     return model, loss
 
 
-@accident("batch")
+@faulty_model("batch")
 def correlation_with_a_constant_target(random):
     model = mlp(1)
 
@@ -350,7 +350,7 @@ def correlation_with_a_constant_target(random):
     return model, loss
 
 
-@accident("batch")
+@faulty_model("batch")
 def projection_of_a_point_at_no_depth(random):
     model = mlp(2)
 
@@ -363,7 +363,7 @@ def projection_of_a_point_at_no_depth(random):
     return model, loss
 
 
-@accident("batch")
+@faulty_model("batch")
 def timestamp_in_place_of_a_feature(random):
     model = mlp(1)
 
@@ -375,7 +375,7 @@ def timestamp_in_place_of_a_feature(random):
     return model, loss
 
 
-@accident("rounding")
+@faulty_model("rounding")
 def contrastive_loss_at_a_low_temperature(random):
     model = mlp(8)
 
@@ -387,7 +387,7 @@ def contrastive_loss_at_a_low_temperature(random):
     return model, loss
 
 
-@accident("rounding")
+@faulty_model("rounding")
 def poincare_distance_at_the_rim(random):
     model = mlp(1)
 
@@ -398,7 +398,7 @@ def poincare_distance_at_the_rim(random):
     return model, loss
 
 
-@accident("rounding")
+@faulty_model("rounding")
 def mixture_density_far_from_every_component(random):
     model = mlp(3)
 
@@ -409,7 +409,7 @@ def mixture_density_far_from_every_component(random):
     return model, loss
 
 
-@accident("rounding")
+@faulty_model("rounding")
 def gaussian_tail_by_erf(random):
     model = mlp(1)
 
@@ -420,7 +420,7 @@ def gaussian_tail_by_erf(random):
     return model, loss
 
 
-@accident("too_few")
+@faulty_model("too_few")
 def prototype_of_an_absent_class(random):
     model = mlp()
 
@@ -433,7 +433,7 @@ def prototype_of_an_absent_class(random):
     return model, loss
 
 
-@accident("too_few", "batch")
+@faulty_model("too_few", "batch")
 def hard_negatives_when_there_are_none(random):
     model = mlp(1)
 
@@ -444,7 +444,7 @@ def hard_negatives_when_there_are_none(random):
     return model, loss
 
 
-@accident("formula")
+@faulty_model("formula")
 def kl_with_arguments_in_log_space(random):
     model = mlp()
 
@@ -455,7 +455,7 @@ def kl_with_arguments_in_log_space(random):
     return model, loss
 
 
-@accident("formula")
+@faulty_model("formula")
 def coulomb_energy_with_the_diagonal(random):
     model = mlp(3)
 
@@ -467,7 +467,7 @@ def coulomb_energy_with_the_diagonal(random):
     return model, loss
 
 
-@accident("formula", "batch")
+@faulty_model("formula", "batch")
 def polar_laplacian_at_the_origin(random):
     model = nn.Sequential(nn.Linear(1, 8), nn.Tanh(), nn.Linear(8, 1))
 
@@ -480,7 +480,7 @@ def polar_laplacian_at_the_origin(random):
     return model, loss
 
 
-@accident("formula")
+@faulty_model("formula")
 def box_width_from_unordered_corners(random):
     model = mlp()
 
@@ -491,7 +491,7 @@ def box_width_from_unordered_corners(random):
     return model, loss
 
 
-@accident("weights")
+@faulty_model("weights")
 def weight_norm_of_a_zero_layer(random):
     model = mlp(weight_attr=ZEROS)
 
@@ -502,7 +502,7 @@ def weight_norm_of_a_zero_layer(random):
     return model, loss
 
 
-@accident("weights", optimizer=sgd(0.05))
+@faulty_model("weights", optimizer=sgd(0.05))
 def learned_exponent_base_goes_negative(random):
     model = mlp(1)
     model[0].decay = model.create_parameter([1], default_initializer=nn.initializer.Constant(0.3))
@@ -513,7 +513,7 @@ def learned_exponent_base_goes_negative(random):
     return model, loss
 
 
-@accident("weights")
+@faulty_model("weights")
 def actnorm_scale_starts_at_zero(random):
     model = mlp(6)
     model[0].scale = model.create_parameter([6], default_initializer=ZEROS)
@@ -524,14 +524,14 @@ def actnorm_scale_starts_at_zero(random):
     return model, loss
 
 
-@accident("divergence", optimizer=sgd(0.2))
+@faulty_model("divergence", optimizer=sgd(0.2))
 def factorisation_at_a_high_rate(random):
     model = nn.LayerList([nn.Embedding(8, 6), nn.Embedding(8, 6)])
     ids, ratings = T(np.arange(8)), T(random.uniform(1, 5, (8, 8)).astype("float32"))
     return model, lambda x, step: (model[0](ids) @ model[1](ids).T - ratings).square().sum()
 
 
-@accident("divergence", optimizer=sgd(0.3))
+@faulty_model("divergence", optimizer=sgd(0.3))
 def bootstrapped_value_without_a_target_network(random):
     model = mlp(1)
 
@@ -543,13 +543,13 @@ def bootstrapped_value_without_a_target_network(random):
     return model, loss
 
 
-@accident("divergence", optimizer=sgd(0.1))
+@faulty_model("divergence", optimizer=sgd(0.1))
 def gradient_ascent_by_a_wrong_sign(random):
     model = mlp(6)
     return model, lambda x, step: -F.mse_loss(model(T(x)), T(x))
 
 
-@accident("carried_state", optimizer=sgd(0.0001))
+@faulty_model("carried_state", optimizer=sgd(0.0001))
 def running_scale_with_a_momentum_above_one(random):
     model = mlp(1)
     model.register_buffer("level", paddle.ones([1]))
@@ -562,14 +562,14 @@ def running_scale_with_a_momentum_above_one(random):
     return model, loss
 
 
-@accident("initial")
+@faulty_model("initial")
 def positional_table_with_a_zero_base(random):
     model = mlp()
     model.register_buffer("table", T(np.sin(np.arange(6) / np.float32(0)).astype("float32")))
     return model, lambda x, step: model(T(x) + model.table).square().mean()
 
 
-@accident("optimizer", optimizer=lambda weights: paddle.optimizer.Adagrad(0.1, epsilon=0.0, parameters=weights))
+@faulty_model("optimizer", optimizer=lambda weights: paddle.optimizer.Adagrad(0.1, epsilon=0.0, parameters=weights))
 def adagrad_without_epsilon_on_unused_rows(random):
     model = nn.Embedding(20, 4)
     return model, lambda x, step: model(T(np.arange(8))).square().mean()
