@@ -129,6 +129,12 @@ def assert_blames(fault, op, layer="middle", phase="forward"):
     assert "# culprit" in fault.source
 
 
+def session_in_use():
+    from nanwatch.guard import lifecycle
+
+    return lifecycle.hooks().session
+
+
 def load_case(path):
     case = runpy.run_path(str(path))
     if not paddle.__version__.startswith(case.get("PADDLE", "")):

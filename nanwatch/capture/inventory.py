@@ -14,6 +14,7 @@ from ..core.objects import CONTAINERS, GENERATORS
 from ..framework import layers, tensors
 from ..framework.layers import Layer
 from ..framework.tensors import Tensor, size_of
+from ..storage.journal import PASS, STEP
 
 # The output of these is finite whenever their input is, so scanning it would show nothing new.
 _HARMLESS = frozenset(
@@ -142,6 +143,19 @@ class Inventory:
     def was_called_elsewhere(self) -> bool:
         """Each thread has a tape of its own, so this one's shows nothing of that call."""
         return self.trains_in not in (None, threading.get_ident())
+
+    def report_to(self, now: Any) -> None:
+        """Write what is running into `now`, which holds the words of `Journal.now`."""
+        self.now = now
+
+    def note_pass(self, step: int, running: int) -> None:
+        """Write the step and the pass that is running into the journal, for a post-mortem."""
+        self.now[STEP] = step
+        self.now[PASS] = running
+
+    def note_backward(self) -> None:
+        """Note that a backward has followed the last training call."""
+        self.trains_in = None
 
     def column_of(self, name: str) -> int:
         """A layer added after the watch began shares the column of its nearest older parent."""

@@ -142,6 +142,11 @@ class Scans:
             start += len(group.tensors)
         return parts
 
+    def forget_tensors(self) -> None:
+        """Stop holding the scanned tensors. The scans must have been read."""
+        self.groups = []
+        self._readings = []
+
     def discard(self) -> None:
         if self._scanner is not None:
             self._scanner.close()

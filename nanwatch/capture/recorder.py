@@ -29,7 +29,7 @@ from .outputs import OutputScans
 from .record import ScanGroup, Scans, Span, StepRecord, TensorRole, Trigger
 from .registry import Registry
 from .snapshot import CopyBudget, Saved, SavedTensor, Snapshot
-from .tape import OBJECT_LEVELS, Entry, ExternalTensor, Source, Tape, TapedTensor, Written, clock
+from .tape import OBJECT_LEVELS, Entry, ExternalTensor, Scaling, Source, Tape, TapedTensor, Written, clock
 from .unwatched import UnwatchedLayers, UnwatchedState
 
 _MAX_WRITES = 4096
@@ -277,7 +277,7 @@ class Recorder:
     def _call_observer(self) -> Any:
         if self.trace is None:
             return self._in_call
-        self.trace.call_layer = self._outputs.on_layer
+        self.trace.call_layers_with(self._outputs.on_layer)
         return self._in_call.replace(on_op=self.trace.on_op, on_layer=self.trace.on_layer)
 
     def _run(self, entry: Entry, observer: Observer, run: Callable[[], Any], info: LayerInfo | None) -> Any:
@@ -384,6 +384,43 @@ class Recorder:
         scans = Scans(groups, scanner, layers, spans)
         calls = tuple(self.calls if calls is None else calls)
         return StepRecord(trigger, scans, self.tape, calls, tuple(self.writes), roots, seeds, self.trace)
+
+    @property
+    def has_training_call(self) -> bool:
+        """Whether a call of the open step still waits for its backward."""
+        return any(call.is_training for call in self.calls)
+
+    def forget_calls(self) -> None:
+        self.calls = []
+
+    def forget_call(self, call: Entry) -> None:
+        self.calls = [other for other in self.calls if other is not call]
+
+    def forget_all_calls_but_the_last(self) -> None:
+        """A call whose result is still in use lives on through the tape."""
+        del self.calls[:-1]
+
+    def begin_trace(self, tracer: Any) -> None:
+        """Show every op to the tracer, until the trace is closed or handed over."""
+        self.trace = tracer
+
+    def close_trace(self) -> None:
+        if self.trace is not None:
+            self.trace.close()
+            self.trace = None
+
+    def hand_over_trace(self) -> None:
+        """Leave the open trace to the step that was just sealed, whose check will close it."""
+        self.trace = None
+
+    def record_scaling(self, scaler: Any, loss: Tensor, scaled: Tensor) -> None:
+        """Note that a GradScaler has made `scaled` from `loss`."""
+        taped = self.tape.taped_tensor_of(scaled)
+        entry = self.running
+        if taped is not None:
+            entry = taped.entry
+        if entry is not None:
+            entry.scaling = Scaling(scaler, tensors.detach(loss), self.tape.source_of(loss))
 
     def end_update(self) -> None:
         """The check after an update covers the weights, so writes to the state wait for the next backward."""

@@ -27,6 +27,10 @@ class Registry:
         self._rebindings = 0
         self._memory: MemoryMap | None = None  # made when a step first needs it
 
+    def report_weights_to(self, listener: Callable[[Sequence[Tensor]], None]) -> None:
+        """Have the listener shown the weights that are used with no layer call."""
+        self.on_weights = listener
+
     def add(self, inventory: Inventory) -> None:
         self.inventories = [*self.inventories, inventory]
         self._index(inventory)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import sys
 import weakref
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Callable, Iterable, NamedTuple, Sequence, Union
@@ -167,6 +168,10 @@ class Entry:
     def copied_sources(self) -> list[ExternalTensor]:
         """Those whose earlier content was kept, since the entry may write to them."""
         return [each for each in self.sources if isinstance(each, ExternalTensor) and each.content is not None]
+
+    def pin(self) -> None:
+        """Keep the entry however many backward calls go by, until it is released."""
+        self.generation = sys.maxsize
 
     def release(self) -> None:
         self.is_released = True

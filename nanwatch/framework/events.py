@@ -25,12 +25,21 @@ IN_FLEET = Observer(is_watching=True)
 IN_SAVE = Observer()  # its content has been checked, so the saves inside it need not be
 
 
-class Listener(Protocol):
-    """Each method that is given `run` must call it, unless it means to leave that work out."""
+class UpdateListener(Protocol):
+    """Hears of updates, and of what leads up to one."""
 
-    def on_update(self, optimizer: Optimizer, run: Callable[[], Any], takes_closure: bool) -> Any: ...
+    def on_update(self, optimizer: Optimizer, run: Callable[[], Any], takes_closure: bool) -> Any:
+        """Call `run`, unless the update is to be left out."""
 
     def on_scale(self, scaler: Any, loss: Tensor, scaled: Tensor) -> None: ...
+
+    def before_read(self) -> None: ...
+
+    def before_gradient_read(self) -> None: ...
+
+
+class WriteListener(Protocol):
+    """Hears of loads, and of other writes to weights and buffers."""
 
     def before_load(self) -> None: ...
 
@@ -44,21 +53,19 @@ class Listener(Protocol):
 
     def on_optimizer_load(self, optimizer: Optimizer, given: Any) -> None: ...
 
+    def on_raw_write(self) -> None: ...
+
+    def on_rebind(self, layer: Layer, name: str, tensor: Tensor) -> None: ...
+
+
+class SaveListener(Protocol):
+    """Hears of saves. A method that is given `run` must call it, or raise."""
+
     def on_save(self, content: Any, target: Any, run: Callable[[], Any]) -> Any: ...
 
     def before_save(self, content: Any, target: Any) -> None: ...
 
     def on_export(self, layer: Layer, target: Any, run: Callable[[], Any]) -> Any: ...
-
-    def on_raw_write(self) -> None: ...
-
-    def before_read(self) -> None: ...
-
-    def before_gradient_read(self) -> None: ...
-
-    def on_rebind(self, layer: Layer, name: str, tensor: Tensor) -> None: ...
-
-    def on_thread_error(self, error: BaseException, is_loaders: bool) -> None: ...
 
 
 def _family(cls: Any) -> Iterator[type]:
@@ -85,8 +92,16 @@ def _content_and_path(args: tuple, kwargs: dict) -> tuple[Any, Any]:
 class Events:
     """The patches behind a listener. It hears only of what happens in watched code, in dynamic-graph mode."""
 
-    def __init__(self, listener: Listener) -> None:
-        self._listener = listener
+    def __init__(
+        self,
+        updates: UpdateListener,
+        writes: WriteListener,
+        saves: SaveListener,
+        on_thread_error: Callable[[BaseException, bool], None],
+    ) -> None:
+        self._updates = updates
+        self._writes = writes
+        self._saves = saves
         self._patches = Patches()
         self._optimizer_classes: set[type] = set()
         install(self._patches, self._scaling, "loss.scaler")
@@ -98,7 +113,7 @@ class Events:
         install(self._patches, self._writes_from_a_vector, "loss.loading")
         install(self._patches, self._fleet_wrappers, "loss.speed")
         install(self._patches, loaders.follow_loaders, "loss.samples")
-        loaders.follow_threads(self._patches, listener.on_thread_error)
+        loaders.follow_threads(self._patches, on_thread_error)
         self._covers_reads = False
         self._covers_gradient_reads = False
         self.cover_optimizers()
@@ -136,7 +151,7 @@ class Events:
         def around(read: Any, /, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             if current.observer.is_watching:
-                self._listener.before_read()
+                self._updates.before_read()
             return read(*args, **kwargs)
 
         for name in () if self._covers_reads else ("numpy", "item"):
@@ -154,7 +169,7 @@ class Events:
             def announce_and_read(tensor: Tensor) -> Any:
                 __tracebackhide__ = True
                 if current.observer.is_watching:
-                    self._listener.before_gradient_read()
+                    self._updates.before_gradient_read()
                 return read(tensor)
 
             return announce_and_read
@@ -168,7 +183,7 @@ class Events:
 
         def around(write: Any, /, *args: Any, **kwargs: Any) -> Any:
             if _is_watched():
-                self._listener.on_raw_write()
+                self._writes.on_raw_write()
             return write(*args, **kwargs)
 
         def around_set(write: Any, dense: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -209,7 +224,7 @@ class Events:
             with unobserved():
                 fused_shards.finish_gradients()
         takes_closure = bool(args or kwargs) and any(map(callable, [*args, *kwargs.values()]))
-        result = self._listener.on_update(real, functools.partial(method, optimizer, *args, **kwargs), takes_closure)
+        result = self._updates.on_update(real, functools.partial(method, optimizer, *args, **kwargs), takes_closure)
         if result is None and method.__name__ == "minimize":
             return [], []  # the listener left the update out, and GradScaler unpacks what `minimize` returns
         return result
@@ -218,7 +233,7 @@ class Events:
         def around(scale: Any, scaler: Any, var: Tensor) -> Tensor:
             scaled = scale(scaler, var)
             if _is_watched():
-                self._listener.on_scale(scaler, var, scaled)
+                self._updates.on_scale(scaler, var, scaled)
             return scaled
 
         patches.wrap(paddle.amp.AmpScaler, "scale", around)
@@ -228,7 +243,7 @@ class Events:
             def around(load: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
                 if not _is_watched():
                     return load(owner, *args, **kwargs)
-                self._listener.before_load()
+                self._writes.before_load()
                 try:
                     with unobserved():
                         return load(owner, *args, **kwargs)
@@ -240,25 +255,25 @@ class Events:
         def around_read(read: Any, /, *args: Any, **kwargs: Any) -> Any:
             content = read(*args, **kwargs)
             if _is_watched():
-                self._listener.on_file_read(args[0] if args else kwargs["path"], content)
+                self._writes.on_file_read(args[0] if args else kwargs["path"], content)
             return content
 
         def around_fill(fill: Any, /, *args: Any, **kwargs: Any) -> Any:
             if not _is_watched():
                 return fill(*args, **kwargs)
-            self._listener.before_load()
+            self._writes.before_load()
             try:
                 with unobserved():
                     return fill(*args, **kwargs)
             finally:
-                self._listener.on_load_in_place(*_content_and_path(args, kwargs))
+                self._writes.on_load_in_place(*_content_and_path(args, kwargs))
 
         patches.wrap(paddle, "load", around_read)
         for name in ("set_state_dict", "set_dict", "load_dict", "load_state_dict"):  # each is bound to its own function
             if name in vars(Layer):
-                patches.wrap(Layer, name, telling(self._listener.on_load))
+                patches.wrap(Layer, name, telling(self._writes.on_load))
             if name in vars(Optimizer):
-                patches.wrap(Optimizer, name, telling(self._listener.on_optimizer_load))
+                patches.wrap(Optimizer, name, telling(self._writes.on_optimizer_load))
         if hasattr(paddle.distributed, "load_state_dict"):
             original = paddle.distributed.load_state_dict
             patches.wrap(paddle.distributed, "load_state_dict", around_fill)
@@ -273,8 +288,8 @@ class Events:
             content, target = _content_and_path(args, kwargs)
             layer = exported_layer(content) if save is export else None
             if layer is not None:
-                return self._listener.on_export(layer, target, lambda: save(*args, **kwargs))
-            return self._listener.on_save(content, target, lambda: save(*args, **kwargs))
+                return self._saves.on_export(layer, target, lambda: save(*args, **kwargs))
+            return self._saves.on_save(content, target, lambda: save(*args, **kwargs))
 
         export, replacements = paddle.jit.save, {}
         savers = [
@@ -300,21 +315,21 @@ class Events:
                 refuse_in_replay("refused.save")
                 for frame in stack_frames():
                     if frame.f_code is code:
-                        self._listener.before_save(frame.f_locals["obj"], frame.f_locals["path"])
+                        self._saves.before_save(frame.f_locals["obj"], frame.f_locals["path"])
                         break
             return parse(*args, **kwargs)
 
         patches.wrap(paddle.framework.io, "_parse_save_config", around)
 
     def _assignments(self, patches: Patches) -> None:
-        assign, listen = Layer.__setattr__, self._listener.on_rebind
+        assign, listen = Layer.__setattr__, self._writes.on_rebind
 
         def __setattr__(layer: Layer, name: str, value: Any) -> None:
             if isinstance(value, (Layer, Tensor)) and is_built(layer):
                 if type(value) is not Tensor or buffers_of(layer).get(name) is None:
                     Structure.changes += 1
                     if isinstance(value, Tensor) and _is_watched():
-                        self._listener.on_new_tensor(value)
+                        self._writes.on_new_tensor(value)
                 elif _is_watched():
                     listen(layer, name, value)
             assign(layer, name, value)
@@ -323,7 +338,7 @@ class Events:
             Structure.changes += 1
             for value in [*args, *kwargs.values()]:
                 if isinstance(value, Tensor) and _is_watched():
-                    self._listener.on_new_tensor(value)
+                    self._writes.on_new_tensor(value)
             return method(*args, **kwargs)
 
         patches.set(Layer, "__setattr__", __setattr__)

@@ -96,6 +96,11 @@ native.share(Observer=Observer, current=current)
 unobserved = functools.partial(observing, SILENT)
 
 
+def set_default_observer(observer: Observer) -> None:
+    """Set the observer that each thread has while its stack is empty."""
+    Current.observer = observer
+
+
 def layer_calls_unobserved() -> observing:
     """Give a block in which layer calls go straight through, and everything else is observed as before."""
     return observing(current.observer.replace(on_layer=None))

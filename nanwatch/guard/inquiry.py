@@ -8,6 +8,7 @@ from types import FrameType
 from typing import Iterable, Sequence
 
 from ..capture.inventory import bound_tensors
+from ..capture.provenance import Provenance
 from ..capture.record import ScanGroup, Scans, TensorRole, Trigger
 from ..capture.registry import Registry
 from ..capture.tape import TapedTensor
@@ -23,7 +24,6 @@ from . import masks
 from .allowances import may_start_so
 from .checks.check import Check
 from .harm import find_harm
-from .provenance import Provenance
 from .run_history import RunHistory
 from .undo.log import UndoLog
 from .weights import WeightWrite, WriteKind, describe_weights, explain_state

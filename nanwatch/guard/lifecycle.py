@@ -45,7 +45,7 @@ class _Installed:
         self.session = self.hooks.session
         self.finalizers: dict[WatchedModel, weakref.finalize] = {}
         intercept.acquire()
-        self.events = Events(self.hooks.updates)
+        self.events = Events(*[self.hooks.updates] * 3, self.hooks.updates.on_thread_error)  # type: ignore
         self.hooks.on_first_call = self._on_first_call
         self.hooks.updates.on_detached = _remove
         Current.observer = self.hooks.observer

@@ -8,6 +8,7 @@ import weakref
 from typing import Any, Callable, Iterable, Sequence
 
 from ..capture.inventory import Inventory, bound_tensors
+from ..capture.provenance import Provenance
 from ..capture.record import ScanGroup, Scans, TensorRole, Trigger
 from ..capture.recorder import Recorder
 from ..capture.registry import Registry
@@ -34,7 +35,6 @@ from .inquiry import inquire
 from .model import WatchedModel, set_pass
 from .optimizers import Optimizers
 from .policy import Action, Circumstances, decide
-from .provenance import Provenance
 from .ranks.many import Ranks
 from .ranks.vote import Vote
 from .review import harm_in

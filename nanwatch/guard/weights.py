@@ -7,6 +7,7 @@ import math
 from typing import TYPE_CHECKING, Callable, NamedTuple, Sequence
 
 from ..capture.inventory import Inventory, TensorSlot
+from ..capture.provenance import Provenance
 from ..capture.record import ScanGroup, TensorRole
 from ..capture.registry import Registry
 from ..core.arrays import FLOAT_TYPES
@@ -20,7 +21,6 @@ from ..framework import optimizers, tensors
 from ..framework.optimizers import Optimizer, StateTensor
 from ..messages import say
 from ..report.wording import short_path, short_site
-from .provenance import Provenance
 
 if TYPE_CHECKING:
     from .model import WatchedModel

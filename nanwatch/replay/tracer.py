@@ -104,6 +104,10 @@ class Tracer:
         self.call_layer = _plain_call
         return self.observer
 
+    def call_layers_with(self, call_layer: Callable[..., Any]) -> None:
+        """Have each layer call go through `call_layer`, until the trace is closed."""
+        self.call_layer = call_layer
+
     def close(self) -> None:
         for tensor, hook in self._leaf_hooks:
             if tensor.is_leaf and not tensor.stop_gradient:  # else its node may be gone, and Paddle would crash

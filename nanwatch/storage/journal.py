@@ -7,7 +7,7 @@ docs/formats.md describes the layout.
 import json
 import struct
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO, Dict, List, Optional
 
@@ -116,6 +116,11 @@ class Journal:
 
     def leave_file(self) -> None:
         self._use(bytearray(self._content))
+
+    def update_note(self, **fields: Any) -> None:
+        """Set these fields of the note, and write it."""
+        self.note = replace(self.note, **fields)
+        self.save_note()
 
     def save_note(self) -> None:
         shortened = {key: value[:300] if isinstance(value, str) else value for key, value in vars(self.note).items()}

@@ -21,10 +21,9 @@ from nanwatch.core.arrays import Array
 from nanwatch.core.sites import user_call
 from nanwatch.framework.observers import current
 from nanwatch.framework.tensors import from_host
-from nanwatch.guard import lifecycle
 from nanwatch.native import core_in_use
 from nanwatch.scan import choose
-from tests.support import ROOT, Apply, Net, adam, batch, command, python, train, write_script
+from tests.support import ROOT, Apply, Net, adam, batch, command, python, session_in_use, train, write_script
 
 CALLS, STEPS = 4, 300
 needs_compiled = pytest.mark.skipif(core_in_use() == "python", reason="the Python core is in use")
@@ -101,7 +100,7 @@ def leaks_per_step(leak):
         return np.array([*map(sys.getrefcount, watched)]), len(gc.get_objects()), sys.getallocatedblocks()
 
     with warnings.catch_warnings(record=True) as warned_of, nanwatch.attach(model, allow=["layer"]):
-        session = lifecycle.hooks().session
+        session = session_in_use()
         (inventory,) = session.models
         recorder = session.thread().recorder
         watched = [inputs, True, False, None, *model.parameters(), *model.sublayers(), *inventory.layers.values()]
@@ -154,7 +153,7 @@ def test_each_output_goes_to_its_own_layer_when_the_order_of_the_calls_or_a_name
     def layers_scanned(route):
         model.route = route
         model(paddle.ones([1, 1, 2]))
-        return "".join(info.name for info in lifecycle.hooks().session.thread().recorder._outputs.take()[1])
+        return "".join(info.name for info in session_in_use().thread().recorder._outputs.take()[1])
 
     model = Router()
     with nanwatch.attach(model):
@@ -231,8 +230,7 @@ RECORDED = """
     import json, types, numpy as np, paddle, nanwatch
     from nanwatch.capture.tape import ExternalTensor, ExternalArray, TapedTensor, ancestors
     from nanwatch.core.trees import named_leaves
-    from nanwatch.guard import lifecycle
-    from tests.support import Apply, Net, adam, batch
+    from tests.support import Apply, Net, adam, batch, session_in_use
 
     ours = nanwatch.__path__[0]
 
@@ -258,7 +256,7 @@ RECORDED = """
     model.inner = Apply(lambda value: value)
     optimizer, found = adam(model), []
     nanwatch.attach(model)
-    session = lifecycle.hooks().session
+    session = session_in_use()
     tape = session.thread().recorder.tape
     for step in range(3):
         x = paddle.concat([batch(step), batch()]).scale_(0.5)

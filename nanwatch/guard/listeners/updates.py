@@ -6,6 +6,7 @@ import threading
 from typing import Any, Callable, Mapping, Sequence
 
 from ...capture.inventory import TensorSlot
+from ...capture.provenance import Way
 from ...capture.record import ScanGroup
 from ...capture.tape import Scaling
 from ...core.sites import Site, user_site
@@ -26,7 +27,6 @@ from ..late_stop import LateStops
 from ..model import WatchedModel, set_pass
 from ..optimizers import Update, WatchedOptimizer
 from ..policy import Action
-from ..provenance import Way
 from ..session import Session, ThreadState
 from ..weights import WeightWrite, WriteKind
 from .saves import SaveGuard

@@ -7,9 +7,9 @@ import os
 import weakref
 from typing import Any, Mapping, NamedTuple
 
-from ..capture.tape import clock
 from ..core.sites import Site, user_site
 from ..framework.tensors import Tensor
+from .tape import clock
 
 _MAX_FILES = 8
 
