@@ -11,6 +11,7 @@ from ..framework.layers import Layer
 from ..framework.tensors import Tensor
 from .inventory import Inventory, LayerInfo, TensorSlot
 from .memory import MemoryMap
+from .provenance import Provenance
 
 
 class Registry:
@@ -19,6 +20,7 @@ class Registry:
     def __init__(self) -> None:
         self.inventories: list[Inventory] = []  # replaced and never changed: a finalizer may end a watch at any moment
         self.layers: dict[int, LayerInfo] = {}
+        self.provenance = Provenance()  # where their tensors got their first values
         self.version = 0  # rises with each change
         self.on_weights: Callable[[Sequence[Tensor]], None] = lambda weights: None  # used with no layer call
         self._slots: dict[int, TensorSlot] = {}

@@ -121,7 +121,7 @@ def describe_received(value: Value, ranks: Sequence[int], uses: Sequence[Hop], i
 def describe_unexplained(incident: Incident, reason: str, layer: LayerInfo | None = None) -> Diagnosis:
     """All that the real step's own checks can say. It never names an op."""
     harm = incident.harms[0]
-    layer = layer or incident.first_flagged
+    layer = layer or incident.first_flagged()
     fault = Fault(incident.step, "backward" if harm.is_from_backward and layer is None else "forward", reason=reason)
     if layer is not None:
         fault.notes.append(say("note.first_flagged"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 from math import prod
 from typing import Iterator
@@ -10,7 +11,9 @@ from ..capture.record import TensorRole
 from ..capture.tape import Entry, ExternalTensor, TapedTensor, ancestors, tensor_of
 from ..core.arrays import Array
 from ..core.interruptions import defer_signals
+from ..core.sites import Site
 from ..errors import brief
+from ..fault import Fault
 from ..framework import execution_state, tensors
 from ..framework.observers import ReplayRefused, unobserved
 from ..framework.tensors import Tensor
@@ -26,10 +29,20 @@ from ..scan.choose import scan_now
 from . import audit
 from .account import account_for
 from .blame import Culprit, blame
-from .describe import describe_datum, describe_derivative, describe_op, describe_received, describe_unexplained
+from .describe import (
+    describe_datum,
+    describe_derivative,
+    describe_op,
+    describe_received,
+    describe_unexplained,
+    locate,
+    show_harm,
+)
 from .hops import Hop, worst
 from .incident import Diagnosis, Harm, Incident
+from .state import describe_weights, explain_state
 from .trials import run_trials
+from .weight_writes import WeightWrite
 
 _MAX_BATCH_ELEMENTS = 64 << 20  # a larger tensor is the data set, not the batch
 _MAX_BATCH_TENSORS = 64
@@ -47,6 +60,64 @@ class _MadeEarlier(Exception):
 
 
 def diagnose(incident: Incident) -> Diagnosis:
+    """Find the op or the input behind the harm that a step did."""
+    diagnosis = _trace_and_blame(incident)
+    explain_state(diagnosis, incident)
+    return diagnosis
+
+
+def diagnose_state(incident: Incident, write: WeightWrite) -> Diagnosis:
+    """Describe non-finite weights or optimizer state that `write` has left, with no replay."""
+    diagnosis = describe_weights(incident, write)
+    explain_state(diagnosis, incident)
+    return diagnosis
+
+
+def diagnose_written_state(incident: Incident, write: WeightWrite) -> Diagnosis:
+    """Diagnose non-finite weights or optimizer state, and blame an op if the program wrote an op's result there."""
+    diagnosis = _op_behind_write(incident)
+    if diagnosis is None:
+        return diagnose_state(incident, write)
+    diagnosis.fault.phase = "optimizer"
+    diagnosis.fault.subject = diagnosis.fault.harm
+    return diagnosis
+
+
+def diagnose_edited_gradients(incident: Incident, update_site: Site | None) -> Diagnosis:
+    """Diagnose gradients that were finite after backward, and are not when the update is about to read them."""
+    diagnosis = _op_behind_write(incident)
+    if diagnosis is None:
+        harm = incident.harms[0]
+        step = max(0, incident.step - 1)
+        fault = Fault(step, "backward", reason=say("unknown.gradient_edit"), harm=harm.description)
+        written = incident.record.last_write_to(harm.tensor)
+        site = written and written.entry.site
+        locate(fault, site or update_site, None)
+        show_harm(fault, harm)
+        diagnosis = Diagnosis(fault, is_finite_alone=site is None)
+    diagnosis.fault.phase = "backward"
+    diagnosis.fault.notes.append(say("note.gradient_edit"))
+    return diagnosis
+
+
+def _op_behind_write(incident: Incident) -> Diagnosis | None:
+    """Find the op that made a value which the program then wrote over a harmed tensor."""
+    writes = []
+    for harm in incident.harms:
+        written = incident.record.last_write_to(harm.tensor)
+        if written is not None:
+            writes.append((written.entry.time, dataclasses.replace(harm, source=written)))
+    if not writes:
+        return None
+    _, first = min(writes, key=lambda pair: pair[0])
+    diagnosis = diagnose(dataclasses.replace(incident, harms=[first], disbelieved=set()))
+    if diagnosis.fault.op is None:
+        return None
+    diagnosis.fault.step = max(0, incident.step - 1)
+    return diagnosis
+
+
+def _trace_and_blame(incident: Incident) -> Diagnosis:
     """Where the diagnosis fails, the user still gets the stop and the layer."""
     with defer_signals(), unobserved():
         side_effects = None

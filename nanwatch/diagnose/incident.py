@@ -91,6 +91,12 @@ class RunHistory(Protocol):
 
     def has_seen(self, fault: Fault) -> bool: ...
 
+    def has_trained(self, harm: Harm) -> bool: ...
+
+    def last_gradient(self, harm: Harm) -> float | None: ...
+
+    def is_usually_non_finite(self, layer: LayerInfo) -> bool: ...
+
 
 @dataclass
 class Incident:
@@ -108,7 +114,6 @@ class Incident:
     handed_over: Sequence[TapedTensor] = ()
     disbelieved: set[Entry] = field(default_factory=set)
     traced: Sequence[Op] = ()
-    first_flagged: LayerInfo | None = None  # the first layer whose output was non-finite, as it is in no healthy step
     partners: Partners | None = None  # the ranks that replay it at the same time, and just once
     may_be_healthy: bool = False  # then only ops run again, and none of the user's code
 
@@ -117,6 +122,12 @@ class Incident:
         """For the cause and the trials. A whole diagnosis is to take at most ten steps' time and two seconds."""
         step = self.run_history.step_seconds or self.replay_seconds / _STEPS_FOR_A_REPLAY
         return self.began + _STEPS_ALLOWED * min(step, self.replay_seconds or step) + _SECONDS_ALLOWED
+
+    def first_flagged(self) -> LayerInfo | None:
+        """Find the first layer whose output was non-finite, as it is in no healthy step."""
+        flagged = [pair for entry in self.entries() if entry.readings for pair in entry.readings.flagged()]
+        unusual = [layer for layer, _ in flagged if not self.run_history.is_usually_non_finite(layer)]
+        return next(iter(unusual + [layer for layer, counts in flagged if counts.nan]), None)
 
     def sources(self) -> list[Source]:
         return [*self.record.roots, *(harm.source for harm in self.harms if harm.source is not None)]
@@ -189,3 +200,8 @@ class Diagnosis:
     is_received: bool = False  # from another rank
     datum: Tensor | None = None  # the tensor that held the value, if no op made it
     plans: Sequence[Any] = ()  # the trials that its cause suggests
+
+    def drop_tensors(self) -> None:
+        """Free the op's inputs and the batch, once the bundle has been written."""
+        self.call = None
+        self.batch = {}

@@ -8,14 +8,13 @@ from types import FrameType
 from typing import Iterable, Sequence
 
 from ..capture.inventory import bound_tensors
-from ..capture.provenance import Provenance
 from ..capture.record import ScanGroup, Scans, TensorRole, Trigger
 from ..capture.registry import Registry
-from ..capture.tape import TapedTensor
 from ..core.sites import is_user_frame, stack_frames
-from ..diagnose.describe import locate, show_harm
-from ..diagnose.diagnosis import diagnose
+from ..diagnose.describe import show_harm
+from ..diagnose.diagnosis import diagnose, diagnose_edited_gradients, diagnose_state, diagnose_written_state
 from ..diagnose.incident import Diagnosis, Harm, Incident
+from ..diagnose.weight_writes import WeightWrite, WriteKind
 from ..fault import Fault
 from ..framework import fleet, tensors
 from ..messages import say
@@ -26,18 +25,16 @@ from .checks.check import Check
 from .harm import find_harm
 from .run_history import RunHistory
 from .undo.log import UndoLog
-from .weights import WeightWrite, WriteKind, describe_weights, explain_state
 
 _MAX_FRAMES = 12
 
 
-def inquire(case: Check, registry: Registry, undo: UndoLog, provenance: Provenance) -> Diagnosis | None:
+def inquire(case: Check, registry: Registry, undo: UndoLog) -> Diagnosis | None:
     """Harm has been seen, so from here on no failure may lose the stop."""
     with suppress_internal_errors("diagnosis"):
         diagnosis = _inquire(case, registry, undo)
         if diagnosis is not None:
             diagnosis.fault.training = case.trigger is not Trigger.EVALUATION
-            explain_state(diagnosis, provenance, RunHistory(case.models, registry, case.record), registry)
         return diagnosis
     fault = Fault(case.step, "forward", reason=say("unknown.own_failure"), harm=case.harms[0].description)
     show_harm(fault, case.harms[0])
@@ -46,11 +43,11 @@ def inquire(case: Check, registry: Registry, undo: UndoLog, provenance: Provenan
 
 def _inquire(case: Check, registry: Registry, undo: UndoLog) -> Diagnosis | None:
     if case.trigger is Trigger.SAVE:
-        return _before_save(case)
+        return _before_save(case, registry)
     if case.trigger in (Trigger.WEIGHTS, Trigger.UPDATE):
         return _after_write(case, registry)
     if case.partners is not None or case.evidence:
-        return _with_unseen_write(case, diagnose(incident_of(case, _nearest(case.harms), registry)))
+        return _with_unseen_write(case, registry, diagnose(incident_of(case, _nearest(case.harms), registry)))
     for harm in case.harms:
         if harm.role is TensorRole.STATE:
             harm.source = case.record.tape.taped_tensor_of(harm.tensor)  # a buffer that was bound to an op's result
@@ -66,7 +63,7 @@ def _inquire(case: Check, registry: Registry, undo: UndoLog) -> Diagnosis | None
     for harms in filter(None, [results, gradients]):
         diagnosis = _diagnose_unless_meant(case, harms, registry)
         if diagnosis is not None:
-            return _with_unseen_write(case, diagnosis)
+            return _with_unseen_write(case, registry, diagnosis)
     return None
 
 
@@ -74,9 +71,9 @@ def _nearest(harms: Sequence[Harm]) -> Sequence[Harm]:
     return [harm for harm in harms if not harm.is_from_backward] or harms
 
 
-def _before_save(case: Check) -> Diagnosis:
+def _before_save(case: Check, registry: Registry) -> Diagnosis:
     change = WeightWrite(WriteKind.WRITTEN, case.step, case.site)
-    diagnosis = describe_weights(case.harms[:1], change, case.step, case.owner)
+    diagnosis = diagnose_state(incident_of(case, case.harms[:1], registry), change)
     diagnosis.fault.harm = say("harm.save", path=case.target) if case.target else say("harm.stream")
     return diagnosis
 
@@ -84,11 +81,7 @@ def _before_save(case: Check) -> Diagnosis:
 def incident_of(case: Check, harms: Sequence[Harm], registry: Registry, frames: Iterable[FrameType] = ()) -> Incident:
     users = [frame for frame in frames or stack_frames() if is_user_frame(frame)][:_MAX_FRAMES]
     past = RunHistory(case.models, registry, case.record)
-    incident = Incident(case.step, harms, case.record, registry, users, past, partners=case.partners)
-    flagged = [pair for entry in incident.entries() if entry.readings for pair in entry.readings.flagged()]
-    unusual = [layer for layer, _ in flagged if not any(layer in each.allowances.usual_layers for each in case.models)]
-    incident.first_flagged = next(iter(unusual + [layer for layer, counts in flagged if counts.nan]), None)
-    return incident
+    return Incident(case.step, harms, case.record, registry, users, past, partners=case.partners)
 
 
 def _diagnose_unless_meant(case: Check, harms: list[Harm], registry: Registry) -> Diagnosis | None:
@@ -152,7 +145,7 @@ def _accident_behind(case: Check, harm: Harm, registry: Registry) -> Diagnosis |
     return None if diagnosis.fault.op is None or diagnosis.is_intended or is_mask else diagnosis
 
 
-def _with_unseen_write(case: Check, diagnosis: Diagnosis) -> Diagnosis:
+def _with_unseen_write(case: Check, registry: Registry, diagnosis: Diagnosis) -> Diagnosis:
     """Bad weights explain all that follows, and some ways of writing to them go unseen."""
     written = {harm.name for harm in case.harms if harm.role is TensorRole.STATE}
     for model in case.models:
@@ -162,26 +155,8 @@ def _with_unseen_write(case: Check, diagnosis: Diagnosis) -> Diagnosis:
         harms = [harm for harm in harms if not model.allowances.covers_state(harm, is_start=True)]
         if harms:
             case.harms += harms
-            return describe_weights(harms, WeightWrite(WriteKind.UNSEEN, case.step), case.step, model)
+            return diagnose_state(incident_of(case, harms, registry), WeightWrite(WriteKind.UNSEEN, case.step))
     return diagnosis
-
-
-def _op_behind_write(case: Check, registry: Registry) -> Diagnosis | None:
-    """The op that made a value which the program then wrote over the harmed tensor."""
-    for harm in case.harms:
-        harm.source = case.record.last_write_to(harm.tensor)
-    written = sorted((harm for harm in case.harms if isinstance(harm.source, TapedTensor)), key=_time_of_write)
-    if not written:
-        return None
-    diagnosis = diagnose(incident_of(case, written[:1], registry))
-    if diagnosis.fault.op is None:
-        return None
-    diagnosis.fault.step = max(0, case.step - 1)
-    return diagnosis
-
-
-def _time_of_write(harm: Harm) -> int:
-    return harm.source.entry.time if isinstance(harm.source, TapedTensor) else 0
 
 
 def _after_write(case: Check, registry: Registry) -> Diagnosis | None:
@@ -189,33 +164,11 @@ def _after_write(case: Check, registry: Registry) -> Diagnosis | None:
     case.harms = [harm for harm in case.harms if tensors.to_host(harm.tensor).bad().any()]
     if not case.harms:
         return None
+    incident = incident_of(case, case.harms, registry)
     if case.harms[0].role is TensorRole.GRADIENT:
-        return _after_write_to_gradients(case, registry)
-    return _after_write_to_weights(case, registry)
-
-
-def _after_write_to_weights(case: Check, registry: Registry) -> Diagnosis:
-    diagnosis = _op_behind_write(case, registry)
-    if diagnosis is None:
-        harm = case.harms[0]
-        change = case.change
-        if harm.slot is None and case.optimizer_load is not None:
-            change = case.optimizer_load
-        assert change is not None
-        return describe_weights(case.harms, change, case.step, case.model_of(harm.inventory))
-    diagnosis.fault.phase, diagnosis.fault.subject = "optimizer", diagnosis.fault.harm
-    return diagnosis
-
-
-def _after_write_to_gradients(case: Check, registry: Registry) -> Diagnosis:
-    diagnosis = _op_behind_write(case, registry)
-    if diagnosis is None:
-        harm = case.harms[0]
-        fault = Fault(max(0, case.step - 1), "backward", reason=say("unknown.gradient_edit"), harm=harm.description)
-        write = harm.source.entry.site if isinstance(harm.source, TapedTensor) else None
-        locate(fault, write or case.site, None)
-        show_harm(fault, harm)
-        diagnosis = Diagnosis(fault, is_finite_alone=write is None)
-    diagnosis.fault.phase = "backward"
-    diagnosis.fault.notes.append(say("note.gradient_edit"))
-    return diagnosis
+        return diagnose_edited_gradients(incident, case.site)
+    change = case.change
+    if case.harms[0].slot is None and case.optimizer_load is not None:
+        change = case.optimizer_load
+    assert change is not None
+    return diagnose_written_state(incident, change)

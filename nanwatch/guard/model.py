@@ -7,6 +7,7 @@ from collections import deque
 from typing import TYPE_CHECKING, Callable, Hashable, Iterable
 
 from ..capture.inventory import Inventory, LayerInfo
+from ..diagnose.weight_writes import WeightWrite, WriteKind
 from ..errors import NonFiniteError
 from ..framework.layers import Layer
 from ..framework.optimizers import Optimizer, learning_rate
@@ -17,7 +18,6 @@ from .allowances import Allowances
 from .fault_counts import FaultCounts
 from .history import History
 from .loop import Loop
-from .weights import WeightWrite, WriteKind
 
 if TYPE_CHECKING:
     from .checks.check import Check

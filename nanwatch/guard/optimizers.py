@@ -6,13 +6,14 @@ import weakref
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 from ..capture.inventory import TensorSlot
+from ..diagnose.weight_writes import WeightWrite, WriteKind
 from ..framework import fleet, tensors
 from ..framework.events import IN_FLEET
 from ..framework.observers import Observer
 from ..framework.optimizers import Optimizer, StateTensor
 from ..framework.tensors import Tensor
 from .model import WatchedModel
-from .weights import WeightWrite, WriteKind, parameter_finder
+from .weights import parameter_finder
 
 if TYPE_CHECKING:
     from .session import Session

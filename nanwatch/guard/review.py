@@ -9,6 +9,7 @@ from typing import Any, Sequence
 from ..capture.inventory import LayerInfo
 from ..capture.record import ScanGroup, TensorRole, Trigger
 from ..diagnose.incident import Harm
+from ..diagnose.weight_writes import WriteKind
 from ..framework import optimizers
 from ..report.notices import suppress_internal_errors
 from ..scan.readings import Readings
@@ -16,7 +17,6 @@ from .checks.check import Check
 from .harm import find_harm
 from .loss_scale import Overflows
 from .model import WatchedModel
-from .weights import WriteKind
 
 _KEPT = (TensorRole.STATE, TensorRole.WEIGHT, TensorRole.OPTIMIZER)  # from step to step
 

@@ -7,9 +7,11 @@ from typing import Sequence
 
 import numpy as np
 
+from ..capture.inventory import LayerInfo
 from ..capture.record import StepRecord
 from ..capture.registry import Registry
 from ..capture.tape import ancestors, external_tensors
+from ..diagnose.incident import Harm
 from ..fault import Fault
 from ..framework.tensors import Tensor
 from ..report import growth
@@ -70,3 +72,15 @@ class RunHistory:
 
     def has_seen(self, fault: Fault) -> bool:
         return any(fault.place in model.places for model in self._models)
+
+    def _model_of(self, harm: Harm) -> WatchedModel:
+        return next((model for model in self._models if model.inventory is harm.inventory), self._models[0])
+
+    def has_trained(self, harm: Harm) -> bool:
+        return self._model_of(harm).trained_steps > 0
+
+    def last_gradient(self, harm: Harm) -> float | None:
+        return self._model_of(harm).history.last_gradient(harm.slot and harm.slot.layer)
+
+    def is_usually_non_finite(self, layer: LayerInfo) -> bool:
+        return any(layer in model.allowances.usual_layers for model in self._models)

@@ -8,7 +8,6 @@ import weakref
 from typing import Any, Callable, Iterable, Sequence
 
 from ..capture.inventory import Inventory, bound_tensors
-from ..capture.provenance import Provenance
 from ..capture.record import ScanGroup, Scans, TensorRole, Trigger
 from ..capture.recorder import Recorder
 from ..capture.registry import Registry
@@ -16,6 +15,7 @@ from ..capture.tape import Entry
 from ..core.interruptions import defer_signals
 from ..diagnose.intent import meant_infinities
 from ..diagnose.swallowed import swallowed_nans
+from ..diagnose.weight_writes import WeightWrite, WriteKind
 from ..errors import NonFiniteError
 from ..framework import gpu
 from ..framework.observers import Observer, current, observing, unobserved
@@ -40,7 +40,6 @@ from .ranks.vote import Vote
 from .review import harm_in
 from .undo.log import UndoLog, Undone
 from .undo.unwatched import UnwatchedLog
-from .weights import WeightWrite, WriteKind
 
 _MAX_PENDING = 8
 _IN_POLICY = Observer(is_watching=True)  # the user's callable may save a checkpoint, and that is still guarded
@@ -74,7 +73,7 @@ class Session:
 
     def __init__(self, on_backward: Callable[..., Any]) -> None:
         self.registry, self.files, self.peers, self.gradients = Registry(), Files(), Ranks(), Gradients()
-        self.provenance = Provenance()
+        self.provenance = self.registry.provenance
         self.models: dict[Inventory, WatchedModel] = {}
         self.steps = Counter()  # of backward calls, which all watches share
         self.updates = 0
@@ -160,7 +159,7 @@ class Session:
 
     def inquire(self, case: Check) -> bool:
         """Whether its harm is a fault, which it then has the diagnosis of."""
-        case.set_diagnosis(inquire(case, self.registry, self.thread().undo, self.provenance))
+        case.set_diagnosis(inquire(case, self.registry, self.thread().undo))
         return case.diagnosis is not None
 
     def _decide(self, case: Check, ballot: Vote) -> None:

@@ -11,11 +11,11 @@ from ...capture.registry import Registry
 from ...capture.tape import OBJECT_LEVELS, Entry, ExternalTensor, Scaling, Source, ancestors
 from ...core.sites import user_site
 from ...core.trees import named_leaves
+from ...diagnose.weight_writes import WeightWrite, WriteKind
 from ...framework import fused_shards, intercept, optimizers, tensors
 from ...framework.tensors import Tensor
 from ...messages import say
 from ..model import WatchedModel
-from ..weights import WeightWrite, WriteKind
 from .check import Check
 
 _THE_LOSS = say("harm.loss")

@@ -10,12 +10,12 @@ from ...capture.record import Scans, StepRecord
 from ...capture.tape import Entry, ExternalTensor, ancestors, clock, external_tensors
 from ...core.sites import Site
 from ...diagnose.incident import Diagnosis, Harm
+from ...diagnose.weight_writes import WeightWrite
 from ...fault import Fault
 from ...framework.tensors import Tensor
 from ...replay.partners import Partners
 from ..model import WatchedModel
 from ..policy import Action
-from ..weights import WeightWrite
 
 
 class Suspicion(enum.IntEnum):

@@ -16,6 +16,7 @@ from typing import Any, Iterator, Mapping, Sequence
 from ...core.interruptions import defer_signals
 from ...core.sites import stack_frames
 from ...core.unwinding import came_straight_here
+from ...diagnose.weight_writes import WriteKind
 from ...errors import NonFiniteError
 from ...fault import Fault
 from ...framework.observers import unobserved
@@ -25,7 +26,6 @@ from ...storage.rescue import write_note
 from ..model import WatchedModel
 from ..ranks.barriers import barriers
 from ..session import Session
-from ..weights import WriteKind
 from . import crash
 from .first_weights import FirstWeights
 from .rescue import Occasion, Rescue

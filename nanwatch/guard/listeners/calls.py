@@ -13,6 +13,7 @@ from ...capture.recorder import is_training_call
 from ...capture.tape import Entry, ancestors, external_tensors
 from ...core.interruptions import defer_signals
 from ...core.sites import user_site
+from ...diagnose.weight_writes import WeightWrite, WriteKind
 from ...framework import distributed, intercept
 from ...framework.collectives import Collective
 from ...framework.execution_state import grad_enabled
@@ -29,7 +30,6 @@ from ..checks import backward
 from ..checks.check import Check
 from ..model import WatchedModel, set_pass
 from ..session import Session, ThreadState
-from ..weights import WeightWrite, WriteKind
 from .updates import Updates
 
 _MAX_CALLS, _MAX_UNREAD_SLOTS = 16, 1 << 14  # without a backward

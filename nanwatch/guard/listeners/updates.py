@@ -10,6 +10,7 @@ from ...capture.provenance import Way
 from ...capture.record import ScanGroup
 from ...capture.tape import Scaling
 from ...core.sites import Site, user_site
+from ...diagnose.weight_writes import WeightWrite, WriteKind
 from ...errors import brief
 from ...framework import optimizers, tensors
 from ...framework.collectives import Collective
@@ -28,7 +29,7 @@ from ..model import WatchedModel, set_pass
 from ..optimizers import Update, WatchedOptimizer
 from ..policy import Action
 from ..session import Session, ThreadState
-from ..weights import WeightWrite, WriteKind
+from ..weights import update_by
 from .saves import SaveGuard
 
 
@@ -162,7 +163,7 @@ class Updates:
         with suppress_internal_errors("check of the weights"), unobserved():
             groups = fixed_points.written_by_update(watched, optimizer)
             for model in watched.models:
-                change = WeightWrite.by(optimizer, model.last_step, site)
+                change = update_by(optimizer, model.last_step, site)
                 model.history.note_learning_rate(change.learning_rate)
                 if model in watched.in_slices:  # its weights are whole again only by the next call
                     model.note_change(change)
