@@ -9,10 +9,8 @@ from typing import Any, Callable, Sequence, TypeVar, cast
 
 from . import settings
 from .comparison.result import Comparison
-from .errors import GPU_WHEELS, brief
-from .messages import say
+from .errors import GPU_WHEELS
 from .options import Options, Policy
-from .report.notices import warn
 from .watch import Watch
 
 F = TypeVar("F", bound=Callable[..., Watch])
@@ -84,12 +82,12 @@ def attach(
         level, on_fault, out_dir, max_skips, bundle_data, bundle_limit, allow, stop_at, on_eval_fault, rescue, writer
     )
     require_paddle()
-    try:
-        from .integrations.dispatch import attach_to
-    except (AttributeError, ImportError) as error:
-        version = importlib.import_module("paddle").__version__
-        warn(say("paddle_differs", version=version, error=brief(error), loss=say("loss.everything")))
+    from .framework.needed import check_paddle
+
+    if not check_paddle():
         return Watch(options)
+    from .integrations.dispatch import attach_to
+
     return attach_to(model, optimizer, options)
 
 

@@ -128,6 +128,7 @@ SENTENCES = {
     "settings.unknown_language": "NANWATCH_LANG must be 'zh' or 'en', not {value}.",
     "settings.unknown_section": "the configuration's section {name} means nothing to it. Did you mean 'NanWatch'?",
     "settings.flag_wins": "the command line sets {keyword} to {value}, which wins over the keyword in the script.",
+    "paddle_lacks": "Nothing is watched, because Paddle {version} lacks what nanwatch needs: {names}",
     "paddle_differs": "Paddle {version} differs from the versions it knows ({error}), so {loss}.",
     "loss.everything": "nothing is watched",
     "loss.layers": "layers are not watched",

@@ -128,6 +128,7 @@ SENTENCES = {
     "settings.unknown_language": "NANWATCH_LANG 只能是 'zh' 或 'en'，不能是 {value}。",
     "settings.unknown_section": "无法识别配置中的 {name} 一节。是否应为 'NanWatch'？",
     "settings.flag_wins": "命令行把 {keyword} 设为 {value}，它优先于脚本中的同名参数。",
+    "paddle_lacks": "没有监视任何内容，因为 Paddle {version} 缺少 nanwatch 需要的接口：{names}",
     "paddle_differs": "Paddle {version} 与已知的版本不同（{error}），因此{loss}。",
     "loss.everything": "不做任何监测",
     "loss.layers": "不监测各层",
