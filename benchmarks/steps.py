@@ -17,9 +17,9 @@ from benchmarks.timing import print_overheads, spread
 from nanwatch.capture.recorder import Recorder
 from nanwatch.framework.patches import Patches
 from nanwatch.framework.tensors import gradients_of
-from nanwatch.guard.checks import backward
+from nanwatch.guard.checks.backward import BackwardCheck
 from nanwatch.guard.history import History
-from nanwatch.guard.listeners.updates import Updates
+from nanwatch.guard.listeners.updates import UpdateListener
 from nanwatch.guard.session import Session
 
 
@@ -58,10 +58,10 @@ def bare_reads(model, optimizer):
 
 
 PARTS = {
-    "gradients and judging": [(backward, "after_backward"), (Session, "judge")],
-    "updated weights": [(Updates, "_after_update")],
+    "gradients and checks": [(BackwardCheck, "seal"), (Session, "run_check")],
+    "updated weights": [(UpdateListener, "_queue_checks_of_written")],
     "tape and saved state": [(Recorder, name) for name in ("_begin_op", "_begin_call", "_finish_call", "_join")],
-    "journal": [(History, "_add"), (History, "end_row")],
+    "journal": [(History, "_fill_cells"), (History, "end_row")],
 }
 
 

@@ -1,4 +1,4 @@
-"""The handle that `attach` returns."""
+"""Defines the handle that `attach` returns."""
 
 from __future__ import annotations
 
@@ -10,11 +10,17 @@ from .errors import NonFiniteError
 from .fault import Fault
 from .options import Options
 
+Closer = Callable[["BaseException | None"], None]
+
 
 class Counter:
     """Counts the backward calls of a process."""
 
-    count = 0
+    def __init__(self) -> None:
+        self.count = 0
+
+    def advance(self) -> None:
+        self.count += 1
 
 
 class Watch:
@@ -23,9 +29,10 @@ class Watch:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.faults: list[Fault] = []
-        self._counter, self._offset = Counter(), 0
-        self._closers: list[Callable[[BaseException | None], None]] = []
-        self._settlers: list[Callable[[], None]] = []  # each raises if the last update went wrong
+        self._counter = Counter()
+        self._offset = 0
+        self._closers: list[Closer] = []
+        self._settlers: list[Callable[[], None]] = []
 
     @property
     def step(self) -> int:
@@ -37,30 +44,41 @@ class Watch:
         self._offset = number - self._counter.count
 
     def count_with(self, counter: Counter | None) -> None:
-        """Go on from the present step with this counter, or stand still."""
-        step, self._counter = self.step, counter or Counter()
+        """Go on from the present step with this counter. With None, stand still."""
+        step = self.step
+        self._counter = counter or Counter()
         self.step = step
 
-    def on_detach(
-        self, closer: Callable[[BaseException | None], None], settle: Callable[[], None] | None = None
-    ) -> None:
-        """Have `closer` called at detach, with the exception that ended the watch, if one did."""
+    def add_fault(self, fault: Fault, replaces_last: bool) -> None:
+        if replaces_last and self.faults:
+            self.faults.pop()
+        self.faults.append(fault)
+
+    def on_detach(self, closer: Closer, settle: Callable[[], None] | None = None) -> None:
+        """Have `closer` called when the watch ends, with the exception that ended it, if one did.
+
+        `detach` calls `settle` before that. It raises if the last update went wrong.
+        """
         self._closers.append(closer)
-        self._settlers += [settle] if settle else []
+        if settle is not None:
+            self._settlers.append(settle)
 
     def detach(self) -> None:
-        """Stop watching, and leave Paddle as it was found. Raises if the very last update went wrong."""
+        """Stop watching, and leave Paddle as it was found. Raise if the very last update went wrong."""
         __tracebackhide__ = True
         error = sys.exc_info()[1]
+        if isinstance(error, StopIteration):
+            error = None
         try:
             # From here an `except` block looks like a `finally` block, so the watch is settled in both.
-            for settle in () if isinstance(error, NonFiniteError) else self._settlers:
-                settle()
+            if not isinstance(error, NonFiniteError):
+                for settle in self._settlers:
+                    settle()
         finally:
-            self.end(None if isinstance(error, StopIteration) else error)
+            self.end(error)
 
     def end(self, error: BaseException | None) -> None:
-        """Like `detach`, for a run that ended in `error`. Nothing is raised over that."""
+        """Stop watching a run that has ended, in `error` if that is given. Nothing is raised over such an error."""
         __tracebackhide__ = True
         self._settlers = []
         if self._closers:

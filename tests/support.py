@@ -132,7 +132,7 @@ def assert_blames(fault, op, layer="middle", phase="forward"):
 def session_in_use():
     from nanwatch.guard import lifecycle
 
-    return lifecycle.hooks().session
+    return lifecycle.session().program
 
 
 def load_case(path):

@@ -1,4 +1,4 @@
-"""Counts the faults that one model's run went on after, and tells of them without drowning its log."""
+"""Counts the faults that one model's run went on after, and tells of them without flooding its log."""
 
 from __future__ import annotations
 
@@ -10,24 +10,37 @@ from ..report.wording import short_path, totals
 
 
 class FaultCounts:
+    """The numbers of skipped steps and of faults that were let pass."""
+
     def __init__(self) -> None:
-        self.skipped = self.passed = 0
-        self.ledger: Path | None = None  # the file that lists them
+        self.skipped = 0
+        self._passed = 0
+        self._list: Path | None = None
         self._throttle = Throttle()
+
+    def note_list(self, path: Path | None) -> None:
+        """Note the file that lists these faults."""
+        self._list = path
 
     def add_skip(self, headline: str) -> None:
         self.skipped += 1
-        id = "warning.skipped" if self.skipped == 1 else "warning.skipped_again"
-        warn(say(id, headline=headline, count=self.skipped), self._throttle.admits())
+        if self.skipped == 1:
+            message = say("warning.skipped", headline=headline, count=self.skipped)
+        else:
+            message = say("warning.skipped_again", headline=headline, count=self.skipped)
+        warn(message, self._throttle.admits())
 
     def add_passed(self, headline: str, is_new: bool) -> None:
-        """A place that has had its report gets no second warning."""
-        self.passed += 1
+        """Count a fault that was let pass. A new one has just had its report printed, so its warning is not."""
+        self._passed += 1
         if is_new:
             warn(say("warning.fault", headline=headline), is_printed=False)
         else:
-            tell(say("warning.again", headline=headline, count=self.passed), is_printed=self._throttle.admits())
+            tell(say("warning.again", headline=headline, count=self._passed), is_printed=self._throttle.admits())
 
     def tell_totals(self, steps: int) -> None:
-        for line in totals(self.skipped, self.passed, steps):
-            tell(say("totals.listed", totals=line, path=short_path(str(self.ledger))) if self.ledger else line)
+        for line in totals(self.skipped, self._passed, steps):
+            if self._list is None:
+                tell(line)
+            else:
+                tell(say("totals.listed", totals=line, path=short_path(str(self._list))))

@@ -26,115 +26,152 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _LARGE_BY_KIND = tuple(growth.WORTH_A_LOOK.tolist())
 _LARGE_LOSS = _LARGE_BY_KIND[F32]
 _FLAGS_BY_KIND = (*(MEASURED | kind << KIND_SHIFT for kind in range(len(WIDTHS))), 0)  # the last is NOT_MEASURED
-
-
-def _column_of(owner: LayerInfo | TensorSlot) -> int:
-    return owner.layer.column if isinstance(owner, TensorSlot) else owner.column
-
-
-def _fold(
-    row: Any, flags: Any, first: int, owners: Sequence[Any], peaks: list[float], kinds: list[int], scale: float
-) -> bool:
-    """Each owner is a layer or one of its items, and has a cell from `first` on. Returns whether a peak is large."""
-    is_large = False
-    for owner, peak, kind in zip(owners, peaks, kinds):
-        cell, size = first + _column_of(owner), peak / scale
-        if size > row[cell]:
-            row[cell] = min(size, _FLOAT32_MAX)
-        flags[cell] |= _FLAGS_BY_KIND[kind]
-        is_large = is_large or size > _LARGE_BY_KIND[kind]
-    return is_large
+_MAX_RISING_CELLS = 4
 
 
 class History:
-    """One model's journal, and the row that is being built for it."""
+    """One model's journal, and the row that is being built for it.
+
+    A row has one cell for each layer's output, and then one for the gradients of each layer's parameters.
+    """
 
     def __init__(self, inventory: Inventory, model: str, environment: dict[str, str], writer: Any) -> None:
-        names = list(inventory.columns)
-        meta = Meta(names, model, folder.rank(), folder.world_size(), os.getpid(), socket.gethostname(), time.time())
-        meta.script, meta.environment = sys.argv[0] if sys.argv else "", environment
-        self.journal, self.board = Journal(meta), Board(writer)
-        self._inventory, self._layers = inventory, len(names)
+        self.journal = Journal(_describe_run(list(inventory.columns), model, environment))
+        self._board = Board(writer)
+        self._inventory = inventory
+        self._layer_count = len(inventory.columns)
         self._learning_rate = math.nan
-        self._is_large = False  # some peak of the row, for its type
-        self._has_warned = False
-        self.has_scaler = False  # though backward did not show it, as on a pipeline's earlier stages
         self._site: Site | None = None
+        self._row_has_large_peak = False  # large for its type
+        self._has_warned = False
+        self._has_scaler = False
 
     def note_site(self, site: Site | None) -> None:
-        """The line that calls the model is all that can be known of the stack after SIGKILL."""
+        """Note the line that calls the model. After SIGKILL, that is all that can be known of the stack."""
         if site is not None and site != self._site:
+            self._site = site
             with suppress_internal_errors("journal"):
-                self._site, self.journal.note.site = site, f"{site} (its last call of the model)"
-                self.journal.save_note()
+                self.journal.update_note(site=f"{site} (its last call of the model)")
 
     def note_checkpoint(self, path: str | None) -> None:
-        self.journal.note.last_checkpoint = path
-        self.journal.save_note()
+        self.journal.update_note(last_checkpoint=path)
 
     def note_learning_rate(self, rate: float | None) -> None:
-        self._learning_rate = math.nan if rate is None else rate
+        self._learning_rate = math.nan
+        if rate is not None:
+            self._learning_rate = rate
+
+    def note_scaler(self) -> None:
+        """Note that the loss is scaled although backward did not show it, as on a pipeline's earlier stages."""
+        self._has_scaler = True
+
+    def note_skips(self, count: int, step: int) -> None:
+        self._board.add("skips", count, step)
 
     def add_outputs(self, outputs: LayerReadings, is_alone: bool) -> None:
-        """Unless this model was alone in the call, the other models' layers are among these."""
+        """Add a call's layer outputs to the row. Unless this model was alone in the call, some are other models'."""
         if is_alone:
-            self._add(0, outputs.layers, outputs.readings, 1.0)
+            self._fill_cells([layer.column for layer in outputs.layers], outputs.readings, 1.0)
             return
         for index, layer in enumerate(outputs.layers):
             if layer.inventory is self._inventory:
-                self._add(0, [layer], outputs.readings.part(index, index + 1), 1.0)
+                self._fill_cells([layer.column], outputs.readings.part(index, index + 1), 1.0)
 
     def add_gradients(self, slots: Sequence[TensorSlot | None], readings: Readings, scale: float | None) -> None:
-        self._add(self._layers, slots, readings, scale or 1.0)
+        cells = [self._layer_count + slot.layer.column for slot in slots if slot is not None]
+        self._fill_cells(cells, readings, scale or 1.0)
 
-    def _add(self, first: int, owners: Sequence[Any], readings: Readings, scale: float) -> None:
+    def _fill_cells(self, cells: Sequence[int], readings: Readings, scale: float) -> None:
+        """Raise each cell to the peak of its tensor, divided by the loss scale."""
+        peaks = self.journal.peaks
         flags = self.journal.flags
-        if _fold(self.journal.peaks, flags, first, owners, readings.peaks, readings.kinds, scale):
-            self._is_large = True
-        for index in readings.bad:
-            flags[first + _column_of(owners[index])] |= HAS_NAN if readings.bad[index].nan else HAS_INF
+        for cell, peak, kind in zip(cells, readings.peaks, readings.kinds):
+            size = peak / scale
+            if size > peaks[cell]:
+                peaks[cell] = min(size, _FLOAT32_MAX)
+            flags[cell] |= _FLAGS_BY_KIND[kind]
+            if size > _LARGE_BY_KIND[kind]:
+                self._row_has_large_peak = True
+        for index, counts in readings.bad.items():
+            if counts.nan:
+                flags[cells[index]] |= HAS_NAN
+            else:
+                flags[cells[index]] |= HAS_INF
 
     def end_row(self, step: int, loss: float, scale: float | None) -> None:
-        is_large, self._is_large = self._is_large, False
+        is_large = self._row_has_large_peak or abs(loss) > _LARGE_LOSS
+        self._row_has_large_peak = False
         self.journal.append(step, loss, self._learning_rate, scale or math.nan)
-        if self.board.writer is not None:
+        if self._board.writer is not None:
             self._add_to_board(step, scale)
-        if (is_large or abs(loss) > _LARGE_LOSS) and not self._has_warned:
-            # Scaled gradients are left out: a GradScaler pushes them towards overflow on purpose.
-            self._look_ahead(self._layers if scale or self.has_scaler else 2 * self._layers)
+        if is_large and not self._has_warned:
+            # A GradScaler pushes the gradients towards overflow on purpose.
+            self._warn_of_coming_overflow(with_gradients=not (scale or self._has_scaler))
 
     def _add_to_board(self, step: int, scale: float | None) -> None:
         (row,) = self.journal.rows(last=1)
-        self.board.add("loss_scale", scale, step)
-        for name, cells in ("largest_output", slice(self._layers)), ("largest_gradient", slice(self._layers, None)):
+        self._board.add("loss_scale", scale, step)
+        halves = {"largest_output": slice(self._layer_count), "largest_gradient": slice(self._layer_count, None)}
+        for name, cells in halves.items():
             if row["flags"][cells].any():
-                self.board.add(name, float(row["peaks"][cells].max()), step)
+                self._board.add(name, float(row["peaks"][cells].max()), step)
 
-    def _look_ahead(self, watched_cells: int) -> None:
-        rows = self.journal.rows(last=2)
-        if len(rows) < 2:
+    def _warn_of_coming_overflow(self, with_gradients: bool) -> None:
+        cells = self._rising_cells(with_gradients)
+        if not cells:
             return
-        before, now = rows
-        peaks = now["peaks"]
-        rising = (peaks > growth.WORTH_A_LOOK[now["flags"] >> KIND_SHIFT]) & (peaks > before["peaks"])
-        cells = sorted(np.flatnonzero(rising[:watched_cells]).tolist(), key=lambda cell: -peaks[cell])[:4]
-        if abs(now["loss"]) > max(abs(before["loss"]), _LARGE_LOSS):
-            cells.append(len(peaks))
-        message = growth.coming_overflow(self.journal.rows(), self.journal.meta.layers, cells) if cells else None
+        message = growth.coming_overflow(self.journal.rows(), self.journal.meta.layers, cells)
         if message:
             self._has_warned = True
             warn(message)
 
+    def _rising_cells(self, with_gradients: bool) -> list[int]:
+        """List the largest cells that are large and have risen in this step. The loss counts as one past the last."""
+        rows = self.journal.rows(last=2)
+        if len(rows) < 2:
+            return []
+        before, now = rows
+        peaks = now["peaks"]
+        is_large = peaks > growth.WORTH_A_LOOK[now["flags"] >> KIND_SHIFT]
+        is_rising = is_large & (peaks > before["peaks"])
+        if not with_gradients:
+            is_rising = is_rising[: self._layer_count]
+        largest_first = sorted(np.flatnonzero(is_rising).tolist(), key=lambda cell: -peaks[cell])
+        cells = largest_first[:_MAX_RISING_CELLS]
+        if abs(now["loss"]) > max(abs(before["loss"]), _LARGE_LOSS):
+            cells.append(len(peaks))
+        return cells
+
     def lead_up(self) -> list[str]:
+        """Describe the growth that led up to the present step."""
         return growth.lead_up(self.journal.rows(), self.journal.meta.layers)
 
     def growths(self) -> list[growth.Growth]:
         return [each for each, _ in growth.growths(self.journal.rows(), self.journal.meta.layers)]
 
     def last_gradient(self, layer: LayerInfo | None) -> float | None:
-        """The largest of the last step, in that layer or else in the whole model."""
+        """Return the largest gradient of the last step, in that layer or else in the whole model."""
         rows = self.journal.rows(last=1)
-        if not len(rows):
+        if len(rows) == 0:
             return None
-        gradients = rows["peaks"][-1, self._layers :]
-        return float(gradients.max() if layer is None else gradients[layer.column])
+        gradients = rows["peaks"][-1, self._layer_count :]
+        if layer is None:
+            return float(gradients.max())
+        return float(gradients[layer.column])
+
+
+def _describe_run(layers: list[str], model: str, environment: dict[str, str]) -> Meta:
+    script = ""
+    if sys.argv:
+        script = sys.argv[0]
+    return Meta(
+        layers=layers,
+        model=model,
+        rank=folder.rank(),
+        world_size=folder.world_size(),
+        pid=os.getpid(),
+        host=socket.gethostname(),
+        started=time.time(),
+        script=script,
+        environment=environment,
+    )

@@ -1,4 +1,4 @@
-"""`stop_at="update"`: lets an update be issued before its step has been judged, so that the GPU never runs dry.
+"""Lets an update be issued before its step has been checked, so that the GPU never runs dry. This is the late stop.
 
 Behind the scans of the step and of all that the update reads, the device copies the weights and the optimizer's state
 aside, but only if those scans found something. The update follows. Only then does the host read the scans, and on a
@@ -7,95 +7,107 @@ fault it copies everything back.
 
 from __future__ import annotations
 
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, Sequence
 
 from ..framework import optimizers, tensors
 from ..framework.observers import unobserved
 from ..framework.tensors import Tensor
+from ..report.notices import suppress_internal_errors
 from ..scan.choose import save_values
-from ..scan.scanner import Restore
+from ..storage.journal import IDLE, UPDATE
 from .checks.check import Check
-from .optimizers import Update
-from .policy import Action
+from .model import note_pass
+from .optimizers import LEFT_OUT, Update, UpdateResult
+from .policy import SKIP
 from .session import Session
-
-
-class Backup(NamedTuple):
-    """All that one update writes to."""
-
-    tensors: list[Tensor]
-    restores: list[Restore]
+from .undo.update import UpdateCopy
 
 
 class LateStops:
+    """Runs an update ahead of the check of its backward, where that can be undone."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
 
     def may_go_first(self, update: Update) -> bool:
-        """Whether there is a backward still running on the device, that the update could be queued behind."""
-        late = self._session.thread().late
+        """Return whether a backward is still running on the device, and the update could be queued behind it."""
+        late = self._session.late_check()
         if late is None or update.takes_closure or not update.watched.models:
             return False
-        if late.scaler is not None or self._session.peers.exist:
+        if late.scaler is not None or self._session.ranks.exist:
             return False
         return not late.record.scans.is_ready()
 
-    def back_up(self, late: Check, check: Check, update: Update) -> Backup | None:
-        """Queue the copy. None where the step is better judged first: its scans are done, or no copy would be whole."""
-        moving = _moving(update.parameters, update.watched.has_state_for)
-        if moving is None:
-            return None
-        state = optimizers.written_by_update(update.optimizer, len(moving))
-        if state is None or late.record.scans.is_ready():  # a card that had only the scans left is done by now
-            return None
-        restore = check.record.scans.save_if_bad([*moving, *state.moments], late.record.scans)
-        if restore is None:
-            return None
-        return Backup([*moving, *state.moments, *state.powers], [restore, save_values(state.powers)])
+    def save(self, check: Check, update: Update) -> bool:
+        """Queue the copy that undoes the update. Return False if the step should be checked first after all."""
+        late = self._session.late_check()
+        if late is None:
+            return False
+        with suppress_internal_errors("check of an update"), unobserved():
+            copy = _queue_copy(late, check, update)
+            if copy is not None:
+                check.program.thread().undo.save_update(copy)
+                return True
+        return False
 
-    def update_then_judge(self, late: Check, check: Check, backup: Backup, update: Update) -> tuple[bool, Any]:
-        """Returns whether the update stands, and its result. If not, the step was skipped and the update undone."""
+    def update_then_check(self, check: Check, update: Update) -> UpdateResult:
+        """Run the saved update, then the checks. If they find anything, they see the state from before the update."""
         __tracebackhide__ = True
         session = self._session
         redo = None
+        note_pass(check.models, UPDATE)
         with unobserved():
             try:
-                result = update.run()
+                returned = update.run()
             finally:
-                readings = [*check.record.scans.read(), *late.record.scans.read()]  # the later first, for one wait
-                if any(read.bad for read in readings):  # a diagnosis needs the weights of the step
-                    redo = _take_back(backup, update.run)
-        session.judge_late()
-        session.judge_after_weights(check)
-        if Action.SKIP in (late.action, check.action):
-            has_no_gradients = session.gradients.leaves_nothing_for(update.parameters)
-            if has_no_gradients:
-                return False, None
+                redo = self._undo_if_bad(check, update)
+        note_pass(check.models, IDLE)
+        outcomes = [session.run_late_check(), session.run_in_order(check)]
+        if any(outcome is not None and outcome.action is SKIP for outcome in outcomes):
+            if session.program.gradients.leaves_nothing_for(update.parameters):
+                return LEFT_OUT
             redo = update.run  # from the gradients of the earlier micro-batches
         if redo is not None:
             with unobserved():
                 redo()
-        return True, result
+        return UpdateResult(True, returned)
+
+    def _undo_if_bad(self, check: Check, update: Update) -> Callable[[], Any] | None:
+        """Take the update back if any scan has found something. Return the function that then makes it after all."""
+        late = self._session.late_check()
+        assert late is not None
+        undo = check.program.thread().undo
+        try:
+            readings = [*check.record.scans.read(), *late.record.scans.read()]  # the later scans first, for one wait
+            if any(each.bad for each in readings):
+                return undo.undo_update() or update.run
+            return None
+        finally:
+            undo.forget_update()
 
 
-def _moving(parameters: Sequence[Tensor], known: set[int]) -> Sequence[Tensor] | None:
-    """The weights that may change. None if the update may create state for one, which no copy could take back."""
-    if known.issuperset(map(id, parameters)):
-        return parameters
-    gradients = tensors.gradients_of(parameters)
-    moving = [parameter for parameter, gradient in zip(parameters, gradients) if gradient is not None]
-    if known.issuperset(map(id, moving)):
-        return moving
-    known.update(map(id, moving))
+def _queue_copy(late: Check, check: Check, update: Update) -> UpdateCopy | None:
+    """Have the device copy all that the update writes to. Return None if no copy would be whole, or none is needed."""
+    weights = _weights_that_move(update)
+    if weights is None:
+        return None
+    state = optimizers.written_by_update(update.optimizer, len(weights))
+    if state is None or late.record.scans.is_ready():  # a card that had only the scans left is done by now
+        return None
+    restore = check.record.scans.save_if_bad([*weights, *state.moments], late.record.scans)
+    if restore is None:
+        return None
+    return UpdateCopy([*weights, *state.moments, *state.powers], [restore, save_values(state.powers)])
+
+
+def _weights_that_move(update: Update) -> Sequence[Tensor] | None:
+    """List the weights that may change. Return None if the update may create state, which no copy could take back."""
+    watched = update.watched
+    if watched.has_state_for(update.parameters):
+        return update.parameters
+    gradients = tensors.gradients_of(update.parameters)
+    weights = [weight for weight, gradient in zip(update.parameters, gradients) if gradient is not None]
+    if watched.has_state_for(weights):
+        return weights
+    watched.note_state_for(weights)
     return None
-
-
-def _take_back(backup: Backup, run: Callable[[], Any]) -> Callable[[], Any]:
-    """Returns the function that makes the update stand after all."""
-    try:
-        return save_values(backup.tensors)
-    except MemoryError:
-        return run
-    finally:
-        for restore in backup.restores:
-            restore()

@@ -1,4 +1,4 @@
-"""What a watch knows of the training loop around it. Each toolkit has a subclass in `integrations`."""
+"""Defines what a watch knows of the training loop around it. Each toolkit has a subclass in `integrations`."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ class Loop:
     needs_every_weight = False  # whether its resume option wants a frozen base in the checkpoint too
 
     def position(self, frames: Sequence[FrameType]) -> dict[str, int]:
-        """The toolkit's own counters, as its log shows them. `frames` are the stack or a traceback, innermost first."""
+        """Return the toolkit's own counters, as its log shows them. `frames` are innermost first."""
         return {}
 
     def checkpoint_at(self, path: str) -> str:
-        """What the toolkit's resume option takes for weights that were saved to `path`."""
+        """Return what the toolkit's resume option takes for weights that were saved to `path`."""
         return path
 
     def counters_in_optimizer_state(self, position: dict[str, int]) -> dict[str, int]:

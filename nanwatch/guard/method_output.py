@@ -1,6 +1,6 @@
 """Sees what a method of a model returns. `model.forward(x)` and `model.predict(x)` are no layer calls.
 
-Python's profile hook is set only from when a layer has given such a method a non-finite value, until it returns.
+It uses Python's profile hook, but only from when a layer has given such a method a non-finite value until it returns.
 """
 
 from __future__ import annotations
@@ -24,18 +24,23 @@ _waiting = _Waiting()
 
 
 def calling_method(inventory: Inventory) -> FrameType | None:
-    """The innermost running method of one of the model's layers."""
+    """Find the innermost running method of one of the model's layers."""
     for frame in stack_frames():
-        if frame.f_code.co_varnames[:1] == ("self",) and frame is not _waiting.returning:
-            owner = frame.f_locals.get("self")
-            info = inventory.layers.get(id(owner))
-            if info is not None and info.ref() is owner and frame.f_code.co_name != "__call__":
-                return frame
+        code = frame.f_code
+        if frame is _waiting.returning or code.co_varnames[:1] != ("self",) or code.co_name == "__call__":
+            continue
+        owner = frame.f_locals.get("self")
+        info = inventory.layers.get(id(owner))
+        if info is not None and info.ref() is owner:
+            return frame
     return None
 
 
 def when_it_returns(frame: FrameType, then: Callable[[FrameType, Any], None]) -> None:
-    """What `then` raises is raised in the method's caller. A profiler that is running keeps the hook."""
+    """Call `then` with the frame and its result. What that raises is raised in the method's caller.
+
+    If a profiler is running, it keeps the hook, and `then` is never called.
+    """
 
     def hook(running: FrameType, event: str, result: Any) -> None:
         __tracebackhide__ = True
@@ -49,15 +54,16 @@ def when_it_returns(frame: FrameType, then: Callable[[FrameType, Any], None]) ->
 
 
 def stop_waiting() -> None:
-    if _waiting.hook is not None:
-        if sys.getprofile() is _waiting.hook:
-            sys.setprofile(None)
-        _waiting.hook = None
+    if _waiting.hook is None:
+        return
+    if sys.getprofile() is _waiting.hook:
+        sys.setprofile(None)
+    _waiting.hook = None
 
 
 @contextlib.contextmanager
-def past(frame: FrameType) -> Iterator[None]:
-    """The frame is still on the stack while its return is looked at."""
+def returning_from(frame: FrameType) -> Iterator[None]:
+    """Hide the frame from `calling_method`. It is still on the stack while its result is checked."""
     _waiting.returning = frame
     try:
         yield

@@ -1,75 +1,66 @@
-"""Everything that is kept about one watched model."""
+"""Holds all that is kept about one watched model."""
 
 from __future__ import annotations
 
 import weakref
-from collections import deque
-from typing import TYPE_CHECKING, Callable, Hashable, Iterable
+from typing import Callable, Iterable, NamedTuple
 
-from ..capture.inventory import Inventory, LayerInfo
+from ..capture.inventory import Inventory
 from ..diagnose.weight_writes import WeightWrite, WriteKind
 from ..errors import NonFiniteError
 from ..framework.layers import Layer
 from ..framework.optimizers import Optimizer, learning_rate
-from ..framework.tensors import Tensor
-from ..storage.journal import PASS, STEP
 from ..watch import Watch
 from .allowances import Allowances
+from .baseline import Baseline
 from .fault_counts import FaultCounts
+from .fault_log import FaultLog
 from .history import History
 from .loop import Loop
+from .thread_state import ThreadState
 
-if TYPE_CHECKING:
-    from .checks.check import Check
-    from .session import ThreadState
+
+class Attachment(NamedTuple):
+    """How a toolkit or `nanwatch run` has attached to a model. The defaults are those of a plain `attach`."""
+
+    loop: Loop = Loop()
+    adopts_optimizers: bool = False  # any optimizer that trains the model counts as named by the user
+    is_automatic: bool = False  # it gives way to an explicit watch of the same model
+    after_stop: Callable[[BaseException], None] | None = None  # is called with a stop, before that is raised
 
 
 class WatchedModel:
-    """A model under watch: its options, its inventory and history, and what has happened to it."""
+    """A model under watch. Others tell it what has happened, and ask it what follows from that."""
 
-    def __init__(self, model: Layer, watch: Watch, environment: dict[str, str]) -> None:
-        self.watch, self.options = watch, watch.options
+    def __init__(self, layer: Layer, watch: Watch, attachment: Attachment, environment: dict[str, str]) -> None:
+        self.watch = watch
+        self.options = watch.options
+        self.attachment = attachment
         self.out_dir = self.options.folder()
-        self.inventory = Inventory(model, scans_layers=self.options.level != "step")
-        self.history = History(self.inventory, type(model).__name__, environment, self.options.writer)
-        device = environment["device"]
-        self.stops_at_first_read = self.options.stop_at is None and device.startswith("gpu")
-        self.stops_late = self.options.stop_at == "update" or self.stops_at_first_read
+        self.inventory = Inventory(layer, scans_layers=self.options.level != "step")
+        self.history = History(self.inventory, type(layer).__name__, environment, self.options.writer)
         self.allowances = Allowances(self.options.allow)
-
-        # Set by whoever attaches.
-        self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # those that the user or a toolkit has named
-        self.adopts_optimizers = False  # a toolkit's, or those of a script under `nanwatch run`
-        self.is_automatic = False
-        self.loop = Loop()
-        self.on_stop: Callable[[WatchedModel, NonFiniteError], None] | None = None  # is called before it is raised
-        self.after_stop: Callable[[BaseException], None] | None = None
-
-        self.change: WeightWrite | None = WeightWrite(
-            WriteKind.BUILT, 0
-        )  # to the weights, since they were last scanned
-        self.pending: deque[Check] = deque()  # sealed, and not yet judged
-        self.trained_steps = 0  # its backward calls under this watch; unlike `step`, the user cannot set it
-        self.training_thread: ThreadState | None = (
-            None  # that of its last training call, which has the copies to undo it
-        )
-        self.has_new_gradients = False  # since its last update
-        self.has_other_weights = False  # loaded or written since its last backward, as when an EMA is swapped in
-        self.updaters: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()  # in order of use
-        self.other_updaters: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()  # of no model
-        self.has_had_optimizer = False
-        self.saves_optimizer = False  # its checkpoints have held optimizer state
-        self.is_update_cancelled = False  # the ranks have voted to skip it, whichever optimizers take part
-        self.updates = 0  # made or skipped; its optimizers count as one
-        self.is_detached = False  # it stays only until the other ranks have been told
-
-        self.first_peaks: dict[LayerInfo, float] = {}  # of each layer's weights, as built or last loaded
-        self.first_inputs: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # by id
-        self.advice: dict[Hashable, str] = {}  # what the trials found, by the fault's place
-        self.places: set[Hashable] = set()  # of the faults and warnings so far
-        self.last_returned: set[int] = set()  # the entries behind a bad result that could not be skipped
+        self.baseline = Baseline()
+        self.fault_log = FaultLog(watch)
         self.fault_counts = FaultCounts()
-        self.bundles = self.skips_in_a_row = 0
+
+        self.trained_steps = 0  # its backward calls under this watch; unlike `step`, the user cannot set this
+        self.updates = 0  # made or skipped; its optimizers count as one
+        self.skips_in_a_row = 0
+        self.training_thread: ThreadState | None = None  # that of its last training call, which can undo that call
+        self.unscanned_write: WeightWrite | None = WeightWrite(WriteKind.BUILT, 0)  # the last since a scan
+
+        self._is_on_gpu = environment["device"].startswith("gpu")
+        self._after_stop = attachment.after_stop
+        self._named_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()  # in order of use
+        self._other_optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
+        self._was_updated_by_optimizer = False
+        self._has_new_gradients = False
+        self._has_other_weights = False
+        self._has_saved_optimizer = False
+        self._is_update_cancelled = False
+        self._is_detached = False
 
     @property
     def step(self) -> int:
@@ -82,38 +73,151 @@ class WatchedModel:
 
     @property
     def has_been_used(self) -> bool:
-        return bool(self.inventory.calls or self.trained_steps)
+        return self.inventory.calls > 0 or self.trained_steps > 0
+
+    @property
+    def stops_at_first_read(self) -> bool:
+        """Whether a late check must also run before the program reads any tensor's value."""
+        return self.options.stop_at is None and self._is_on_gpu
+
+    @property
+    def stops_late(self) -> bool:
+        """Whether the check of a backward may wait until the update."""
+        return self.options.stop_at == "update" or self.stops_at_first_read
+
+    # Calls and backward passes.
+
+    @property
+    def has_new_gradients(self) -> bool:
+        """Whether it has had a backward since its last update."""
+        return self._has_new_gradients
+
+    def note_training_in(self, thread: ThreadState) -> None:
+        self.training_thread = thread
+
+    def begin_backward(self) -> None:
+        self._is_update_cancelled = False
+        self._has_other_weights = False
+
+    def end_backward(self) -> None:
+        self._has_new_gradients = True
+        self.trained_steps += 1
+        self.inventory.note_backward()
+        # With no optimizer, an update by hand may follow and go unseen.
+        if not self._was_updated_by_optimizer and self.unscanned_write is None:
+            self.note_write(WeightWrite(WriteKind.UPDATED, self.step))
+
+    def note_new_gradients(self) -> None:
+        """Note that `paddle.grad` has given gradients of its weights."""
+        self._has_new_gradients = True
+
+    def note_clean_step(self) -> None:
+        self.skips_in_a_row = 0
+
+    def note_skip(self) -> None:
+        self.skips_in_a_row += 1
+
+    # Optimizers and updates.
+
+    @property
+    def was_updated_by_optimizer(self) -> bool:
+        return self._was_updated_by_optimizer
+
+    @property
+    def has_named_optimizer(self) -> bool:
+        """Whether the user or a toolkit has named an optimizer for it."""
+        return len(self._named_optimizers) > 0
 
     @property
     def has_optimizer(self) -> bool:
         """Whether an optimizer is known to train it. If not, the program may update its weights by hand."""
-        return self.has_had_optimizer or bool(self.optimizers)
+        return self._was_updated_by_optimizer or self.has_named_optimizer
 
-    def note_saved_optimizer(self) -> None:
-        self.saves_optimizer = True
+    @property
+    def is_update_cancelled(self) -> bool:
+        """Whether the ranks have voted to skip its next update, whichever optimizers take part in that."""
+        return self._is_update_cancelled
 
-    def note_other_weights(self) -> None:
-        self.has_other_weights = True
+    @property
+    def has_saved_optimizer(self) -> bool:
+        """Whether its checkpoints have held optimizer state."""
+        return self._has_saved_optimizer
 
-    def begin_backward(self) -> None:
-        self.is_update_cancelled = False
-        self.has_other_weights = False
+    def optimizers(self) -> list[Optimizer]:
+        """List the optimizers that train it, in the order of their first use."""
+        return list(self._optimizers)
 
-    def note_change(self, change: WeightWrite) -> None:
-        self.change = change
+    def other_optimizers(self) -> list[Optimizer]:
+        """List the optimizers that have trained only unwatched weights during this watch."""
+        return list(self._other_optimizers)
 
-    def note_other_updater(self, optimizer: Optimizer) -> None:
-        """Remember an optimizer that trains only unwatched weights, so that a rescue holds those too."""
-        self.other_updaters[optimizer] = None
+    def is_named(self, optimizer: Optimizer) -> bool:
+        return optimizer in self._named_optimizers
 
-    def add_optimizer(self, optimizer: Optimizer) -> None:
-        self.optimizers.add(optimizer)
-        self.updaters[optimizer] = None
+    def name_optimizer(self, optimizer: Optimizer) -> None:
+        self._named_optimizers.add(optimizer)
+        self._optimizers[optimizer] = None
         self.history.note_learning_rate(learning_rate(optimizer))
 
+    def note_other_optimizer(self, optimizer: Optimizer) -> None:
+        self._other_optimizers[optimizer] = None
 
-def set_pass(models: Iterable[WatchedModel], running: int) -> None:
-    """For the post-mortem, if the process dies."""
+    def note_update_by(self, optimizer: Optimizer) -> None:
+        """Note that an optimizer has updated it. That has its own scan, in place of one for an update by hand."""
+        self._was_updated_by_optimizer = True
+        self._optimizers[optimizer] = None
+        if self.unscanned_write is not None and self.unscanned_write.kind is WriteKind.UPDATED:
+            self.unscanned_write = None
+
+    def end_update(self) -> None:
+        """Count an update, whether it was made or left out."""
+        if self._has_new_gradients:
+            self.updates += 1
+        self._has_new_gradients = False
+
+    def cancel_update(self) -> None:
+        self._is_update_cancelled = True
+
+    def note_saved_optimizer(self) -> None:
+        self._has_saved_optimizer = True
+
+    # Other writes to the weights.
+
+    @property
+    def has_other_weights(self) -> bool:
+        """Whether it was loaded or written to since its last backward, as when an EMA is swapped in."""
+        return self._has_other_weights
+
+    def note_other_weights(self) -> None:
+        self._has_other_weights = True
+
+    def note_write(self, write: WeightWrite) -> None:
+        self.unscanned_write = write
+
+    def note_scan_of_weights(self) -> None:
+        self.unscanned_write = None
+
+    # The end of the watch.
+
+    @property
+    def is_detached(self) -> bool:
+        """Whether its watch has ended. It stays in the session until the other ranks have been told."""
+        return self._is_detached
+
+    def call_after_stop(self, stop: NonFiniteError) -> None:
+        if self._after_stop is not None:
+            self._after_stop(stop)
+
+    def begin_ending(self) -> None:
+        """Note that the watch is ending, so a stop from here on must not end it again."""
+        self._after_stop = None
+
+    def detach(self) -> None:
+        self._is_detached = True
+        self.watch.count_with(None)
+
+
+def note_pass(models: Iterable[WatchedModel], running: int) -> None:
+    """Write into each model's journal which pass is running, for the post-mortem if the process dies."""
     for model in models:
-        now = model.inventory.now
-        now[STEP], now[PASS] = model.watch.step, running
+        model.inventory.note_pass(model.watch.step, running)

@@ -1,39 +1,47 @@
-"""Which watched weights each optimizer trains, and what is known of its state."""
+"""Knows which watched weights each optimizer trains, and what has happened to its state."""
 
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any, Callable, NamedTuple
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
-from ..capture.inventory import TensorSlot
+from ..capture.inventory import Inventory, TensorSlot
+from ..capture.registry import Registry
 from ..diagnose.weight_writes import WeightWrite, WriteKind
 from ..framework import fleet, tensors
-from ..framework.events import IN_FLEET
-from ..framework.observers import Observer
 from ..framework.optimizers import Optimizer, StateTensor
 from ..framework.tensors import Tensor
 from .model import WatchedModel
-from .weights import parameter_finder
-
-if TYPE_CHECKING:
-    from .session import Session
+from .optimizer_state import ParameterFinder
 
 
 class WatchedOptimizer:
-    """Everything that is kept about one optimizer. It does not keep the optimizer alive."""
+    """All that is kept about one optimizer. It does not keep the optimizer alive."""
 
     def __init__(self) -> None:
-        self.version: tuple[int, int] | None = None  # of the registry, and the number of its parameters
-        self.slots: dict[WatchedModel, list[TensorSlot]] = {}
+        self.slots: dict[WatchedModel, list[TensorSlot]] = {}  # the weights that it trains
         self.models: list[WatchedModel] = []
-        self.in_slices: list[WatchedModel] = []  # sharding has given it other tensors in place of these models' weights
-        self.load: WeightWrite | None = WeightWrite(WriteKind.LOADED, 0)  # of its state, if no update has come since
-        self.has_state_for: set[int] = set()  # the parameters that it has updated
-        self._finders: dict[WatchedModel, Callable[[str], TensorSlot | None]] = {}
+        self.sharded_models: list[WatchedModel] = []  # it has slices of these models' weights, in place of the weights
+        self.unused_load: WeightWrite | None = WeightWrite(WriteKind.LOADED, 0)  # of its state, until the next update
+        self._version: tuple[int, int] | None = None  # that of the registry, and the number of its parameters
+        self._with_state: set[int] = set()  # the ids of the parameters that it has updated
+        self._finders: dict[WatchedModel, ParameterFinder] = {}
         self._owners: dict[str, WatchedModel] = {}  # by the optimizer's key for a parameter
 
+    def note_load(self, load: WeightWrite) -> None:
+        self.unused_load = load
+
+    def note_update(self) -> None:
+        self.unused_load = None
+
+    def has_state_for(self, parameters: Sequence[Tensor]) -> bool:
+        return self._with_state.issuperset(map(id, parameters))
+
+    def note_state_for(self, parameters: Sequence[Tensor]) -> None:
+        self._with_state.update(map(id, parameters))
+
     def by_model(self, state: list[StateTensor]) -> dict[WatchedModel, list[StateTensor]]:
-        """Share out its state among the models that it trains. What is no model's goes to the first."""
+        """Share out its state among the models that it trains. What belongs to no model goes to the first."""
         if len(self.models) <= 1:
             return dict.fromkeys(self.models, state)
         shares: dict[WatchedModel, list[StateTensor]] = {model: [] for model in self.models}
@@ -44,17 +52,16 @@ class WatchedOptimizer:
         return shares
 
     def _model_behind(self, owner: str) -> WatchedModel:
-        for model, find_parameter in self._finders.items():
-            if find_parameter(owner) is not None:
+        for model, finder in self._finders.items():
+            if finder.find(owner) is not None:
                 return model
         return self.models[0]
 
-    def train(self, slots: dict[WatchedModel, list[TensorSlot]], in_slices: list[WatchedModel]) -> None:
-        """Note which weights of which models it trains."""
+    def _train(self, slots: dict[WatchedModel, list[TensorSlot]], sharded_models: list[WatchedModel]) -> None:
         self.slots = slots
         self.models = list(slots)
-        self.in_slices = in_slices
-        self._finders = {model: parameter_finder(model.inventory) for model in slots}
+        self.sharded_models = sharded_models
+        self._finders = {model: ParameterFinder(model.inventory) for model in slots}
         self._owners = {}
 
 
@@ -68,65 +75,104 @@ class Update(NamedTuple):
     takes_closure: bool
 
 
-class Optimizers:
-    """The optimizers that a session has met."""
+class UpdateResult(NamedTuple):
+    """Whether an update was made, and what the optimizer's method returned."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    was_made: bool
+    returned: Any = None
+
+
+LEFT_OUT = UpdateResult(was_made=False)
+
+
+class Optimizers:
+    """The optimizers that a session has met. `models` returns the watched models as they are at that time."""
+
+    def __init__(self, registry: Registry, models: Callable[[], Mapping[Inventory, WatchedModel]]) -> None:
+        self._registry = registry
+        self._models = models
         self._known: weakref.WeakKeyDictionary[Optimizer, WatchedOptimizer] = weakref.WeakKeyDictionary()
 
-    def find(self, optimizer: Optimizer, parameters: list[Tensor], observer: Observer) -> WatchedOptimizer:
-        """`observer` is that of the code that calls it."""
-        watched = self._known.get(optimizer)
-        if watched is None:
-            watched = self._known[optimizer] = WatchedOptimizer()
-        if watched.version != (self._session.registry.version, len(parameters)):
-            self._match(watched, optimizer, parameters, is_in_fleet=observer is IN_FLEET)
-        return watched
-
     def known(self) -> dict[Optimizer, WatchedOptimizer]:
-        """List the optimizers that have been met and still exist."""
+        """Return the optimizers that have been met and still exist."""
         return dict(self._known)
+
+    def record_of(self, optimizer: Optimizer) -> WatchedOptimizer:
+        if optimizer not in self._known:
+            self._known[optimizer] = WatchedOptimizer()
+        return self._known[optimizer]
 
     def unused_load(self, model: WatchedModel) -> WeightWrite | None:
         """Find a load of optimizer state for the model that no update has used yet."""
         for watched in self._known.values():
-            if watched.load is not None and model in watched.models:
-                return watched.load
+            if watched.unused_load is not None and model in watched.models:
+                return watched.unused_load
         return None
 
-    def on_load(self, optimizer: Optimizer, load: WeightWrite) -> None:
-        self._known.setdefault(optimizer, WatchedOptimizer()).load = load
+    def match(
+        self, optimizer: Optimizer, parameters: list[Tensor], due: list[WatchedModel], is_in_fleet: bool
+    ) -> WatchedOptimizer:
+        """Return the optimizer's record, with the watched weights that it now trains.
 
-    def _match(
-        self, watched: WatchedOptimizer, optimizer: Optimizer, parameters: list[Tensor], is_in_fleet: bool
-    ) -> None:
-        """fleet may give a rank none of the weights, or fused ones. It then trains the models that are due a vote."""
-        session, registry = self._session, self._session.registry
-        due = session.peers.due(list(session.models.values()))
-        registry.on_weights(parameters)  # under `nanwatch run`, the last chance to find a model whose calls went unseen
-        unwatched = [each for each in parameters if registry.slot_of(each) is None]
-        for inventory in registry.inventories if unwatched else ():
-            registry.refresh_if_stale(inventory, surely=True)
-        models = session.models_of(registry.owners_of(parameters))
-        in_slices = _named_by(unwatched, due) or (due if is_in_fleet and not models else [])
-        if any(fleet.local_part(each) is not each for each in parameters):  # `fully_shard` lists the emptied weights
-            in_slices = in_slices + models
-        models = list(dict.fromkeys(models + in_slices))
+        fleet may give a rank's optimizer slices of the weights, fused weights, or none. It is then taken to train the
+        models that are `due` a vote. `is_in_fleet` says that one of fleet's wrappers has called it.
+        """
+        watched = self.record_of(optimizer)
+        if watched._version == (self._registry.version, len(parameters)):
+            return watched
+        unknown = self._find_new_weights(parameters)
+        owners = [self._models()[inventory] for inventory in self._registry.owners_of(parameters)]
+        sharded = _models_with_slices_among(unknown, due)
+        if not sharded and is_in_fleet and not owners:
+            sharded = due
+        has_emptied_weights = any(fleet.local_part(each) is not each for each in parameters)  # under `fully_shard`
+        if has_emptied_weights:
+            sharded = sharded + owners
+        models = list(dict.fromkeys(owners + sharded))
         for model in models:
-            if model.adopts_optimizers:
-                model.add_optimizer(optimizer)
-        unwatched = [each for each in unwatched if registry.slot_of(each) is None and tensors.is_float(each)]
-        if unwatched and models and not in_slices:
-            models[0].inventory.adopt(unwatched)
-            registry.refresh(models[0].inventory)
+            if model.attachment.adopts_optimizers:
+                model.name_optimizer(optimizer)
+        if models and not sharded:
+            self._adopt(unknown, models[0])
+        watched._train(self._slots_by_model(parameters, models), sharded)
+        watched._version = (self._registry.version, len(parameters))
+        return watched
+
+    def _find_new_weights(self, parameters: list[Tensor]) -> list[Tensor]:
+        """Look for the parameters in the models. Return those that no model was known to hold before this look."""
+        registry = self._registry
+        registry.on_weights(parameters)  # under `nanwatch run`, the last chance to find a model whose calls went unseen
+        unknown = [each for each in parameters if registry.slot_of(each) is None]
+        if unknown:
+            for inventory in registry.inventories:
+                registry.refresh_if_stale(inventory, surely=True)
+        return unknown
+
+    def _adopt(self, parameters: list[Tensor], model: WatchedModel) -> None:
+        """Watch with the model what the optimizer trains beside it, such as the weights of a loss."""
+        adopted = [each for each in parameters if self._registry.slot_of(each) is None and tensors.is_float(each)]
+        if adopted:
+            model.inventory.adopt(adopted)
+            self._registry.refresh(model.inventory)
+
+    def _slots_by_model(
+        self, parameters: list[Tensor], models: list[WatchedModel]
+    ) -> dict[WatchedModel, list[TensorSlot]]:
         slots: dict[WatchedModel, list[TensorSlot]] = {model: [] for model in models}
-        for slot in filter(None, map(registry.slot_of, parameters)):
-            slots[session.models[slot.layer.inventory]].append(slot)
-        watched.train(slots, in_slices)
-        watched.version = (registry.version, len(parameters))
+        for parameter in parameters:
+            slot = self._registry.slot_of(parameter)
+            if slot is not None:
+                slots[self._models()[slot.layer.inventory]].append(slot)
+        return slots
 
 
-def _named_by(slices: list[Tensor], models: list[WatchedModel]) -> list[WatchedModel]:
-    names = set(map(fleet.name_of_whole, slices)) if models else set()
-    return [model for model in models if any(each.name in names for each in model.inventory.trainable()[1])]
+def _models_with_slices_among(parameters: list[Tensor], models: list[WatchedModel]) -> list[WatchedModel]:
+    if not models:
+        return []
+    names = {fleet.name_of_whole(parameter) for parameter in parameters}
+    found = []
+    for model in models:
+        _, weights = model.inventory.trainable()
+        if any(weight.name in names for weight in weights):
+            found.append(model)
+    return found

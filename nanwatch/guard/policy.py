@@ -1,28 +1,146 @@
-"""What to do about a fault, given what the watches ask for and what can be done."""
+"""Defines the actions that a fault can lead to, and chooses among them.
+
+To add a policy, add a subclass of `Action` here, put it in `ACTIONS`, and list its name in `options.ACTIONS`.
+"""
 
 from __future__ import annotations
 
-import enum
-from typing import Iterable, NamedTuple
+import logging
+from typing import Iterable, NamedTuple, Sequence
 
-from ..capture.record import Trigger
+from ..capture.record import TensorRole, Trigger
+from ..fault import Fault
+from ..framework.observers import Observer, current, observing
 from ..messages import say
+from .checks.check import Check, CheckResult
+from .model import WatchedModel
+from .undo.undone import Undone
+
+_MAX_NAMES = 3
+_IN_POLICY = Observer(is_watching=True)  # the user's callable may save a checkpoint, and that is still guarded
 
 
-class Action(enum.Enum):
-    """From the mildest to the strictest."""
+class Action:
+    """What is done about a fault, and how the user hears of it."""
 
-    WARN = "warn"
-    SKIP = "skip"
-    RAISE = "raise"
+    name: str  # as in `Fault.action`
+    stops = False
+    is_announced = True  # it is printed and logged now, and not only added to the watch's list
+    lists_repeats = True  # the watch's list has each fault, and not only the first at each place
+    log_level = logging.WARNING
+
+    def carry_out(self, result: CheckResult, may_stop: bool) -> Action:
+        """Act on the program, and say in the fault what became of the state. Return the action that was taken.
+
+        With `may_stop`, that can be a stop after all. Without it, other ranks count on this very action.
+        """
+        raise NotImplementedError
+
+    def count(self, model: WatchedModel, fault: Fault, headline: str, is_new: bool) -> None:
+        """Count the fault, and warn of it. `is_new` says that it is the first at its place."""
+
+
+class Warn(Action):
+    """Lets the run go on with the harm."""
+
+    name = "warn"
+    lists_repeats = False
+
+    def carry_out(self, result: CheckResult, may_stop: bool) -> Action:
+        result.check.let_pass(result.harms)
+        only_results = all(harm.role in (TensorRole.OUTPUT, TensorRole.LOSS) for harm in result.harms)
+        if only_results and not result.fault.training:
+            result.fault.state = say("state.evaluation")
+        else:
+            result.fault.state = say("state.unchanged")
+        return self
+
+    def count(self, model: WatchedModel, fault: Fault, headline: str, is_new: bool) -> None:
+        model.fault_counts.add_passed(headline, is_new)
+
+
+class Skip(Action):
+    """Takes the step out of the gradients and the state, as if its batch had never come."""
+
+    name = "skip"
+
+    def carry_out(self, result: CheckResult, may_stop: bool) -> Action:
+        check = result.check
+        # The gradients come first. Should the rest fail, they still cannot reach the weights.
+        check.drop_gradients()
+        undone = check.undo(result.harms)
+        check.close_undo()
+        result.fault.state = _describe_state(result, undone, "state.skipped")
+        if undone.harmed and may_stop:
+            return STOP
+        check.note_skip()
+        return self
+
+    def count(self, model: WatchedModel, fault: Fault, headline: str, is_new: bool) -> None:
+        model.fault_counts.add_skip(headline)
+        model.history.note_skips(model.fault_counts.skipped, fault.step)
+
+
+class UndoAndWarn(Action):
+    """Stands in for a skip when a call has returned its result. The call's changes to the state can still be undone."""
+
+    name = "warn"
+
+    def carry_out(self, result: CheckResult, may_stop: bool) -> Action:
+        undone = result.check.undo(result.harms)
+        result.fault.state = _describe_state(result, undone, "state.returned")
+        if undone.harmed and may_stop:
+            return STOP
+        return self
+
+    def count(self, model: WatchedModel, fault: Fault, headline: str, is_new: bool) -> None:
+        model.fault_counts.add_passed(headline, is_new)
+
+
+class Stop(Action):
+    """Undoes the step, and has NonFiniteError raised."""
+
+    name = "raise"
+    stops = True
+    log_level = logging.ERROR
+
+    def carry_out(self, result: CheckResult, may_stop: bool) -> Action:
+        undone = result.check.undo_for_stop(result.harms)
+        result.fault.state = _describe_state(result, undone)
+        return self
+
+
+class Record(Action):
+    """Only keeps the fault for the post-mortem, since another exception is already ending the run."""
+
+    name = "raise"
+    is_announced = False
+
+    def carry_out(self, result: CheckResult, may_stop: bool) -> Action:
+        return self
+
+
+WARN = Warn()
+UNDO_AND_WARN = UndoAndWarn()
+SKIP = Skip()
+STOP = Stop()
+RECORD = Record()
+
+ACTIONS = {"warn": WARN, "skip": SKIP, "raise": STOP}  # those that a user can ask for, the mildest first
+ALL_ACTIONS = (*ACTIONS.values(), UNDO_AND_WARN, RECORD)  # ranks tell each other an action by its place here
 
 
 class Decision(NamedTuple):
+    """An action, and why it was chosen."""
+
     action: Action
     note: str | None = None  # why it is not what was asked for
+    deciders: Sequence[WatchedModel] = ()  # the models whose policy it is
 
 
 class Circumstances(NamedTuple):
+    """What limits the choice of an action."""
+
     trigger: Trigger
     weights_are_harmed: bool = False
     weights_have_moved: bool = False  # in the middle of an update that runs whole steps, as LBFGS does
@@ -31,21 +149,97 @@ class Circumstances(NamedTuple):
     is_by_hand: bool = False
 
 
+def choose(origin: CheckResult, check: Check) -> Decision:
+    """Ask the policy of each harmed model, and decide. `origin` has the fault, and `check` is running now."""
+    if check.trigger is Trigger.CRASH:
+        return Decision(RECORD)
+    requests = {}
+    with observing(_IN_POLICY):
+        for model in _models_to_ask(origin):
+            requests[model] = ACTIONS[model.options.action_for(origin.fault)]
+    strictest = max(requests, key=lambda model: _strictness(requests[model]))
+    circumstances = Circumstances(
+        trigger=origin.check.trigger,
+        weights_are_harmed=origin.fault.phase in ("parameter", "optimizer"),
+        weights_have_moved=check.program.thread().weights_have_moved,
+        skips_in_a_row=strictest.skips_in_a_row,
+        max_skips=strictest.options.max_skips,
+        is_by_hand=check.is_update_by_hand,
+    )
+    decision = decide(requests.values(), circumstances)
+    if decision.note is not None:
+        origin.fault.notes.append(decision.note)
+    return decision._replace(deciders=[strictest])
+
+
 def decide(requests: Iterable[Action], circumstances: Circumstances) -> Decision:
-    """Where one step harms several watched models, the strictest request holds."""
-    action = max(requests, key=list(Action).index)
+    """Take the strictest request, unless the circumstances rule it out."""
+    action = max(requests, key=_strictness)
     if circumstances.trigger is Trigger.SAVE:
-        return Decision(Action.RAISE)
-    if action is not Action.SKIP or circumstances.trigger is Trigger.EVALUATION:
+        return Decision(STOP)
+    if action is not SKIP:
         return Decision(action)
+    if circumstances.trigger is Trigger.EVALUATION:
+        return Decision(UNDO_AND_WARN)
+    obstacle = _obstacle_to_skip(circumstances)
+    if obstacle is not None:
+        return Decision(STOP, obstacle)
+    if circumstances.trigger is Trigger.CALLS:
+        return Decision(UNDO_AND_WARN)
+    return Decision(SKIP)
+
+
+def is_user_policy_running() -> bool:
+    return current.observer is _IN_POLICY
+
+
+def _strictness(action: Action) -> int:
+    return list(ACTIONS.values()).index(action)
+
+
+def _models_to_ask(origin: CheckResult) -> list[WatchedModel]:
+    """List the fault's owner and the other harmed models, but for those whose weights are already ruined."""
+    check = origin.check
+    models = [origin.owner]
+    for harm in origin.harms:
+        if harm.inventory in check.program.models:
+            models.append(check.model_of(harm.inventory))
+    sound = [model for model in dict.fromkeys(models) if not model.allowances.is_ruined]
+    return sound or [origin.owner]
+
+
+def _obstacle_to_skip(circumstances: Circumstances) -> str | None:
     if circumstances.weights_are_harmed:
-        return Decision(Action.RAISE, say("no_skip.weights"))
+        return say("no_skip.weights")
     if circumstances.trigger is Trigger.GRAD:
-        return Decision(Action.RAISE, say("no_skip.grad"))
+        return say("no_skip.grad")
     if circumstances.is_by_hand:
-        return Decision(Action.RAISE, say("no_skip.by_hand"))
+        return say("no_skip.by_hand")
     if circumstances.weights_have_moved:
-        return Decision(Action.RAISE, say("no_skip.closure"))
+        return say("no_skip.closure")
     if circumstances.skips_in_a_row >= circumstances.max_skips:
-        return Decision(Action.RAISE, say("no_skip.limit", count=circumstances.skips_in_a_row))
-    return Decision(Action.SKIP)
+        return say("no_skip.limit", count=circumstances.skips_in_a_row)
+    return None
+
+
+def _describe_state(result: CheckResult, undone: Undone, going_on: str | None = None) -> str:
+    """Say what became of the state, from what the undo did and then measured.
+
+    `going_on` is the id of a sentence that adds how the run goes on.
+    """
+    trouble = result.check.describe_state(result.fault, undone)
+    if trouble is not None:
+        return trouble
+    if undone.uncopied:
+        state = say("state.uncopied", names=", ".join(undone.uncopied[:_MAX_NAMES]))
+    elif undone.keeps_other_threads:
+        state = say("state.other_thread")
+    elif undone.keeps_earlier_calls:
+        state = say("state.earlier_calls")
+    else:
+        state = say("state.untouched")
+    if undone.unwatched:
+        state = say("state.unwatched", state=state, names=list(undone.unwatched[:_MAX_NAMES]))
+    if going_on is None:
+        return state
+    return say(going_on, state=state)

@@ -19,7 +19,12 @@ from ..framework.tensors import Tensor
 from ..messages import say
 from ..report.notices import suppress_internal_errors
 from ..scan.choose import scan_now
-from .exit import crash
+from .checks.check import CheckResult
+from .checks.crash import CrashCheck
+from .exit.tracebacks import frames_of
+from .model import WatchedModel
+from .program import Program
+from .queue import Until
 from .session import Session
 
 
@@ -32,26 +37,23 @@ def call_again(
     kwargs: dict,
     error: Exception,
 ) -> tuple[Entry, Any] | None:
-    """None if the exception is the user's: no harmful value came before it, or the call raises without one too."""
-    model, thread = session.models[info.inventory], session.thread()
-    recorder, case = thread.recorder, None
+    """Call the layer again, with 0 in place of each NaN and Inf. Return the new call's entry and result.
+
+    The fault then waits for that call's check. Return None if the exception is the user's own: no harmful value came
+    before it, or the call raises without one too.
+    """
+    program = session.program
+    model = program.models[info.inventory]
+    recorder = program.thread().recorder
     failed = recorder.last_call
-    if failed is None or failed.is_finished or failed.ranks:  # its collectives cannot be had a second time
+    if failed is None or not _may_retry(failed, model, error):
         return None
-    if isinstance(error, (NonFiniteError, MemoryError)) or is_interruption(error):
-        return None
-    if not (model.options.may_skip if failed.is_training else model.options.may_pass_evaluation):
-        return None
+    diagnosed = None
     with suppress_internal_errors("diagnosis"), unobserved():
-        case = crash.harm_in_open_step(session, model, error)
-    if case is None:
+        diagnosed = _fault_behind(error, program, model)
+    if diagnosed is None:
         return None
-    with unobserved():
-        for snapshot in failed.snapshots:
-            thread.undo.undo(snapshot.inventory, [failed], list, whole_update=False)
-        thread.unwatched.undo([failed], whole_update=False)
-    recorder.calls = [each for each in recorder.calls if each is not failed]
-    session.renew_trace(recorder)
+    _undo_call(program, failed)
 
     def cleaned_call(layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = substitute((args, kwargs), Tensor, _cleaned)
@@ -66,20 +68,52 @@ def call_again(
         return None
     if entry is None:
         return None
-    case.fault.notes.append(say("note.survived", error=brief(error)))
-    thread.survived[entry] = case
+    diagnosed.fault.notes.append(say("note.survived", error=brief(error)))
+    session.queue.defer(diagnosed, Until.BACKWARD, entry)
     return entry, result
+
+
+def _may_retry(failed: Entry, model: WatchedModel, error: Exception) -> bool:
+    if failed.is_finished or failed.ranks:  # its collectives cannot be had a second time
+        return False
+    if isinstance(error, (NonFiniteError, MemoryError)) or is_interruption(error):
+        return False
+    if failed.is_training:
+        return model.options.may_skip
+    return model.options.may_pass_evaluation
+
+
+def _fault_behind(error: Exception, program: Program, model: WatchedModel) -> CheckResult | None:
+    check = CrashCheck.seal(program, model, frames_of(error), notes=(), is_exit=False)
+    if check is None:
+        return None
+    result = check.find_harm()
+    if not result.harms:
+        return None
+    return result.diagnose()
+
+
+def _undo_call(program: Program, call: Entry) -> None:
+    thread = program.thread()
+    with unobserved():
+        thread.undo.undo_state([call], {snapshot.inventory: list for snapshot in call.snapshots})
+    thread.recorder.forget_call(call)
+    program.tracing.renew(thread.recorder)
 
 
 def _cleaning_op(spec: OpSpec, args: tuple, kwargs: dict) -> Any:
     result = spec.function(*args, **kwargs)
-    return result if spec.is_in_place else substitute(result, Tensor, _cleaned)
+    if spec.is_in_place:
+        return result
+    return substitute(result, Tensor, _cleaned)
 
 
 def _cleaned(tensor: Tensor) -> Tensor:
-    """With 0 for each NaN or Inf. It stays in the graph, since DataParallel waits for every gradient."""
+    """Put 0 in place of each NaN and Inf. It stays in the graph, since DataParallel waits for every gradient."""
     with unobserved():
         if not scan_now([tensor]).bad:
             return tensor
-        wide = tensor if tensors.name_of_dtype(tensor.dtype) == "float64" else tensor.astype("float32")
+        wide = tensor
+        if tensors.name_of_dtype(tensor.dtype) != "float64":
+            wide = tensor.astype("float32")
         return paddle.where(paddle.isfinite(wide), wide, paddle.zeros_like(wide)).astype(tensor.dtype)

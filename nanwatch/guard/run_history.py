@@ -1,4 +1,4 @@
-"""What the steps before a fault can tell of its cause."""
+"""Answers a diagnosis's questions about the steps before a fault."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Sequence
 
 import numpy as np
 
-from ..capture.inventory import LayerInfo
+from ..capture.inventory import LayerInfo, TensorSlot
 from ..capture.record import StepRecord
 from ..capture.registry import Registry
 from ..capture.tape import ancestors, external_tensors
@@ -18,24 +18,32 @@ from ..report import growth
 from .model import WatchedModel
 
 _RECENT_ROWS = 20
+_SMALLEST_FIRST_PEAK = 0.1
+_REPLAY_PREFIX = "nanwatch_"  # begins the name of a tensor that a replay has made
 
 
 class RunHistory:
-    """Of the models that took part in a step."""
+    """The past of the models that took part in a step."""
 
     def __init__(self, models: Sequence[WatchedModel], registry: Registry, record: StepRecord) -> None:
-        self._models, self._registry, self._record = models, registry, record
+        self._models = models
+        self._registry = registry
+        self._record = record
         self.updates = max(max(model.updates, model.trained_steps) for model in models)
         self.first_call_at = min(model.inventory.first_call_at for model in models)
 
     @functools.cached_property
     def _growths(self) -> list[growth.Growth]:
-        return [each for model in self._models for each in model.history.growths()]
+        growths = []
+        for model in self._models:
+            growths += model.history.growths()
+        return growths
 
     @property
     def is_growing(self) -> bool:
-        """Outputs, gradients or the loss had begun to grow before this step."""
-        return any(each.steps > 1 or each.until != self._models[0].step for each in self._growths)
+        """Whether the outputs, the gradients or the loss had begun to grow before this step."""
+        step = self._models[0].step
+        return any(each.steps > 1 or each.until != step for each in self._growths)
 
     @property
     def is_growing_steadily(self) -> bool:
@@ -43,44 +51,73 @@ class RunHistory:
 
     @property
     def step_seconds(self) -> float | None:
+        """The time that a recent step took, or None before the second step."""
         times = self._models[0].history.journal.rows()["time"][-_RECENT_ROWS:]
-        return float(np.median(np.diff(times))) if len(times) > 1 else None
+        if len(times) < 2:
+            return None
+        return float(np.median(np.diff(times)))
 
     def growth_of(self, weight: Tensor | None, peak: float) -> float:
-        """Against the largest first weight of its layer, since a bias begins at 0. It is 0 where that is unknown."""
-        slot = None if weight is None else self._registry.slot_of(weight)
-        firsts = [model.first_peaks.get(slot.layer, 0.0) for model in self._models if slot is not None]
-        return peak / max(max(firsts), 0.1) if firsts and max(firsts) > 0 else 0.0
+        """Return how many times a weight has grown, or 0 if that is not known.
+
+        It is measured against the largest first weight of its layer, since a bias begins at 0.
+        """
+        slot = self._slot_of(weight)
+        if slot is None:
+            return 0.0
+        first_peak = max(model.baseline.peak_of(slot.layer) for model in self._models)
+        if first_peak > 0:
+            return peak / max(first_peak, _SMALLEST_FIRST_PEAK)
+        return 0.0
 
     def is_new(self, tensor: Tensor | None) -> bool:
-        """Whether it was made for this step. One that only a layer's code reads is seen at no other time."""
-        if tensor is None or tensor.name.startswith("nanwatch_"):  # by the replay
+        """Return whether a tensor was made for this step. That is not known of one that only a layer's code reads."""
+        if tensor is None or tensor.name.startswith(_REPLAY_PREFIX):
             return True
-        held = external_tensors(ancestors(self._record.roots, self._record.calls))
-        return self.updates > 0 and not self.was_in_first_step(tensor) and any(each is tensor for each in held)
+        if self.updates == 0 or self.was_in_first_step(tensor):
+            return False
+        inputs = external_tensors(ancestors(self._record.roots, self._record.calls))
+        return any(each is tensor for each in inputs)
 
     def was_in_first_step(self, tensor: Tensor | None) -> bool:
-        return tensor is not None and any(model.first_inputs.get(id(tensor)) is tensor for model in self._models)
+        return tensor is not None and any(model.baseline.was_input(tensor) for model in self._models)
 
     def was_bad_from_start(self, weight: Tensor | None) -> bool:
-        slot = None if weight is None else self._registry.slot_of(weight)
-        is_accepted = slot is not None and any(model.allowances.began_bad(slot.name) for model in self._models)
-        return is_accepted or not self.updates
+        if self.updates == 0:
+            return True
+        slot = self._slot_of(weight)
+        return slot is not None and any(model.allowances.began_bad(slot.name) for model in self._models)
 
     def was_received(self, tensor: Tensor | None) -> bool:
+        """Return whether a tensor came from another rank."""
         return tensor is not None and self._record.tape.sender_of(tensor) is not None
 
     def has_seen(self, fault: Fault) -> bool:
-        return any(fault.place in model.places for model in self._models)
-
-    def _model_of(self, harm: Harm) -> WatchedModel:
-        return next((model for model in self._models if model.inventory is harm.inventory), self._models[0])
+        """Return whether an earlier fault was at the same place."""
+        return any(model.fault_log.has_seen(fault.place) for model in self._models)
 
     def has_trained(self, harm: Harm) -> bool:
+        """Return whether the harmed model has had a backward under this watch."""
         return self._model_of(harm).trained_steps > 0
 
     def last_gradient(self, harm: Harm) -> float | None:
-        return self._model_of(harm).history.last_gradient(harm.slot and harm.slot.layer)
+        """Return the largest gradient of the last step, in the harmed layer or else in the whole model."""
+        layer = None
+        if harm.slot is not None:
+            layer = harm.slot.layer
+        return self._model_of(harm).history.last_gradient(layer)
 
     def is_usually_non_finite(self, layer: LayerInfo) -> bool:
-        return any(layer in model.allowances.usual_layers for model in self._models)
+        """Return whether the layer's output has been non-finite in a healthy step."""
+        return any(model.allowances.is_usually_non_finite(layer) for model in self._models)
+
+    def _slot_of(self, weight: Tensor | None) -> TensorSlot | None:
+        if weight is None:
+            return None
+        return self._registry.slot_of(weight)
+
+    def _model_of(self, harm: Harm) -> WatchedModel:
+        for model in self._models:
+            if model.inventory is harm.inventory:
+                return model
+        return self._models[0]

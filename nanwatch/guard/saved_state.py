@@ -15,11 +15,12 @@ from ..core.arrays import Array, from_bfloat16
 from ..core.trees import ATOMS, fields_of, is_plain_object
 from ..framework import tensors
 from ..framework.tensors import Tensor
-from .weights import parameter_finder
+from .optimizer_state import ParameterFinder
 
 _MAX_DEPTH = 6
 
-SavedEntry = Tuple[Any, Union[Tensor, np.ndarray]]  # a key, and what is saved under it
+SavedValue = Union[Tensor, np.ndarray]
+SavedEntry = Tuple[Any, SavedValue]  # a key, and what is saved under it
 
 
 def entries_in(node: Any, key: Any = None, depth: int = _MAX_DEPTH) -> Iterator[SavedEntry]:
@@ -29,11 +30,11 @@ def entries_in(node: Any, key: Any = None, depth: int = _MAX_DEPTH) -> Iterator[
     """
     if isinstance(node, (Tensor, np.ndarray)):
         yield key, node
-    elif not depth or type(node) in ATOMS:
+    elif depth == 0 or type(node) in ATOMS:
         return
     elif isinstance(node, Mapping):
-        for inner, value in node.items():
-            yield from entries_in(value, inner, depth - 1)
+        for inner_key, value in node.items():
+            yield from entries_in(value, inner_key, depth - 1)
     elif isinstance(node, (list, tuple)):
         for value in node:
             yield from entries_in(value, None, depth - 1)
@@ -48,90 +49,132 @@ def watched_state(entries: Sequence[SavedEntry], inventory: Inventory, moments_a
     `moments_at` holds the storages of its optimizers' state. Anything else is the user's own business: predictions,
     metrics and gradients may hold NaN.
     """
-    slots, found = bound_tensors([*inventory.parameters, *inventory.state])
-    by_identity = dict(zip(map(id, found), slots))
-    by_name = {slot.name: slot for slot in slots}
-    by_shape = defaultdict(list)
-    for each, tensor in zip(slots, found):
-        by_shape[tuple(tensor.shape)].append(each)
-    parameter_behind = parameter_finder(inventory)
-    state: list[tuple[TensorSlot, Tensor]] = []
-    named: dict[TensorRole, list[tuple[str, Tensor]]] = {TensorRole.WEIGHT: [], TensorRole.OPTIMIZER: []}
+    sorter = _Sorter(inventory, moments_at)
     for key, value in entries:
-        slot = by_identity.get(id(value)) or _item_named(key, value, by_name)
+        sorter.add(key, value)
+    return sorter.groups()
+
+
+class _Sorter:
+    """Sorts saved values into one model's state, its master weights, its moments, and the rest."""
+
+    def __init__(self, inventory: Inventory, moments_at: Container[int]) -> None:
+        self._inventory = inventory
+        self._moments_at = moments_at
+        self._parameters = ParameterFinder(inventory)
+        self._by_identity: dict[int, TensorSlot] = {}
+        self._by_name: dict[str, TensorSlot] = {}
+        self._by_shape: defaultdict[tuple, list[TensorSlot]] = defaultdict(list)
+        for slot, tensor in zip(*bound_tensors([*inventory.parameters, *inventory.state])):
+            self._by_identity[id(tensor)] = slot
+            self._by_name[slot.name] = slot
+            self._by_shape[tuple(tensor.shape)].append(slot)
+        self._state: list[tuple[TensorSlot, SavedValue]] = []
+        self._masters: list[SavedEntry] = []
+        self._moments: list[SavedEntry] = []
+
+    def add(self, key: Any, value: SavedValue) -> None:
+        slot = self._by_identity.get(id(value)) or self._slot_named(key, value)
         if slot is not None:
             if not _is_gradient(value, slot):
-                state.append((slot, as_tensor(value)))
-            continue
-        slot = parameter_behind(key) if isinstance(key, str) else None
+                self._state.append((slot, value))
+            return
+        if isinstance(key, str):
+            slot = self._parameters.find(key)
         if slot is not None and _is_gradient(value, slot):
-            continue
-        if slot is not None and key == slot.fetch().name:  # a master weight
-            named[TensorRole.WEIGHT].append((key, as_tensor(value)))
-        elif slot is not None or (isinstance(value, Tensor) and tensors.storage(value) in moments_at):
-            named[TensorRole.OPTIMIZER].append((str(key), as_tensor(value)))
+            return
+        if slot is not None and key == slot.fetch().name:
+            self._masters.append((key, value))
+        elif slot is not None or (isinstance(value, Tensor) and tensors.storage(value) in self._moments_at):
+            self._moments.append((key, value))
         else:
-            state += [(twin, as_tensor(value)) for twin in _harmed_twins(value, by_shape[tuple(value.shape)])]
-    groups = [ScanGroup(TensorRole.STATE, [each for _, each in state], inventory, [slot for slot, _ in state])]
-    for role, pairs in named.items():
-        groups.append(ScanGroup(role, [each for _, each in pairs], inventory, names=[key for key, _ in pairs]))
-    return [group for group in groups if group.tensors]
+            for twin in _harmed_twins(value, self._by_shape[tuple(value.shape)]):
+                self._state.append((twin, value))
+
+    def groups(self) -> list[ScanGroup]:
+        slots = [slot for slot, _ in self._state]
+        state = [_as_tensor(value) for _, value in self._state]
+        groups = [
+            ScanGroup(TensorRole.STATE, state, self._inventory, slots),
+            self._named_group(TensorRole.WEIGHT, self._masters),
+            self._named_group(TensorRole.OPTIMIZER, self._moments),
+        ]
+        return [group for group in groups if group.tensors]
+
+    def _named_group(self, role: TensorRole, entries: Sequence[SavedEntry]) -> ScanGroup:
+        values = [_as_tensor(value) for _, value in entries]
+        return ScanGroup(role, values, self._inventory, names=[str(key) for key, _ in entries])
+
+    def _slot_named(self, key: Any, value: SavedValue) -> TensorSlot | None:
+        """Find the slot that a copy is saved as. Its name may have a prefix, such as that of a wrapper."""
+        if not isinstance(key, str):
+            return None
+        name = key
+        while name:
+            slot = self._by_name.get(name)
+            if slot is not None and list(value.shape) == list(slot.fetch().shape):
+                return slot
+            name = name.partition(".")[2]
+        return None
 
 
-def _item_named(key: Any, value: Tensor | np.ndarray, by_name: Mapping[str, TensorSlot]) -> TensorSlot | None:
-    """Find the item that a copy is saved as. Its name may have a prefix, such as that of a wrapper around the model."""
-    name = key if isinstance(key, str) else ""
-    while name:
-        slot = by_name.get(name)
-        if slot is not None and list(value.shape) == list(slot.fetch().shape):
-            return slot
-        name = name.partition(".")[2]
-    return None
-
-
-def _harmed_twins(value: Tensor | np.ndarray, candidates: Sequence[TensorSlot]) -> list[TensorSlot]:
-    """List the items that a non-finite value equals. That finds a copy which is saved under any name, or none."""
+def _harmed_twins(value: SavedValue, candidates: Sequence[TensorSlot]) -> list[TensorSlot]:
+    """List the slots that a non-finite value equals. That finds a copy which is saved under any name, or none."""
     if not candidates:
         return []
     saved = _on_host(value)
-    if not saved.is_float or not saved.bad().any():
+    if not _is_non_finite(saved):
         return []
     return [slot for slot in candidates if _are_equal(saved, slot.fetch())]
+
+
+def _is_gradient(value: SavedValue, slot: TensorSlot) -> bool:
+    """Return whether a value is a non-finite gradient. Users save those under the weights' names, to look at."""
+    if slot.is_buffer or value is slot.fetch():
+        return False
+    gradient = tensors.gradient_of(slot.fetch())
+    if gradient is None or list(gradient.shape) != list(value.shape):
+        return False
+    saved = _on_host(value)
+    return _is_non_finite(saved) and not _are_equal(saved, slot.fetch()) and _are_equal(saved, gradient)
+
+
+def _is_non_finite(array: Array) -> bool:
+    return array.is_float and bool(array.bad().any())
 
 
 def _are_equal(saved: Array, tensor: Tensor) -> bool:
     return np.array_equal(saved.data, tensors.to_host(tensor).data, equal_nan=True)
 
 
-def _is_gradient(value: Tensor | np.ndarray, slot: TensorSlot) -> bool:
-    """Gradients are saved under their weights' names, to be looked at. Only a non-finite one needs telling apart."""
-    gradient = None if slot.is_buffer or value is slot.fetch() else tensors.gradient_of(slot.fetch())
-    if gradient is None or list(gradient.shape) != list(value.shape):
-        return False
-    saved = _on_host(value)
-    if not saved.is_float or not saved.bad().any():
-        return False
-    return not _are_equal(saved, slot.fetch()) and _are_equal(saved, gradient)
-
-
-def _on_host(value: Tensor | np.ndarray) -> Array:
+def _on_host(value: SavedValue) -> Array:
     if isinstance(value, Tensor):
         return tensors.to_host(value)
-    return Array(from_bfloat16(value), "bfloat16") if value.dtype == np.uint16 else Array(value, value.dtype.name)
+    if value.dtype == np.uint16:  # this is how Paddle gives bfloat16 to NumPy
+        return Array(from_bfloat16(value), "bfloat16")
+    return Array(value, value.dtype.name)
 
 
-def as_tensor(value: Tensor | np.ndarray) -> Tensor:
-    """A finite array is not worth a copy, and stands as an empty tensor."""
+def _as_tensor(value: SavedValue) -> Tensor:
+    """Return a tensor to scan. A finite array is not worth a copy, so an empty tensor stands for it."""
     if isinstance(value, Tensor):
         return value
     array = _on_host(value)
-    return tensors.from_host(array, "cpu") if array.is_float and array.bad().any() else Tensor()
+    if _is_non_finite(array):
+        return tensors.from_host(array, "cpu")
+    return Tensor()
 
 
 def holds_weights(group: ScanGroup) -> bool:
-    first = next(iter(group.inventory.parameters), None) if group.inventory else None
+    """Return whether a saved group holds its model's first parameter, and so is the model's weights."""
+    if group.inventory is None or not group.inventory.parameters:
+        return False
+    first = group.inventory.parameters[0]
     return any(slot is first for slot in group.slots)
 
 
 def path_of(target: Any) -> str | None:
-    return os.path.abspath(os.fsdecode(target)) if isinstance(target, (str, os.PathLike)) else None
+    """Return the absolute path that a save goes to, or None for a stream."""
+    if isinstance(target, (str, os.PathLike)):
+        return os.path.abspath(os.fsdecode(target))
+    return None

@@ -1,4 +1,4 @@
-"""What all toolkit callbacks share."""
+"""Holds what all toolkit callbacks share."""
 
 from __future__ import annotations
 
@@ -7,9 +7,7 @@ from typing import Any, Callable, Iterable, Sequence, TypeVar
 
 from ..fault import Fault
 from ..framework.patches import Patches
-from ..guard import lifecycle
-from ..guard.loop import Loop
-from ..guard.model import WatchedModel
+from ..guard.handle import Attachment, Handle, Loop
 from ..options import Options
 from ..settings import keywords_for
 from ..watch import Watch
@@ -17,8 +15,8 @@ from ..watch import Watch
 C = TypeVar("C", bound="ToolkitCallback")
 
 
-class _ToldLoop(Loop):
-    """Its callback is told the counters."""
+class _CallbackLoop(Loop):
+    """The loop of a toolkit that tells its counters to the callback."""
 
     def __init__(self, callback: ToolkitCallback) -> None:
         self._callback = callback
@@ -28,59 +26,72 @@ class _ToldLoop(Loop):
 
 
 class ToolkitCallback:
-    """Takes `attach`'s keywords. `watch` is that of the latest run."""
+    """Watches a toolkit's model during each of its runs. It takes `attach`'s keywords.
+
+    `watch` is that of the latest run.
+    """
 
     def __init__(self, **keywords: Any) -> None:
         self._optimizer = keywords.pop("optimizer", None)
         self._keywords = keywords
         self.options = Options(**(keywords_for(keywords) or keywords))
         self.config: Any = None  # the toolkit's, which may have a section for nanwatch
-        self.loop: Loop = _ToldLoop(self)
+        self.loop: Loop = _CallbackLoop(self)
         self.watch: Watch | None = None
         self.position: dict[str, int] = {}
-        self._model: WatchedModel | None = None
-        self._is_lent = False
+        self._handle: Handle | None = None
+        self._serves_users_watch = False
 
     @classmethod
     def serving(cls: type[C], watch: Watch, optimizer: Any) -> C:
-        """A callback for a watch that `attach` has returned, and that therefore lasts until the user ends it."""
+        """Make a callback for a watch that `attach` has returned. Such a watch lasts until the user ends it."""
         callback = cls(optimizer=optimizer)
-        callback.watch, callback._is_lent = watch, True
+        callback.watch = watch
+        callback._serves_users_watch = True
         return callback
 
     @property
     def faults(self) -> list[Fault]:
-        return self.watch.faults if self.watch else []
+        if self.watch is None:
+            return []
+        return self.watch.faults
 
     @property
     def is_running(self) -> bool:
-        return self._model is not None and lifecycle.is_watching(self._model)
+        return self._handle is not None and self._handle.is_watching
 
     def start(self, network: Any, loops: Iterable[tuple[Any, Iterable[str]]] = ()) -> None:
-        """No toolkit has an event for an exception, so the methods in `loops` are wrapped to end the watch on one."""
-        if self._is_lent and self._model and self.is_running and self._model.inventory.model() is network:
+        """Begin to watch the network.
+
+        No toolkit has an event for an exception. So `loops` names, for each of the toolkit's objects, the methods that
+        are wrapped to end the watch on one.
+        """
+        if self._serves_users_watch:
+            self._move_users_watch_to(network)
             return
-        if self._is_lent and self._model:
-            lifecycle.end(self._model, None, look=False)
         self.finish()
-        if not self._is_lent:
-            keywords = keywords_for(self._keywords, self.config)
-            self.options = Options(**(keywords or self._keywords))
-            self.watch, self._model = Watch(self.options), None
-            if keywords is None:
+        keywords = keywords_for(self._keywords, self.config)
+        self.options = Options(**(keywords or self._keywords))
+        self.watch = Watch(self.options)
+        self._handle = None
+        if keywords is None:  # nanwatch is switched off
+            return
+        attachment = Attachment(self.loop, adopts_optimizers=True, after_stop=self.finish)
+        self._handle = Handle(self.watch, network, self._optimizer, attachment)
+        patches = Patches()
+        self.watch.on_detach(lambda _: patches.undo())
+        for owner, names in loops:
+            for name in names:
+                if hasattr(owner, name):
+                    patches.wrap(type(owner), name, self._ending_on_error(owner))
+
+    def _move_users_watch_to(self, network: Any) -> None:
+        assert self.watch is not None
+        if self._handle is not None:
+            if self._handle.watches(network):
                 return
-        watch = self.watch
-        assert watch is not None
-        model = self._model = lifecycle.begin(watch, network, self._optimizer)
-        model.adopts_optimizers, model.loop = True, self.loop
-        if not self._is_lent:
-            model.after_stop = self.finish
-            patches = Patches()
-            watch.on_detach(lambda _: patches.undo())
-            for owner, names in loops:
-                for name in names:
-                    if hasattr(owner, name):
-                        patches.wrap(type(owner), name, self._ending_on_error(owner))
+            self._handle.drop()
+        self._handle = Handle(self.watch, network, self._optimizer, Attachment(self.loop, adopts_optimizers=True))
 
     def _ending_on_error(self, owner: Any) -> Callable[..., Any]:
         def around(method: Any, instance: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -95,7 +106,7 @@ class ToolkitCallback:
         return around
 
     def around_run(self, network: Callable[[], Any]) -> Callable[..., Any]:
-        """For wrapping a toolkit's whole `train` or `evaluate`, where that can be done before it is called."""
+        """Make a wrapper for a toolkit's whole `train` or `evaluate`, which watches what `network` returns."""
 
         def around(method: Any, /, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
@@ -113,6 +124,7 @@ class ToolkitCallback:
         return around
 
     def finish(self, error: BaseException | None = None) -> None:
+        """End the watch of this run, unless it is the user's own."""
         __tracebackhide__ = True
-        if self.watch and not self._is_lent:
+        if self.watch is not None and not self._serves_users_watch:
             self.watch.end(error)

@@ -13,6 +13,8 @@ from .base import ToolkitCallback
 
 
 class NanWatchCallback(ToolkitCallback, paddle.callbacks.Callback):
+    """Watches the network of a `paddle.Model`. It takes `attach`'s keywords."""
+
     def __init__(self, **keywords: Any) -> None:
         paddle.callbacks.Callback.__init__(self)
         ToolkitCallback.__init__(self, **keywords)
@@ -20,7 +22,8 @@ class NanWatchCallback(ToolkitCallback, paddle.callbacks.Callback):
 
     def _begin(self, mode: str) -> None:
         if mode == "train" or not self.is_running:
-            self._mode, self.position = mode, {}
+            self._mode = mode
+            self.position = {}
             self.start(self.model.network, hapi.running_loops(self.model))
 
     def _end(self, mode: str) -> None:
@@ -57,6 +60,7 @@ class NanWatchCallback(ToolkitCallback, paddle.callbacks.Callback):
 
 
 def follow(model: Any, watch: Watch, optimizer: Any) -> None:
+    """Serve a watch that `attach` has begun on a `paddle.Model`."""
     callback = NanWatchCallback.serving(watch, optimizer)
     callback.start(model.network)
     patches = Patches()

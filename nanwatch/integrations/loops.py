@@ -7,11 +7,11 @@ import os
 import pickle
 from pathlib import Path
 from types import FrameType
-from typing import Any, Iterable, Mapping, Sequence
+from typing import Any, Callable, Iterable, Mapping, Sequence
 
 import paddle
 
-from ..guard.loop import Loop
+from ..guard.handle import Loop
 from ..messages import say
 from ..report.wording import short_path
 from ..settings import config_of
@@ -22,54 +22,67 @@ def _has(candidate: Any, *names: str) -> bool:
 
 
 def is_engine(candidate: Any) -> bool:
-    """PaddleClas's."""
+    """Return whether an object is PaddleClas's Engine."""
     return _has(candidate, "config", "model", "train", "eval", "mode")
 
 
 def is_detection_trainer(candidate: Any) -> bool:
+    """Return whether an object is PaddleDetection's Trainer."""
     return _has(candidate, "register_callbacks", "resume_weights", "status", "cfg", "model")
 
 
 def is_solver(candidate: Any) -> bool:
-    """PaddleScience's."""
+    """Return whether an object is PaddleScience's Solver."""
     return _has(candidate, "constraint", "train_epoch_func", "best_metric", "model")
 
 
-def _local(frames: Iterable[FrameType], name: str, beside: str | None = None) -> int | None:
-    """The innermost counter of that name."""
-    scopes = (frame.f_locals for frame in frames)
-    values = (scope.get(name) for scope in scopes if beside is None or beside in scope)
-    return next((value for value in values if type(value) is int), None)
+def running_object(frames: Iterable[FrameType], is_wanted: Callable[[Any], bool]) -> Any:
+    """Find the innermost wanted object with a method among the frames. Return None if there is none."""
+    for frame in frames:
+        owner = frame.f_locals.get("self")
+        if is_wanted(owner):
+            return owner
+    return None
+
+
+def _counter(frames: Iterable[FrameType], name: str, beside: str | None = None) -> int | None:
+    """Find the innermost integer variable of that name, in a frame that has the variable `beside` too."""
+    for frame in frames:
+        variables = frame.f_locals
+        if (beside is None or beside in variables) and type(variables.get(name)) is int:
+            return variables[name]
+    return None
 
 
 def _known(counters: Mapping[str, int | None]) -> dict[str, int]:
     return {name: number for name, number in counters.items() if number is not None}
 
 
-def _owner(frames: Iterable[FrameType], is_it: Any) -> Any:
-    return next(filter(is_it, (frame.f_locals.get("self") for frame in frames)), None)
-
-
-class _ByPrefix(Loop):
-    """Its resume option takes a checkpoint's files without their suffix."""
+class _ResumesFromPrefix(Loop):
+    """A loop whose resume option takes a checkpoint's files without their suffix."""
 
     needs_every_weight = True
 
     def checkpoint_at(self, path: str) -> str:
         stem, suffix = os.path.splitext(path)
-        return stem if suffix in (".pdparams", ".pdema") else path
+        if suffix in (".pdparams", ".pdema"):
+            return stem
+        return path
 
 
-class Classification(_ByPrefix):
+class Classification(_ResumesFromPrefix):
+    """The loop of PaddleClas."""
+
     def position(self, frames: Sequence[FrameType]) -> dict[str, int]:
-        """The Engine's step counter rises after each batch."""
-        engine = _owner(frames, is_engine)
-        return _known({"epoch": _local(frames, "epoch_id"), "global step": getattr(engine, "global_step", None)})
+        engine = running_object(frames, is_engine)
+        return _known({"epoch": _counter(frames, "epoch_id"), "global step": getattr(engine, "global_step", None)})
 
 
-class Detection(_ByPrefix):
+class Detection(_ResumesFromPrefix):
+    """The loop of PaddleDetection."""
+
     def position(self, frames: Sequence[FrameType]) -> dict[str, int]:
-        status = getattr(_owner(frames, is_detection_trainer), "status", {})
+        status = getattr(running_object(frames, is_detection_trainer), "status", {})
         return _known({"epoch": status.get("epoch_id"), "iteration": status.get("step_id")})
 
     def counters_in_optimizer_state(self, position: dict[str, int]) -> dict[str, int]:
@@ -80,20 +93,24 @@ class Detection(_ByPrefix):
 
 
 class Segmentation(Loop):
+    """The loop of PaddleSeg. Its resume option takes a folder, whose name ends in the count of iterations done."""
+
     needs_every_weight = True
 
     def position(self, frames: Sequence[FrameType]) -> dict[str, int]:
-        iteration, length = _local(frames, "iter", beside="iters_per_epoch"), _local(frames, "iters_per_epoch")
-        if not iteration or not length:
+        iteration = _counter(frames, "iter", beside="iters_per_epoch")
+        epoch_length = _counter(frames, "iters_per_epoch")
+        if not iteration or not epoch_length:
             return {}
-        return {"epoch": (iteration - 1) // length + 1, "iteration": iteration}
+        return {"epoch": (iteration - 1) // epoch_length + 1, "iteration": iteration}
 
     def checkpoint_at(self, path: str) -> str:
         folder = os.path.dirname(path)
-        return folder if folder.rpartition("_")[2].isdigit() else path
+        if folder.rpartition("_")[2].isdigit():
+            return folder
+        return path
 
     def prepare_resume(self, stem: Path, position: dict[str, int]) -> str:
-        """It takes a folder, and reads the iterations that are done from the end of its name."""
         done = position.get("iteration", 1) - 1
         folder = stem.with_name(f"{stem.name}_iter_{done}")
         folder.mkdir(exist_ok=True)
@@ -105,25 +122,29 @@ class Segmentation(Loop):
         return say("resume.iteration", option=f"--resume_model {short_path(str(folder))}", iteration=done + 1)
 
 
-class Recognition(_ByPrefix):
-    """PaddleOCR's."""
+class Recognition(_ResumesFromPrefix):
+    """The loop of PaddleOCR."""
 
     def position(self, frames: Sequence[FrameType]) -> dict[str, int]:
-        """Its log counts a step once it is done."""
-        done = _local(frames, "global_step", beside="train_dataloader")
-        epoch = _local(frames, "epoch", beside="train_dataloader")
-        return _known({"epoch": epoch, "global step": None if done is None else done + 1})
+        epoch = _counter(frames, "epoch", beside="train_dataloader")
+        step = _counter(frames, "global_step", beside="train_dataloader")
+        if step is not None:
+            step += 1  # its log counts a step once that is done
+        return _known({"epoch": epoch, "global step": step})
 
     def prepare_resume(self, stem: Path, position: dict[str, int]) -> str:
-        epoch, done = position.get("epoch", 1), position.get("global step", 1) - 1
-        counters = {"epoch": epoch - 1, "best_model_dict": {"global_step": done}}
+        epoch = position.get("epoch", 1)
+        steps_done = position.get("global step", 1) - 1
+        counters = {"epoch": epoch - 1, "best_model_dict": {"global_step": steps_done}}
         Path(f"{stem}.states").write_bytes(pickle.dumps(counters, protocol=2))
         return say("resume.epoch", option=f"-o Global.checkpoints={short_path(str(stem))}", epoch=epoch)
 
 
-class Science(_ByPrefix):
+class Science(_ResumesFromPrefix):
+    """The loop of PaddleScience."""
+
     def position(self, frames: Sequence[FrameType]) -> dict[str, int]:
-        return _known({"epoch": _local(frames, "epoch_id"), "iteration": _local(frames, "iter_id")})
+        return _known({"epoch": _counter(frames, "epoch_id"), "iteration": _counter(frames, "iter_id")})
 
     def prepare_resume(self, stem: Path, position: dict[str, int]) -> str:
         epoch = position.get("epoch", 1)
@@ -132,13 +153,18 @@ class Science(_ByPrefix):
 
 
 def loop_of(owner: Any) -> Loop | None:
-    """If it is a toolkit's object that trains its `model`, and has no callbacks that nanwatch needs."""
-    kinds = ((is_engine, Classification), (is_detection_trainer, Detection), (is_solver, Science))
-    return next((kind() for is_it, kind in kinds if is_it(owner)), None)
+    """Return the loop of a toolkit's object that trains its `model`, and needs no callback. Otherwise return None."""
+    if is_engine(owner):
+        return Classification()
+    if is_detection_trainer(owner):
+        return Detection()
+    if is_solver(owner):
+        return Science()
+    return None
 
 
 def loop_in(frames: Sequence[FrameType]) -> tuple[Loop, Any]:
-    """The toolkit's loop that is running in these frames, and its configuration."""
+    """Find the toolkit's loop that is running in these frames. Return it with the toolkit's configuration."""
     for frame in frames:
         owner = frame.f_locals.get("self")
         loop = loop_of(owner)
@@ -153,7 +179,12 @@ def loop_in(frames: Sequence[FrameType]) -> tuple[Loop, Any]:
 
 
 def _config_in(frames: Sequence[FrameType]) -> Any:
-    """Where the loop is a plain function, the configuration is a variable of it or of its caller."""
-    values = (frame.f_locals.get(name) for frame in frames for name in ("cfg", "config"))
-    configs = (getattr(value, "dic", None) if not isinstance(value, Mapping) else value for value in values)
-    return next((config for config in configs if isinstance(config, Mapping)), None)
+    """Find the configuration among the variables. Where the loop is a plain function, it or its caller has it."""
+    for frame in frames:
+        for name in ("cfg", "config"):
+            config = frame.f_locals.get(name)
+            if not isinstance(config, Mapping):
+                config = getattr(config, "dic", None)  # PaddleSeg's Config
+            if isinstance(config, Mapping):
+                return config
+    return None

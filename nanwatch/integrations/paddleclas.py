@@ -14,11 +14,15 @@ from .loops import Classification, is_engine
 
 
 class NanWatchCallback(ToolkitCallback):
+    """Watches the model of a PaddleClas Engine. It takes `attach`'s keywords."""
+
     def install(self, engine: Any) -> NanWatchCallback:
         """Watch `engine.model` during each `engine.train()` and `engine.eval()`."""
         if not is_engine(engine):
             raise TypeError(f"install needs a PaddleClas Engine, not {type(engine).__name__}")
-        self.loop, self.config, patches = Classification(), config_of(engine), Patches()
+        self.loop = Classification()
+        self.config = config_of(engine)
+        patches = Patches()
         for name in ("train", "eval"):
             patches.wrap(engine, name, self.around_run(lambda: engine.model))
         return self

@@ -14,12 +14,14 @@ _EVENTS = ("on_train_begin", "on_epoch_begin", "on_epoch_end", "on_batch_begin",
 
 
 class NanWatchCallback(ToolkitCallback, Callback):
+    """Watches the network of a PaddleTS model during each fit. It takes `attach`'s keywords."""
+
     def __deepcopy__(self, memo: dict) -> NanWatchCallback:
-        """A model copies its callbacks, and the user's own object would never run."""
+        """Refuse to be copied. A model copies its callbacks, and the user's own object would then never run."""
         return self
 
     def __reduce_ex__(self, protocol: Any) -> tuple:
-        """`save` pickles the model's callbacks. This one is saved as one that does nothing, and needs no nanwatch."""
+        """Pickle as a callback that does nothing, so that a saved model loads without nanwatch."""
         return Callback, ()
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -37,6 +39,7 @@ class NanWatchCallback(ToolkitCallback, Callback):
 
 
 def follow(model: Any, watch: Watch, optimizer: Any) -> None:
+    """Serve a watch that `attach` has begun on a PaddleTS model."""
     callback = NanWatchCallback.serving(watch, optimizer)
 
     def with_callback(init_callbacks: Any, instance: Any) -> Any:

@@ -14,10 +14,10 @@ from ..core.sites import stack_frames
 from ..framework.observers import unobserved
 from ..framework.patches import Patches
 from ..framework.tensors import Tensor, has_memory
-from ..guard import lifecycle
-from ..guard.model import WatchedModel
+from ..guard.handle import Handle
 from ..watch import Watch
 from .base import ToolkitCallback
+from .loops import running_object
 
 _LOOPS = ("training_step", "_check_loss_valid", "_maybe_log_save_evaluate")
 
@@ -27,81 +27,90 @@ def is_trainer(candidate: Any) -> bool:
 
 
 def _calling_trainer() -> Any:
-    """Events are given the model and the optimizer, but never the Trainer."""
-    return next(
-        (owner for frame in stack_frames() for owner in (frame.f_locals.get("self"),) if is_trainer(owner)), None
-    )
+    """Find the Trainer on the stack. Its events are given the model and the optimizer, but never the Trainer."""
+    return running_object(stack_frames(), is_trainer)
 
 
-def stay_ahead_of_loss_check(trainer: Any, model: WatchedModel) -> None:
-    """PaddleFormers raises on a bad loss, on that rank alone and before the update at which the ranks would vote."""
+def stay_ahead_of_loss_check(trainer: Any, watched: Handle) -> None:
+    """Keep the Trainer's own check of the loss from acting before nanwatch can.
+
+    PaddleFormers raises on a bad loss, on that rank alone and before the update at which the ranks would vote.
+    """
     patches = Patches()
-    model.watch.on_detach(lambda _: patches.undo())
+    watched.watch.on_detach(lambda _: patches.undo())
 
     def around_check(check: Any, loss: Tensor) -> Any:
         __tracebackhide__ = True
-        if lifecycle.is_watching(model) and not trainer.args.fp16:
-            lifecycle.hooks().updates.meet_early(model)
+        if not trainer.args.fp16:
+            watched.vote_now()
         return check(loss)
 
     def around_step(step: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """A skipped loss would stay in the Trainer's running sum for good."""
+        """Give the Trainer 0 for a skipped loss, which would otherwise stay in its running sum for good."""
         __tracebackhide__ = True
         loss = step(*args, **kwargs)
         with unobserved():
-            return paddle.where(paddle.isfinite(loss), loss, paddle.zeros_like(loss)) if has_memory(loss) else loss
+            if not has_memory(loss):
+                return loss
+            return paddle.where(paddle.isfinite(loss), loss, paddle.zeros_like(loss))
 
-    if model.options.may_skip:
+    if watched.watch.options.may_skip:
         patches.wrap(trainer, "training_step", around_step)
     elif hasattr(trainer, "_check_loss_valid"):
         patches.wrap(trainer, "_check_loss_valid", around_check)
 
 
 class NanWatchCallback(ToolkitCallback):
-    _prepared: WatchedModel | None = None
+    """Watches the Trainer's model. It takes `attach`'s keywords."""
+
+    _prepared: Handle | None = None  # the watch for which the Trainer's loss check has been wrapped
 
     def __getattr__(self, name: str) -> Callable[..., None]:
-        """The list of events grows with each release."""
+        """Ignore any other event. Their list grows with each release."""
         if name.startswith("on_"):
             return lambda *args, **kwargs: None
         raise AttributeError(name)
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        trainer, patches = _calling_trainer(), Patches()
-        for name in ("train", "evaluate", "predict") if trainer else ():
+        trainer = _calling_trainer()
+        if trainer is None:
+            return
+        patches = Patches()
+        for name in ("train", "evaluate", "predict"):
             patches.wrap(trainer, name, self.around_run(lambda: trainer.model))
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainer = _calling_trainer()
         if not self.is_running:  # it was added after the Trainer was made
-            self.start(
-                kwargs["model"], [(trainer, _LOOPS), (trainer.callback_handler, ("call_event",))] if trainer else []
-            )
-        if trainer and self._model and self._model is not self._prepared:
-            self._prepared = self._model
-            stay_ahead_of_loss_check(trainer, self._model)
+            loops = []
+            if trainer is not None:
+                loops = [(trainer, _LOOPS), (trainer.callback_handler, ("call_event",))]
+            self.start(kwargs["model"], loops)
+        if trainer is not None and self._handle is not None and self._handle is not self._prepared:
+            self._prepared = self._handle
+            stay_ahead_of_loss_check(trainer, self._handle)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.position = {"epoch": int(state.epoch or 0), "global step": state.global_step + 1}
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        """Not every Trainer saves through `paddle.save`, so the latest update is settled before it does."""
-        if control.should_save and self._model and self.is_running:
-            lifecycle.settle(self._model)
+        """Settle the latest update before a save, since not every Trainer saves through `paddle.save`."""
+        if control.should_save and self._handle is not None:
+            self._handle.settle()
 
     on_epoch_end = on_step_end
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._model and self.is_running and not self._model.allowances.reported:
-            self._model.history.note_checkpoint(
-                os.path.abspath(os.path.join(args.output_dir, f"checkpoint-{state.global_step}"))
-            )
+        if self._handle is not None:
+            checkpoint = os.path.join(args.output_dir, f"checkpoint-{state.global_step}")
+            self._handle.note_checkpoint(os.path.abspath(checkpoint))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.finish()
 
 
 def follow(trainer: Any, watch: Watch, optimizer: Any) -> None:
+    """Serve a watch that `attach` has begun on a Trainer."""
     callback = NanWatchCallback.serving(watch, optimizer)
     callback.start(trainer.model)
     trainer.add_callback(callback)

@@ -20,7 +20,7 @@ import nanwatch
 from nanwatch.cli import main
 from nanwatch.framework.state_files import write_state
 from nanwatch.guard import lifecycle
-from nanwatch.guard.exit import crash
+from nanwatch.guard.exit import tracebacks
 from tests.ranks.test_ranks import launch
 from tests.support import Net, adam, batch, command, python, state, train, write_script
 
@@ -34,7 +34,7 @@ def die_of(monkeypatch):
     def die(function):
         with pytest.raises(Exception) as caught:
             function()
-        monkeypatch.setattr(crash, "uncaught_exception", lambda: caught.value)
+        monkeypatch.setattr(tracebacks, "uncaught_exception", lambda: caught.value)
         lifecycle.at_exit()
         return caught.value
 

@@ -110,7 +110,7 @@ def counting_collectives(scenario):
 def ended_by_a_stop():
     """The exit handler runs as it does after an exception that nobody catches."""
     from nanwatch.guard import lifecycle
-    from nanwatch.guard.exit import crash
+    from nanwatch.guard.exit import tracebacks
 
     job = modes.build(MODE, False)
     nanwatch.attach(job.model, job.optimizer, out_dir=f"ended{RANK}")
@@ -118,7 +118,7 @@ def ended_by_a_stop():
         for update in range(UPDATES):
             job.step(update, (update, RANK) == (BAD_UPDATE, 0))
     except nanwatch.NonFiniteError as stop:
-        crash.uncaught_exception = lambda error=stop: error
+        tracebacks.uncaught_exception = lambda error=stop: error
         lifecycle.at_exit()
     (note,) = Path(f"ended{RANK}").rglob("*.rescue.json")
     note = json.loads(note.read_text())

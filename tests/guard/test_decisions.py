@@ -1,18 +1,18 @@
-"""The two pure functions at the heart of a judgement."""
+"""The two pure functions at the heart of a check."""
 
 import pytest
 
 from nanwatch.capture.record import ScanGroup, TensorRole, Trigger
 from nanwatch.core.arrays import F32, Counts, is_accepted_start
 from nanwatch.guard.harm import find_harm
-from nanwatch.guard.policy import Action, Circumstances, decide
+from nanwatch.guard.policy import SKIP, STOP, UNDO_AND_WARN, WARN, Circumstances, decide
 from nanwatch.scan.readings import Readings
 
 NAN, POSINF, NEGINF = Counts(nan=1), Counts(posinf=1), Counts(neginf=1)
 
 
 def harms(*scanned):
-    """Each argument is a sink and its tensors' counts by name."""
+    """Each argument is a role and its tensors' counts by name."""
     groups = [ScanGroup(role, list(counts), names=list(counts)) for role, counts in scanned]
     bad = [{slot: each for slot, each in enumerate(counts.values()) if each} for _, counts in scanned]
     readings = [Readings([1.0] * 9, [0.0] * 9, [F32] * 9, each) for each in bad]
@@ -32,20 +32,20 @@ def test_the_harm_nearest_to_its_cause_comes_first():
 @pytest.mark.parametrize(
     ("requests", "circumstances", "action", "has_note"),
     [
-        ("warn", Circumstances(Trigger.BACKWARD), "warn", False),
-        ("warn raise skip", Circumstances(Trigger.BACKWARD), "raise", False),
-        ("warn skip", Circumstances(Trigger.BACKWARD, skips_in_a_row=1, max_skips=2), "skip", False),
-        ("skip", Circumstances(Trigger.BACKWARD, skips_in_a_row=2, max_skips=2), "raise", True),
-        ("skip", Circumstances(Trigger.EVALUATION, skips_in_a_row=2, max_skips=2), "skip", False),
-        ("skip", Circumstances(Trigger.GRAD, max_skips=2), "raise", True),
-        ("skip", Circumstances(Trigger.WEIGHTS, weights_are_harmed=True, max_skips=2), "raise", True),
-        ("skip", Circumstances(Trigger.BACKWARD, weights_have_moved=True, max_skips=2), "raise", True),
-        ("warn", Circumstances(Trigger.SAVE), "raise", False),
+        ([WARN], Circumstances(Trigger.BACKWARD), WARN, False),
+        ([WARN, STOP, SKIP], Circumstances(Trigger.BACKWARD), STOP, False),
+        ([WARN, SKIP], Circumstances(Trigger.BACKWARD, skips_in_a_row=1, max_skips=2), SKIP, False),
+        ([SKIP], Circumstances(Trigger.BACKWARD, skips_in_a_row=2, max_skips=2), STOP, True),
+        ([SKIP], Circumstances(Trigger.EVALUATION, skips_in_a_row=2, max_skips=2), UNDO_AND_WARN, False),
+        ([SKIP], Circumstances(Trigger.GRAD, max_skips=2), STOP, True),
+        ([SKIP], Circumstances(Trigger.WEIGHTS, weights_are_harmed=True, max_skips=2), STOP, True),
+        ([SKIP], Circumstances(Trigger.BACKWARD, weights_have_moved=True, max_skips=2), STOP, True),
+        ([WARN], Circumstances(Trigger.SAVE), STOP, False),
     ],
 )
 def test_the_policy(requests, circumstances, action, has_note):
-    decision = decide(map(Action, requests.split()), circumstances)
-    assert (decision.action.value, decision.note is not None) == (action, has_note)
+    decision = decide(requests, circumstances)
+    assert (decision.action, decision.note is not None) == (action, has_note)
 
 
 @pytest.mark.parametrize(

@@ -29,9 +29,9 @@ def device(request, monkeypatch):
     if on_gpu:
         paddle.empty([1 << 24])  # a backup is made only below the peak
         layout._layouts.clear()  # they remember where an earlier test found no room
-    issued, run = [], LateStops.update_then_judge
+    issued, run = [], LateStops.update_then_check
     monkeypatch.setattr(Scans, "is_ready", lambda scans: False)
-    monkeypatch.setattr(LateStops, "update_then_judge", lambda *args: (issued.append(args[1].step), run(*args))[1])
+    monkeypatch.setattr(LateStops, "update_then_check", lambda *args: (issued.append(args[1].step), run(*args))[1])
     return issued
 
 

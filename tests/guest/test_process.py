@@ -279,7 +279,7 @@ def test_a_replay_leaves_what_a_layer_holds_as_the_real_step_left_it(held, copie
 
 
 def test_a_bad_step_whose_check_is_cut_short_is_undone_with_the_next_one(monkeypatch, warned):
-    def preempted(*_):
+    def preempted(*_, **__):
         raise KeyboardInterrupt
 
     model = Net(norm=True)
@@ -287,7 +287,7 @@ def test_a_bad_step_whose_check_is_cut_short_is_undone_with_the_next_one(monkeyp
     before = state(model)
     with nanwatch.attach(model, on_fault="skip"):
         with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):
-            patches.setattr("nanwatch.guard.checks.backward.after_backward", preempted)
+            patches.setattr("nanwatch.guard.checks.backward.BackwardCheck.seal", preempted)
             train(model, optimizer, [batch(poison=np.nan)])
         optimizer.clear_grad()
         train(model, optimizer, [batch(poison=np.nan)])

@@ -1,202 +1,225 @@
-"""Seals the open step: what is scanned at each moment."""
+"""Checks the loss, the gradients and the running statistics when a backward call has ended."""
 
 from __future__ import annotations
 
+import dataclasses
+import math
+from dataclasses import dataclass
 from typing import Any, Sequence
 
-from ...capture.inventory import Inventory, TensorSlot, bound_tensors
-from ...capture.record import ScanGroup, Scans, StepRecord, TensorRole, Trigger
-from ...capture.recorder import Recorder, is_handed_back
-from ...capture.registry import Registry
-from ...capture.tape import OBJECT_LEVELS, Entry, ExternalTensor, Scaling, Source, ancestors
-from ...core.sites import user_site
-from ...core.trees import named_leaves
-from ...diagnose.weight_writes import WeightWrite, WriteKind
-from ...framework import fused_shards, intercept, optimizers, tensors
+from ...capture.record import ScanGroup, Scans, TensorRole, Trigger
+from ...capture.recorder import Recorder
+from ...capture.tape import ExternalTensor, ancestors, clock
+from ...diagnose.diagnosis import diagnose
+from ...diagnose.incident import Harm
+from ...framework import optimizers, tensors
 from ...framework.tensors import Tensor
 from ...messages import say
+from ...report.notices import suppress_internal_errors
+from .. import scan_groups
+from ..graph import Graph
+from ..harm import harm_in
+from ..loss_scale import overflows_of
 from ..model import WatchedModel
-from .check import Check
+from ..program import Program
+from .check import CheckResult, Sync
+from .step import StepCheck
 
 _THE_LOSS = say("harm.loss")
 
 
-class Graph:
-    """What a backward pass runs through, as far as the tape knows it."""
+@dataclass(frozen=True, eq=False)
+class BackwardCheck(StepCheck):
+    """The check of a whole step, up to its gradients."""
 
-    unwatched: Sequence[Tensor] = ()  # the weights in it that are not watched
-    received: Sequence[Tensor] = ()  # the variables in it that came from another rank
+    trained: Sequence[WatchedModel] = ()  # those of the models whose gradients may have changed
+    sealed_at: int = 0  # on the tape's clock
+    scaler: Any = None
+    retains_graph: bool = False  # another backward may run through the same entries
+    was_called_elsewhere: bool = False  # see `spans_threads`
+    # In a pipeline.
+    received: Sequence[Tensor] = ()  # the inputs that came from another rank, and take gradients
+    sent: Sequence[Scans] = ()  # of the roots that went to another rank
 
-    def __init__(self, roots: Sequence[Tensor], recorder: Recorder, registry: Registry) -> None:
-        self.roots: list[Source] = list(map(recorder.tape.source_of, roots))
-        self.entries = ancestors(self.roots, through_gradients=True)
-        self.inventories: dict[Inventory, None] = {}  # the watched models in it, in order
-        self.scalings: list[Scaling] = []
-        self.has_gaps = False
-        sources: list[Source] = []
-        for entry in self.entries:
-            sources += entry.sources
-            if entry.is_released or (entry.is_call and _hides_its_models(entry)):
-                self.has_gaps = True
-        variables = _variables_among(sources + self.roots)
-        if variables:
-            self._add_variables(variables, recorder, registry)
-        self._add_calls(self.entries)
-        if self.has_gaps:
-            self._add_calls(recorder.calls)
-        if recorder.running is not None:
-            self._add_calls([recorder.running])
-        if self.has_gaps:
-            self.inventories.update({each: None for each in registry.inventories if each.was_called_elsewhere})
-        if variables:
-            self.inventories.update(dict.fromkeys(registry.owners_of(variables)))
+    @classmethod
+    def seal(
+        cls,
+        program: Program,
+        graph: Graph,
+        roots: list[Tensor],
+        seeds: list[Tensor | None],
+        *,
+        models: list[WatchedModel],
+        trained: list[WatchedModel],
+        retains_graph: bool,
+        failed_call: CheckResult | None,
+        sync: Sync,
+    ) -> BackwardCheck:
+        """Queue the scans of a backward that has just run from `roots`."""
+        recorder = program.thread().recorder
+        sent = recorder.take_sent(graph.roots)
+        groups = []
+        scaler = None
+        if graph.scalings:
+            scaler = graph.scalings[-1].scaler
+            groups.append(ScanGroup(TensorRole.MEASURED, [optimizers.scale_of(scaler)]))
+        losses = _loss_group(graph, roots, recorder)
+        if not sent and _descends_from_a_watched_model(graph):
+            groups.append(losses)
+        groups += scan_groups.changed_by_calls(models, recorder.calls)
+        parameters = list(graph.unwatched_weights)
+        for model in trained:
+            slots, trainable = model.inventory.trainable()
+            groups.append(scan_groups.gradients(model.inventory, slots, trainable))
+            parameters += trainable
+        groups += _gradients_sent_back(graph)
+        return cls(
+            program=program,
+            models=models,
+            record=recorder.seal(Trigger.BACKWARD, groups, graph.roots, seeds),
+            step=models[0].step,
+            parameters=parameters,
+            spent=graph.entries,
+            sync=sync,
+            failed_call=failed_call,
+            trained=trained,
+            sealed_at=next(clock),
+            scaler=scaler,
+            retains_graph=retains_graph,
+            was_called_elsewhere=graph.spans_threads,
+            received=graph.received,
+            sent=sent,
+        )
 
-    def _add_variables(self, variables: list[Tensor], recorder: Recorder, registry: Registry) -> None:
-        registry.on_weights(variables)
-        distinct = {id(each): each for each in variables}.values()
-        self.has_gaps |= any(not each.is_leaf for each in distinct)
-        self.unwatched = [each for each in distinct if each.persistable and registry.slot_of(each) is None]
-        self.received = [each for each in distinct if not each.persistable and recorder.tape.sender_of(each)]
+    @property
+    def spans_threads(self) -> bool:
+        return self.was_called_elsewhere
 
-    def _add_calls(self, entries: Sequence[Entry]) -> None:
-        for entry in entries:
-            for snapshot in entry.snapshots:
-                self.inventories[snapshot.inventory] = None
-            if entry.scaling is not None:
-                self.scalings.append(entry.scaling)
+    def find_harm(self) -> CheckResult:
+        scale = None
+        if self.scaler is not None:
+            scale = self._scalar(TensorRole.MEASURED)
+        with suppress_internal_errors("journal"):
+            self._write_journal_rows(scale)
+        self.forget_finite_state()
+
+        sent = []
+        for scans in self.sent:
+            sent += harm_in(scans)
+        harms = []
+        for harm in harm_in(self.record.scans):
+            if harm.role is TensorRole.SENT_BACK:
+                sent.append(harm)
+            elif not self.is_allowed(harm):
+                harms.append(harm)
+        result = CheckResult(self, harms, sent=sent)
+        if scale is not None:
+            result = self._without_scaler_overflow(result, scale)
+        return self.with_failed_call(result)
+
+    def _scalar(self, role: TensorRole) -> float:
+        """Return the value of the first scanned tensor with this role, or NaN if there is none."""
+        scans = self.record.scans
+        for group, readings in zip(scans.groups, scans.read()):
+            if group.role is role:
+                return readings.as_number(0)
+        return math.nan
+
+    def _write_journal_rows(self, scale: float | None) -> None:
+        scans = self.record.scans
+        all_readings = scans.read()  # this also gives each call the readings of its layers
+        for model in self.models:
+            has_taken_part = False
+            for entry in self.spent:
+                if entry.snapshots and entry.has_called(model.inventory):
+                    has_taken_part = True
+                    if entry.readings is not None:
+                        model.history.add_outputs(entry.readings, is_alone=len(entry.snapshots) == 1)
+            for group, readings in zip(scans.groups, all_readings):
+                if group.role is TensorRole.GRADIENT and group.inventory is model.inventory:
+                    has_taken_part = True
+                    model.history.add_gradients(group.slots, readings, scale)
+            if has_taken_part:
+                model.history.end_row(self.step_of(model), self._scalar(TensorRole.LOSS), scale)
+
+    def _without_scaler_overflow(self, result: CheckResult, scale: float) -> CheckResult:
+        """Leave non-finite gradients under a finite loss to the GradScaler, until it is clear that no scale helps."""
+        if any(harm.role is not TensorRole.GRADIENT for harm in result.harms):
+            return result
+        overflows = overflows_of(self.scaler)
+        if not result.harms:
+            overflows.note_healthy(scale)
+            return result
+        reason = overflows.note_overflow(scale, self.program.updates, optimizers.overflows_per_decrease(self.scaler))
+        if reason is None:
+            return dataclasses.replace(result, harms=[], has_overflow=True)
+        return dataclasses.replace(result, notes=[reason])
+
+    def explain(self, result: CheckResult) -> CheckResult | None:
+        if result.partners is None and not result.sent:
+            return super().explain(result)
+        # The step has talked to other ranks, so it is replayed only once. Harm from forward is nearest to the cause.
+        from_forward = [harm for harm in result.harms if not harm.is_from_backward]
+        diagnosis = diagnose(self.incident(from_forward or result.harms, result.partners))
+        return self.unless_weights_explain(result.diagnosed(diagnosis))
+
+    def accept(self, result: CheckResult) -> None:
+        self.move_undo_point(result.harms)
+        if self.sync.waits_for_vote and result.harms:
+            return
+        if not self.sync.waits_for_vote:
+            for model in self.models:
+                model.note_clean_step()
+        for model in self.trained:
+            model.allowances.expect_good_update()
+        with suppress_internal_errors("search for swallowed NaN"):
+            self.learn_from_healthy(self.spent, was_trained_on=True)
+
+    def move_undo_point(self, harms: Sequence[Harm]) -> None:
+        self.program.thread().undo.keep_gradients(self.parameters)
+        self.let_step_stand(harms, self.sealed_at)
+
+    def drop_gradients(self) -> None:
+        # A later all-reduce needs each gradient's buffer to be there.
+        keep_buffers = self.sync.has_other_ranks and not self.sync.is_sync_point
+        self.program.thread().undo.undo_backward(self.parameters, keep_buffers)
+
+    def release(self, keep_entries: bool = False, keep_trace: bool = False) -> None:
+        spent = self.spent
+        if keep_entries or self.retains_graph:
+            spent = ()
+        trace = self.record.trace
+        if keep_trace:
+            trace = None
+        self.program.thread().recorder.release_step(spent, trace)
 
 
-def _variables_among(sources: Sequence[Source]) -> list[Tensor]:
-    """The tensors from outside the tape that take gradients."""
-    return [source.tensor for source in sources if type(source) is ExternalTensor and not source.tensor.stop_gradient]
-
-
-def _hides_its_models(entry: Entry) -> bool:
-    """Where Paddle's compiler gives up on a function, that runs unseen, and no program shows its weights."""
-    return not entry.snapshots and entry.spec is not None and entry.spec.attribute == intercept.STATIC
-
-
-def state_groups(models: Sequence[WatchedModel], calls: Sequence[Entry] = ()) -> list[ScanGroup]:
-    """With the weights that `calls` wrote to, as a call does that initialises one from the first batch."""
-    groups = []
-    for model in models:
-        if model.inventory.state:
-            slots, found = bound_tensors(model.inventory.state)
-            groups.append(ScanGroup(TensorRole.STATE, found, model.inventory, slots))
-    for entry in calls:
-        for snapshot in entry.snapshots:
-            if snapshot.written:
-                slots, found = bound_tensors(slot for slot in snapshot.written if not (slot.is_buffer or slot.is_state))
-                groups.append(ScanGroup(TensorRole.STATE, found, snapshot.inventory, slots))
-    return groups
-
-
-def gradient_group(inventory: Inventory, slots: Sequence[TensorSlot], parameters: list[Tensor]) -> ScanGroup:
-    """Of what `Inventory.trainable` gives."""
-    found = tensors.gradients_of(parameters)
-    if fused_shards.are_in_use():
-        found = list(map(fused_shards.gradient_part, parameters, found))
-    if not tensors.holds_only_tensors(found):
-        slots = [slot for slot, gradient in zip(slots, found) if gradient is not None]
-        found = [gradient for gradient in found if gradient is not None]
-    return ScanGroup(TensorRole.GRADIENT, found, inventory, slots)
-
-
-def after_backward(
-    recorder: Recorder,
-    graph: Graph,
-    roots: list[Tensor],
-    seeds: list[Tensor | None],
-    trained: Sequence[WatchedModel],
-    models: list[WatchedModel],
-) -> Check:
-    """`trained` are the models whose gradients may have changed, and `models` also those whose state may have."""
-    groups, sent = [], recorder.take_sent(graph.roots)
-    if graph.scalings:  # a scaled loss may overflow by design; what counts is the loss before scaling
-        losses, sources = [each.loss for each in graph.scalings], [each.source for each in graph.scalings]
-        groups.append(ScanGroup(TensorRole.MEASURED, [optimizers.scale_of(graph.scalings[-1].scaler)]))
+def _loss_group(graph: Graph, roots: list[Tensor], recorder: Recorder) -> ScanGroup:
+    if graph.scalings:
+        # A scaled loss may overflow by design. What counts is the loss before scaling.
+        losses = [scaling.loss for scaling in graph.scalings]
+        sources = [scaling.source for scaling in graph.scalings]
+    elif recorder.trace is None:
+        # Freeing the graph takes long and must not wait for a late check, so only the values are kept.
+        losses = [recorder.tape.value_of(source, root) for source, root in zip(graph.roots, roots)]
+        sources = graph.roots
     else:
-        losses, sources = roots, graph.roots
-        if recorder.trace is None:  # to free the graph takes long, and must not wait for a late stop
-            losses = list(map(recorder.tape.value_of, sources, roots))
-    is_watched = graph.inventories or any(entry.snapshots for entry in ancestors(graph.roots))  # if only by its values
-    if is_watched and not sent:
-        groups.append(ScanGroup(TensorRole.LOSS, losses, names=[_THE_LOSS] * len(losses), sources=sources))
-    groups += state_groups(models, recorder.calls)
-    parameters = list(graph.unwatched)
-    for model in trained:
-        slots, trainable = model.inventory.trainable()
-        groups.append(gradient_group(model.inventory, slots, trainable))
-        parameters += trainable
+        losses = roots
+        sources = graph.roots
+    return ScanGroup(TensorRole.LOSS, losses, names=[_THE_LOSS] * len(losses), sources=sources)
+
+
+def _descends_from_a_watched_model(graph: Graph) -> bool:
+    """Return whether the roots descend from a watched model, if only by its values and not through gradients."""
+    return bool(graph.inventories) or any(entry.snapshots for entry in ancestors(graph.roots))
+
+
+def _gradients_sent_back(graph: Graph) -> list[ScanGroup]:
+    """List the gradients that go back to the previous stage of a pipeline."""
+    groups = []
     for tensor in graph.received:
         gradient = tensors.gradient_of(tensor)
         if gradient is not None:
-            groups.append(
-                ScanGroup(
-                    TensorRole.SENT_BACK, [gradient], names=[say("harm.sent_back")], sources=[ExternalTensor(tensor)]
-                )
-            )
-    case = Check(recorder.seal(Trigger.BACKWARD, groups, graph.roots, seeds), models)
-    case.parameters, case.trained, case.spent = parameters, trained, graph.entries
-    case.scaler = graph.scalings[-1].scaler if graph.scalings else None
-    case.received, case.sent = graph.received, sent
-    case.spans_threads = graph.has_gaps and any(each.was_called_elsewhere and each.state for each in graph.inventories)
-    return case
-
-
-def after_grad(
-    recorder: Recorder, registry: Registry, models: list[WatchedModel], weights: list[Tensor], gradients: list[Tensor]
-) -> Check:
-    """A weight's gradient is as harmful from `paddle.grad` as from `backward`."""
-    slots = [registry.slot_of(weight) for weight in weights]
-    sources = [recorder.tape.source_of(gradient) for gradient in gradients]
-    groups = [ScanGroup(TensorRole.GRADIENT, gradients, None, slots, sources=sources), *state_groups(models)]
-    return Check(recorder.seal(Trigger.GRAD, groups, sources), models)
-
-
-def after_evaluation(recorder: Recorder, models: list[WatchedModel], entry: Entry | None, result: Any) -> Check:
-    """With no loss, the output stands in for it. Without `entry`, it is that of a method that is no layer call."""
-    named = named_leaves(result, Tensor, "", OBJECT_LEVELS)
-    outputs = {path: tensor for path, tensor in named if entry is None or not is_handed_back(entry, tensor)}
-    sources = [recorder.tape.taped_tensor_of(tensor) or ExternalTensor(tensor) for tensor in outputs.values()]
-    groups = [
-        ScanGroup(TensorRole.OUTPUT, list(outputs.values()), models[0].inventory, names=list(outputs), sources=sources)
-    ]
-    calls = [] if entry is None else [entry]
-    if entry is None or any(snapshot.may_change for snapshot in entry.snapshots):
-        groups += state_groups(models, calls)
-    record = recorder.seal(Trigger.EVALUATION, groups, sources, calls=[*recorder.calls, *calls])
-    return Check(record, models)
-
-
-def without_backward(recorder: Recorder, models: list[WatchedModel]) -> Check:
-    """Calls that have not reached a backward can still have harmed running statistics."""
-    return Check(recorder.seal(Trigger.CALLS, state_groups(models, recorder.calls)), models)
-
-
-def apart(trigger: Trigger, recorder: Recorder, groups: Sequence[ScanGroup]) -> StepRecord:
-    """For scans that have nothing to do with the open step's calls."""
-    return StepRecord(trigger, Scans(groups), recorder.tape, writes=tuple(recorder.writes))
-
-
-def before_update(
-    recorder: Recorder,
-    models: list[WatchedModel],
-    groups: Sequence[ScanGroup],
-    parameters: list[Tensor],
-    is_meeting: bool,
-) -> Check:
-    """Where ranks meet, a skip drops all of the models' gradients: sharding gives the optimizer only some."""
-    case = Check(apart(Trigger.UPDATE, recorder, groups), models)
-    case.parameters, case.site = parameters, user_site()
-    case.is_meeting, case.update = is_meeting, models[0].updates
-    case.change = WeightWrite(WriteKind.UNSEEN, case.step)  # a write that was seen has had a scan of its own
-    if is_meeting:
-        case.parameters = [*parameters, *(weight for model in models for weight in model.inventory.trainable()[1])]
-    return case
-
-
-def after_change(recorder: Recorder, model: WatchedModel, groups: Sequence[ScanGroup], change: WeightWrite) -> Check:
-    case = Check(apart(Trigger.WEIGHTS, recorder, groups), [model])
-    case.change = change
-    return case
+            names = [say("harm.sent_back")]
+            groups.append(ScanGroup(TensorRole.SENT_BACK, [gradient], names=names, sources=[ExternalTensor(tensor)]))
+    return groups

@@ -1,9 +1,10 @@
-"""The files of this process's watches: made at attach, and removed again if all went well."""
+"""Makes the files of this process's watches at attach, and removes them again if all went well."""
 
 from __future__ import annotations
 
 import contextlib
 from pathlib import Path
+from typing import NamedTuple
 
 from ...messages import say
 from ...report.notices import warn
@@ -13,15 +14,20 @@ from ...storage.ledger import Ledger, Line
 from .signals import StackFile
 
 
+class JournalFile(NamedTuple):
+    folder: RunFolder
+    path: Path
+
+
 class Files:
-    """Opens and closes the journals, and the one stack file that they share."""
+    """The journals of a session, the one stack file that they share, and the lists of faults."""
 
     def __init__(self) -> None:
         self._folders: dict[Path, RunFolder] = {}
-        self._journals: dict[Journal, tuple[RunFolder, Path]] = {}
+        self._journals: dict[Journal, JournalFile] = {}
         self._ledgers: dict[Path, Ledger] = {}
         self._stack: StackFile | None = None
-        self._complained = False
+        self._has_complained = False
         self._shared_notes: dict[str, str] = {}
 
     def folder(self, out_dir: Path) -> RunFolder:
@@ -30,12 +36,13 @@ class Files:
         return self._folders[out_dir]
 
     def complain(self, out_dir: Path, error: OSError) -> None:
-        if not self._complained:
-            self._complained = True
+        """Warn, once, that the folder cannot be written."""
+        if not self._has_complained:
+            self._has_complained = True
             warn(say("cannot_write", folder=out_dir, error=error.strerror or error))
 
     def list_fault(self, out_dir: Path, line: Line) -> Path | None:
-        """Returns the list's file."""
+        """Add a line to the list of faults, and return the path of that list."""
         ledger = self._ledgers.setdefault(out_dir, Ledger(self.folder(out_dir)))
         try:
             ledger.add(line)
@@ -47,50 +54,50 @@ class Files:
         """Set fields of each journal's note, also in later ones: a loader runs ahead of the first automatic watch."""
         self._shared_notes.update(fields)
         for journal in list(self._journals):
-            self._save_note(journal)
-
-    def _save_note(self, journal: Journal) -> None:
-        for name, value in self._shared_notes.items():
-            setattr(journal.note, name, value)
-        journal.save_note()
+            journal.update_note(**fields)
 
     def open(self, journal: Journal, out_dir: Path) -> None:
+        """Give the journal a file. If that cannot be done, warn, and leave it in memory."""
         notify("watch")
-        folder, path = self.folder(out_dir), None
+        folder = self.folder(out_dir)
+        path = None
         try:
             path, file = folder.create(".journal")
             journal.move_to(file)
-            self._stack = self._stack or StackFile(folder)
+            if self._stack is None:
+                self._stack = StackFile(folder)
         except OSError as error:
             self.complain(out_dir, error)
             journal.leave_file()
             discard(folder, path)
             return
-        self._journals[journal] = (folder, path)
-        journal.note.stack_file, journal.note.sees_crashes = self._stack.path.name, self._stack.sees_crashes
-        self._save_note(journal)
+        self._journals[journal] = JournalFile(folder, path)
+        stack = self._stack
+        journal.update_note(stack_file=stack.path.name, sees_crashes=stack.sees_crashes, **self._shared_notes)
         notify("journal", str(path))
 
-    def close(self, journal: Journal) -> tuple[RunFolder, Path] | None:
-        """Returns where the journal is, for the caller to keep or discard."""
+    def close(self, journal: Journal) -> JournalFile | None:
+        """Close a journal. Return its file, for the caller to keep or discard."""
         journal.leave_file()
-        place = self._journals.pop(journal, None)
-        if self._stack and not self._journals:
+        file = self._journals.pop(journal, None)
+        if self._stack is not None and not self._journals:
             self._stack.release()
             discard(self._stack.folder, self._stack.path)
             self._stack = None
-        return place
+        return file
 
     def abandon(self) -> None:
-        """In a forked child: the files are the parent's."""
+        """Let go of the files and leave them as they are. In a forked child, they are the parent's."""
         for journal in self._journals:
             journal.leave_file()
-        if self._stack:
+        if self._stack is not None:
             self._stack.release()
-        self._journals, self._stack = {}, None
+        self._journals = {}
+        self._stack = None
 
 
 def discard(folder: RunFolder, path: Path | None) -> None:
+    """Remove a file, and its folder too if that is then empty."""
     if path is not None:
         with contextlib.suppress(OSError):
             path.unlink()

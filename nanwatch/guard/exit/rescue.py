@@ -43,8 +43,8 @@ class Rescue:
     def __init__(self, session: Session, models: Sequence[WatchedModel], occasion: Occasion) -> None:
         self.folder = session.files.folder(models[0].out_dir).path
         self._occasion = occasion
-        self._loop = models[0].loop
-        self._is_part = not all(map(session.peers.hold_copies_of, models))
+        self._loop = models[0].attachment.loop
+        self._is_part = not all(map(session.ranks.hold_copies_of, models))
         self._lock = FolderLock(self.folder)
         self._is_left_to_another_rank = False
         self._files: RescueFiles | None = None
@@ -109,7 +109,8 @@ class Rescue:
         state = self._gather(models, frames)
         if state.left_out.weights and not state.has_weights:
             raise NoRescue(say("rescue.not_finite", name=state.left_out.weights[0]))
-        files = self._files = self._new_files(has_all_weights=not state.left_out.weights)
+        files = self._new_files(has_all_weights=not state.left_out.weights)
+        self._files = files
         files.write(state, self._loop.counters_in_optimizer_state(self._occasion.position))
 
         has_losses = state.left_out.has_losses or bool(files.omissions)
@@ -189,9 +190,9 @@ def optimizers_of(models: Sequence[WatchedModel]) -> list[Optimizer]:
     """List the models' optimizers in the order of first use, and then those that train only unwatched weights."""
     found: list[Optimizer] = []
     for model in models:
-        found += model.updaters
+        found += model.optimizers()
     for model in models:
-        found += model.other_updaters
+        found += model.other_optimizers()
     return list(dict.fromkeys(found))
 
 

@@ -18,7 +18,7 @@ from ...scan.choose import scan_now
 from ..allowances import may_start_so
 from ..harm import find_harm
 from ..model import WatchedModel
-from ..weights import parameter_finder
+from ..optimizer_state import ParameterFinder
 from .first_weights import FirstWeights, is_statistic
 
 HIDDEN_PREFIX = "hidden_layers"  # begins the keys of the layers that a model keeps in plain lists
@@ -197,7 +197,7 @@ class RescueState:
     def _weight_behind(self, owner: str) -> str:
         """Turn Paddle's name for a weight, or for its master weight, into the model's name for it."""
         for model in self._watched:
-            slot = parameter_finder(model.inventory)(owner)
+            slot = ParameterFinder(model.inventory).find(owner)
             if slot is not None:
                 return slot.name
         return owner

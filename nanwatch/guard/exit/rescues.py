@@ -26,13 +26,12 @@ from ...storage.rescue import write_note
 from ..model import WatchedModel
 from ..ranks.barriers import barriers
 from ..session import Session
-from . import crash
+from . import tracebacks
 from .first_weights import FirstWeights
 from .rescue import Occasion, Rescue
 from .rescue_files import WRITE_ERRORS
 
 _TICKET = "_nanwatch_rescue"
-_MAX_CHAIN = 20
 # A program may catch a stop on every bad batch. After this much has been written, stops no longer write a rescue.
 _BYTES_FOR_STOPS = 32 << 20
 _MIN_BYTES_COUNTED = 1 << 20
@@ -58,7 +57,7 @@ class Rescues:
 
     def on_first_call(self, session: Session) -> None:
         """Remember the weights of the models that have not been called yet."""
-        for model in session.models.values():
+        for model in session.program.models.values():
             layer = model.inventory.model()
             if model.options.rescue and layer is not None and model not in self._first_weights:
                 self._first_weights[model] = None
@@ -85,7 +84,9 @@ class Rescues:
         with defer_signals(), suppress_internal_errors("rescue"), unobserved():
             if isinstance(error, Exception) and not self._has_rescue_for(error, session):
                 self.drop()
-                is_untouched = came_straight_here(error) and not any(map(_was_overwritten, session.models.values()))
+                is_untouched = came_straight_here(error) and not any(
+                    map(_was_overwritten, session.program.models.values())
+                )
                 self._write(session, model, error, is_untouched)
 
     def publish(self, uncaught: BaseException | None, journals: Sequence[Path]) -> list[str]:
@@ -113,17 +114,17 @@ class Rescues:
     def _belongs_to(self, error: BaseException | None) -> bool:
         if self._ticket is None:
             return False
-        return any(vars(each).get(_TICKET, False) is self._ticket() for each in chain_of(error))
+        return any(vars(each).get(_TICKET, False) is self._ticket() for each in tracebacks.chain_of(error))
 
     def _has_rescue_for(self, error: BaseException | None, session: Session) -> bool:
         """A program may train on in its `except` block. The one step that may have ended is the step that failed."""
-        has_gone_on = any(model.step > self._steps.get(model, 0) + 1 for model in session.models.values())
+        has_gone_on = any(model.step > self._steps.get(model, 0) + 1 for model in session.program.models.values())
         return self._belongs_to(error) and not has_gone_on
 
     def _write(self, session: Session, owner: WatchedModel, error: Exception, is_untouched: bool) -> None:
         """`is_untouched` says that the program cannot have changed the state since `error`."""
         models = {model: self._first_weights.get(model) for model in _models_to_rescue(session, owner)}
-        if crash.is_interactive() or not any(_has_been_updated(model, first) for model, first in models.items()):
+        if tracebacks.is_interactive() or not any(_has_been_updated(model, first) for model, first in models.items()):
             return
         with barriers.writing(), contextlib.ExitStack() as stack:
             try:
@@ -135,30 +136,22 @@ class Rescues:
             self._keep(rescue, error, session)
 
     def _keep(self, rescue: Rescue, error: Exception, session: Session) -> None:
-        ticket = vars(error)[_TICKET] = _Ticket()
+        ticket = _Ticket()
+        vars(error)[_TICKET] = ticket
         self._rescue = rescue
         self._ticket = weakref.ref(ticket, lambda _: self.drop())
-        self._steps = weakref.WeakKeyDictionary({model: model.step for model in session.models.values()})
-
-
-def chain_of(error: BaseException | None) -> list[BaseException]:
-    """List the exception and those that led to it."""
-    chain: list[BaseException] = []
-    while error is not None and len(chain) < _MAX_CHAIN:
-        chain.append(error)
-        error = error.__cause__ or error.__context__
-    return chain
+        self._steps = weakref.WeakKeyDictionary({model: model.step for model in session.program.models.values()})
 
 
 def _models_to_rescue(session: Session, owner: WatchedModel) -> list[WatchedModel]:
-    watched = [model for model in session.models.values() if model is owner or not model.is_detached]
+    watched = [model for model in session.program.models.values() if model is owner or not model.is_detached]
     return [model for model in watched if model.options.rescue and model.inventory.model() is not None]
 
 
 @contextlib.contextmanager
 def _before_open_step(session: Session, models: list[WatchedModel]) -> Iterator[None]:
     """Undo, for the length of the block, what a step that an exception has cut short did to the statistics."""
-    thread = session.thread()
+    thread = session.program.thread()
     with contextlib.ExitStack() as stack:
         if thread.recorder.calls:
             for model in models:
@@ -168,7 +161,7 @@ def _before_open_step(session: Session, models: list[WatchedModel]) -> Iterator[
 
 def _has_been_updated(model: WatchedModel, first: FirstWeights | None) -> bool:
     """An update by hand may go unseen, so with no optimizer the weights themselves must show it."""
-    if model.has_had_optimizer or model.other_updaters:
+    if model.was_updated_by_optimizer or model.other_optimizers():
         return True
     if not model.has_new_gradients:
         return False
@@ -176,13 +169,14 @@ def _has_been_updated(model: WatchedModel, first: FirstWeights | None) -> bool:
 
 
 def _was_overwritten(model: WatchedModel) -> bool:
-    return model.change is not None and model.change.kind in (WriteKind.LOADED, WriteKind.WRITTEN)
+    write = model.unscanned_write
+    return write is not None and write.kind in (WriteKind.LOADED, WriteKind.WRITTEN)
 
 
 def _traceback_frames(error: Exception) -> list[FrameType]:
     if error.__traceback__ is None:
         return []
-    return crash.frames_of(error)
+    return tracebacks.frames_of(error)
 
 
 def _frames_around(error: Exception) -> list[FrameType]:
@@ -191,7 +185,7 @@ def _frames_around(error: Exception) -> list[FrameType]:
 
 
 def _occasion_of(session: Session, models: list[WatchedModel], error: Exception, is_untouched: bool) -> Occasion:
-    stops = [each.fault for each in chain_of(error) if isinstance(each, NonFiniteError)]
+    stops = [each.fault for each in tracebacks.chain_of(error) if isinstance(each, NonFiniteError)]
     fault = None
     if isinstance(error, NonFiniteError):
         fault = error.fault
@@ -201,7 +195,7 @@ def _occasion_of(session: Session, models: list[WatchedModel], error: Exception,
     if fault is not None and fault.position:
         position = fault.position
     else:
-        position = models[0].loop.position(_frames_around(error))
+        position = models[0].attachment.loop.position(_frames_around(error))
     is_growing = any(growth.is_sustained for model in models for growth in model.history.growths())
     was_diverging = is_growing or any(each.cause.kind == "divergence" for each in stops)
     was_updating = not stops and any(_was_updating(model, error) for model in models)
@@ -213,9 +207,9 @@ def _step_of(session: Session, models: list[WatchedModel], fault: Fault | None) 
     if fault is not None and fault.phase not in ("optimizer", "parameter"):
         return fault.step
     waiting = [model for model in models if model.has_new_gradients]
-    if not waiting or session.thread().recorder.calls:
+    if not waiting or session.program.thread().recorder.calls:
         return models[0].step
-    if any(model.has_had_optimizer for model in waiting):
+    if any(model.was_updated_by_optimizer for model in waiting):
         return models[0].last_step  # the count rose at the end of backward, and the update has not come
     return None  # an update by hand may have been made, or a part of it
 
@@ -224,4 +218,4 @@ def _was_updating(model: WatchedModel, error: Exception) -> bool:
     if model.inventory.now[PASS] == UPDATE:
         return True
     steps = [frame for frame in _traceback_frames(error) if frame.f_code.co_name in ("step", "minimize")]
-    return any(frame.f_locals.get("self") is each for frame in steps for each in model.other_updaters)
+    return any(frame.f_locals.get("self") is each for frame in steps for each in model.other_optimizers())

@@ -22,23 +22,35 @@ from ...storage.folder import RunFolder
 _NAMES = ("SIGTERM", "SIGFPE", "SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 _STDERR = 2
+_SIGNAL_STACK_BYTES = 2 << 20
+
+
+def _signal_stack_fields() -> list[tuple[str, type]]:
+    start = ("start", ctypes.c_void_p)
+    flags = ("flags", ctypes.c_int)
+    size = ("size", ctypes.c_size_t)
+    if sys.platform == "linux":
+        return [start, flags, size]
+    return [start, size, flags]
 
 
 class _SignalStack(ctypes.Structure):
-    _flags, _size = ("flags", ctypes.c_int), ("size", ctypes.c_size_t)
-    _fields_ = [("start", ctypes.c_void_p), *([_flags, _size] if sys.platform == "linux" else [_size, _flags])]
+    """C's `stack_t`."""
+
+    _fields_ = _signal_stack_fields()
 
 
 _roomy_stacks: dict[int, mmap.mmap] = {}  # by thread; a handler may need one until the process ends
 
 
 def _enlarge_signal_stack() -> None:
-    """faulthandler runs the earlier handler on its own small stack, which lies in the heap.
+    """Give this thread's signal handlers a larger stack.
 
-    Paddle's handler overflows that, and the process then dies of a corrupted heap with another signal.
+    faulthandler runs the earlier handler on its own small stack, which lies in the heap. Paddle's handler overflows
+    that, and the process then dies of a corrupted heap with another signal.
     """
     if sys.platform != "win32":
-        memory = _roomy_stacks.setdefault(threading.get_ident(), mmap.mmap(-1, 2 << 20, mmap.MAP_PRIVATE))
+        memory = _roomy_stacks.setdefault(threading.get_ident(), mmap.mmap(-1, _SIGNAL_STACK_BYTES, mmap.MAP_PRIVATE))
         stack = _SignalStack(start=ctypes.addressof(ctypes.c_char.from_buffer(memory)), size=len(memory), flags=0)
         ctypes.CDLL(None).sigaltstack(ctypes.byref(stack), None)
 
@@ -51,7 +63,7 @@ class _Outlet:
 
 
 def _is_registered(number: int) -> bool:
-    """Whether the program has registered a signal with faulthandler, which has no way to ask that."""
+    """Return whether the program has registered a signal with faulthandler, which has no way to ask that."""
     handler_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
     spare = max(signal.valid_signals())
     if handler_of(spare):
@@ -63,7 +75,7 @@ def _is_registered(number: int) -> bool:
 
 
 class StackFile:
-    """Uses faulthandler only for what the program does not use it for, and only until the program does."""
+    """The file for the stack. It uses faulthandler only for what the program does not, and only until that does."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
@@ -82,14 +94,16 @@ class StackFile:
         _enlarge_signal_stack()
 
     def _is_enabled_by_the_program(self, is_enabled: Callable[[], bool]) -> bool:
-        """A program may enable faulthandler only if it finds it off."""
+        """Hide nanwatch's use of faulthandler. A program may enable it only if it finds it off."""
         return is_enabled() and "crashes" not in self._outlets
 
     def release(self) -> None:
-        """faulthandler puts back the handlers that it found, which would undo any that the user has set since."""
-        newer = {
-            number: signal.getsignal(number) for number in _SIGNALS if signal.getsignal(number) != self._before[number]
-        }
+        """Give faulthandler back, and close the file."""
+        # faulthandler puts back the handlers that it found, which would undo any that the program has set since.
+        newer = {}
+        for number in _SIGNALS:
+            if signal.getsignal(number) != self._before[number]:
+                newer[number] = signal.getsignal(number)
         self._patches.undo()
         released = []
         if "SIGTERM" in self._outlets:

@@ -1,85 +1,121 @@
-"""Checks what is about to be saved, so that no checkpoint is poisoned and none is replaced by half."""
+"""Has each save checked before a file is touched, so that no checkpoint is poisoned and none is replaced by half."""
 
 from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
-from ...capture.record import ScanGroup, TensorRole, Trigger
-from ...core.sites import user_site
+from ...capture.record import ScanGroup, TensorRole
 from ...framework import tensors
-from ...framework.observers import current, unobserved
+from ...framework.events import IN_SAVE
+from ...framework.layers import Layer
+from ...framework.observers import current, observing, unobserved
 from ...report.notices import suppress_internal_errors
-from .. import fixed_points, saved_state
-from ..checks import backward
-from ..checks.check import Check
+from .. import saved_state, scan_groups
+from ..checks.save import SaveCheck
 from ..model import WatchedModel
 from ..session import Session
 
 
-class SaveGuard:
-    """Raises before a file is touched."""
+class SaveListener:
+    """Finds the watched state in what is about to be saved."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
+        self._program = session.program
 
-    def check(self, content: Any, target: Any) -> list[WatchedModel] | None:
-        """Return the watched models whose weights the content holds. None if it holds no watched state at all."""
+    def before_save(self, content: Any, target: Any) -> None:
         __tracebackhide__ = True
-        session = self._session
+        self._check(content, target)
+
+    def on_export(self, layer: Layer, target: Any, run: Callable[[], Any]) -> Any:
+        __tracebackhide__ = True
+        self._check(layer.state_dict(), target, layer)
+        return run()
+
+    def on_save(self, content: Any, target: Any, run: Callable[[], Any]) -> Any:
+        __tracebackhide__ = True
+        models = self._check(content, target)
+        with observing(IN_SAVE):
+            result = run()
+        path = saved_state.path_of(target)
+        if path is not None:
+            with suppress_internal_errors("journal"):
+                for model in models:
+                    model.history.note_checkpoint(model.attachment.loop.checkpoint_at(path))
+        return result
+
+    def _check(self, content: Any, target: Any, exported: Layer | None = None) -> list[WatchedModel]:
+        """Check the content, and return the watched models whose weights it holds."""
+        __tracebackhide__ = True
         saved: dict[WatchedModel, list[ScanGroup]] = {}
         with suppress_internal_errors("check of a save"), unobserved():
             saved = self._watched_state(content)
         if not saved:
-            return None
-        # The update that made a value says more than the save that meets it. A signal handler may also save from the
-        # middle of nanwatch's own work, where nothing that is put off can be judged.
-        if current.observer.is_watching and session.local.thread is not None:
-            session.settle(self._models_of_this_checkpoint(saved))
-        path = saved_state.path_of(target)
-        groups = [group for own in saved.values() for group in own]
-        with suppress_internal_errors("check of a save"), unobserved():
-            if path is not None and os.path.exists(path):
-                for model, own in saved.items():
-                    groups += self._other_half(model, own, Path(path))
-        with unobserved():
-            case = Check(backward.apart(Trigger.SAVE, session.thread().recorder, groups), list(saved))
-        case.site = user_site()
-        case.target = path
-        session.judge(case)
-        for model, own in saved.items():
-            if any(group.role is TensorRole.OPTIMIZER for group in own):
+            with suppress_internal_errors("check of a save"), unobserved():
+                self._program.discovery.on_save(content, exported)
+            return []
+
+        # The update that made a value says more than the save that meets it, so the waiting checks go first. But a
+        # signal handler may save from the middle of nanwatch's own work, and they cannot run there.
+        if current.observer.is_watching and self._program.local.thread is not None:
+            self._session.settle(self._models_of_this_checkpoint(saved))
+        self._session.run_check(self._seal(saved, saved_state.path_of(target)))
+
+        with_weights = []
+        for model, groups in saved.items():
+            if _holds_optimizer_state(groups):
                 model.note_saved_optimizer()
-        return [model for model, own in saved.items() if any(map(saved_state.holds_weights, own))]
+            if any(map(saved_state.holds_weights, groups)):
+                with_weights.append(model)
+        return with_weights
 
     def _watched_state(self, content: Any) -> dict[WatchedModel, list[ScanGroup]]:
-        session = self._session
+        program = self._program
         entries = list(saved_state.entries_in(content))
         saved = {}
-        for model in session.models.values():
+        for model in program.models.values():
             if model.is_detached:
                 continue
-            session.registry.refresh_if_stale(model.inventory, surely=True)
-            state = fixed_points.optimizer_state(model, session.optimizers.known())
-            moments_at = {tensors.storage(tensor) for group in state for tensor in group.tensors} - {0}
-            groups = saved_state.watched_state(entries, model.inventory, moments_at)
+            program.registry.refresh_if_stale(model.inventory, surely=True)
+            groups = saved_state.watched_state(entries, model.inventory, self._storages_of_optimizer_state(model))
             if groups:
                 saved[model] = groups
         return saved
 
+    def _storages_of_optimizer_state(self, model: WatchedModel) -> set[int]:
+        storages: set[int] = set()
+        for group in scan_groups.optimizer_state(model, self._program.optimizers.known()):
+            storages.update(tensors.storage(tensor) for tensor in group.tensors)
+        return storages - {0}
+
     def _models_of_this_checkpoint(self, saved: dict[WatchedModel, list[ScanGroup]]) -> list[WatchedModel]:
         """List the saved models, and the others that this thread trains. Their files are likely to follow."""
-        thread = self._session.thread()
-        others = [model for model in self._session.models.values() if model.training_thread is thread]
+        thread = self._program.thread()
+        others = [model for model in self._program.models.values() if model.training_thread is thread]
         return list(dict.fromkeys([*saved, *others]))
+
+    def _seal(self, saved: dict[WatchedModel, list[ScanGroup]], path: str | None) -> SaveCheck:
+        groups = []
+        for own_groups in saved.values():
+            groups += own_groups
+        with suppress_internal_errors("check of a save"), unobserved():
+            if path is not None and os.path.exists(path):
+                for model, own_groups in saved.items():
+                    groups += self._other_half(model, own_groups, Path(path))
+        with unobserved():
+            return SaveCheck.seal(self._program, list(saved), groups, path)
 
     def _other_half(self, model: WatchedModel, saved: list[ScanGroup], path: Path) -> list[ScanGroup]:
         """List the state that belongs beside the file. If that cannot be saved, the old file must stay too."""
-        if not any(map(saved_state.holds_weights, saved)):
-            if any(group.role is TensorRole.OPTIMIZER for group in saved):
-                return fixed_points.whole_model(model)
-            return []
-        if model.saves_optimizer or path.with_suffix(".pdopt").exists():
-            return fixed_points.optimizer_state(model, self._session.optimizers.known())
+        if any(map(saved_state.holds_weights, saved)):
+            if model.has_saved_optimizer or path.with_suffix(".pdopt").exists():
+                return scan_groups.optimizer_state(model, self._program.optimizers.known())
+        elif _holds_optimizer_state(saved):
+            return scan_groups.whole_model(model)
         return []
+
+
+def _holds_optimizer_state(groups: list[ScanGroup]) -> bool:
+    return any(group.role is TensorRole.OPTIMIZER for group in groups)

@@ -1,4 +1,4 @@
-"""Looks for the rank that made a value, once the ranks have voted for harm. Every rank calls `search` at once.
+"""Looks for the rank that made a value, once the ranks have voted for harm. Every rank calls `search` at the same time.
 
 First only those ranks replay that turned finite inputs into something non-finite, with the ranks that their step talks
 to. If that explains nothing, all replay the first harmed step: a reduction inside backward can hide who began it.
@@ -6,10 +6,10 @@ to. If that explains nothing, all replay the first harmed step: a reduction insi
 
 from __future__ import annotations
 
-import copy
+import dataclasses
 import enum
 import secrets
-from typing import Any, Callable, Sequence
+from typing import Any, Iterable, Sequence
 
 import numpy as np
 import paddle.distributed as dist
@@ -20,15 +20,16 @@ from ...diagnose.incident import Harm
 from ...framework import distributed
 from ...replay.partners import Partners
 from ...report.notices import suppress_internal_errors
-from ..checks.check import Check, Suspicion
-from .micro_batches import partners_of
+from ..checks.check import CheckResult
+from ..outcome import is_settled
+from .micro_batches import MicroBatches, Suspicion, backward_of, partners_of
 
 NO_OFFER = (1 << 63) - 1
-_STEPS = 1 << 32  # an offer is a suspicion times this, plus the step's number since the last meeting
+_STEPS = 1 << 32  # an offer to replay is a suspicion times this, plus the step's number since the last vote
 
 
 class Evidence(enum.IntEnum):
-    """How well a diagnosis shows that its rank is the origin."""
+    """How well a diagnosis shows that its rank is the origin. The lowest is the best."""
 
     PROOF = 0  # an op that fails again by itself, or the rank's own data or weights
     OP = 1  # an op that could not be tested
@@ -38,92 +39,128 @@ class Evidence(enum.IntEnum):
     FINITE_ALONE = 5
 
 
-def evidence_of(case: Check) -> Evidence:
-    assert case.diagnosis is not None
-    fault = case.fault
-    if case.diagnosis.is_received:
+def evidence_of(result: CheckResult) -> Evidence:
+    assert result.diagnosis is not None
+    fault = result.fault
+    if result.diagnosis.is_received:
         return Evidence.RECEIVED
-    if case.diagnosis.is_finite_alone:
+    if result.diagnosis.is_finite_alone:
         return Evidence.FINITE_ALONE
     if fault.verdict not in ("unknown", "transient") or fault.phase == "optimizer":
         return Evidence.PROOF
     if fault.op is not None:
         return Evidence.OP
-    return Evidence.BACKWARD if fault.phase == "backward" else Evidence.FORWARD
+    if fault.phase == "backward":
+        return Evidence.BACKWARD
+    return Evidence.FORWARD
 
 
-def search(
-    harmed: Sequence[Check], steps: Sequence[Check], group: Any, diagnose: Callable[[Check], bool]
-) -> list[Check]:
-    """Returns this rank's diagnosed cases. `steps` are its backward calls since the last meeting, harmed or not."""
-    others = [case for case in harmed if case.trigger is not Trigger.UPDATE and not _is_replayed(case, steps)]
-    found = [case for case in others if diagnose(case)]
-    suspects = [case for case in steps if case.suspicion is not Suspicion.NONE]
-    offer = min((case.suspicion * _STEPS + case.number for case in suspects), default=NO_OFFER)
-    found += _replay_together(offer, steps, group, diagnose)
+def search(harmed: Sequence[CheckResult], micro_batches: MicroBatches, group: Any) -> list[CheckResult]:
+    """Diagnose this rank's harm, with the other ranks where a replay needs them. Return the results with a fault."""
+    steps = micro_batches.kept()
+    at_update = [result for result in harmed if result.check.trigger is Trigger.UPDATE]
+    needing_replay = [result for result in harmed if _needs_joint_replay(result, steps)]
+    local = [result for result in harmed if result not in at_update and result not in needing_replay]
+    found = _diagnose_each(local)
 
-    urgent = [case for case in found if not case.is_settled]
-    if distributed.smallest(min(map(evidence_of, urgent), default=NO_OFFER), group) != Evidence.PROOF:
-        numbers = [case.number for case in harmed if _is_replayed(case, steps)]
-        first = distributed.smallest(min(numbers, default=NO_OFFER), group)
-        is_new = first != NO_OFFER and not any(case.number == first for case in urgent)
-        found += _replay_together(Suspicion.BACKWARD * _STEPS + first if is_new else NO_OFFER, steps, group, diagnose)
-        if all(case.is_settled for case in found):
-            found += [case for case in harmed if case not in others][:1]
-        found = list(filter(diagnose, found))
-    return found + [case for case in harmed if case.trigger is Trigger.UPDATE and not found and diagnose(case)]
+    offer = NO_OFFER
+    for step in steps:
+        suspicion = micro_batches.suspicion_of(step)
+        if suspicion is not Suspicion.NONE:
+            offer = min(offer, suspicion * _STEPS + step.check.sync.number)
+    found += _replay_together(offer, steps, group)
+
+    unsettled = [result for result in found if not is_settled(result)]
+    best_evidence = distributed.smallest(min(map(evidence_of, unsettled), default=NO_OFFER), group)
+    if best_evidence != Evidence.PROOF:
+        found += _replay_first_harmed(needing_replay, unsettled, steps, group)
+        if all(map(is_settled, found)):
+            undiagnosed = [result for result in harmed if result not in local]
+            found += _diagnose_each(undiagnosed[:1])
+    return found or _diagnose_each(at_update)
 
 
-def _is_replayed(case: Check, steps: Sequence[Check]) -> bool:
-    """Harm to running statistics alone may be meant, and each rank settles that by itself.
+def _diagnose_each(results: Iterable[CheckResult]) -> list[CheckResult]:
+    diagnosed = [result.diagnose() for result in results]
+    return [result for result in diagnosed if result is not None]
 
-    A call that raised has had its diagnosis, and the call that stood in for it would show nothing.
+
+def _needs_joint_replay(result: CheckResult, steps: Sequence[CheckResult]) -> bool:
+    """Return whether a harmed step may have got its value from another rank.
+
+    Harm to running statistics alone may be meant, and each rank settles that by itself. A call that raised has had its
+    diagnosis, and the call that replaced it would show nothing.
     """
-    return case in steps and case.survived is None and any(harm.role is not TensorRole.STATE for harm in case.harms)
+    if result not in steps or result.diagnosis is not None:
+        return False
+    return any(harm.role is not TensorRole.STATE for harm in result.harms)
 
 
-def _replay_together(offer: int, steps: Sequence[Check], group: Any, diagnose: Callable[[Check], bool]) -> list[Check]:
+def _replay_first_harmed(
+    harmed: Sequence[CheckResult], diagnosed: Sequence[CheckResult], steps: Sequence[CheckResult], group: Any
+) -> list[CheckResult]:
+    """Replay the first step that is harmed on any rank, unless this rank has diagnosed that one already."""
+    numbers = [result.check.sync.number for result in harmed]
+    first = distributed.smallest(min(numbers, default=NO_OFFER), group)
+    offer = NO_OFFER
+    if first != NO_OFFER and all(result.check.sync.number != first for result in diagnosed):
+        offer = Suspicion.BACKWARD * _STEPS + first
+    return _replay_together(offer, steps, group)
+
+
+def _replay_together(offer: int, steps: Sequence[CheckResult], group: Any) -> list[CheckResult]:
+    """Agree with this rank's partners on one step, and diagnose that. Return its result, if it has a fault."""
     circle = {dist.get_rank()}
     with suppress_internal_errors("agreement between ranks"):
-        circle.update(*map(partners_of, steps))
-    name, wanted = _agree(offer, sorted(circle), group)
-    mine = int(wanted[dist.get_rank()])
-    if mine == NO_OFFER:
+        for step in steps:
+            circle.update(partners_of(step))
+    name, offers = _agree(offer, sorted(circle), group)
+    agreed = int(offers[dist.get_rank()])
+    if agreed == NO_OFFER:
         return []
-    suspicion, number = divmod(mine, _STEPS)
-    partners = Partners(name, np.flatnonzero(wanted == mine).tolist(), suspicion == Suspicion.BACKWARD)
+    suspicion, number = divmod(agreed, _STEPS)
+    partners = Partners(name, np.flatnonzero(offers == agreed).tolist(), suspicion == Suspicion.BACKWARD)
     try:
-        case = next((case for case in steps if case.number == number), None)
-        if case is None:
-            return []
-        harms = [harm for harm in case.evidence + case.harms if harm.role is not TensorRole.STATE]
-        again = copy.copy(case)
-        again.harms, again.diagnosis = harms or _any_gradient(case), None
-        again.partners = partners if len(circle) > 1 else None
-        if not (again.harms and diagnose(again)):
-            return []
-        return [again] if harms or evidence_of(again) <= Evidence.OP else []
+        for step in steps:
+            if step.check.sync.number == number:
+                return _replay(step, partners if len(circle) > 1 else None)
+        return []
     finally:
         partners.leave()
 
 
+def _replay(step: CheckResult, partners: Partners | None) -> list[CheckResult]:
+    seen = [harm for harm in [*step.sent, *step.harms] if harm.role is not TensorRole.STATE]
+    harms = seen or _every_gradient(step)
+    if not harms:
+        return []
+    replayed = dataclasses.replace(step, harms=harms, diagnosis=None, partners=partners).diagnose()
+    if replayed is None:
+        return []
+    if not seen and evidence_of(replayed) > Evidence.OP:
+        return []
+    return [replayed.with_harms(step.harms or replayed.harms)]
+
+
 def _agree(offer: int, circle: list[int], group: Any) -> tuple[str, np.ndarray]:
-    """Ranks whose steps talk to each other take the best offer among them. Returns a name, and each rank's step."""
-    wanted = np.full(dist.get_world_size() + 1, NO_OFFER)
+    """Spread the best offer among ranks that talk to each other. Return a shared name, and each rank's offer."""
+    offers = np.full(dist.get_world_size() + 1, NO_OFFER)  # the last element carries the name
     while True:
-        mine = wanted.copy()
-        mine[circle] = np.minimum(mine[circle], min(offer, mine[dist.get_rank()]))
-        mine[-1] = secrets.randbits(62)
-        merged = distributed.reduced(mine, dist.ReduceOp.MIN, group)
-        if (merged[:-1] == wanted[:-1]).all():
+        own = offers.copy()
+        best = min(offer, own[dist.get_rank()])
+        own[circle] = np.minimum(own[circle], best)
+        own[-1] = secrets.randbits(62)
+        merged = distributed.reduced(own, dist.ReduceOp.MIN, group)
+        if (merged[:-1] == offers[:-1]).all():
             return str(merged[-1]), merged[:-1]
-        wanted = merged
+        offers = merged
 
 
-def _any_gradient(case: Check) -> list[Harm]:
-    """This rank saw no harm. It looks for a gradient that is non-finite before the ranks reduce it."""
-    slots = [slot for model in case.trained for slot in model.inventory.trainable()[0]]
-    return [
-        Harm(TensorRole.GRADIENT, each.name, each.fetch(), Counts(nan=1), 0.0, each, each.layer.inventory)
-        for each in slots
-    ]
+def _every_gradient(step: CheckResult) -> list[Harm]:
+    """Suspect each gradient on a rank that saw no harm. One may have been non-finite before the ranks reduced it."""
+    harms = []
+    for model in backward_of(step).trained:
+        slots, weights = model.inventory.trainable()
+        for slot, weight in zip(slots, weights):
+            harms.append(Harm(TensorRole.GRADIENT, slot.name, weight, Counts(nan=1), 0.0, slot, slot.layer.inventory))
+    return harms

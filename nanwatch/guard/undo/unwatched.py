@@ -1,4 +1,7 @@
-"""What an undo does for the unwatched layers in a step: it takes a NaN or Inf out of them, and leaves all else."""
+"""Takes a NaN or an Inf out of the unwatched layers of a step, and leaves all else in them.
+
+Their loads and updates go unseen, so putting back finite state might destroy what the program has set.
+"""
 
 from __future__ import annotations
 
@@ -14,64 +17,61 @@ from ...framework import tensors
 from ...messages import say
 from ...report.wording import short_site
 from ...scan.choose import save_values
-from .log import Undone
+from .undone import Undone
 
 
-class UnwatchedLog:
-    """One thread's copies of unwatched layers, from before the steps that the next update will use."""
-
-    def __init__(self) -> None:
-        self._since_update: list[UnwatchedState] = []
-
-    def after_step(self, entries: Sequence[Entry]) -> None:
-        self._since_update = _oldest_of_each([*self._since_update, *_copies_in(entries)])
-
-    def after_update(self) -> None:
-        self._since_update = []
-
-    def undo(self, entries: Sequence[Entry], whole_update: bool) -> Undone:
-        states = _copies_in(entries)
-        if whole_update:
-            states += self._since_update
-            self._since_update = []
-        return _mend(_oldest_of_each(states))
+def copies_in(entries: Sequence[Entry]) -> list[UnwatchedState]:
+    copies: list[UnwatchedState] = []
+    for entry in entries:
+        copies += entry.unwatched
+    return copies
 
 
-def _copies_in(entries: Sequence[Entry]) -> list[UnwatchedState]:
-    return [state for entry in entries for state in entry.unwatched]
+def oldest_of_each(copies: Iterable[UnwatchedState]) -> list[UnwatchedState]:
+    """Keep the oldest copy of each layer that still exists. The result is oldest first."""
+    oldest: dict[object, UnwatchedState] = {}
+    for copy in sorted(copies, key=lambda copy: copy.time):
+        if not copy.is_gone:
+            oldest.setdefault(copy.key, copy)
+    return list(oldest.values())
 
 
-def _oldest_of_each(states: Iterable[UnwatchedState]) -> list[UnwatchedState]:
-    newest_first = sorted(states, key=lambda state: -state.time)
-    return list({state.key: state for state in newest_first if not state.is_gone}.values())
-
-
-def _mend(states: Iterable[UnwatchedState]) -> Undone:
-    """Their loads and updates go unseen, so to put back finite state might destroy what the program has set."""
+def undo_harm(copies: Iterable[UnwatchedState]) -> Undone:
+    """Restore each layer that has more non-finite values than before."""
     changed: list[str] = []
     harmed: list[str] = []
-    for state in sorted(states, key=lambda state: -state.time):
-        name = say("op_at", op=state.name, site=short_site(state.site)) if state.site else state.name
-        now, before = _values_now(state), _values_before(state)
+    for copy in reversed(oldest_of_each(copies)):
+        name = _name_of(copy)
+        now = _values_now(copy)
+        before = _values_before(copy)
         if _count_bad(now) > _count_bad(before):
-            state.restore()
+            copy.restore()
         elif _as_bytes(now) != _as_bytes(before):
             changed.append(name)
-        for tensor in state.changed_without_copy():
-            is_harmed = np.isnan(tensors.to_host(tensor).data).any()
-            (harmed if is_harmed else changed).append(name)
+        for tensor in copy.changed_without_copy():
+            if np.isnan(tensors.to_host(tensor).data).any():
+                harmed.append(name)
+            else:
+                changed.append(name)
     return Undone(harmed=harmed, unwatched=list(dict.fromkeys(changed)))
 
 
-def _values_now(state: UnwatchedState) -> list[Array]:
-    return list(map(tensors.to_host, bound_tensors(state.slots)[1]))
+def _name_of(copy: UnwatchedState) -> str:
+    if copy.site is None:
+        return copy.name
+    return say("op_at", op=copy.name, site=short_site(copy.site))
 
 
-def _values_before(state: UnwatchedState) -> list[Array]:
-    back_to_now = save_values(state.tensors)
+def _values_now(copy: UnwatchedState) -> list[Array]:
+    _, state = bound_tensors(copy.slots)
+    return [tensors.to_host(tensor) for tensor in state]
+
+
+def _values_before(copy: UnwatchedState) -> list[Array]:
+    back_to_now = save_values(copy.tensors)
     try:
-        state.restore_values()
-        return list(map(tensors.to_host, state.tensors))
+        copy.restore_values()
+        return [tensors.to_host(tensor) for tensor in copy.tensors]
     finally:
         back_to_now()
 

@@ -1,0 +1,62 @@
+"""Holds the checks that cannot be finished yet. There is no other place where one waits."""
+
+from __future__ import annotations
+
+import enum
+import weakref
+from typing import Any, Sequence
+
+
+class Until(enum.Enum):
+    """What a check waits for. The comments say who owns it meanwhile, and in what form it waits."""
+
+    # A model's `Check`: of its weights, or of a backward that the ranks vote on later.
+    SCANS_DONE = "the device has finished its scans, or a later check of the model needs its result"
+    # A thread's `BackwardCheck`, under a late stop.
+    UPDATE = "the thread has issued the update, or does anything else with the model"
+    # The `CheckResult` of a call that raised on NaN. The tape entry of the call that replaced it is its owner.
+    BACKWARD = "a backward has run through the call that replaced it, so that the step can be skipped"
+    # A `CheckResult` with harm, or an `Outcome` that the other ranks have yet to hear of. `ManyRanks` owns it.
+    SYNC_POINT = "all ranks are at a point where they vote"
+    # The `CheckResult` of a backward, harmed or not. `MicroBatches` owns it.
+    VOTE_DONE = "the vote has shown whether its step must be replayed"
+
+
+class Queue:
+    """The waiting checks of each owner, oldest first. They go when their owner does."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[Until, weakref.WeakKeyDictionary[Any, list[Any]]] = {}
+        for until in Until:
+            self._waiting[until] = weakref.WeakKeyDictionary()
+
+    def defer(self, check: Any, until: Until, owner: object) -> None:
+        self._waiting[until].setdefault(owner, []).append(check)
+
+    def waiting(self, until: Until, owner: object) -> Sequence[Any]:
+        """List an owner's checks, and leave them waiting."""
+        return tuple(self._waiting[until].get(owner, ()))
+
+    def first(self, until: Until, owner: object) -> Any:
+        """Return an owner's oldest check and leave it waiting. Return None if there is none."""
+        checks = self._waiting[until].get(owner)
+        if checks:
+            return checks[0]
+        return None
+
+    def take_first(self, until: Until, owner: object) -> Any:
+        """Take out an owner's oldest check. Return None if there is none."""
+        checks = self._waiting[until].get(owner)
+        if checks:
+            return checks.pop(0)
+        return None
+
+    def take_all(self, until: Until, owner: object) -> list[Any]:
+        return self._waiting[until].pop(owner, [])
+
+    def remove(self, check: Any, until: Until, owner: object) -> None:
+        self._waiting[until][owner].remove(check)
+
+    def has_any(self, until: Until) -> bool:
+        """Return False only if no owner has a check in this state."""
+        return len(self._waiting[until]) > 0
