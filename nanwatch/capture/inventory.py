@@ -34,7 +34,7 @@ _COPY_BYTES = 4 << 20  # state is copied at each call up to this much, or a hund
 class LayerInfo:
     """What the hot path needs to know of one layer."""
 
-    __slots__ = ("column", "inventory", "is_guarded", "is_scanned", "may_guard", "name", "ref", "successor")
+    __slots__ = ("column", "inventory", "is_guarded", "is_scanned", "may_guard", "name", "ref")
 
     def __init__(self, name: str, layer: Layer, inventory: Inventory) -> None:
         self.name, self.ref, self.inventory = name, weakref.ref(layer), inventory
@@ -42,7 +42,6 @@ class LayerInfo:
         self.is_scanned = inventory.scans_layers and type(layer) not in _HARMLESS
         self.may_guard = self.is_scanned and type(layer) in _GUARDS  # until it is called
         self.is_guarded = False  # its output is expected to go straight into a guard, so its scan waits to see
-        self.successor: LayerInfo | None = None  # the compiled core's guess at the layer that is called next
 
     def guard(self, earlier: LayerInfo) -> None:
         """This layer has been given the other's output. A norm hides its size too, so it guards only a convolution."""

@@ -27,7 +27,7 @@ class OutputScans:
 
     # fmt: off
     __slots__ = (
-        "_call_stranger", "_depth", "_inventory", "_is_last_scanned", "_join", "_known", "_last_layer", "_last_output",
+        "_call_stranger", "_depth", "_inventory", "_is_last_scanned", "_join", "_known", "_last_output",
         "_on_drop", "_registry", "layers", "scanner",
     )
     # fmt: on
@@ -46,12 +46,11 @@ class OutputScans:
         self._on_drop = on_drop
         self._inventory: Inventory | None = None
         self._depth = 0
-        self._last_layer: LayerInfo | None = None  # the compiled core guesses the next one from it
         self._last_output: Callable[[], Tensor | None] = _nothing
         self._is_last_scanned = False
 
     def begin_call(self) -> None:
-        self._inventory, self._depth, self._last_layer, self._last_output = None, 0, None, _nothing
+        self._inventory, self._depth, self._last_output = None, 0, _nothing
 
     def on_layer(self, call: Callable[..., Any], layer: Layer, args: tuple, kwargs: dict) -> Any:
         __tracebackhide__ = True

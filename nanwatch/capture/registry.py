@@ -135,8 +135,6 @@ class Registry:
 
     def _index_afresh(self) -> None:
         unwatched = dict(self._strangers)
-        for info in list(self.layers.values()):
-            info.successor = None  # it may be about to lose its place here
         self.layers.clear()
         self._slots, self._forwards = {}, {}
         self.forget_addresses()

@@ -3,13 +3,6 @@
 
 enum { LAYER_WORD = 2, MAX_LAYER_DEPTH = 20 };  // as in storage/journal.py and framework/observers.py
 
-// Asks for memory that is about to be used, without waiting for it. Any address will do, even one that is not valid.
-#ifdef __GNUC__
-#define PREFETCH(address) __builtin_prefetch(address)
-#else
-#define PREFETCH(address) (void)(address)
-#endif
-
 // `ref` is a weak reference, or a function that stands for a dead one.
 static int refers_to(PyObject* ref, PyObject* object) {
   if (!PyWeakref_Check(ref)) return 0;
@@ -96,20 +89,10 @@ static PyObject* run_layer(PyObject* outputs, PyObject* info, int64_t* now, PyOb
   return result;
 }
 
-// Borrowed; NULL if the layer is not known. A step calls its layers in the same order as the last, so the one that
-// followed the previous layer then is tried first, and the registry is searched only if that guess is wrong.
+// Borrowed; NULL if the layer is not known.
 static PyObject* find_info(PyObject* outputs, PyObject* layer) {
-  PyObject* last = FIELD(outputs, OutputScans, _last_layer);
-  PyObject* info = last == Py_None ? Py_None : FIELD(last, LayerInfo, successor);
-  if (info == Py_None || !refers_to(FIELD(info, LayerInfo, ref), layer)) {
-    info = get_by_id(FIELD(outputs, OutputScans, _known), layer);
-    if (!info || !refers_to(FIELD(info, LayerInfo, ref), layer)) return NULL;
-    if (last != Py_None) put(&FIELD(last, LayerInfo, successor), new_reference(info));
-  }
-  put(&FIELD(outputs, OutputScans, _last_layer), new_reference(info));
-  PyObject* next = FIELD(info, LayerInfo, successor);  // it has time to arrive while this layer runs
-  PREFETCH(next);
-  PREFETCH(&FIELD(next, LayerInfo, successor));
+  PyObject* info = get_by_id(FIELD(outputs, OutputScans, _known), layer);
+  if (!info || !refers_to(FIELD(info, LayerInfo, ref), layer)) return NULL;
   return info;
 }
 

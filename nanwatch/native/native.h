@@ -43,10 +43,10 @@
 #define FIELDS(X)                                                                                                      \
   X(Observer, on_op) X(Observer, on_layer) X(Observer, before_write)                                                   \
   X(LayerInfo, column) X(LayerInfo, inventory) X(LayerInfo, is_guarded)                                                \
-  X(LayerInfo, is_scanned) X(LayerInfo, may_guard) X(LayerInfo, ref) X(LayerInfo, successor)                           \
+  X(LayerInfo, is_scanned) X(LayerInfo, may_guard) X(LayerInfo, ref)                                                   \
   X(Inventory, now) X(Inventory, scans_layers)                                                                         \
   X(OutputScans, scanner) X(OutputScans, layers) X(OutputScans, _known) X(OutputScans, _inventory)                     \
-  X(OutputScans, _depth) X(OutputScans, _last_output) X(OutputScans, _is_last_scanned) X(OutputScans, _last_layer)     \
+  X(OutputScans, _depth) X(OutputScans, _last_output) X(OutputScans, _is_last_scanned)                                 \
   X(ExternalTensor, content) X(ExternalTensor, tensor) X(ExternalTensor, version)                                                                    \
   X(TapedTensor, entry) X(TapedTensor, index) X(TapedTensor, is_differentiable) X(TapedTensor, state_name) X(TapedTensor, value)                          \
   X(TapedTensor, version)                                                                                                     \
