@@ -14,7 +14,7 @@ import nanwatch
 from benchmarks.timing import interleave, print_overheads, spread
 from benchmarks.workloads import stack
 from nanwatch.core.arrays import F32
-from nanwatch.scan.launcher import Launcher, tally
+from nanwatch.scan.launcher import Launcher, counters
 
 
 def variants(model, *levels):
@@ -31,10 +31,10 @@ def busy(title, make, depth, shape):
     print_overheads(title, interleave(variants(model, "op"), step, 4, 2, 2, paddle.device.synchronize))
     with nanwatch.attach(model):
         step()
-        tally.clear()
+        counters.clear()
         for _ in range(10):
             step()
-        print(f"    per step: {tally['waits'] / 10:.1f} waits, {tally['launches'] / 10:.1f} launches")
+        print(f"    per step: {counters['waits'] / 10:.1f} waits, {counters['launches'] / 10:.1f} launches")
 
 
 class Emit(nn.Layer):

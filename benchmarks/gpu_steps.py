@@ -63,7 +63,7 @@ def bare_late_wait(optimizer):
 
 @contextlib.contextmanager
 def bare_scan(model, optimizer):
-    """Level "step" with no tape, no judging and no journal: its wrappers of Paddle, and its scan of the gradients."""
+    """Level "step" with no tape, no check and no journal: its wrappers of Paddle, and its scan of the gradients."""
     update, parameters = optimizer.step, model.parameters()
 
     def scan_then_update():

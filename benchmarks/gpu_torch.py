@@ -13,7 +13,7 @@ import torchvision
 
 from benchmarks.timing import interleave, print_overheads, spread
 from nanwatch.core.arrays import F16, F32
-from nanwatch.scan.launcher import Launcher, pack_copies, pack_scans, tally
+from nanwatch.scan.launcher import Launcher, counters, pack_copies, pack_scans
 
 LEVELS = ("step", "layer")
 
@@ -72,9 +72,9 @@ def gradients(model):
         "scan": lambda: scan(launcher, tensors),
         "torch": lambda: torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, one),
     }
-    tally.clear()
+    counters.clear()
     variants["scan"]()
-    launches, seconds = tally["launches"], device_seconds(variants)
+    launches, seconds = counters["launches"], device_seconds(variants)
     print(
         f"{len(tensors)} gradients: {launches} launch, {np.median(seconds['scan']) * 1e3:.3f} ms on the device,"
         f" {spread(seconds['torch'] / seconds['scan'], ' times', 2)} as fast as PyTorch's fused check"
@@ -93,7 +93,7 @@ class StandIn:
             torch.randn(64, 3, 224, 224, device="cuda"),
             torch.randint(1000, (64,), device="cuda"),
         )
-        self.slots, self.behind = 0, None
+        self.count, self.deferred = 0, None
 
     @contextlib.contextmanager
     def watching(self, level):
@@ -109,13 +109,13 @@ class StandIn:
     def after_layer(self, layer, inputs, output):
         """As in a watch, a convolution's output is read only if that of its BatchNorm is non-finite."""
         if isinstance(layer, torch.nn.Conv2d):
-            self.behind = (self.slots, output.data_ptr(), output.numel(), F32, True)
+            self.deferred = (self.count, output.data_ptr(), output.numel(), F32, True)
         else:
-            scan(self.scanner, [output], self.slots)
-            if self.behind:
-                self.scanner.add(*self.behind)
-            self.behind = None
-        self.slots += 1
+            scan(self.scanner, [output], self.count)
+            if self.deferred:
+                self.scanner.add(*self.deferred)
+            self.deferred = None
+        self.count += 1
 
     def step(self):
         if self.level in LEVELS:
@@ -125,12 +125,12 @@ class StandIn:
         if self.level == "a bare wait":
             loss.item()
         elif self.level:
-            sinks = [loss, *self.state, *(parameter.grad for parameter in self.parameters)]
-            scan(self.scanner, sinks, self.slots)
-            self.scanner.request(self.slots + len(sinks))
+            checked = [loss, *self.state, *(parameter.grad for parameter in self.parameters)]
+            scan(self.scanner, checked, self.count)
+            self.scanner.request(self.count + len(checked))
             assert not self.scanner.collect()[2]
             assert not self.weights.collect()[2]
-            self.slots = 0
+            self.count = 0
         if self.updates:
             self.optimizer.step()
         if self.level in LEVELS:

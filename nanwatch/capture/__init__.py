@@ -1,1 +1,1 @@
-"""The hot path. It records and queues scans; it decides nothing and never waits for the device."""
+"""Records each step and queues its scans. This is the hot path: it decides nothing and never waits for the device."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+from operator import itemgetter
 from typing import Iterable, NamedTuple
 
 from ..framework import tensors
@@ -11,7 +12,7 @@ from .inventory import TensorSlot, bound_tensors
 
 
 class _Extent(NamedTuple):
-    """The bytes from `start` up to `end`."""
+    """Stands for the bytes from `start` up to `end`."""
 
     start: int
     end: int
@@ -28,18 +29,19 @@ class _Extent(NamedTuple):
 
 
 class MemoryMap:
-    """Where the watched tensors lay when it was made. Paddle may move one, so each hit is checked again."""
+    """Remembers where the watched tensors were when it was made. Paddle may move one, so each hit is checked again."""
 
     def __init__(self, slots: Iterable[TensorSlot]) -> None:
-        placed = [(_Extent.of(tensor), slot) for slot, tensor in zip(*bound_tensors(slots))]
-        placed.sort(key=lambda pair: pair[0])
+        bound_slots, found = bound_tensors(slots)
+        placed = [(_Extent.of(tensor), slot) for slot, tensor in zip(bound_slots, found)]
+        placed.sort(key=itemgetter(0))
         self._starts = [extent.start for extent, _ in placed]
         self._slots = [slot for _, slot in placed]
 
     def sharing(self, tensor: Tensor) -> list[TensorSlot]:
-        """List the items whose memory the tensor covers, in whole or in part. A fused buffer covers many."""
+        """List the slots whose memory overlaps the tensor's. A fused buffer overlaps many."""
         extent = _Extent.of(tensor)
         first = max(0, bisect.bisect_right(self._starts, extent.start) - 1)
         end = bisect.bisect_left(self._starts, extent.end)
-        slots, found = bound_tensors(self._slots[first:end])
-        return [slot for slot, each in zip(slots, found) if _Extent.of(each).overlaps(extent)]
+        slots, candidates = bound_tensors(self._slots[first:end])
+        return [slot for slot, candidate in zip(slots, candidates) if _Extent.of(candidate).overlaps(extent)]

@@ -18,80 +18,116 @@ from .inventory import Inventory, LayerInfo
 from .registry import Registry
 
 
-def _nothing() -> None:
-    return None
+def _no_output() -> None:
+    """Stand in for a weak reference to a tensor that is gone."""
 
 
 class OutputScans:
-    """The layer outputs of one thread since its step was last sealed: slot i of `scanner` is that of `layers[i]`."""
+    """Scans the layer outputs of one thread, from the time that its step was last sealed.
 
-    # fmt: off
-    __slots__ = (
-        "_call_stranger", "_depth", "_inventory", "_is_last_scanned", "_join", "_known", "_last_output",
-        "_on_drop", "_registry", "layers", "scanner",
+    The result at index `i` of the scanner belongs to `layers[i]`. `join` is called when a layer of another model than
+    the last begins to run. `call_unwatched` calls a layer that is not watched. `on_drop` is called when an error has
+    made it drop the scans so far.
+    """
+
+    __slots__ = (  # native/layers.c reads and writes most of these
+        "_call_unwatched",
+        "_depth",
+        "_inventory",
+        "_is_last_scanned",
+        "_join",
+        "_known",
+        "_last_output",
+        "_on_drop",
+        "_registry",
+        "_scanner",
+        "layers",
     )
-    # fmt: on
 
     def __init__(
         self,
         registry: Registry,
         join: Callable[[Inventory, Layer], None],
-        call_stranger: Callable[..., Any],
+        call_unwatched: Callable[..., Any],
         on_drop: Callable[[], None],
     ) -> None:
-        self.scanner: Scanner | None = None
         self.layers: list[LayerInfo] = []
-        self._registry, self._known, self._join = registry, registry.layers, join
-        self._call_stranger = call_stranger
+        self._scanner: Scanner | None = None
+        self._registry = registry
+        self._known = registry.layers
+        self._join = join
+        self._call_unwatched = call_unwatched
         self._on_drop = on_drop
-        self._inventory: Inventory | None = None
-        self._depth = 0
-        self._last_output: Callable[[], Tensor | None] = _nothing
+        self._inventory: Inventory | None = None  # of the layer that began to run last
+        self._depth = 0  # how many watched layers are running
+        # A container hands on the output of its last sublayer, which must not be scanned twice.
+        self._last_output: Callable[[], Tensor | None] = _no_output
         self._is_last_scanned = False
 
     def begin_call(self) -> None:
-        self._inventory, self._depth, self._last_output = None, 0, _nothing
+        """Get ready for an outermost call."""
+        self._inventory = None
+        self._depth = 0
+        self._last_output = _no_output
 
     def on_layer(self, call: Callable[..., Any], layer: Layer, args: tuple, kwargs: dict) -> Any:
+        """Call a layer, and queue the scan of its output. The outermost layer's is left to `scan_result`.
+
+        This is one long function, because each further call here would cost time for every layer.
+        """
         __tracebackhide__ = True
         info = self._known.get(id(layer))
         if info is None or info.ref() is not layer:
             info = self._find_new(layer)
             if info is None:
-                return self._call_stranger(call, layer, args, kwargs)
-        if info.inventory is not self._inventory:
-            self._inventory = info.inventory
-            self._join(info.inventory, layer)
-        guarded = self._guarded_scanner(info, args[0]) if args else None
-        now, depth = info.inventory.now, self._depth
-        outer, now[LAYER], self._depth = now[LAYER], info.column, depth + 1
-        if depth == MAX_LAYER_DEPTH:
+                return self._call_unwatched(call, layer, args, kwargs)
+        inventory = info.inventory
+        if inventory is not self._inventory:
+            self._inventory = inventory
+            self._join(inventory, layer)
+        scanner_to_cover = None
+        if args:
+            scanner_to_cover = self._scanner_to_cover(info, args[0])
+
+        # The journal names the running layer. After an exception or a crash, it still names the layer that failed.
+        now = inventory.now
+        outer_layer = now[LAYER]
+        outer_depth = self._depth
+        now[LAYER] = info.column
+        self._depth = outer_depth + 1
+        if outer_depth == MAX_LAYER_DEPTH:
             with layer_calls_unobserved():
                 result = call(layer, *args, **kwargs)
         else:
             result = call(layer, *args, **kwargs)
-        now[LAYER], self._depth = outer, depth
-        if guarded is not None:
-            guarded.vouch()
-        if depth and info.inventory.scans_layers and result is not self._last_output():
+        now[LAYER] = outer_layer
+        self._depth = outer_depth
+
+        if scanner_to_cover is not None:
+            scanner_to_cover.cover_deferred()
+        if outer_depth > 0 and inventory.scans_layers and result is not self._last_output():
             try:
                 self._scan(info, result)
             except BaseException as error:
                 self._fail(error)
         return result
 
-    def _guarded_scanner(self, info: LayerInfo, given: Any) -> Scanner | None:
-        """The scanner, if it has put off the scan of `given` and the output of this call can stand in for it.
+    def _scanner_to_cover(self, info: LayerInfo, first_input: Any) -> Scanner | None:
+        """Return the scanner if it has deferred the scan of `first_input`, and this call's output covers that input.
 
-        Only a layer's first call says which scans to put off. Any later one may take another way, so each is checked.
+        Only a layer's first call decides which scans to defer. A later call may go another way, so each is checked.
         """
-        if info.may_guard:
-            info.may_guard = False
-            if self._is_last_scanned and self._last_output() is given:
-                info.guard(self.layers[-1])
-        scanner = self.scanner
-        if scanner is not None and scanner.waiting is given and info.shows_bad_input():
+        if info.may_cover:
+            info.note_first_call(self._producer_of(first_input))
+        scanner = self._scanner
+        if scanner is not None and scanner.deferred is first_input and info.shows_bad_input():
             return scanner
+        return None
+
+    def _producer_of(self, value: Any) -> LayerInfo | None:
+        """Return the layer that was scanned last, if the value is its output."""
+        if self._is_last_scanned and self._last_output() is value:
+            return self.layers[-1]
         return None
 
     def _find_new(self, layer: Layer) -> LayerInfo | None:
@@ -102,28 +138,34 @@ class OutputScans:
             return None
 
     def _scan(self, info: LayerInfo, result: Any) -> None:
+        """Queue the scans of the tensors in a layer's result."""
         if type(result) is Tensor:
-            self._last_output, self._is_last_scanned = weakref.ref(result), info.is_scanned
+            self._last_output = weakref.ref(result)
+            self._is_last_scanned = info.is_scanned
             if info.is_scanned:
                 self._add(info, result)
-        elif info.is_scanned:
-            outputs = leaves(result, Tensor)
-            if len(outputs) != 1 or outputs[0] is not self._last_output():
-                self._is_last_scanned = False
-                for tensor in outputs:  # all or none, or a replay would find bad a layer that had been called clean
-                    self._add(info, tensor)
+            return
+        if not info.is_scanned:
+            return
+        outputs = leaves(result, Tensor)
+        if len(outputs) == 1 and outputs[0] is self._last_output():
+            return
+        self._is_last_scanned = False
+        # Scan all or none. Otherwise a replay could find a layer non-finite that the step had found clean.
+        for tensor in outputs:
+            self._add(info, tensor)
 
     def _add(self, info: LayerInfo, tensor: Tensor) -> None:
-        if self.scanner is None:
-            self.scanner = scanner_for(tensor)
-        if info.is_guarded:
-            self.scanner.add_behind(tensor)
+        if self._scanner is None:
+            self._scanner = scanner_for(tensor)
+        if info.is_covered:
+            self._scanner.add_deferred(tensor)
         else:
-            self.scanner.add(tensor)
+            self._scanner.add(tensor)
         self.layers.append(info)
 
     def scan_result(self, info: LayerInfo, outputs: list[Tensor]) -> int | None:
-        """The outermost call's own outputs are scanned at every level. Returns the first one's slot."""
+        """Scan the outermost call's own outputs, at every level. Return the first one's index, or None on an error."""
         if len(outputs) == 1 and self._is_last_scanned and outputs[0] is self._last_output():
             return len(self.layers) - 1
         try:
@@ -135,26 +177,35 @@ class OutputScans:
         return len(self.layers) - len(outputs)
 
     def flush(self) -> None:
-        """Scan the outputs that were put off, and let go of them: their memory is about to change."""
-        self._last_output = _nothing
+        """Scan the outputs that are pending or deferred, and let go of them. Their memory is about to change."""
+        self._last_output = _no_output
         try:
-            if self.scanner is not None:
-                self.scanner.flush()
+            if self._scanner is not None:
+                self._scanner.flush()
         except BaseException as error:
             self._fail(error)
 
     def take(self) -> tuple[Scanner | None, list[LayerInfo]]:
-        taken = self.scanner, self.layers
-        self.scanner, self.layers, self._is_last_scanned = None, [], False
-        return taken
+        """Hand over the scanner and the layers of its results, and start again at index 0."""
+        scanner = self._scanner
+        layers = self.layers
+        self._scanner = None
+        self.layers = []
+        self._is_last_scanned = False
+        return scanner, layers
 
     def _fail(self, error: BaseException) -> None:
-        """Drop the scans so far, since a slot may now lack its layer."""
+        """Drop the scans so far, since a result may now lack its layer."""
         self.take()
         self._on_drop()
         report_internal_error("scan", error)
 
 
 # For native/layers.c
-native.share(LayerInfo=LayerInfo, Inventory=Inventory, OutputScans=OutputScans)
-native.share(on_layer=OutputScans.on_layer, fail_scans=OutputScans._fail)
+native.share(
+    LayerInfo=LayerInfo,
+    Inventory=Inventory,
+    OutputScans=OutputScans,
+    on_layer=OutputScans.on_layer,
+    fail_scans=OutputScans._fail,
+)

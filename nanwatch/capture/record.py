@@ -1,4 +1,4 @@
-"""A sealed step: what ran, and the scans that will tell whether it did harm."""
+"""Describes a sealed step: what ran, and the scans that will tell whether it did harm."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from .tape import Entry, Source, Tape, TapedTensor, new_taped_tensor
 
 
 class Trigger(enum.Enum):
-    """When a step is sealed and judged."""
+    """Says why a step is sealed and checked."""
 
     BACKWARD = "a backward call has ended"
     GRAD = "paddle.grad has given the gradients of weights"
@@ -32,7 +32,7 @@ class Trigger(enum.Enum):
 
 
 class TensorRole(enum.Enum):
-    """What a scanned tensor is to the run. In each of the first six, a non-finite value is harm."""
+    """Says what a scanned tensor is to the run. In each of the first six roles, a non-finite value is harm."""
 
     LOSS = enum.auto()
     OUTPUT = enum.auto()
@@ -46,7 +46,7 @@ class TensorRole(enum.Enum):
 
 
 class ScanGroup(NamedTuple):
-    """Tensors of one kind that are scanned together. A model's have `slots`; the others have `names`."""
+    """Holds tensors of one role that are scanned together. A model's tensors have `slots`, and others have `names`."""
 
     role: TensorRole
     tensors: Sequence[Tensor]
@@ -56,22 +56,27 @@ class ScanGroup(NamedTuple):
     sources: Sequence[Source | None] = ()
 
     def name_at(self, index: int) -> str:
-        slot = self.slots[index] if self.slots else None
-        return self.names[index] if slot is None else slot.name
+        """Return the name of one of the tensors."""
+        if self.slots:
+            slot = self.slots[index]
+            if slot is not None:
+                return slot.name
+        return self.names[index]
 
 
 class LayerReadings(NamedTuple):
-    """The outputs of the layers in one call, in order."""
+    """Holds the results for the outputs of the layers in one call, in the order in which they returned."""
 
     layers: Sequence[LayerInfo]
     readings: Readings
 
     def flagged(self) -> list[tuple[LayerInfo, Counts]]:
+        """List the layers whose outputs were non-finite, in order, with their counts."""
         return [(self.layers[index], counts) for index, counts in sorted(self.readings.bad.items())]
 
 
 class Span(NamedTuple):
-    """The slots of one call's layer outputs."""
+    """Says which indices of a scan hold the layer outputs of one call."""
 
     entry: weakref.ref[Entry]
     start: int
@@ -79,7 +84,10 @@ class Span(NamedTuple):
 
 
 class Scans:
-    """Scans that have been queued on the device. The first slots are layer outputs, and the groups follow."""
+    """Queues scans on the device, and reads them later.
+
+    The layer outputs, which `scanner` already has, come first. The groups follow.
+    """
 
     def __init__(
         self,
@@ -89,57 +97,75 @@ class Scans:
         spans: Sequence[Span] = (),
     ) -> None:
         self.groups = [group for group in groups if group.tensors]
-        self._layers, self._spans = layers, spans
-        self._scanner: Scanner | None = None
+        self._layers = layers
+        self._spans = spans
+        self._scanner: Scanner | None = None  # None once the scans are read, or if they could not be queued
         self._readings: list[Readings] | None = None
         with suppress_internal_errors("scan"):
             if scanner is None and self.groups:
-                scanner = scanner_for_any(chain.from_iterable(group.tensors for group in self.groups))
+                all_tensors = chain.from_iterable(group.tensors for group in self.groups)
+                scanner = scanner_for_any(all_tensors)
             if scanner is not None:
                 self._queue(scanner)
 
     def _queue(self, scanner: Scanner) -> None:
         for group in self.groups:
             scanner.add_all(group.tensors)
-        scanner.request(guard_from=len(self._layers))
+        scanner.request(flag_from=len(self._layers))
         self._scanner = scanner
 
     def is_ready(self) -> bool:
-        """Whether `read` would return without waiting for the device."""
+        """Return whether `read` would return without waiting for the device."""
         return self._scanner is None or self._scanner.ready()
 
     def flag(self) -> Tensor | None:
-        """Whether any group is non-finite, as a tensor on the device; None where there is none to be had."""
-        return None if self._scanner is None else self._scanner.flag()
+        """Return a tensor on the device that says whether any group is non-finite, or None if there is no such one."""
+        if self._scanner is None:
+            return None
+        return self._scanner.flag()
 
     def save_if_bad(self, tensors: Sequence[Tensor], earlier: Scans) -> Restore | None:
-        """Have the tensors copied aside if these scans or the earlier ones find anything. None if that cannot be."""
+        """Have the tensors copied if these scans or the earlier ones find anything.
+
+        Return the function that puts them back, or None if no copy can be made.
+        """
         if self._scanner is None or earlier._scanner is None:
             return None
         return self._scanner.save_if_bad(tensors, earlier._scanner)
 
     def read(self) -> list[Readings]:
-        """By group. Each call is given its layers' readings. If the scan fails, the groups are checked in NumPy."""
+        """Return the results of each group, and give each call the results of its layers.
+
+        If the scan has failed, the groups are checked in NumPy instead.
+        """
+        if self._readings is not None:
+            return self._readings
+        scanner = self._scanner
+        self._scanner = None
+        if scanner is not None:
+            with suppress_internal_errors("scan"):
+                readings = scanner.read()
+                self._give_to_calls(readings)
+                self._readings = self._split_by_group(readings)
+                scanner.close()
         if self._readings is None:
-            scanner, self._scanner = self._scanner, None
-            if scanner is not None:
-                with suppress_internal_errors("scan"):
-                    self._readings = self._share_out(scanner.read())
-                    scanner.close()
-            if self._readings is None:
-                with unobserved():
-                    self._readings = [scan_copies(group.tensors) for group in self.groups]
+            with unobserved():
+                self._readings = [scan_copies(group.tensors) for group in self.groups]
         return self._readings
 
-    def _share_out(self, readings: Readings) -> list[Readings]:
+    def _give_to_calls(self, readings: Readings) -> None:
         for ref, start, end in self._spans:
             entry = ref()
             if entry is not None and not entry.is_released:
-                entry.readings = LayerReadings(self._layers[start:end], readings.part(start, end))
-        parts, start = [], len(self._layers)
+                entry.note_readings(LayerReadings(self._layers[start:end], readings.part(start, end)))
+
+    def _split_by_group(self, readings: Readings) -> list[Readings]:
+        parts = []
+        start = len(self._layers)
         for group in self.groups:
-            parts.append(readings.part(start, start + len(group.tensors)))
-            start += len(group.tensors)
+            end = start + len(group.tensors)
+            parts.append(readings.part(start, end))
+            start = end
         return parts
 
     def forget_tensors(self) -> None:
@@ -148,13 +174,14 @@ class Scans:
         self._readings = []
 
     def discard(self) -> None:
+        """Give up the scans without reading them."""
         if self._scanner is not None:
             self._scanner.close()
             self._scanner = None
 
 
 class StepRecord(NamedTuple):
-    """All that it takes to judge a step at a later time, and to replay it any number of times."""
+    """Holds all that is needed to check a step later, and to replay it any number of times."""
 
     trigger: Trigger
     scans: Scans
@@ -166,11 +193,16 @@ class StepRecord(NamedTuple):
     trace: Any = None  # a Tracer that saw the step as it ran
 
     def last_write_to(self, tensor: Tensor, other_than: Container[Entry] = ()) -> TapedTensor | None:
-        """By address, since `weight.grad` is a new object each time."""
+        """Find the last in-place op on the tensor's memory, and return the tensor as that op's output.
+
+        The search goes by address, since `weight.grad` is a new object each time.
+        """
         wanted = address(tensor)
-        for entry in reversed(self.writes if wanted else ()):
+        if not wanted:
+            return None
+        for entry in reversed(self.writes):
             if entry.is_released or entry.is_load or entry in other_than:
                 continue
-            if any(address(each.tensor) == wanted for each in entry.written):
+            if any(address(written.tensor) == wanted for written in entry.written):
                 return new_taped_tensor(tensor, entry, 0)
         return None

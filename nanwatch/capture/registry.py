@@ -1,10 +1,10 @@
-"""Which watched model each layer and tensor belongs to."""
+"""Finds the watched model that a layer or a tensor belongs to."""
 
 from __future__ import annotations
 
 import weakref
 from types import CodeType
-from typing import Callable, Iterable, Sequence
+from typing import Callable, Iterable, Iterator, Sequence
 
 from ..framework import layers
 from ..framework.layers import Layer
@@ -15,18 +15,24 @@ from .provenance import Provenance
 
 
 class Registry:
-    """An index of the inventories by id. Ids are reused, so every hit is checked against the object itself."""
+    """Indexes the layers and tensors of all watched models by id.
+
+    Python reuses ids, so every hit is checked against the object itself.
+    """
 
     def __init__(self) -> None:
-        self.inventories: list[Inventory] = []  # replaced and never changed: a finalizer may end a watch at any moment
+        # This list is replaced and never changed, because a finalizer may end a watch at any moment.
+        self.inventories: list[Inventory] = []
+        # This dict is changed and never replaced, because the hot path holds on to it.
         self.layers: dict[int, LayerInfo] = {}
-        self.provenance = Provenance()  # where their tensors got their first values
+        self.provenance = Provenance()
         self.version = 0  # rises with each change
-        self.on_weights: Callable[[Sequence[Tensor]], None] = lambda weights: None  # used with no layer call
-        self._slots: dict[int, TensorSlot] = {}
-        self._forwards: dict[CodeType, LayerInfo] = {}
-        self._strangers: weakref.WeakKeyDictionary[Layer, bool] = weakref.WeakKeyDictionary()
-        self._rebindings = 0
+        self.on_weights: Callable[[Sequence[Tensor]], None] = lambda weights: None  # see `report_weights_to`
+        self._slots: dict[int, TensorSlot] = {}  # by the id of the tensor
+        self._models_by_forward: dict[CodeType, LayerInfo] = {}
+        # The layers and layer classes that were looked for in vain. A value says whether it has watched sublayers.
+        self._unwatched: weakref.WeakKeyDictionary[Layer, bool] = weakref.WeakKeyDictionary()
+        self._rebindings = 0  # since `_slots` was last rebuilt; each leaves a stale id in it
         self._memory: MemoryMap | None = None  # made when a step first needs it
 
     def report_weights_to(self, listener: Callable[[Sequence[Tensor]], None]) -> None:
@@ -39,46 +45,61 @@ class Registry:
 
     def remove(self, inventory: Inventory) -> None:
         self.inventories = [other for other in self.inventories if other is not inventory]
-        self._index_afresh()
+        self._rebuild_index()
 
     def refresh(self, inventory: Inventory) -> None:
+        """List a model's layers and tensors again, and index them."""
         inventory.refresh()
-        self._index_afresh()
+        self._rebuild_index()
 
     def refresh_if_stale(self, inventory: Inventory, layer: Layer | None = None, surely: bool = False) -> None:
-        """Take in the layers and tensors that `layer`, or else the whole model, has gained or lost."""
-        layer = inventory.model() if layer is None else layer
+        """Refresh the inventory if `layer`, or else the whole model, has gained or lost layers or tensors."""
+        if layer is None:
+            layer = inventory.model()
         if layer is not None and inventory.scope_of(layer).is_stale(surely):
             self.refresh(inventory)
 
     def find(self, layer: Layer) -> LayerInfo | None:
+        """Return the layer's info, if the layer is in the index."""
         info = self.layers.get(id(layer))
-        return info if info is not None and info.ref() is layer else None
+        if info is None or info.ref() is not layer:
+            return None
+        return info
 
     def find_new(self, layer: Layer, caller: Inventory | None = None) -> LayerInfo | None:
-        """Look once for an unknown layer: a model may have gained it, or `caller` may keep it in a plain list."""
-        if layer in self._strangers or (layers.is_builtin(layer) and not layer.parameters()):
+        """Look once for an unknown layer. A model may have gained it, or `caller` may keep it in a plain list."""
+        if layer in self._unwatched:
             return None
-        if caller is not None and (layer.parameters() or type(layer) not in self._strangers):
-            self._strangers[type(layer)] = False  # one that is made anew at each call would cost a refresh each time
+        if layers.is_builtin(layer) and not layer.parameters():
+            return None
+        if caller is not None and (layer.parameters() or type(layer) not in self._unwatched):
+            # Remember the class too: a layer that is made anew at each call would cost a refresh each time.
+            self._unwatched[type(layer)] = False
             self.refresh(caller)
         for inventory in self.inventories:
             self.refresh_if_stale(inventory, surely=True)
         info = self.find(layer)
         if info is None:
-            self._strangers[layer] = any(map(self.find, layer.sublayers()))
+            self._unwatched[layer] = any(self.find(sublayer) is not None for sublayer in layer.sublayers())
         return info
 
-    def holds_watched_layers(self, stranger: Layer) -> bool:
-        return self._strangers.get(stranger, False)
+    def holds_watched_layers(self, unwatched: Layer) -> bool:
+        """Return whether an unwatched layer, which `find_new` has looked for, has watched layers inside it."""
+        return self._unwatched.get(unwatched, False)
 
     def model_running(self, code: CodeType) -> LayerInfo | None:
-        """`model.forward(x)` is no layer call, so its ops are known by their code."""
-        return self._forwards.get(code)
+        """Return the model whose `forward` has this code.
+
+        `model.forward(x)` is not a layer call, so only the code tells which model its ops belong to.
+        """
+        return self._models_by_forward.get(code)
 
     def slot_of(self, tensor: Tensor) -> TensorSlot | None:
+        """Return the slot of a watched model that is bound to the tensor, if there is one."""
         slot = self._slots.get(id(tensor))
-        return slot if slot is not None and slot.fetch() is tensor else None
+        if slot is None or slot.fetch() is not tensor:
+            return None
+        return slot
 
     def slots_sharing(self, tensor: Tensor | None) -> list[TensorSlot]:
         """List the weights and buffers that a write to this tensor would change."""
@@ -87,63 +108,79 @@ class Registry:
         slot = self.slot_of(tensor)
         if slot is not None:
             return [slot]
-        memory = self._memory
+        memory = self._memory  # another thread may forget the map at any moment
         if memory is None:
-            memory = self._memory = MemoryMap(
-                each for inventory in self.inventories for each in inventory.slots if _is_kept(each)
-            )
+            memory = MemoryMap(self._lasting_slots())
+            self._memory = memory
         return memory.sharing(tensor)
 
+    def _lasting_slots(self) -> Iterator[TensorSlot]:
+        """Yield the slots whose tensors last from step to step. An activation that `forward` has stored does not."""
+        for inventory in self.inventories:
+            for slot in inventory.slots:
+                tensor = slot.fetch()
+                if tensor is not None and (not slot.is_buffer or tensor.stop_gradient):
+                    yield slot
+
     def forget_addresses(self) -> None:
-        """Have them asked for again, since tensors may have moved."""
+        """Ask for the tensors' addresses again when they are next needed, since the tensors may have moved."""
         self._memory = None
 
     def owners_of(self, tensors: Iterable[Tensor]) -> list[Inventory]:
-        return list({slot.layer.inventory: None for slot in map(self.slot_of, tensors) if slot is not None})
+        """List the models that hold any of the tensors, each once."""
+        slots = map(self.slot_of, tensors)
+        owners = {slot.layer.inventory: None for slot in slots if slot is not None}
+        return list(owners)
 
     def rebind(self, earlier: Tensor, later: Tensor) -> TensorSlot | None:
-        """A buffer is about to be bound to another tensor. Returns it, if it is a watched model's."""
+        """Note that a buffer is about to be bound to another tensor. Return its slot, if it is a watched model's."""
         slot = self.slot_of(earlier)
-        if slot is not None:
-            self._rebindings += 1
-            if self._rebindings > len(self._slots):
-                self.index_tensors()
-            self._slots[id(later)] = slot
-            if slot.is_state:
-                self.forget_addresses()
+        if slot is None:
+            return None
+        self._rebindings += 1
+        if self._rebindings > len(self._slots):
+            self.index_tensors()
+        self._slots[id(later)] = slot
+        if slot.is_state:
+            self.forget_addresses()
         return slot
 
-    def _index(self, inventory: Inventory) -> None:
-        """A model inside another stays its own watch's."""
-        self.version += 1
-        self._strangers.clear()
-        self.layers.update({key: info for key, info in inventory.layers.items() if not self.find(info.ref())})
-        self._index_tensors(inventory)
-        model = inventory.model()
-        if model is not None and not layers.is_builtin(model) and hasattr(type(model).forward, "__code__"):
-            self._forwards[type(model).forward.__code__] = inventory.layers[id(model)]
-
-    def _index_tensors(self, inventory: Inventory) -> None:
-        self.forget_addresses()
-        self._slots.update({id(slot.fetch()): slot for slot in inventory.slots if not self.slot_of(slot.fetch())})
-
     def index_tensors(self) -> None:
-        """Afresh, as after an undo that has bound buffers to their earlier tensors."""
-        self._slots, self._rebindings = {}, 0
+        """Index all tensors again, as is needed after an undo has bound buffers to their earlier tensors."""
+        self._slots = {}
+        self._rebindings = 0
         for inventory in self.inventories:
-            self._index_tensors(inventory)
+            self._index_tensors_of(inventory)
 
-    def _index_afresh(self) -> None:
-        unwatched = dict(self._strangers)
+    def _index(self, inventory: Inventory) -> None:
+        """Add a model to the index. A layer that is already there, as in a model inside another, keeps its owner."""
+        self.version += 1
+        self._unwatched.clear()
+        new_layers = {key: info for key, info in inventory.layers.items() if self.find(info.ref()) is None}
+        self.layers.update(new_layers)
+        self._index_tensors_of(inventory)
+
+        model = inventory.model()
+        if model is None or layers.is_builtin(model):
+            return
+        forward = type(model).forward
+        if hasattr(forward, "__code__"):
+            self._models_by_forward[forward.__code__] = inventory.layers[id(model)]
+
+    def _index_tensors_of(self, inventory: Inventory) -> None:
+        self.forget_addresses()
+        new_slots = {id(slot.fetch()): slot for slot in inventory.slots if self.slot_of(slot.fetch()) is None}
+        self._slots.update(new_slots)
+
+    def _rebuild_index(self) -> None:
+        """Index all models again. A layer that was known to be unwatched stays so, unless a model has gained it."""
+        unwatched = dict(self._unwatched)
         self.layers.clear()
-        self._slots, self._forwards = {}, {}
+        self._slots = {}
+        self._models_by_forward = {}
         self.forget_addresses()
         for inventory in self.inventories:
             self._index(inventory)
-        self._strangers.update({layer: holds for layer, holds in unwatched.items() if not self.find(layer)})
-
-
-def _is_kept(slot: TensorSlot) -> bool:
-    """Whether it lasts from step to step, unlike an activation that `forward` has left on an attribute."""
-    tensor = slot.fetch()
-    return tensor is not None and (not slot.is_buffer or tensor.stop_gradient)
+        for layer, has_watched_sublayers in unwatched.items():
+            if self.find(layer) is None:
+                self._unwatched[layer] = has_watched_sublayers

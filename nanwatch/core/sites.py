@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import linecache
 import os
@@ -13,8 +14,15 @@ from typing import Iterator, NamedTuple
 from .. import native
 from .api_calls import ApiCall
 
+_GENERATED_PREFIXES = ("<decorator-gen", "<frozen ")
+_NAMED_AFTER_A_THREAD = re.compile(r"_\d{6,}\.py$")
+
+_is_user_by_file: dict[str, bool] = {}  # what `_classify` has found
+
 
 class Site(NamedTuple):
+    """Names one line of the user's code."""
+
     code: CodeType
     line: int
 
@@ -24,50 +32,74 @@ class Site(NamedTuple):
 
     @property
     def source(self) -> str:
+        """Return the text of the line."""
         return linecache.getline(self.file, self.line).strip()
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
 
 
+@functools.lru_cache(maxsize=None)
 def _library_prefixes() -> tuple[str, ...]:
+    """Return how the file names of nanwatch, of Paddle and of generated code begin. This does not import Paddle."""
+    folders = [os.path.dirname(os.path.dirname(__file__))]
     paddle = importlib.util.find_spec("paddle")
-    folders = [os.path.dirname(os.path.dirname(__file__)), *((paddle and paddle.submodule_search_locations) or ())]
-    return (*(folder + os.sep for folder in folders), "<decorator-gen", "<frozen ")
-
-
-_prefixes: tuple[str, ...] = ()
-_is_users: dict[str, bool] = {}
+    if paddle is not None and paddle.submodule_search_locations:
+        folders += paddle.submodule_search_locations
+    prefixes = [folder + os.sep for folder in folders]
+    return (*prefixes, *_GENERATED_PREFIXES)
 
 
 def is_user_file(file: str) -> bool:
-    """Whether a file is neither Paddle's, nanwatch's nor the standard library's."""
-    global _prefixes
-    _prefixes = _prefixes or _library_prefixes()
-    is_standard = file.startswith(os.path.dirname(os.__file__) + os.sep) and "-packages" not in file
-    return not (is_standard or file.startswith(_prefixes))
+    """Return whether a file belongs neither to Paddle, nor to nanwatch, nor to the standard library."""
+    if file.startswith(_library_prefixes()):
+        return False
+    standard_library = os.path.dirname(os.__file__) + os.sep
+    is_standard = file.startswith(standard_library) and "-packages" not in file
+    return not is_standard
 
 
 def _classify(frame: FrameType) -> bool:
+    """Return whether the frame runs the user's code, and remember the answer for the frame's file."""
     file = frame.f_code.co_filename
     is_decorator = frame.f_globals.get("__name__") == "decorator"  # Paddle 2.6 runs its in-place ops through it
-    _is_users[file] = is_user_file(file) and not (is_decorator or _wraps_custom_op(frame))
-    return _is_users[file]
+    is_user = is_user_file(file) and not is_decorator and not _wraps_custom_op(frame)
+    _is_user_by_file[file] = is_user
+    return is_user
 
 
 def _wraps_custom_op(frame: FrameType) -> bool:
-    """Paddle generates a module for a C++ extension: with a bootstrap if it is installed, else named by a thread."""
-    is_generated = "__bootstrap__" in frame.f_globals or re.search(r"_\d{6,}\.py$", frame.f_code.co_filename)
-    return bool(is_generated) and "_run_custom_op" in frame.f_code.co_names
+    """Return whether the frame is in a module that Paddle has generated for a C++ extension.
+
+    Such a module has a bootstrap function if it is installed. Otherwise its name ends in the id of a thread.
+    """
+    if "_run_custom_op" not in frame.f_code.co_names:
+        return False
+    if "__bootstrap__" in frame.f_globals:
+        return True
+    return _NAMED_AFTER_A_THREAD.search(frame.f_code.co_filename) is not None
+
+
+def is_user_frame(frame: FrameType) -> bool:
+    """Return whether the frame runs the user's code."""
+    is_user = _is_user_by_file.get(frame.f_code.co_filename)
+    if is_user is None:
+        return _classify(frame)
+    return is_user
+
+
+# The next two functions run for each op. They repeat the lines of `is_user_frame`, to save a call for each frame.
 
 
 @native.twin
 def user_site(boundary: FrameType | None = None) -> Site | None:
-    """The innermost line outside Paddle and nanwatch, looking no further out than `boundary`."""
+    """Return the user's innermost line. The search starts at the caller's caller, and stops before `boundary`."""
     frame: FrameType | None = sys._getframe(2)
     while frame is not None and frame is not boundary:
-        verdict = _is_users.get(frame.f_code.co_filename)
-        if verdict or (verdict is None and _classify(frame)):
+        is_user = _is_user_by_file.get(frame.f_code.co_filename)
+        if is_user is None:
+            is_user = _classify(frame)
+        if is_user:
             return Site(frame.f_code, frame.f_lineno)
         frame = frame.f_back
     return None
@@ -75,13 +107,15 @@ def user_site(boundary: FrameType | None = None) -> Site | None:
 
 @native.twin
 def user_call(boundary: FrameType | None = None) -> tuple[Site | None, ApiCall]:
-    """Like `user_site`, with the way from that line to here."""
+    """Return what `user_site` does, and the functions through which that line has come here."""
     frame: FrameType | None = sys._getframe(2)
     codes: list[CodeType] = []
     while frame is not None and frame is not boundary:
         code = frame.f_code
-        verdict = _is_users.get(code.co_filename)
-        if verdict or (verdict is None and _classify(frame)):
+        is_user = _is_user_by_file.get(code.co_filename)
+        if is_user is None:
+            is_user = _classify(frame)
+        if is_user:
             return Site(code, frame.f_lineno), ApiCall(frame.f_lasti, tuple(codes))
         codes.append(code)
         frame = frame.f_back
@@ -89,17 +123,12 @@ def user_call(boundary: FrameType | None = None) -> tuple[Site | None, ApiCall]:
 
 
 def stack_frames() -> Iterator[FrameType]:
-    """The caller's frames, innermost first."""
+    """Yield the caller's frames, innermost first."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         yield frame
         frame = frame.f_back
 
 
-def is_user_frame(frame: FrameType) -> bool:
-    verdict = _is_users.get(frame.f_code.co_filename)
-    return _classify(frame) if verdict is None else verdict
-
-
 # For native/sites.c
-native.share(Site=Site, ApiCall=ApiCall, is_users=_is_users, classify=_classify)
+native.share(Site=Site, ApiCall=ApiCall, is_user_by_file=_is_user_by_file, classify=_classify)

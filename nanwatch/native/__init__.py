@@ -7,20 +7,46 @@ function here gives the Python code back unchanged.
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import os
 from typing import Any, Callable, TypeVar
 
 _Code = TypeVar("_Code", bound=Callable[..., Any])
 
-_OP, _WRITING_OP, _LAYER_CALL = range(3)  # the kinds of wrapper, as in observers.c
+# The kinds of wrapper, as in observers.c.
+_OP = 0
+_WRITING_OP = 1
+_LAYER_CALL = 2
+
 _WANTED = os.environ.get("NANWATCH_CORE", "").strip().lower()
 
-_compiled: Any = None
-if _WANTED != "python":
-    with contextlib.suppress(ImportError):
-        _compiled = importlib.import_module(f"{__name__}._compiled")
+
+def _import_compiled_core() -> Any:
+    """Return the compiled module, or None if it is not wanted or was not built."""
+    if _WANTED == "python":
+        return None
+    try:
+        return importlib.import_module(f"{__name__}._compiled")
+    except ImportError:
+        return None
+
+
+_compiled = _import_compiled_core()
+
+
+class _NoQueue:
+    """Stands in for the compiled queues in the Python core. It replaces none of a scanner's methods."""
+
+    def connect(self, launcher: Any, entry_points: tuple[int, ...]) -> None:
+        """Do nothing, since the scanner's Python code uses the launcher itself."""
+
+
+# A scanner that has one of these as its first base class gets the twins of its methods from it.
+Queue: Any = _NoQueue
+CudaQueue: Any = _NoQueue
+if _compiled is not None:
+    Queue = _compiled.Queue
+    CudaQueue = _compiled.CudaQueue
 
 
 def share(**objects: Any) -> None:
@@ -39,7 +65,7 @@ def twin(python: _Code) -> _Code:
 def use_twin_methods(cls: type) -> None:
     """Replace those methods of a shared class that have C twins."""
     if _compiled is not None:
-        _compiled.take_over(cls)
+        _compiled.use_twin_methods(cls)
 
 
 def op_twin(wrapper: Any, spec: Any) -> Any:
@@ -52,19 +78,10 @@ def op_twin(wrapper: Any, spec: Any) -> Any:
 
 
 def layer_call_twin(wrapper: Any) -> Any:
-    """Return the C twin of the wrapper around `Layer.__call__`."""
+    """Return the C twin of the wrapper around `Layer.__call__`. Both have the attribute `in_python`."""
     if _compiled is None:
         return wrapper
-    compiled = _compiled.Wrapper(wrapper.original, wrapper.in_python, _LAYER_CALL, None)
-    compiled.in_python = wrapper.in_python
-    return compiled
-
-
-def scan_queue() -> Any:
-    """Return the base class that lets a scanner queue tensors in C. The Python core has none."""
-    if _compiled is None:
-        return None
-    return _compiled.Queue
+    return _compiled.Wrapper(wrapper.original, wrapper.in_python, _LAYER_CALL, None)
 
 
 def core_in_use() -> str:

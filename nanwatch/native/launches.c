@@ -1,5 +1,7 @@
-// The twins of Launcher.add, flush, request, ready and collect in scan/launcher.py, into the same launcher's slots.
-// A call of the driver that fails is made again by the launcher, which enters the device's context or raises.
+// Defines CudaQueue, a Queue with the twins of Launcher.add, flush, request, ready and collect in scan/launcher.py.
+//
+// They use the same results on the device as the launcher does. If a call of the driver fails here, the launcher makes
+// it again in the device's context, and raises if it fails there too.
 #include "queue.h"
 
 #ifdef _WIN32
@@ -8,10 +10,23 @@
 #define CUDA_CALL
 #endif
 
-// These mirror kernel.cu and launcher.py.
-enum { THREADS = 256, BLOCK_BYTES = 32768, FEW = 8, GUARDED = 4, FLAG_BITS = 3, GUARDED_BLOCKS = 128 };
+// These mirror scan/launcher.py.
+enum {
+  THREADS = 256,
+  BLOCK_BYTES = 32768,
+  FEW = 8,
+  COVERED = 4,
+  FLAG_BITS = 3,
+  COVERED_BLOCKS = 128,
+};
 
-enum { MEMORY_TYPE = 2, DEVICE_MEMORY = 2, DEVICE_ORDINAL = 9, NOT_READY = 600 };  // the driver's numbers
+// These are the driver's own numbers.
+enum {
+  MEMORY_TYPE = 2,
+  DEVICE_MEMORY = 2,
+  DEVICE_ORDINAL = 9,
+  NOT_READY = 600,
+};
 
 typedef int(CUDA_CALL* LaunchKernel)(uintptr_t, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                                      uintptr_t, void**, void**);
@@ -19,7 +34,8 @@ typedef int(CUDA_CALL* PointerAttribute)(void*, int, uint64_t);
 typedef int(CUDA_CALL* RecordEvent)(uintptr_t, uintptr_t);
 typedef int(CUDA_CALL* AskEvent)(uintptr_t);
 
-PyObject* connect_launcher(Queue* self, PyObject* args) {
+// Implements connect(launcher, entry_points), after which the queue scans on the launcher's GPU.
+static PyObject* connect_launcher(Queue* self, PyObject* args) {
   PyObject* launcher;
   EntryPoints* cuda = &self->cuda;
   if (!PyArg_ParseTuple(args, "O(iKKKKKKKKKK)", &launcher, &cuda->device, &cuda->launch_kernel,
@@ -30,127 +46,242 @@ PyObject* connect_launcher(Queue* self, PyObject* args) {
   return none_unless_failed(put(&self->launcher, new_reference(launcher)));
 }
 
-// Pinned memory of the host has a device ordinal too, so the type of the memory is asked for as well.
+// Returns whether the address is in this GPU's memory. The host's pinned memory has a device ordinal too, so the type
+// of the memory is asked for as well.
 int is_on_card(Queue* self, uint64_t address) {
-  int device = -1;
-  int type = 0;
   const PointerAttribute ask = (PointerAttribute)(uintptr_t)self->cuda.pointer_attribute;
-  if (ask(&type, MEMORY_TYPE, address) != 0 || type != DEVICE_MEMORY) return 0;
+  int type = 0;
+  if (ask(&type, MEMORY_TYPE, address) != 0 || type != DEVICE_MEMORY) {
+    return 0;
+  }
+  int device = -1;
   return ask(&device, DEVICE_ORDINAL, address) == 0 && device == self->cuda.device;
 }
 
-static int count_in_tally(PyObject* key) {
-  PyObject* count = PyDict_GetItem(shared.tally, key);
-  PyObject* more = PyLong_FromSsize_t(count ? PyLong_AsSsize_t(count) + 1 : 1);
-  const int status = more ? PyDict_SetItem(shared.tally, key, more) : -1;
-  Py_XDECREF(more);
+// Adds one to an item of `counters` in scan/launcher.py.
+static int increment_counter(PyObject* key) {
+  Py_ssize_t count = 0;
+  PyObject* earlier = PyDict_GetItem(shared.counters, key);
+  if (earlier) {
+    count = PyLong_AsSsize_t(earlier);
+  }
+  PyObject* later = PyLong_FromSsize_t(count + 1);
+  if (!later) {
+    return -1;
+  }
+  const int status = PyDict_SetItem(shared.counters, key, later);
+  Py_DECREF(later);
   return status;
 }
 
-// Launcher.target is None when it must be worked out again. `self->target` holds its numbers.
+// Brings `self->target` up to date. It asks the launcher again if the launcher's target has changed or is too small.
 static int find_target(Queue* self) {
-  const Py_ssize_t slots = PyList_GET_SIZE(self->kinds) + 1;
+  const Py_ssize_t count = PyList_GET_SIZE(self->kinds) + 1;
   Target* target = &self->target;
-  PyObject* found = PyObject_GetAttr(self->launcher, name.target);
-  if (!found) return -1;
-  const int is_as_before = found == self->target_tuple && target->capacity > (uint64_t)slots;
-  Py_DECREF(found);
-  if (is_as_before) return 0;
-  if (put(&self->target_tuple, PyObject_CallMethod(self->launcher, "retarget", "n", slots)) < 0) return -1;
-  if (PyArg_ParseTuple(self->target_tuple, "KKKK", &target->slots, &target->capacity, &target->stream, &target->mirror)) {
+  PyObject* current = PyObject_GetAttr(self->launcher, name.target);
+  if (!current) {
+    return -1;
+  }
+  const int is_up_to_date = current == self->target_tuple && target->capacity > (uint64_t)count;
+  Py_DECREF(current);
+  if (is_up_to_date) {
     return 0;
   }
-  Py_CLEAR(self->target_tuple);
-  return -1;
+
+  if (put(&self->target_tuple, PyObject_CallMethod(self->launcher, "retarget", "n", count)) < 0) {
+    return -1;
+  }
+  if (!PyArg_ParseTuple(self->target_tuple, "KKKK", &target->results, &target->capacity, &target->stream,
+                        &target->mirror)) {
+    Py_CLEAR(self->target_tuple);
+    return -1;
+  }
+  return 0;
 }
 
-static int launch(Queue* self, unsigned long long kernel, unsigned blocks, void* argument) {
+// Launches a kernel that takes one parameter, on the target's stream.
+static int launch(Queue* self, unsigned long long kernel, unsigned blocks, void* parameter) {
   const LaunchKernel launch_kernel = (LaunchKernel)(uintptr_t)self->cuda.launch_kernel;
-  void* parameters[] = {argument};
-  if (launch_kernel((uintptr_t)kernel, blocks, 1, 1, THREADS, 1, 1, 0, (uintptr_t)self->target.stream, parameters, NULL)) {
+  const uintptr_t stream = (uintptr_t)self->target.stream;
+  void* parameters[] = {parameter};
+  const int has_failed = launch_kernel((uintptr_t)kernel, blocks, 1, 1, THREADS, 1, 1, 0, stream, parameters, NULL);
+  if (has_failed) {
     const unsigned long long address = (uintptr_t)parameters;
     if (truth_of(PyObject_CallMethod(self->launcher, "launch_in_context", "KIK", kernel, blocks, address)) < 0) {
       return -1;
     }
   }
-  return count_in_tally(name.launches);
+  return increment_counter(name.launches);
 }
 
+// Launches the scans in the table, and empties it.
 int launch_table(Queue* self) {
   Table* table = &self->table;
-  if (!table->count) return 0;
+  if (!table->count) {
+    return 0;
+  }
   int status = find_target(self);
   if (status >= 0) {
-    table->target = self->target.slots;
+    table->results = self->target.results;
     const unsigned blocks = table->entries[table->count - 1].end_block;
-    status = launch(self, table->count <= FEW ? self->cuda.scan_few : self->cuda.scan_many, blocks, table);
+    const unsigned long long kernel = table->count <= FEW ? self->cuda.scan_few : self->cuda.scan_many;
+    status = launch(self, kernel, blocks, table);
   }
   table->count = 0;
   return status;
 }
 
-int add_entry(Queue* self, const Run* run, Py_ssize_t slot, int is_guarded) {
+// Adds a scan to the table. A full table is launched first.
+int add_entry(Queue* self, const Extent* extent, Py_ssize_t index, int is_covered) {
   Table* table = &self->table;
-  if (table->count == MANY && launch_table(self) < 0) return -1;
-  uint64_t blocks = (run->elements * width_of(run->kind) + BLOCK_BYTES - 1) / BLOCK_BYTES;
-  if (is_guarded && blocks > GUARDED_BLOCKS) blocks = GUARDED_BLOCKS;
+  if (table->count == MANY && launch_table(self) < 0) {
+    return -1;
+  }
+
+  uint64_t blocks = (extent->elements * width_of(extent->kind) + BLOCK_BYTES - 1) / BLOCK_BYTES;
+  uint64_t meta = (extent->elements << FLAG_BITS) | (uint64_t)extent->kind;
+  if (is_covered) {
+    meta |= COVERED;
+    if (blocks > COVERED_BLOCKS) {
+      blocks = COVERED_BLOCKS;
+    }
+  }
+  uint32_t first_block = 0;
+  if (table->count) {
+    first_block = table->entries[table->count - 1].end_block;
+  }
+
   TableEntry* entry = &table->entries[table->count];
-  entry->address = run->address;
-  entry->meta = run->elements << FLAG_BITS | (uint64_t)run->kind | (is_guarded ? GUARDED : 0);
-  entry->end_block = (uint32_t)blocks + (table->count ? entry[-1].end_block : 0);
-  entry->slot = (uint32_t)slot;
+  entry->address = extent->address;
+  entry->meta = meta;
+  entry->end_block = first_block + (uint32_t)blocks;
+  entry->index = (uint32_t)index;
   ++table->count;
   return 0;
 }
 
+// Returns whether the queue can launch. If not, it sets an error.
 static int is_connected(Queue* self) {
-  if (!self->launcher) PyErr_SetString(PyExc_RuntimeError, "the queue has no launcher");
-  return self->launcher && has_begun(self);
+  if (!self->launcher) {
+    PyErr_SetString(PyExc_RuntimeError, "the queue has no launcher");
+    return 0;
+  }
+  return is_initialised(self);
 }
 
-PyObject* request_slots(Queue* self, PyObject* guard_from) {
-  const Py_ssize_t first_guarded = PyLong_AsSsize_t(guard_from);
-  if (PyErr_Occurred() || !is_connected(self) || find_target(self) < 0) return NULL;
-  const int has_left_a_stream = truth_of(PyObject_GetAttr(self->launcher, name.elsewhere));
-  if (has_left_a_stream < 0 || (has_left_a_stream && truth_of(call_method(self->launcher, name.join_streams)) < 0)) {
+// Calls Launcher.join_streams, if that has anything to do.
+static int join_streams(Queue* self) {
+  const int has_left_a_stream = truth_of(PyObject_GetAttr(self->launcher, name.other_stream_events));
+  if (has_left_a_stream <= 0) {
+    return has_left_a_stream;
+  }
+  return truth_of(call_method(self->launcher, name.join_streams));
+}
+
+// Implements CudaScanner._request(flag_from).
+static PyObject* request(Queue* self, PyObject* argument) {
+  const Py_ssize_t flag_from = PyLong_AsSsize_t(argument);
+  if (PyErr_Occurred() || !is_connected(self)) {
     return NULL;
   }
+  if (find_target(self) < 0 || join_streams(self) < 0) {
+    return NULL;
+  }
+
   const Target target = self->target;
   self->requested = PyList_GET_SIZE(self->kinds);
-  uint64_t finish[] = {target.slots, target.mirror, self->requested, first_guarded, self->cuda.flag};
-  if (launch(self, self->cuda.finish, 1, finish) < 0) return NULL;
-  const RecordEvent record = (RecordEvent)(uintptr_t)self->cuda.record_event;
-  if (record((uintptr_t)self->cuda.event, (uintptr_t)target.stream)) return call_method(self->launcher, name.mark_end);
+  uint64_t finish[] = {target.results, target.mirror, self->requested, flag_from, self->cuda.flag};
+  if (launch(self, self->cuda.finish, 1, finish) < 0) {
+    return NULL;
+  }
+
+  const RecordEvent record_event = (RecordEvent)(uintptr_t)self->cuda.record_event;
+  const int has_failed = record_event((uintptr_t)self->cuda.event, (uintptr_t)target.stream);
+  if (has_failed) {
+    return call_method(self->launcher, name.mark_end);
+  }
   Py_RETURN_NONE;
 }
 
-static int query_event(Queue* self) { return ((AskEvent)(uintptr_t)self->cuda.query_event)((uintptr_t)self->cuda.event); }
-
-PyObject* has_slots(Queue* self, PyObject* unused) {
-  return is_connected(self) ? PyBool_FromLong(query_event(self) != NOT_READY) : NULL;
+// Returns the driver's status of the last request: 0 if it is done.
+static int query_event(Queue* self) {
+  const AskEvent query = (AskEvent)(uintptr_t)self->cuda.query_event;
+  return query((uintptr_t)self->cuda.event);
 }
 
-static int wait_for_slots(Queue* self) {
-  if (query_event(self) == 0) return 0;
-  PyThreadState* thread = PyEval_SaveThread();
-  const int has_failed = ((AskEvent)(uintptr_t)self->cuda.wait_for_event)((uintptr_t)self->cuda.event);
-  PyEval_RestoreThread(thread);
-  return has_failed ? truth_of(call_method(self->launcher, name.wait)) : count_in_tally(name.waits);
-}
-
-PyObject* collect_slots(Queue* self, PyObject* unused) {
-  if (!is_connected(self)) return NULL;
-  const Py_ssize_t count = PyList_GET_SIZE(self->kinds);
-  if (count > self->requested) return PyErr_Format(PyExc_RuntimeError, "these slots have not been requested");
-  PyObject *peaks = PyList_New(0), *scalars = PyList_New(0), *bad = PyDict_New(), *results = NULL;
-  int status = peaks && scalars && bad ? wait_for_slots(self) : -1;
-  const Reading* slots = (const Reading*)(uintptr_t)self->target.mirror;
-  for (Py_ssize_t slot = 0; status >= 0 && slot < count; ++slot) {
-    status = add_reading(peaks, scalars, bad, &slots[slot]);
+// Implements CudaScanner.ready().
+static PyObject* ready(Queue* self, PyObject* unused) {
+  if (!is_connected(self)) {
+    return NULL;
   }
-  if (status >= 0) results = PyTuple_Pack(3, peaks, scalars, bad);
+  return PyBool_FromLong(query_event(self) != NOT_READY);
+}
+
+// Waits for the last request, and lets other threads run in that time.
+static int wait_for_results(Queue* self) {
+  if (query_event(self) == 0) {
+    return 0;
+  }
+  const AskEvent wait_for_event = (AskEvent)(uintptr_t)self->cuda.wait_for_event;
+  PyThreadState* thread = PyEval_SaveThread();
+  const int has_failed = wait_for_event((uintptr_t)self->cuda.event);
+  PyEval_RestoreThread(thread);
+  if (has_failed) {
+    return truth_of(call_method(self->launcher, name.wait));
+  }
+  return increment_counter(name.waits);
+}
+
+// Waits for the last request, and adds its first `count` results to the containers of a `Readings`.
+static int read_results(Queue* self, Py_ssize_t count, PyObject* peaks, PyObject* scalars, PyObject* bad) {
+  if (wait_for_results(self) < 0) {
+    return -1;
+  }
+  const Reading* readings = (const Reading*)(uintptr_t)self->target.mirror;
+  for (Py_ssize_t index = 0; index < count; ++index) {
+    if (add_reading(peaks, scalars, bad, &readings[index]) < 0) {
+      return -1;
+    }
+  }
+  return 0;
+}
+
+// Implements CudaScanner._collect().
+static PyObject* collect(Queue* self, PyObject* unused) {
+  if (!is_connected(self)) {
+    return NULL;
+  }
+  const Py_ssize_t count = PyList_GET_SIZE(self->kinds);
+  if (count > self->requested) {
+    return PyErr_Format(PyExc_RuntimeError, "these results have not been requested");
+  }
+
+  PyObject* peaks = PyList_New(0);
+  PyObject* scalars = PyList_New(0);
+  PyObject* bad = PyDict_New();
+  PyObject* results = NULL;
+  if (peaks && scalars && bad && read_results(self, count, peaks, scalars, bad) == 0) {
+    results = PyTuple_Pack(3, peaks, scalars, bad);
+  }
   Py_XDECREF(peaks);
   Py_XDECREF(scalars);
   Py_XDECREF(bad);
   return results;
 }
+
+static PyMethodDef methods[] = {
+    {"connect", (PyCFunction)connect_launcher, METH_VARARGS, NULL},
+    {"_request", (PyCFunction)request, METH_O, NULL},
+    {"ready", (PyCFunction)ready, METH_NOARGS, NULL},
+    {"_collect", (PyCFunction)collect, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+// It inherits all else from QueueType, which module.c makes its base.
+PyTypeObject CudaQueueType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "nanwatch.native.CudaQueue",
+    .tp_basicsize = sizeof(Queue),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    .tp_methods = methods,
+};

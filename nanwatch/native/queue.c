@@ -1,224 +1,400 @@
-// Queue: a base class with the twins of Scanner.add, add_behind, add_all and flush, for dense, contiguous, real tensors
-// on one device. On the CPU it scans at once, and on a GPU it batches launches. Any other tensor goes to `_scan_alone`.
+// Defines Queue, a base class with the twins of Scanner.add, add_deferred, add_all and flush in scan/scanner.py.
+//
+// It takes ordinary tensors: those that are dense, contiguous, real and on the scanner's device. On the CPU it scans
+// each at once, and on a GPU it launches them in batches. Any other tensor goes to the scanner's `_scan_alone`.
 #include "queue.h"
 
-enum { HOLD_ELEMENTS = 1 << 20 };  // as in scan/cuda.py
-enum { LONG_SCAN_BYTES = 1 << 20 };
+enum {
+  MAX_PENDING_ELEMENTS = 1 << 20,  // as in scan/cuda.py
+  LONG_SCAN_BYTES = 1 << 20,       // other threads may run while the CPU scans more than this
+  MAX_DTYPES = 64,
+};
 
-// As `kind_of` gives it, but NOT_MEASURED for a complex type.
-static int ask_for_kind(PyObject* tensor, int* kind) {
-  PyObject* answer = call_with(shared.kind_of, tensor);
-  *kind = answer == Py_None || !answer ? NOT_MEASURED : (int)PyLong_AsLong(answer);
-  const Py_ssize_t width = answer ? number_of(call_with(shared.element_size, tensor)) : -1;
-  Py_XDECREF(answer);
-  if (width_of(*kind) != width) *kind = NOT_MEASURED;
-  return width < 0 ? -1 : 0;
-}
-
-// The kind of each type that has been met. Paddle 3 has two enums of types, which use the same numbers.
-enum { MAX_TYPES = 64 };
+// Caches the kind of each dtype that has been seen. Paddle 3 has two enums of dtypes, which use the same numbers.
 static struct {
   PyTypeObject* enumeration;
   Py_ssize_t number;
   int kind;
-} known_types[MAX_TYPES];
-static int known_count;
+} known_dtypes[MAX_DTYPES];
+static int known_dtype_count;
 
-// Asks Paddle for the tensor's type each time, and `kind_of` only for a type that is new.
+// Asks `kind_of` for the tensor's kind. A complex tensor, or one that cannot be non-finite, gets NOT_MEASURED.
+static int ask_for_kind(PyObject* tensor, int* kind) {
+  *kind = NOT_MEASURED;
+  PyObject* answer = call_with(shared.kind_of, tensor);
+  if (!answer) {
+    return -1;
+  }
+  if (answer != Py_None) {
+    *kind = (int)PyLong_AsLong(answer);
+  }
+  Py_DECREF(answer);
+
+  const Py_ssize_t width = number_of(call_with(shared.element_size, tensor));
+  if (width < 0) {
+    return -1;
+  }
+  if (width != width_of(*kind)) {
+    *kind = NOT_MEASURED;
+  }
+  return 0;
+}
+
+// Finds the tensor's kind. It asks Paddle for the dtype each time, and `kind_of` only for a dtype that is new.
 static int find_kind(PyObject* tensor, int* kind) {
   PyObject* dtype = get_property(shared.dtype, tensor);
-  if (!dtype) return -1;
+  if (!dtype) {
+    return -1;
+  }
   PyTypeObject* enumeration = Py_TYPE(dtype);
   const Py_ssize_t number = number_of(PyNumber_Long(dtype));
   Py_DECREF(dtype);
-  if (number < 0) return -1;
-  for (int index = 0; index < known_count; ++index) {
-    if (known_types[index].enumeration == enumeration && known_types[index].number == number) {
-      *kind = known_types[index].kind;
+  if (number < 0) {
+    return -1;
+  }
+
+  for (int index = 0; index < known_dtype_count; ++index) {
+    if (known_dtypes[index].enumeration == enumeration && known_dtypes[index].number == number) {
+      *kind = known_dtypes[index].kind;
       return 0;
     }
   }
-  if (ask_for_kind(tensor, kind) < 0) return -1;
-  if (known_count < MAX_TYPES) {
-    known_types[known_count].enumeration = enumeration;
-    known_types[known_count].number = number;
-    known_types[known_count].kind = *kind;
-    ++known_count;
+
+  if (ask_for_kind(tensor, kind) < 0) {
+    return -1;
+  }
+  if (known_dtype_count < MAX_DTYPES) {
+    known_dtypes[known_dtype_count].enumeration = enumeration;
+    known_dtypes[known_dtype_count].number = number;
+    known_dtypes[known_dtype_count].kind = *kind;
+    ++known_dtype_count;
   }
   return 0;
 }
 
+// Returns whether the tensor is on the scanner's device, or -1 on an error.
 static int is_here(Queue* self, PyObject* tensor, uint64_t address) {
-  if (self->launcher) return is_on_card(self, address);
-  return self->all_are_here ? 1 : truth_of(PyObject_CallMethodObjArgs((PyObject*)self, name._is_here, tensor, NULL));
+  if (self->launcher) {
+    return is_on_card(self, address);
+  }
+  if (self->all_are_here) {
+    return 1;
+  }
+  return truth_of(PyObject_CallMethodObjArgs((PyObject*)self, name._is_here, tensor, NULL));
 }
 
-// 1 if the tensor is an ordinary one, whose memory `run` then describes; 0 if not; -1 on an error.
-static int describe(Queue* self, PyObject* tensor, Run* run) {
+// Returns 1 for an ordinary tensor, and describes its memory in `extent`. Returns 0 for any other, and -1 on an error.
+static int describe(Queue* self, PyObject* tensor, Extent* extent) {
   int status = truth_of(call_with(shared.is_dense, tensor));
-  if (status > 0) status = truth_of(call_with(shared.has_memory, tensor));
-  if (status > 0) status = truth_of(call_with(shared.is_contiguous, tensor));
-  if (status <= 0) return status;
+  if (status > 0) {
+    status = truth_of(call_with(shared.has_memory, tensor));
+  }
+  if (status > 0) {
+    status = truth_of(call_with(shared.is_contiguous, tensor));
+  }
+  if (status <= 0) {
+    return status;
+  }
+
   PyObject* address = call_with(shared.data_ptr, tensor);
-  if (!address) return -1;
-  run->address = address == Py_None ? 0 : (uintptr_t)PyLong_AsVoidPtr(address);
+  if (!address) {
+    return -1;
+  }
+  extent->address = 0;
+  if (address != Py_None) {
+    extent->address = (uintptr_t)PyLong_AsVoidPtr(address);
+  }
   Py_DECREF(address);
-  if (!run->address) return PyErr_Occurred() ? -1 : 0;
-  if (find_kind(tensor, &run->kind) < 0) return -1;
+  if (!extent->address) {
+    return PyErr_Occurred() ? -1 : 0;
+  }
+
+  if (find_kind(tensor, &extent->kind) < 0) {
+    return -1;
+  }
   const Py_ssize_t elements = elements_of(tensor);
-  if (elements < 0) return -1;
-  run->elements = elements;
-  return elements && run->kind != NOT_MEASURED ? is_here(self, tensor, run->address) : 0;
+  if (elements < 0) {
+    return -1;
+  }
+  extent->elements = elements;
+  if (elements == 0 || extent->kind == NOT_MEASURED) {
+    return 0;
+  }
+  return is_here(self, tensor, extent->address);
 }
 
-static int note_bad(PyObject* bad, Py_ssize_t slot, const Reading* reading) {
-  const unsigned long long nan = reading->nan, posinf = reading->posinf, neginf = reading->neginf;
-  PyObject* key = PyLong_FromSsize_t(slot);
-  PyObject* counts = key ? PyObject_CallFunction(shared.Counts, "KKK", nan, posinf, neginf) : NULL;
-  const int status = counts ? PyDict_SetItem(bad, key, counts) : -1;
-  Py_XDECREF(key);
-  Py_XDECREF(counts);
+// Stores the counts of a non-finite tensor in the dict `bad`.
+static int add_counts(PyObject* bad, Py_ssize_t index, const Reading* reading) {
+  const unsigned long long nan = reading->nan;
+  const unsigned long long posinf = reading->posinf;
+  const unsigned long long neginf = reading->neginf;
+  PyObject* key = PyLong_FromSsize_t(index);
+  if (!key) {
+    return -1;
+  }
+  int status = -1;
+  PyObject* counts = PyObject_CallFunction(shared.Counts, "KKK", nan, posinf, neginf);
+  if (counts) {
+    status = PyDict_SetItem(bad, key, counts);
+    Py_DECREF(counts);
+  }
+  Py_DECREF(key);
   return status;
 }
 
+// Adds one tensor's result to the containers of a `Readings`.
 int add_reading(PyObject* peaks, PyObject* scalars, PyObject* bad, const Reading* reading) {
   const int is_bad = reading->nan || reading->posinf || reading->neginf;
-  if (is_bad && note_bad(bad, PyList_GET_SIZE(peaks), reading) < 0) return -1;
+  if (is_bad && add_counts(bad, PyList_GET_SIZE(peaks), reading) < 0) {
+    return -1;
+  }
   PyObject* peak = PyFloat_FromDouble(reading->peak);
-  if (append_new(peaks, peak) < 0) return -1;
-  // Unless it is negative or non-finite, a single element is its own peak, and needs no second object.
-  return is_bad || reading->first == -reading->peak ? append_new(scalars, PyFloat_FromDouble(reading->first))
-                                                    : PyList_Append(scalars, peak);
+  if (append_new(peaks, peak) < 0) {
+    return -1;
+  }
+  if (is_bad || reading->first == -reading->peak) {
+    return append_new(scalars, PyFloat_FromDouble(reading->first));
+  }
+  // A single element that is finite and positive is its own peak, and needs no second object.
+  return PyList_Append(scalars, peak);
 }
 
-static int scan_on_host(Queue* self, const Run* run) {
-  PyThreadState* thread = run->elements * width_of(run->kind) > LONG_SCAN_BYTES ? PyEval_SaveThread() : NULL;
-  const Reading reading = measure((const void*)(uintptr_t)run->address, (size_t)run->elements, run->kind);
-  if (thread) PyEval_RestoreThread(thread);
+static int scan_on_host(Queue* self, const Extent* extent) {
+  PyThreadState* thread = NULL;
+  if (extent->elements * width_of(extent->kind) > LONG_SCAN_BYTES) {
+    thread = PyEval_SaveThread();
+  }
+  const Reading reading = measure((const void*)(uintptr_t)extent->address, (size_t)extent->elements, extent->kind);
+  if (thread) {
+    PyEval_RestoreThread(thread);
+  }
   return add_reading(self->peaks, self->scalars, self->bad, &reading);
 }
 
-static int take_run(Queue* self, const Run* run) {
-  const int status = self->launcher ? add_entry(self, run, PyList_GET_SIZE(self->kinds), 0) : scan_on_host(self, run);
-  return status < 0 ? -1 : append_new(self->kinds, PyLong_FromLong(run->kind));
+// Scans any tensor at the next index. On a GPU, the caller must keep the tensor alive until the next launch.
+static int scan_one(Queue* self, PyObject* tensor) {
+  Extent extent;
+  const int is_ordinary = describe(self, tensor, &extent);
+  if (is_ordinary < 0) {
+    return -1;
+  }
+  if (!is_ordinary) {
+    return truth_of(PyObject_CallMethodObjArgs((PyObject*)self, name._scan_alone, tensor, NULL));
+  }
+
+  int status;
+  if (self->launcher) {
+    status = add_entry(self, &extent, PyList_GET_SIZE(self->kinds), 0);
+  } else {
+    status = scan_on_host(self, &extent);
+  }
+  if (status < 0) {
+    return -1;
+  }
+  return append_new(self->kinds, PyLong_FromLong(extent.kind));
 }
 
-// Give the tensor the next slot. On a GPU the caller keeps it alive until the next launch.
-static int take_slot(Queue* self, PyObject* tensor) {
-  Run run;
-  const int is_ordinary = describe(self, tensor, &run);
-  if (is_ordinary < 0) return -1;
-  if (!is_ordinary) return truth_of(PyObject_CallMethodObjArgs((PyObject*)self, name._scan_alone, tensor, NULL));
-  return take_run(self, &run);
-}
-
-static int take_slots(Queue* self, PyObject* tensors) {
+static int scan_list(Queue* self, PyObject* tensors) {
   for (Py_ssize_t index = 0; index < PyList_GET_SIZE(tensors); ++index) {
     PyObject* tensor = new_reference(PyList_GET_ITEM(tensors, index));
-    const int status = take_slot(self, tensor);
+    const int status = scan_one(self, tensor);
     Py_DECREF(tensor);
-    if (status < 0) return -1;
+    if (status < 0) {
+      return -1;
+    }
   }
   return 0;
 }
 
-// Its address is asked for only now, since Paddle may have moved it while the next layer ran.
-static int add_waiting(Queue* self, int is_guarded) {
-  Run run;
-  const int is_ordinary = describe(self, self->waiting, &run);
-  if (is_ordinary <= 0) return is_ordinary;
-  if (add_entry(self, &run, self->behind_slot, is_guarded) < 0) return -1;
-  return is_guarded ? 0 : PyList_SetItem(self->kinds, self->behind_slot, PyLong_FromLong(run.kind));
-}
-
-// Launch all that has been put off, with `more` behind it.
-static int flush_with(Queue* self, PyObject* more) {
-  int status = self->waiting ? add_waiting(self, 0) : 0;  // nothing came after it that could stand guard
-  if (status == 0) status = take_slots(self, self->held);
-  if (status == 0 && more) status = take_slots(self, more);
-  if (status == 0) status = launch_table(self);
-  self->table.count = self->held_elements = 0;
-  Py_CLEAR(self->waiting);
-  return PyList_SetSlice(self->held, 0, PY_SSIZE_T_MAX, NULL) < 0 ? -1 : status;
-}
-
-static int add_large(Queue* self, PyObject* tensor, int may_wait) {
-  if (PyList_GET_SIZE(self->held) && flush_with(self, NULL) < 0) return -1;
-  Run run;
-  const int puts_off = may_wait && !self->waiting ? describe(self, tensor, &run) : 0;
-  if (puts_off < 0) return -1;
-  if (puts_off) {
-    self->behind_slot = PyList_GET_SIZE(self->kinds);
-    self->waiting = new_reference(tensor);
-    self->is_vouched = 0;
-    return append_new(self->kinds, PyLong_FromLong(NOT_MEASURED));
+// Adds the deferred tensor to the table. Its address is asked for only now, since Paddle may have moved it while the
+// next layer ran.
+static int add_deferred_entry(Queue* self, int is_covered) {
+  Extent extent;
+  const int is_ordinary = describe(self, self->deferred, &extent);
+  if (is_ordinary <= 0) {
+    return is_ordinary;
   }
-  const uint64_t queued = self->table.count;
-  if (take_slot(self, tensor) < 0) return -1;
-  if (self->table.count == queued) return flush_with(self, NULL);  // it went the slow way, and cannot stand guard
-  if (launch_table(self) < 0) return -1;
-  int status = self->waiting ? add_waiting(self, self->is_vouched) : 0;
-  if (status == 0) status = launch_table(self);
-  Py_CLEAR(self->waiting);
+  if (add_entry(self, &extent, self->deferred_index, is_covered) < 0) {
+    return -1;
+  }
+  if (is_covered) {
+    return 0;
+  }
+  return PyList_SetItem(self->kinds, self->deferred_index, PyLong_FromLong(extent.kind));
+}
+
+// Launches the deferred and pending tensors, and after them those in the list `more`, which may be NULL.
+static int flush_with(Queue* self, PyObject* more) {
+  int status = 0;
+  if (self->deferred) {
+    status = add_deferred_entry(self, 0);  // no tensor came after it that could cover it
+  }
+  if (status == 0) {
+    status = scan_list(self, self->pending);
+  }
+  if (status == 0 && more) {
+    status = scan_list(self, more);
+  }
+  if (status == 0) {
+    status = launch_table(self);
+  }
+
+  self->table.count = 0;
+  self->pending_elements = 0;
+  Py_CLEAR(self->deferred);
+  if (PyList_SetSlice(self->pending, 0, PY_SSIZE_T_MAX, NULL) < 0) {
+    return -1;
+  }
   return status;
 }
 
-static int is_list(PyObject* object) { return object && PyList_Check(object); }
+// Gives the tensor the next index, and puts off its scan.
+static int defer(Queue* self, PyObject* tensor) {
+  self->deferred_index = PyList_GET_SIZE(self->kinds);
+  self->deferred = new_reference(tensor);
+  self->is_covered = 0;
+  return append_new(self->kinds, PyLong_FromLong(NOT_MEASURED));
+}
 
-int has_begun(Queue* self) {
+// Launches the scan of a large tensor, and after it the deferred scan.
+static int launch_large(Queue* self, PyObject* tensor) {
+  const uint64_t entries_before = self->table.count;
+  if (scan_one(self, tensor) < 0) {
+    return -1;
+  }
+  if (self->table.count == entries_before) {
+    return flush_with(self, NULL);  // the Python code took it, so it cannot cover the deferred tensor
+  }
+  if (launch_table(self) < 0) {
+    return -1;
+  }
+
+  int status = 0;
+  if (self->deferred) {
+    status = add_deferred_entry(self, self->is_covered);
+  }
+  if (status == 0) {
+    status = launch_table(self);
+  }
+  Py_CLEAR(self->deferred);
+  return status;
+}
+
+static int add_large(Queue* self, PyObject* tensor, int may_defer) {
+  if (PyList_GET_SIZE(self->pending) && flush_with(self, NULL) < 0) {
+    return -1;
+  }
+  if (may_defer && !self->deferred) {
+    Extent extent;
+    const int is_ordinary = describe(self, tensor, &extent);
+    if (is_ordinary < 0) {
+      return -1;
+    }
+    if (is_ordinary) {
+      return defer(self, tensor);
+    }
+  }
+  return launch_large(self, tensor);
+}
+
+static int is_list(PyObject* object) {
+  return object && PyList_Check(object);
+}
+
+// Returns whether the scanner's Python code has made its containers. If not, it sets an error.
+int is_initialised(Queue* self) {
   const int has_results = self->launcher || (is_list(self->peaks) && is_list(self->scalars) && self->bad);
-  if (has_results && is_list(self->kinds) && is_list(self->held)) return 1;
+  if (has_results && is_list(self->kinds) && is_list(self->pending)) {
+    return 1;
+  }
   PyErr_SetString(PyExc_RuntimeError, "the scanner has not begun");
   return 0;
 }
 
-int queue_tensor(PyObject* queue, PyObject* tensor, int may_wait) {
+int queue_tensor(PyObject* queue, PyObject* tensor, int may_defer) {
   Queue* self = (Queue*)queue;
-  if (!has_begun(self)) return -1;
-  if (!self->launcher) return take_slot(self, tensor);
+  if (!is_initialised(self)) {
+    return -1;
+  }
+  if (!self->launcher) {
+    return scan_one(self, tensor);
+  }
+
   const Py_ssize_t elements = elements_of(tensor);
-  if (elements > HOLD_ELEMENTS) return add_large(self, tensor, may_wait);
-  if (elements < 0 || PyList_Append(self->held, tensor) < 0) return -1;
-  self->held_elements += elements;
-  return self->held_elements > HOLD_ELEMENTS ? flush_with(self, NULL) : 0;
+  if (elements < 0) {
+    return -1;
+  }
+  if (elements > MAX_PENDING_ELEMENTS) {
+    return add_large(self, tensor, may_defer);
+  }
+  if (PyList_Append(self->pending, tensor) < 0) {
+    return -1;
+  }
+  self->pending_elements += elements;
+  if (self->pending_elements > MAX_PENDING_ELEMENTS) {
+    return flush_with(self, NULL);
+  }
+  return 0;
 }
 
-int is_waiting(PyObject* queue, PyObject* tensor) { return ((Queue*)queue)->waiting == tensor; }
+int is_deferred(PyObject* queue, PyObject* tensor) {
+  return ((Queue*)queue)->deferred == tensor;
+}
 
-static PyObject* add(PyObject* self, PyObject* tensor) { return none_unless_failed(queue_tensor(self, tensor, 0)); }
+static PyObject* add(PyObject* self, PyObject* tensor) {
+  return none_unless_failed(queue_tensor(self, tensor, 0));
+}
 
-static PyObject* add_behind(PyObject* self, PyObject* tensor) {
+static PyObject* add_deferred(PyObject* self, PyObject* tensor) {
   return none_unless_failed(queue_tensor(self, tensor, 1));
 }
 
-static PyObject* vouch(Queue* self, PyObject* unused) {
-  self->is_vouched = 1;
+static PyObject* cover_deferred(Queue* self, PyObject* unused) {
+  self->is_covered = 1;
   Py_RETURN_NONE;
 }
 
-static PyObject* add_all(Queue* self, PyObject* given) {
-  if (!has_begun(self)) return NULL;
-  PyObject* tensors = PySequence_List(given);
-  const int status = tensors ? flush_with(self, tensors) : -1;
-  Py_XDECREF(tensors);
+static PyObject* add_all(Queue* self, PyObject* sequence) {
+  if (!is_initialised(self)) {
+    return NULL;
+  }
+  PyObject* tensors = PySequence_List(sequence);
+  if (!tensors) {
+    return NULL;
+  }
+  const int status = flush_with(self, tensors);
+  Py_DECREF(tensors);
   return none_unless_failed(status);
 }
 
 static PyObject* flush(Queue* self, PyObject* unused) {
-  return has_begun(self) ? none_unless_failed(flush_with(self, NULL)) : NULL;
+  if (!is_initialised(self)) {
+    return NULL;
+  }
+  return none_unless_failed(flush_with(self, NULL));
 }
 
-#define OBJECTS(X) X(kinds) X(held) X(peaks) X(scalars) X(bad) X(launcher) X(waiting) X(target_tuple)
-
 static int visit_queue(Queue* self, visitproc visit, void* arg) {
-#define VISIT(field) Py_VISIT(self->field);
-  OBJECTS(VISIT)
+  Py_VISIT(self->kinds);
+  Py_VISIT(self->pending);
+  Py_VISIT(self->peaks);
+  Py_VISIT(self->scalars);
+  Py_VISIT(self->bad);
+  Py_VISIT(self->launcher);
+  Py_VISIT(self->deferred);
+  Py_VISIT(self->target_tuple);
   return 0;
 }
 
 static int clear_queue(Queue* self) {
-#define CLEAR(field) Py_CLEAR(self->field);
-  OBJECTS(CLEAR)
+  Py_CLEAR(self->kinds);
+  Py_CLEAR(self->pending);
+  Py_CLEAR(self->peaks);
+  Py_CLEAR(self->scalars);
+  Py_CLEAR(self->bad);
+  Py_CLEAR(self->launcher);
+  Py_CLEAR(self->deferred);
+  Py_CLEAR(self->target_tuple);
   return 0;
 }
 
@@ -229,10 +405,10 @@ static void free_queue(Queue* self) {
 }
 
 static PyMemberDef members[] = {
-    {"waiting", T_OBJECT, offsetof(Queue, waiting), READONLY, NULL},
+    {"deferred", T_OBJECT, offsetof(Queue, deferred), READONLY, NULL},
     {"_kinds", T_OBJECT_EX, offsetof(Queue, kinds), 0, NULL},
-    {"_held", T_OBJECT_EX, offsetof(Queue, held), 0, NULL},
-    {"_held_elements", T_PYSSIZET, offsetof(Queue, held_elements), 0, NULL},
+    {"_pending", T_OBJECT_EX, offsetof(Queue, pending), 0, NULL},
+    {"_pending_elements", T_PYSSIZET, offsetof(Queue, pending_elements), 0, NULL},
     {"_peaks", T_OBJECT_EX, offsetof(Queue, peaks), 0, NULL},
     {"_scalars", T_OBJECT_EX, offsetof(Queue, scalars), 0, NULL},
     {"_bad", T_OBJECT_EX, offsetof(Queue, bad), 0, NULL},
@@ -242,14 +418,10 @@ static PyMemberDef members[] = {
 
 static PyMethodDef methods[] = {
     {"add", add, METH_O, NULL},
-    {"add_behind", add_behind, METH_O, NULL},
-    {"vouch", (PyCFunction)vouch, METH_NOARGS, NULL},
+    {"add_deferred", add_deferred, METH_O, NULL},
+    {"cover_deferred", (PyCFunction)cover_deferred, METH_NOARGS, NULL},
     {"add_all", (PyCFunction)add_all, METH_O, NULL},
     {"flush", (PyCFunction)flush, METH_NOARGS, NULL},
-    {"connect", (PyCFunction)connect_launcher, METH_VARARGS, NULL},
-    {"request_slots", (PyCFunction)request_slots, METH_O, NULL},
-    {"has_slots", (PyCFunction)has_slots, METH_NOARGS, NULL},
-    {"collect_slots", (PyCFunction)collect_slots, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -1,60 +1,99 @@
-// The twin of Recorder.record_op in capture/recorder.py, for an op that only computes, while nothing is traced.
+// Defines the twin of Recorder.record_op in capture/recorder.py, for an op that only computes, while nothing is traced.
 #include "native.h"
 
-enum { SPEC, ARGS, KWARGS };  // its arguments
+// Holds the arguments of record_op.
+typedef struct {
+  PyObject* spec;
+  PyObject* args;
+  PyObject* kwargs;
+} Op;
 
-// Recorder._begin_op
-static PyObject* begin_op(PyObject* tape, PyObject* const* given) {
-  PyObject* execution_state = PyObject_Vectorcall(shared.current_execution_state, NULL, 0, NULL);
-  PyObject *call = execution_state ? find_user_call(NULL) : NULL, *entry = NULL;
+// Returns whether the twin can record this op.
+static int is_ordinary(PyObject* recorder, const Op* op) {
+  if (!IS(op->spec, OpSpec) || FIELD(op->spec, OpSpec, only_computes) != Py_True) {
+    return 0;
+  }
+  if (FIELD(recorder, Recorder, trace) != Py_None || !PyTuple_Check(op->args) || !PyDict_Check(op->kwargs)) {
+    return 0;
+  }
+  PyObject* out = PyDict_GetItem(op->kwargs, name.out);
+  return !out || out == Py_None;
+}
+
+// Implements Recorder._begin_op.
+static PyObject* begin_op(PyObject* tape, const Op* op) {
+  PyObject* state = PyObject_Vectorcall(shared.current_execution_state, NULL, 0, NULL);
+  if (!state) {
+    return NULL;
+  }
+  PyObject* entry = NULL;
+  PyObject* call = find_user_call(NULL);
   if (call) {
     PyObject* site = PyTuple_GET_ITEM(call, 0);
-    entry = PyObject_CallMethodObjArgs(tape, name.begin, given[SPEC], given[ARGS], given[KWARGS], site, execution_state, NULL);
+    PyObject* api_call = PyTuple_GET_ITEM(call, 1);
+    entry = PyObject_CallMethodObjArgs(tape, name.begin, op->spec, op->args, op->kwargs, site, api_call, state, NULL);
+    Py_DECREF(call);
   }
-  if (entry) put(&FIELD(entry, Entry, api_call), new_reference(PyTuple_GET_ITEM(call, 1)));
-  Py_XDECREF(execution_state);
-  Py_XDECREF(call);
+  Py_DECREF(state);
   return entry;
 }
 
-// Recorder._outputs_of
-static PyObject* outputs_of(PyObject* recorder, PyObject* const* given, PyObject* result) {
+// Implements Recorder._outputs_of for a tensor or a tuple of tensors, and calls that method for any other result.
+static PyObject* outputs_of(PyObject* recorder, const Op* op, PyObject* result) {
   if (IS(result, Tensor)) {
     PyObject* outputs = PyList_New(1);
-    if (outputs) PyList_SET_ITEM(outputs, 0, new_reference(result));
+    if (outputs) {
+      PyList_SET_ITEM(outputs, 0, new_reference(result));
+    }
     return outputs;
   }
-  if (PyTuple_CheckExact(result) && count_tensors(result) == PyTuple_GET_SIZE(result)) return PySequence_List(result);
-  return PyObject_CallMethodObjArgs(recorder, name._outputs_of, given[SPEC], given[ARGS], given[KWARGS], result, NULL);
+  if (PyTuple_CheckExact(result) && count_tensors(result) == PyTuple_GET_SIZE(result)) {
+    return PySequence_List(result);
+  }
+  return PyObject_CallMethodObjArgs(recorder, name._outputs_of, op->spec, op->args, op->kwargs, result, NULL);
 }
 
-static int finish_op(PyObject* recorder, PyObject* tape, PyObject* entry, PyObject* const* given, PyObject* result) {
-  PyObject* outputs = outputs_of(recorder, given, result);
-  const int status = outputs ? truth_of(PyObject_CallMethodObjArgs(tape, name.finish, entry, outputs, NULL)) : -1;
-  Py_XDECREF(outputs);
+static int finish_op(PyObject* recorder, PyObject* tape, PyObject* entry, const Op* op, PyObject* result) {
+  PyObject* outputs = outputs_of(recorder, op, result);
+  if (!outputs) {
+    return -1;
+  }
+  const int status = truth_of(PyObject_CallMethodObjArgs(tape, name.finish, entry, outputs, NULL));
+  Py_DECREF(outputs);
   return status;
 }
 
-// record_op(spec, args, kwargs)
-static PyObject* record_op(PyObject* recorder, PyObject* const* given, Py_ssize_t count) {
-  if (!has_arguments(count, 3, 3)) return NULL;
-  PyObject *spec = given[SPEC], *args = given[ARGS], *kwargs = given[KWARGS];
-  const int is_ordinary = IS(spec, OpSpec) && FIELD(spec, OpSpec, only_computes) == Py_True &&
-                          FIELD(recorder, Recorder, trace) == Py_None && PyTuple_Check(args) && PyDict_Check(kwargs);
-  PyObject* out = is_ordinary ? PyDict_GetItem(kwargs, name.out) : NULL;
-  if (!is_ordinary || (out && out != Py_None)) {
-    return PyObject_CallFunctionObjArgs(shared.record_op, recorder, spec, args, kwargs, NULL);
+// Reports the error that is set as nanwatch's own. It fails if the error is to go on to the user.
+static int report_internal_error(void) {
+  return report_failure(shared.report_internal_error, name.recorder);
+}
+
+// Implements Recorder.record_op(spec, args, kwargs).
+static PyObject* record_op(PyObject* recorder, PyObject* const* args, Py_ssize_t count) {
+  if (!has_arguments(count, 3, 3)) {
+    return NULL;
+  }
+  const Op op = {args[0], args[1], args[2]};
+  if (!is_ordinary(recorder, &op)) {
+    return PyObject_CallFunctionObjArgs(shared.record_op, recorder, op.spec, op.args, op.kwargs, NULL);
   }
 
-  PyObject *tape = FIELD(recorder, Recorder, tape), *entry = begin_op(tape, given);
-  if (!entry && report_failure(shared.report_internal_error, name.recorder) < 0) return NULL;
-  PyObject* result = PyObject_Call(FIELD(spec, OpSpec, function), args, kwargs);
-  if (result && entry && finish_op(recorder, tape, entry, given, result) < 0 &&
-      report_failure(shared.report_internal_error, name.recorder) < 0) {
-    Py_CLEAR(result);
+  PyObject* tape = FIELD(recorder, Recorder, tape);
+  PyObject* entry = begin_op(tape, &op);
+  if (!entry && report_internal_error() < 0) {
+    return NULL;
+  }
+  PyObject* result = PyObject_Call(FIELD(op.spec, OpSpec, function), op.args, op.kwargs);
+  if (result && entry && finish_op(recorder, tape, entry, &op, result) < 0) {
+    if (report_internal_error() < 0) {
+      Py_CLEAR(result);
+    }
   }
   Py_XDECREF(entry);
   return result;
 }
 
-PyMethodDef recorder_methods[] = {{"record_op", FAST(record_op), NULL}, {NULL, NULL, 0, NULL}};
+PyMethodDef recorder_methods[] = {
+    {"record_op", FAST(record_op), NULL},
+    {NULL, NULL, 0, NULL},
+};

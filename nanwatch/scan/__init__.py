@@ -1,1 +1,1 @@
-"""Fused finite checks: nanwatch's own kernel on CUDA, NumPy views on the CPU, Paddle's ops elsewhere."""
+"""Finds NaN and Inf in many tensors at once: with nanwatch's kernel on CUDA, in place on the CPU, else with Paddle."""

@@ -1,7 +1,7 @@
-"""A copy of tensors that a GPU makes only if a step was bad, into memory that the step's activations have freed.
+"""Has a GPU copy tensors only if a step was bad, into the memory that the step's activations have freed.
 
 That memory is many blocks of unknown size, so the copy is cut into pieces. A piece that does not fit makes the
-allocator grow, by less than one percent; the next step then tries pieces of half the size.
+allocator grow, by less than one percent. The next step then tries pieces of half the size.
 """
 
 from __future__ import annotations
@@ -16,56 +16,84 @@ from .launcher import Launcher
 from .layout import Layout
 from .scanner import Restore
 
-_SMALLEST_PIECE, _PIECES_IN_THE_POOL = 1 << 20, 128
+_SMALLEST_PIECE_BYTES = 1 << 20
+_PIECES_IN_THE_POOL = 128  # a piece is at most this fraction of Paddle's pool
 _ALIGNMENT = 256
 
 
 class Cuts:
-    """Where each part of each tensor goes, when all are laid end to end and cut into pieces of one size."""
+    """Says where each part of each tensor goes, when all are laid end to end and cut into pieces of one size."""
 
     def __init__(self, sizes: Sequence[int], piece_bytes: int) -> None:
         self.piece_bytes = piece_bytes
-        lengths = np.array(sizes, np.int64)
-        padded = lengths + -lengths % _ALIGNMENT
-        firsts, self.total = np.cumsum(padded) - padded, int(padded.sum())
+        tensor_sizes = np.array(sizes, np.int64)
+        padding = -tensor_sizes % _ALIGNMENT
+        padded_sizes = tensor_sizes + padding
+        self.total = int(padded_sizes.sum())
+        tensor_starts = np.cumsum(padded_sizes) - padded_sizes
         piece_starts = np.arange(0, self.total, piece_bytes)
         self.piece_sizes = np.diff([*piece_starts, self.total]).tolist()
-        starts = np.union1d(firsts, piece_starts)
-        self._tensor = np.searchsorted(firsts, starts, "right") - 1
-        self._in_tensor = starts - firsts[self._tensor]
-        self._piece, self._in_piece = np.divmod(starts, piece_bytes)
-        self._bytes = np.minimum(lengths[self._tensor] - self._in_tensor, piece_bytes - self._in_piece)
 
-    def copies(self, tensors: Sequence[int], pieces: Sequence[int]) -> np.ndarray:
-        """From their addresses: rows of the address in a tensor, the address in a piece, and bytes."""
-        sources = np.array(tensors)[self._tensor] + self._in_tensor
-        return np.column_stack([sources, np.array(pieces)[self._piece] + self._in_piece, self._bytes])
+        # A part begins wherever a tensor or a piece begins. Each array below has one element for each part.
+        part_starts = np.union1d(tensor_starts, piece_starts)
+        self._tensor = np.searchsorted(tensor_starts, part_starts, "right") - 1
+        self._offset_in_tensor = part_starts - tensor_starts[self._tensor]
+        self._piece, self._offset_in_piece = np.divmod(part_starts, piece_bytes)
+        rest_of_tensor = tensor_sizes[self._tensor] - self._offset_in_tensor
+        rest_of_piece = piece_bytes - self._offset_in_piece
+        self._part_sizes = np.minimum(rest_of_tensor, rest_of_piece)
+
+    def copies(self, tensor_addresses: Sequence[int], piece_addresses: Sequence[int]) -> np.ndarray:
+        """Return a row for each part: its address in a tensor, its address in a piece, and its size in bytes."""
+        in_tensors = np.array(tensor_addresses)[self._tensor] + self._offset_in_tensor
+        in_pieces = np.array(piece_addresses)[self._piece] + self._offset_in_piece
+        return np.column_stack([in_tensors, in_pieces, self._part_sizes])
+
+
+class _BackupPlan:
+    """Remembers, from step to step, how finely the tensors of a layout must be cut."""
+
+    def __init__(self, layout: Layout, device: int) -> None:
+        self._sizes = layout.sizes
+        share = gpu.reserved(device) // _PIECES_IN_THE_POOL
+        power_of_two = (1 << share.bit_length()) // 2  # the largest that is not above the share
+        piece_bytes = max(_SMALLEST_PIECE_BYTES, power_of_two)
+        self.cuts: Cuts | None = Cuts(self._sizes, piece_bytes)  # None once even the smallest pieces did not fit
+
+    def note_no_room(self, piece_bytes: int) -> None:
+        """Use pieces of half that size from now on, or give up."""
+        smaller = piece_bytes // 2
+        if smaller >= _SMALLEST_PIECE_BYTES:
+            self.cuts = Cuts(self._sizes, smaller)
+        else:
+            self.cuts = None
 
 
 def back_up_if_bad(
-    launchers: Sequence[Launcher], index: int, tensors: Sequence[Tensor], layout: Layout
+    launchers: Sequence[Launcher], device: int, tensors: Sequence[Tensor], layout: Layout
 ) -> Restore | None:
-    """Copy the tensors if any launcher's scans found something. None where that would raise the peak of memory."""
-    if "backup" not in layout.plans:
-        share = gpu.reserved(index) // _PIECES_IN_THE_POOL
-        layout.plans["backup"] = Cuts(layout.sizes, max(_SMALLEST_PIECE, 1 << share.bit_length() >> 1))
-    cuts = layout.plans["backup"]
-    if cuts is None or not gpu.has_room_below_peak(cuts.total, index):
+    """Have the tensors copied if any launcher's scans found something, and return the function that puts them back.
+
+    Return None if the copy would raise the peak of memory.
+    """
+    plan = layout.plan(_BackupPlan, device)
+    cuts = plan.cuts
+    if cuts is None or not gpu.has_room_below_peak(cuts.total, device):
         return None
-    pieces = gpu.allocate_from_pool(cuts.piece_sizes, index)
+    pieces = gpu.allocate_from_pool(cuts.piece_sizes, device)
     if pieces is None:
-        smaller = cuts.piece_bytes // 2
-        layout.plans["backup"] = Cuts(layout.sizes, smaller) if smaller >= _SMALLEST_PIECE else None
+        plan.note_no_room(cuts.piece_bytes)
         return None
-    # Addresses are asked for after the last allocation, since any of those may move a tensor.
+    # Ask for the addresses after the last allocation, since any allocation may move a tensor.
     copies = cuts.copies(_addresses(tensors), _addresses(pieces))
     for launcher in launchers:
         launcher.copy_if_bad(copies)
 
     def restore() -> None:
-        """By the tensors' present addresses: a kernel that falls back to the CPU moves those that it updates."""
-        for address, copy, size in cuts.copies(_addresses(tensors), _addresses(pieces)).tolist():
-            launchers[0].copy(address, copy, size)
+        # Ask for the addresses again: a kernel that falls back to the CPU moves the tensors that it updates.
+        parts = cuts.copies(_addresses(tensors), _addresses(pieces))
+        for in_tensor, in_piece, size in parts.tolist():
+            launchers[0].copy(in_tensor, in_piece, size)
         pieces.clear()
 
     return restore

@@ -1,4 +1,4 @@
-"""The CUDA scan: hands Paddle's GPU tensors to the launcher, on Paddle's current stream."""
+"""Scans on CUDA: hands Paddle's GPU tensors to the launcher, on Paddle's current stream."""
 
 from __future__ import annotations
 
@@ -6,14 +6,15 @@ import functools
 from math import prod
 from typing import Callable, NamedTuple, Sequence
 
-from ..core.arrays import Counts
+import numpy as np
+
 from ..framework import gpu
 from ..framework.tensors import Tensor, size_of
 from .backup import back_up_if_bad
 from .launcher import Launcher, pack_copies, pack_scans
 from .layout import Layout, kind_of, layout_to_copy, real_strides
 from .readings import NOT_MEASURED, WIDTHS
-from .scanner import Restore, Scanner
+from .scanner import CopyBack, Restore, Results, Scanner
 
 _scanners: list[CudaScanner] = []  # none is ever freed, since freeing device memory would wait for the device
 
@@ -26,24 +27,32 @@ def _leave_stream() -> None:
 gpu.stream_listeners.append(_leave_stream)
 
 
-class _PutOff(NamedTuple):
-    """The scan of a tensor that may turn out to need reading only if the next one is non-finite."""
+class _DeferredScan(NamedTuple):
+    """Describes a scan that may turn out to be needed only if the next tensor is non-finite."""
 
-    slot: int
+    result_index: int
     tensor: Tensor
     kind: int
 
 
+def _scan_table(layout: Layout) -> np.ndarray:
+    return pack_scans(layout.sizes, layout.kinds)
+
+
+def _copy_table(layout: Layout) -> np.ndarray:
+    return pack_copies(layout.sizes)
+
+
 class CudaScanner(Scanner):
-    """Has a launcher of its own, and with it slots on the device."""
+    """Scans tensors on one GPU. Each scanner has its own launcher, and so its own results on the device."""
 
-    hold_elements = 1 << 20  # a large output is thus scanned at once, while much of it is still in L2
+    max_pending_elements = 1 << 20  # a larger output is scanned at once, while much of it is still in the L2 cache
 
-    def __init__(self, place: str, make_scanner: Callable[[Tensor], Scanner], index: int) -> None:
-        self._index = index
-        self._launcher = Launcher(index, functools.partial(gpu.current_stream, index), gpu.sees_stream_changes)
-        self._put_off: _PutOff | None = None
-        self._is_vouched = False  # of the scan that is put off
+    def __init__(self, place: str, make_scanner: Callable[[Tensor], Scanner], device: int) -> None:
+        self._device = device
+        self._launcher = Launcher(device, functools.partial(gpu.current_stream, device), gpu.sees_stream_changes)
+        self._deferred_scan: _DeferredScan | None = None
+        self._is_covered = False  # whether the next tensor covers the deferred one
         super().__init__(place, make_scanner)
         _scanners.append(self)
 
@@ -52,70 +61,79 @@ class CudaScanner(Scanner):
         if kind is None:
             super().add(tensor)
             return
-        if self._held:
+        if self._pending:
             self.flush()
         self._launcher.scan(len(self._kinds), tensor.data_ptr(), prod(tensor.shape), kind)
         self._kinds.append(kind)
-        if self._put_off:
-            self._launch_put_off(guarded=self._is_vouched)
+        if self._deferred_scan is not None:
+            self._launch_deferred(is_covered=self._is_covered)
 
-    def add_behind(self, tensor: Tensor) -> None:
-        """Its scan is launched after the next tensor's, and once vouched for is skipped if that one was finite."""
-        kind = None if self._put_off else self._kind_if_large(tensor)
+    def add_deferred(self, tensor: Tensor) -> None:
+        """Launch this scan after the next tensor's. If that tensor covers this one and is finite, the GPU skips it."""
+        kind = None
+        if self._deferred_scan is None:
+            kind = self._kind_if_large(tensor)
         if kind is None:
             self.add(tensor)
             return
-        if self._held:
+        if self._pending:
             self.flush()
-        self._put_off, self._is_vouched = _PutOff(len(self._kinds), tensor, kind), False
+        self._deferred_scan = _DeferredScan(len(self._kinds), tensor, kind)
+        self._is_covered = False
         self._kinds.append(NOT_MEASURED)
 
     @property
-    def waiting(self) -> Tensor | None:
-        return self._put_off.tensor if self._put_off else None
+    def deferred(self) -> Tensor | None:
+        if self._deferred_scan is None:
+            return None
+        return self._deferred_scan.tensor
 
-    def vouch(self) -> None:
-        self._is_vouched = True
+    def cover_deferred(self) -> None:
+        self._is_covered = True
 
     def _kind_if_large(self, tensor: Tensor) -> int | None:
-        """None unless it is a large, contiguous, real tensor on this device."""
-        if prod(tensor.shape) <= self.hold_elements or not (self._is_here(tensor) and tensor.is_contiguous()):
+        """Return the kind of a large, contiguous, real tensor on this device, and None for any other tensor."""
+        if prod(tensor.shape) <= self.max_pending_elements:
+            return None
+        if not self._is_here(tensor) or not tensor.is_contiguous():
             return None
         kind = kind_of(tensor)
-        return kind if kind is not None and WIDTHS[kind] == tensor.element_size() else None
+        if kind is None or WIDTHS[kind] != tensor.element_size():
+            return None
+        return kind
 
-    def _launch_put_off(self, guarded: bool) -> None:
-        """Launch the scan that was put off. Its address is asked for only now, since Paddle may have moved it."""
-        assert self._put_off is not None
-        slot, tensor, kind = self._put_off
-        self._put_off = None
+    def _launch_deferred(self, is_covered: bool) -> None:
+        """Launch the deferred scan. The tensor's address is asked for only now, since Paddle may have moved it."""
+        assert self._deferred_scan is not None
+        index, tensor, kind = self._deferred_scan
+        self._deferred_scan = None
         if not self._is_here(tensor):  # the program has freed it
             return
-        self._launcher.add(slot, tensor.data_ptr(), prod(tensor.shape), kind, guarded)
+        self._launcher.add(index, tensor.data_ptr(), prod(tensor.shape), kind, is_covered)
         self._launcher.flush()
-        if not guarded:
-            self._kinds[slot] = kind
+        if not is_covered:
+            self._kinds[index] = kind
 
     def flush(self) -> None:
-        if self._put_off:  # nothing came after it that could stand guard
-            self._launch_put_off(guarded=False)
+        if self._deferred_scan is not None:  # no tensor came after it that could cover it
+            self._launch_deferred(is_covered=False)
         super().flush()
         self._launcher.flush()
 
     def _scan_dense(self, tensor: Tensor, kind: int) -> None:
-        slot, address = len(self._kinds), tensor.data_ptr()
+        index = len(self._kinds)
+        address = tensor.data_ptr()
         if tensor.is_contiguous():
-            self._launcher.scan(slot, address, size_of(tensor) // WIDTHS[kind], kind)
+            self._launcher.scan(index, address, size_of(tensor) // WIDTHS[kind], kind)
         else:
-            self._launcher.scan_strided(slot, address, *real_strides(tensor, WIDTHS[kind]), kind)
+            shape, strides = real_strides(tensor, WIDTHS[kind])
+            self._launcher.scan_strided(index, address, shape, strides, kind)
 
     def _scan_layout(self, layout: Layout, addresses: Sequence[int]) -> None:
-        if "scan" not in layout.plans:
-            layout.plans["scan"] = pack_scans(layout.sizes, layout.kinds)
-        self._launcher.scan_table(layout.plans["scan"], addresses, len(self._kinds))
+        self._launcher.scan_table(layout.plan(_scan_table), addresses, len(self._kinds))
 
-    def _request(self, guard_from: int) -> None:
-        self._launcher.request(len(self._kinds), guard_from)
+    def _request(self, flag_from: int) -> None:
+        self._launcher.request(len(self._kinds), flag_from)
 
     def ready(self) -> bool:
         return self._launcher.ready()
@@ -123,20 +141,23 @@ class CudaScanner(Scanner):
     def flag(self) -> Tensor | None:
         if self._others:
             return None
-        flag = gpu.allocate(1, self._index, "int64")
+        flag = gpu.allocate(1, self._device, "int64")
         self._launcher.copy_flag(flag.data_ptr())
         return flag
 
-    def _collect(self) -> tuple[list[float], list[float], dict[int, Counts]]:
+    def _collect(self) -> Results:
         return self._launcher.collect()
 
-    def _copy_out(self, layout: Layout, tensors: Sequence[Tensor]) -> Callable[[int, int, int], None]:
-        if "copy" not in layout.plans:
-            layout.plans["copy"] = pack_copies(layout.sizes)
-        launcher, buffer = self._launcher, gpu.allocate(sum(layout.sizes), self._index)
-        addresses = list(map(Tensor.data_ptr, tensors))  # an allocation may have moved them
-        launcher.gather(layout.plans["copy"], addresses, buffer.data_ptr())
-        return lambda address, offset, size: launcher.copy(address, buffer.data_ptr() + offset, size)
+    def _copy_out(self, layout: Layout, tensors: Sequence[Tensor]) -> CopyBack:
+        table = layout.plan(_copy_table)
+        buffer = gpu.allocate(sum(layout.sizes), self._device)
+        addresses = list(map(Tensor.data_ptr, tensors))  # only now, since the allocation may have moved the tensors
+        self._launcher.gather(table, addresses, buffer.data_ptr())
+
+        def copy_back(address: int, offset: int, size: int) -> None:
+            self._launcher.copy(address, buffer.data_ptr() + offset, size)
+
+        return copy_back
 
     def save_if_bad(self, tensors: Sequence[Tensor], earlier: Scanner) -> Restore | None:
         if not isinstance(earlier, CudaScanner) or earlier.place != self.place:
@@ -144,13 +165,15 @@ class CudaScanner(Scanner):
         layout = layout_to_copy(tensors, self.place)
         if layout is None or self._others or earlier._others:
             return None
-        return back_up_if_bad([self._launcher, earlier._launcher], self._index, tensors, layout)
+        return back_up_if_bad([self._launcher, earlier._launcher], self._device, tensors, layout)
 
     def _discard(self) -> None:
-        self._held.clear()
+        self._pending.clear()
         if self._kinds and not self._is_requested:
-            self.request()  # clears the slots for the next user
+            self.request()  # this clears the results on the device for the next user
         super()._discard()
 
     def leave_stream(self) -> None:
-        self._launcher.leave_stream(has_scans=self.pool is not None and not gpu.is_capturing())
+        """Tell the launcher that Paddle's current stream is about to change."""
+        is_in_use = self._pool is not None
+        self._launcher.leave_stream(has_scans=is_in_use and not gpu.is_capturing())

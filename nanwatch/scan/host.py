@@ -1,12 +1,12 @@
-"""The CPU scan: NumPy reads Paddle's memory where it lies."""
+"""Scans on the CPU: NumPy reads Paddle's memory in place."""
 
 from __future__ import annotations
 
 import ctypes
 import struct
 from math import isfinite
-from operator import add, itemgetter
-from typing import Callable, NamedTuple, Sequence
+from operator import itemgetter
+from typing import NamedTuple, Sequence
 
 import numpy as np
 
@@ -14,174 +14,225 @@ from ..core.arrays import BF16, F16, F32, Counts, count_bad, from_bfloat16
 from ..framework.tensors import Tensor, size_of
 from .layout import Layout, real_strides
 from .readings import WIDTHS
-from .scanner import Scanner
+from .scanner import CopyBack, Results, Scanner
 
-# One view of the whole address space: slicing it is several times cheaper than building a view for each tensor.
-_BASE = 64
+# This is one view of the whole address space. Slicing it is several times cheaper than building a view for each tensor.
+_BASE = 64  # the address of its first byte
 _MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(_BASE)).cast("B")
 
-_INT32, _UINT32, _MAGNITUDE = np.dtype("i4"), np.dtype("u4"), np.array(0x7FFFFFFF, "i4")
-_VIEWS = (np.dtype("u2"), np.dtype("u2"), np.dtype("f4"), np.dtype("f8"))
-# A NumPy call costs more than copying a small tensor, so those are pooled and scanned as one.
-_SMALL_BYTES, _POOL_BYTES = 32 << 10, 192 << 10
-_BLOCK_BYTES = 512 << 10  # a block stays in cache between the two passes over it
+_INT32 = np.dtype("i4")
+_UINT32 = np.dtype("u4")
+_VIEW_DTYPES = (np.dtype("u2"), np.dtype("u2"), np.dtype("f4"), np.dtype("f8"))  # by kind; 16-bit floats as their bits
 
-# argmax has the least overhead per call and an integer max the most speed, but only from NumPy 1.23.
+# These masks clear the sign bit.
+_MAGNITUDE_16 = 0x7FFF
+_MAGNITUDE_32 = 0x7FFFFFFF
+_MAGNITUDE_32_ARRAY = np.array(_MAGNITUDE_32, _INT32)
+
+# A NumPy call costs more than copying a small tensor, so small tensors are copied into a bundle and scanned as one.
+_SMALL_BYTES = 32 << 10
+_BUNDLE_BYTES = 192 << 10
+_BLOCK_BYTES = 512 << 10  # a block of this size stays in the cache between the two passes over it
+
+# argmax has the least overhead for each call, and an integer max is the fastest on a long block. Both need NumPy 1.23.
 _IS_VECTORISED = np.lib.NumpyVersion(np.__version__) >= "1.23.0"
-_LONG_BLOCK = 64 << 10
+_LONG_BLOCK = 64 << 10  # elements
 _highest = np.maximum.reduce
+
+
+def _view(address: int, size: int, kind: int) -> np.ndarray:
+    """Return a flat array over `size` bytes of memory, without a copy."""
+    return np.frombuffer(_MEMORY, _VIEW_DTYPES[kind], size // WIDTHS[kind], address - _BASE)
+
+
+def _strided_view(tensor: Tensor, kind: int) -> np.ndarray:
+    """Return the elements of a tensor that is not contiguous as a flat array, in their order in memory."""
+    width = WIDTHS[kind]
+    shape, strides = real_strides(tensor, width)
+    byte_strides = [stride * width for stride in strides]
+    array = np.ndarray(shape, _VIEW_DTYPES[kind], _MEMORY, tensor.data_ptr() - _BASE, byte_strides)
+    return array.ravel("K")
 
 
 def _as_floats(view: np.ndarray, kind: int) -> np.ndarray:
     if kind == BF16:
         return from_bfloat16(view)
-    return view.view(np.float16) if kind == F16 else view
+    if kind == F16:
+        return view.view(np.float16)
+    return view
 
 
 def _block_peak(block: np.ndarray, kind: int) -> float:
-    """The largest magnitude; not finite if any element is not."""
+    """Return the largest magnitude in the block. It is not finite if any element is not."""
     if kind <= BF16:
-        return float(_as_floats((block & 0x7FFF).max(keepdims=True), kind).item())
+        largest = (block & _MAGNITUDE_16).max(keepdims=True)
+        return float(_as_floats(largest, kind).item())
     if not _IS_VECTORISED:
         with np.errstate(invalid="ignore"):
             return max(float(block.max()), -float(block.min()))
     if kind != F32 or block.size <= _LONG_BLOCK:
         return max(block.item(block.argmax()), -block.item(block.argmin()))
-    # As signed integers the bits rank positive values by size, and as unsigned ones negative values.
-    bits = max(int(_highest(block.view(_INT32))), int(_highest(block.view(_UINT32))) & 0x7FFFFFFF)
+    # As signed integers, the bits sort the positive values by size. As unsigned integers, they sort the negative ones.
+    positive_bits = int(_highest(block.view(_INT32)))
+    negative_bits = int(_highest(block.view(_UINT32))) & _MAGNITUDE_32
+    bits = max(positive_bits, negative_bits)
     return struct.unpack("f", struct.pack("i", bits))[0]
 
 
-def _exact(values: np.ndarray) -> tuple[float, Counts]:
-    return float(np.abs(values[np.isfinite(values)]).max(initial=0)), count_bad(values)
+def _measure_non_finite(values: np.ndarray) -> tuple[float, Counts]:
+    """Return the largest finite magnitude and the bad counts. This is slow, so it is only for a non-finite array."""
+    finite = values[np.isfinite(values)]
+    return float(np.abs(finite).max(initial=0)), count_bad(values)
 
 
-def measure(view: np.ndarray, kind: int) -> tuple[float, Counts | None]:
-    """The largest finite magnitude of a flat view, and its bad counts if it has any."""
-    peak, totals = 0.0, None
-    step = _BLOCK_BYTES // view.itemsize
-    for start in range(0, view.size, step):
-        block = view[start : start + step]
-        size = _block_peak(block, kind)
-        if not isfinite(size):
-            size, counts = _exact(_as_floats(block, kind))
-            totals = Counts(*map(add, totals or Counts(), counts))
-        peak = max(peak, size)
+def _measure_blocks(view: np.ndarray, kind: int) -> tuple[float, Counts | None]:
+    """Return the largest finite magnitude in a flat view, and its bad counts if it has any."""
+    peak = 0.0
+    totals = None
+    block_elements = _BLOCK_BYTES // view.itemsize
+    for start in range(0, view.size, block_elements):
+        block = view[start : start + block_elements]
+        block_peak = _block_peak(block, kind)
+        if not isfinite(block_peak):
+            block_peak, counts = _measure_non_finite(_as_floats(block, kind))
+            totals = _add_counts(totals, counts)
+        peak = max(peak, block_peak)
     return peak, totals
 
 
-class _Pool(NamedTuple):
-    starts: np.ndarray
-    members: list[tuple[int, int]]  # position in the list, and bytes
+def _add_counts(totals: Counts | None, more: Counts) -> Counts:
+    if totals is None:
+        return more
+    return Counts(totals.nan + more.nan, totals.posinf + more.posinf, totals.neginf + more.neginf)
 
-    def gather(self, addresses: Sequence[int]) -> np.ndarray:
-        pieces = [_MEMORY[(start := addresses[index] - _BASE) : start + size] for index, size in self.members]
-        return np.frombuffer(bytearray().join(pieces), _VIEWS[F32])
+
+class _Member(NamedTuple):
+    """Describes one tensor of a layout."""
+
+    position: int  # in the layout
+    size: int  # in bytes
+    kind: int
+
+
+class _Bundle:
+    """Scans several small float32 tensors as one array."""
+
+    def __init__(self, members: Sequence[_Member]) -> None:
+        self._members = [(member.position, member.size) for member in members]  # plain tuples unpack faster
+        sizes = np.array([member.size for member in members])
+        self._first_elements = (np.cumsum(sizes) - sizes) // WIDTHS[F32]
 
     def peaks(self, addresses: Sequence[int]) -> list[float]:
-        """Not finite for a member that is not."""
-        bits = self.gather(addresses).view(_INT32)
-        return np.maximum.reduceat(np.bitwise_and(bits, _MAGNITUDE, bits), self.starts).view(_VIEWS[F32]).tolist()
+        """Return the largest magnitude in each member. It is not finite if the member is not."""
+        pieces = []
+        for position, size in self._members:
+            start = addresses[position] - _BASE
+            pieces.append(_MEMORY[start : start + size])
+        bits = np.frombuffer(bytearray().join(pieces), _INT32)
+        np.bitwise_and(bits, _MAGNITUDE_32_ARRAY, bits)
+        largest = np.maximum.reduceat(bits, self._first_elements)
+        return largest.view(_VIEW_DTYPES[F32]).tolist()
 
 
 class _Plan:
-    """How to read tensors of some layout: small float32 ones in pools, the others alone."""
+    """Says how to read the tensors of a layout: small float32 ones in bundles, and then the others one at a time."""
 
     def __init__(self, layout: Layout) -> None:
-        self.alone: list[tuple[int, int, int]] = []
-        groups: list[list[tuple[int, int]]] = []
-        room = 0
-        for index, (size, kind) in enumerate(zip(layout.sizes, layout.kinds)):
-            if kind != F32 or not 4 < size <= _SMALL_BYTES:
-                self.alone.append((index, size, kind))
-                continue
-            if size > room:
-                groups.append([])
-                room = _POOL_BYTES
-            groups[-1].append((index, size))
-            room -= size
-        self.pools = []
-        for members in groups:
-            sizes = np.array(members)[:, 1]
-            self.pools.append(_Pool((np.cumsum(sizes) - sizes) // 4, members))
-        self.pooled = [member for members in groups for member in members]
-        order = [index for index, *_ in (*self.pooled, *self.alone)]
-        self.in_order = itemgetter(*np.argsort(order).tolist())
-
-    @classmethod
-    def of(cls, layout: Layout) -> _Plan:
-        if "host" not in layout.plans:
-            layout.plans["host"] = cls(layout)
-        return layout.plans["host"]
+        self.bundled: list[_Member] = []
+        self.alone: list[_Member] = []
+        for position, (size, kind) in enumerate(zip(layout.sizes, layout.kinds)):
+            member = _Member(position, size, kind)
+            if kind == F32 and WIDTHS[F32] < size <= _SMALL_BYTES:  # a scalar goes alone, which keeps its sign
+                self.bundled.append(member)
+            else:
+                self.alone.append(member)
+        self.bundles = _split_into_bundles(self.bundled)
+        reading_order = [member.position for member in self.bundled + self.alone]
+        self.to_layout_order = itemgetter(*np.argsort(reading_order).tolist())
 
 
-def _view(address: int, size: int, kind: int) -> np.ndarray:
-    return np.frombuffer(_MEMORY, _VIEWS[kind], size // WIDTHS[kind], address - _BASE)
+def _split_into_bundles(members: Sequence[_Member]) -> list[_Bundle]:
+    groups: list[list[_Member]] = []
+    room = 0
+    for member in members:
+        if member.size > room:
+            groups.append([])
+            room = _BUNDLE_BYTES
+        groups[-1].append(member)
+        room -= member.size
+    return [_Bundle(group) for group in groups]
 
 
 class HostScanner(Scanner):
-    """Never waits: a scan is done when it is queued."""
+    """Scans tensors in the host's memory. It never waits, because the calling thread does the scan itself."""
 
-    hold_elements = 256 << 10
+    max_pending_elements = 256 << 10
 
-    def _start_afresh(self) -> None:
-        super()._start_afresh()
+    def _reset(self) -> None:
+        super()._reset()
+        # The compiled core's queue shares these three.
         self._peaks: list[float] = []
         self._scalars: list[float] = []
         self._bad: dict[int, Counts] = {}
 
     def _scan_alone(self, tensor: Tensor) -> None:
-        self._add_slots(1)
+        self._add_zero_results(1)
         super()._scan_alone(tensor)
 
-    def _add_slots(self, count: int) -> None:
+    def _add_zero_results(self, count: int) -> None:
         self._peaks += [0.0] * count
         self._scalars += [0.0] * count
 
     def _scan_layout(self, layout: Layout, addresses: Sequence[int]) -> None:
-        plan, first = _Plan.of(layout), len(self._kinds)
-        self._add_slots(len(addresses))
+        plan = layout.plan(_Plan)
+        first_index = len(self._kinds)
+        self._add_zero_results(len(addresses))
+
         peaks: list[float] = []
-        for pool in plan.pools:
-            peaks += pool.peaks(addresses)
+        for bundle in plan.bundles:
+            peaks += bundle.peaks(addresses)
         if not isfinite(sum(peaks)):
-            for position, (index, size) in enumerate(plan.pooled):
-                if not isfinite(peaks[position]):
-                    peaks[position], self._bad[first + index] = _exact(_view(addresses[index], size, F32))
-        for index, size, kind in plan.alone:
-            peaks.append(self._measure(first + index, _view(addresses[index], size, kind), kind))
-        self._peaks[first:] = plan.in_order(peaks)
+            for number, (position, size, kind) in enumerate(plan.bundled):
+                if not isfinite(peaks[number]):
+                    peak, counts = _measure_non_finite(_view(addresses[position], size, kind))
+                    peaks[number] = peak
+                    self._bad[first_index + position] = counts
+
+        for position, size, kind in plan.alone:
+            view = _view(addresses[position], size, kind)
+            peaks.append(self._measure(first_index + position, view, kind))
+        self._peaks[first_index:] = plan.to_layout_order(peaks)
 
     def _scan_dense(self, tensor: Tensor, kind: int) -> None:
         if tensor.is_contiguous():
             view = _view(tensor.data_ptr(), size_of(tensor), kind)
         else:
-            shape, strides = real_strides(tensor, WIDTHS[kind])
-            steps = [stride * WIDTHS[kind] for stride in strides]
-            view = np.ndarray(shape, _VIEWS[kind], _MEMORY, tensor.data_ptr() - _BASE, steps).ravel("K")
-        slot = len(self._kinds)
-        self._peaks[slot] = self._measure(slot, view, kind)
+            view = _strided_view(tensor, kind)
+        index = len(self._kinds)
+        self._peaks[index] = self._measure(index, view, kind)
 
-    def _measure(self, slot: int, view: np.ndarray, kind: int) -> float:
+    def _measure(self, index: int, view: np.ndarray, kind: int) -> float:
+        """Return the peak of one tensor, and store its bad counts. Store its value too, if it has one element."""
         if view.size == 1:
-            value = self._scalars[slot] = _as_floats(view, kind).item()
+            value = _as_floats(view, kind).item()
+            self._scalars[index] = value
             if isfinite(value):
                 return abs(value)
-        peak, counts = measure(view, kind)
+        peak, counts = _measure_blocks(view, kind)
         if counts:
-            self._bad[slot] = counts
+            self._bad[index] = counts
         return peak
 
-    def _collect(self) -> tuple[list[float], list[float], dict[int, Counts]]:
+    def _collect(self) -> Results:
         return self._peaks, self._scalars, self._bad
 
-    def _copy_out(self, layout: Layout, tensors: Sequence[Tensor]) -> Callable[[int, int, int], None]:
+    def _copy_out(self, layout: Layout, tensors: Sequence[Tensor]) -> CopyBack:
         addresses = map(Tensor.data_ptr, tensors)
-        saved = b"".join(
-            [_MEMORY[start - _BASE : start - _BASE + size] for start, size in zip(addresses, layout.sizes)]
-        )
+        pieces = [_MEMORY[start - _BASE : start - _BASE + size] for start, size in zip(addresses, layout.sizes)]
+        saved = b"".join(pieces)
 
         def copy_back(address: int, offset: int, size: int) -> None:
-            _MEMORY[address - _BASE : address - _BASE + size] = saved[offset : offset + size]
+            start = address - _BASE
+            _MEMORY[start : start + size] = saved[offset : offset + size]
 
         return copy_back

@@ -1,85 +1,129 @@
-"""The form of a list of tensors. Weights, gradients and outputs have the same form step after step."""
+"""Describes the sizes and types of a list of tensors.
+
+Weights, gradients and outputs have the same sizes and types in every step, so the work of planning a scan is done once.
+"""
 
 from __future__ import annotations
 
 from math import prod
 from operator import attrgetter
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence, TypeVar
 
 from ..core.arrays import BF16, F16, F32, F64
 from ..framework.tensors import Tensor, has_memory, name_of_dtype, only_cpu_exists, place_key
 
-_KINDS = {"float16": F16, "bfloat16": BF16, "float32": F32, "float64": F64, "complex64": F32, "complex128": F64}
-_MAX_LENGTHS, _MAX_SIMILAR = 64, 5
+_Plan = TypeVar("_Plan")
 
-_kinds_by_type: dict[tuple[type, int], int | None] = {}
-_shape_of, _dtype_of = attrgetter("shape"), attrgetter("dtype")
+_KINDS = {"float16": F16, "bfloat16": BF16, "float32": F32, "float64": F64, "complex64": F32, "complex128": F64}
+_MAX_LENGTHS = 64  # layouts are cached for about this many different numbers of tensors
+_MAX_OLDER_LAYOUTS = 5  # kept beside the newest layout that has the same number of tensors
+
+_kinds_by_dtype: dict[tuple[type, int], int | None] = {}
+_layouts: dict[int, list[Layout]] = {}  # by the number of tensors, newest first
+_shape_of = attrgetter("shape")
+_dtype_of = attrgetter("dtype")
 
 
 def kind_of(tensor: Tensor) -> int | None:
-    """None for a type that cannot be non-finite."""
+    """Return the floating-point format of the tensor's numbers, or None for a type that cannot be non-finite."""
     key = _key_of(tensor.dtype)
-    if key not in _kinds_by_type:
-        _kinds_by_type[key] = _KINDS.get(name_of_dtype(tensor.dtype))
-    return _kinds_by_type[key]
+    if key not in _kinds_by_dtype:
+        _kinds_by_dtype[key] = _KINDS.get(name_of_dtype(tensor.dtype))
+    return _kinds_by_dtype[key]
 
 
 def _key_of(dtype: Any) -> tuple[type, int]:
-    """Several times faster than hashing it. Paddle 3's old IR has another enum, which uses the same numbers."""
+    """Return a key for the dtype that is several times faster to hash than the dtype itself.
+
+    The class is part of the key, because Paddle 3's old IR has another enum that uses the same numbers.
+    """
     return type(dtype), int(dtype)
 
 
 def real_strides(tensor: Tensor, width: int) -> tuple[list[int], list[int]]:
-    """Shape and strides in real numbers of `width` bytes: a complex tensor gains an axis of two."""
-    shape, strides = list(tensor.shape), list(tensor.get_strides())
+    """Return the shape and the strides, counted in real numbers of `width` bytes.
+
+    A complex tensor gains a last axis of length two.
+    """
+    shape = list(tensor.shape)
+    strides = list(tensor.get_strides())
     if tensor.element_size() == width:
         return shape, strides
-    return [*shape, 2], [*(2 * stride for stride in strides), 1]
+    doubled = [2 * stride for stride in strides]
+    return [*shape, 2], [*doubled, 1]
 
 
 class Layout:
-    """The sizes and types of some dense, contiguous tensors on one device."""
+    """Holds the sizes and types of some dense, contiguous tensors on one device, and the plans made from those."""
 
-    def __init__(self, tensors: Sequence[Tensor], form: tuple) -> None:
-        self.form = form
-        self.sizes = [prod(tensor.shape) * tensor.element_size() for tensor in tensors]
-        kinds = list(map(kind_of, tensors))
+    def __init__(self, tensors: Sequence[Tensor], place: str, signature: tuple) -> None:
+        self.signature = signature  # equal for all the lists of tensors that have this layout
+        self.sizes = [prod(tensor.shape) * tensor.element_size() for tensor in tensors]  # in bytes
+        kinds = [kind_of(tensor) for tensor in tensors]
         self.kinds = [kind for kind in kinds if kind is not None]
         self.all_float = len(self.kinds) == len(kinds)
-        self.plans: dict[str, Any] = {}  # what a scan has worked out from the above
-        self.checked: Sequence[int] = ()  # the last addresses that were seen to be on the device
+        self._place = place
+        self._plans: dict[Callable[..., Any], Any] = {}
+        self._checked_addresses: Sequence[int] = ()  # the last ones that were seen to be on the device
 
+    def plan(self, make_plan: Callable[..., _Plan], *args: Any) -> _Plan:
+        """Return `make_plan(self, *args)`, which is called only the first time."""
+        if make_plan not in self._plans:
+            self._plans[make_plan] = make_plan(self, *args)
+        return self._plans[make_plan]
 
-_layouts: dict[int, list[Layout]] = {}
+    def can_read(self, tensors: Sequence[Tensor], addresses: Sequence[int]) -> bool:
+        """Return whether all the tensors have elements and are on the layout's device."""
+        if addresses == self._checked_addresses:
+            return True
+        if 0 in self.sizes:
+            return False
+        if not only_cpu_exists() and set(map(place_key, tensors)) != {self._place}:
+            return False
+        self._checked_addresses = addresses
+        return True
 
 
 def layout_of(tensors: Sequence[Tensor], place: str) -> tuple[Layout, Sequence[int]] | None:
-    """The layout and the addresses; None if a tensor is empty, sparse, strided or elsewhere."""
-    if not (tensors and all(map(Tensor.is_dense, tensors)) and all(map(has_memory, tensors))):
+    """Return the tensors' layout and addresses, or None if one of them is empty, sparse, strided or not at `place`."""
+    if not tensors:
+        return None
+    if not all(map(Tensor.is_dense, tensors)) or not all(map(has_memory, tensors)):
         return None
     addresses = tuple(map(Tensor.data_ptr, tensors))
-    if not (all(addresses) and all(map(Tensor.is_contiguous, tensors))):
+    if not all(addresses) or not all(map(Tensor.is_contiguous, tensors)):
         return None
-    form = (place, list(map(_key_of, map(_dtype_of, tensors))), list(map(_shape_of, tensors)))
-    similar = _layouts.get(len(tensors), [])
-    for layout in similar:
-        if layout.form == form:
-            break
-    else:
-        layout = Layout(tensors, form)
-        if len(_layouts) > _MAX_LENGTHS:
-            _layouts.clear()
-        _layouts[len(tensors)] = [layout, *similar[:_MAX_SIMILAR]]
-    if layout.checked != addresses:
-        if 0 in layout.sizes or not (only_cpu_exists() or set(map(place_key, tensors)) == {place}):
-            return None
-        layout.checked = addresses
+    layout = _cached_layout(tensors, place)
+    if not layout.can_read(tensors, addresses):
+        return None
     return layout, addresses
 
 
+def _cached_layout(tensors: Sequence[Tensor], place: str) -> Layout:
+    """Find the tensors' layout in the cache, or add it."""
+    dtypes = map(_dtype_of, tensors)
+    dtype_keys = list(map(_key_of, dtypes))
+    shapes = list(map(_shape_of, tensors))
+    signature = (place, dtype_keys, shapes)
+    older = _layouts.get(len(tensors), [])
+    for layout in older:
+        if layout.signature == signature:
+            return layout
+
+    layout = Layout(tensors, place, signature)
+    if len(_layouts) > _MAX_LENGTHS:
+        _layouts.clear()
+    _layouts[len(tensors)] = [layout, *older[:_MAX_OLDER_LAYOUTS]]
+    return layout
+
+
 def layout_to_copy(tensors: Sequence[Tensor], place: str) -> Layout | None:
-    """Give the layout alone. Whoever copies must allocate first, and only then ask for the addresses."""
+    """Return the layout without the addresses.
+
+    An allocation may move a tensor, so the caller must allocate first, and only then ask for the addresses.
+    """
     found = layout_of(tensors, place)
     if found is None:
         return None
-    return found[0]
+    layout, _ = found
+    return layout

@@ -1,4 +1,4 @@
-"""The scan for XPUs, NPUs and plug-in devices: Paddle's own ops, with one transfer per scanner."""
+"""Scans on XPUs, NPUs and plug-in devices, with Paddle's own ops and one transfer for each read."""
 
 from __future__ import annotations
 
@@ -9,49 +9,69 @@ from ..core.arrays import F32, F64, Counts
 from ..framework.execution_state import modes, on_device
 from ..framework.observers import unobserved
 from ..framework.tensors import Tensor, detach, device_of
-from .scanner import Scanner
+from .scanner import Results, Scanner
+
+# The columns of a tensor's row of results.
+_COUNTS = slice(3)  # of NaN, Inf and -Inf
+_PEAK = 3
+_SCALAR = 4
+_COLUMNS = 5
 
 
 class PortableScanner(Scanner):
-    """Each tensor costs a dozen small ops."""
+    """Scans on any device. Each tensor costs a dozen small ops."""
 
     reads_memory = False
 
-    def _start_afresh(self) -> None:
-        super()._start_afresh()
-        self._rows: dict[int, Tensor] = {}
+    def _reset(self) -> None:
+        super()._reset()
+        self._rows: dict[int, Tensor] = {}  # by index; they stay on the device until they are read
 
     def _scan_dense(self, tensor: Tensor, kind: int) -> None:
         with unobserved(), modes(None, False), on_device(device_of(tensor)):
             self._rows[len(self._kinds)] = _measure(detach(tensor), kind)
 
-    def _request(self, guard_from: int) -> None:
-        self._guard_from = guard_from
+    def _request(self, flag_from: int) -> None:
+        self._flag_from = flag_from
 
     def flag(self) -> Tensor | None:
-        rows = [row[:3].astype("float32") for slot, row in self._rows.items() if slot >= self._guard_from]
-        return None if self._others or not rows else (paddle.concat(rows).sum(keepdim=True) > 0).astype("int64")
+        counts = [row[_COUNTS].astype("float32") for index, row in self._rows.items() if index >= self._flag_from]
+        if self._others or not counts:
+            return None
+        total = paddle.concat(counts).sum(keepdim=True)
+        return (total > 0).astype("int64")
 
-    def _collect(self) -> tuple[list[float], list[float], dict[int, Counts]]:
-        rows = self._rows
-        table = np.zeros((len(self._kinds), 5))
-        if rows:
-            with unobserved(), modes(None, False):
-                wide = F64 in self._kinds  # many devices have no float64, so it is used only where the model does
-                stacked = paddle.stack([row.astype("float64") if wide else row for row in rows.values()])
-            table[list(rows)] = stacked.numpy()
-        flagged = np.flatnonzero(table[:, :3].any(axis=1)).tolist()
-        bad = {slot: Counts(*map(int, table[slot, :3])) for slot in flagged}
-        return table[:, 3].tolist(), table[:, 4].tolist(), bad
+    def _collect(self) -> Results:
+        table = np.zeros((len(self._kinds), _COLUMNS))
+        if self._rows:
+            table[list(self._rows)] = self._stack_rows().numpy()
+        is_bad = table[:, _COUNTS].any(axis=1)
+        bad = {}
+        for index in np.flatnonzero(is_bad).tolist():
+            nan, posinf, neginf = table[index, _COUNTS]
+            bad[index] = Counts(int(nan), int(posinf), int(neginf))
+        return table[:, _PEAK].tolist(), table[:, _SCALAR].tolist(), bad
+
+    def _stack_rows(self) -> Tensor:
+        """Join the rows on the device. Many devices have no float64, so it is used only if the model uses it."""
+        rows = list(self._rows.values())
+        with unobserved(), modes(None, False):
+            if F64 in self._kinds:
+                rows = [row.astype("float64") for row in rows]
+            return paddle.stack(rows)
 
 
 def _measure(values: Tensor, kind: int) -> Tensor:
+    """Compute the row of results for one tensor."""
     if values.is_complex():
         values = paddle.as_real(values)
     if kind < F32:
         values = values.astype("float32")
-    nan, inf = paddle.isnan(values), paddle.isinf(values)
+    is_nan = paddle.isnan(values)
+    is_inf = paddle.isinf(values)
     zeros = paddle.zeros_like(values)
-    finite = paddle.where(paddle.logical_or(nan, inf), zeros, values)
-    masks = (nan, paddle.logical_and(inf, values > zeros), paddle.logical_and(inf, values < zeros))
-    return paddle.stack([*(mask.astype(values.dtype).sum() for mask in masks), finite.abs().max(), values.sum()])
+    finite = paddle.where(paddle.logical_or(is_nan, is_inf), zeros, values)
+    is_posinf = paddle.logical_and(is_inf, values > zeros)
+    is_neginf = paddle.logical_and(is_inf, values < zeros)
+    counts = [mask.astype(values.dtype).sum() for mask in (is_nan, is_posinf, is_neginf)]
+    return paddle.stack([*counts, finite.abs().max(), values.sum()])

@@ -53,10 +53,10 @@ def draw(random, kind, size):
 def expect(scanner, arrays):
     scanner.request(len(arrays))
     peaks, scalars, bad = scanner.collect()
-    for slot, values in enumerate(arrays):
-        assert bad.get(slot, (0, 0, 0)) == count_bad(values)
-        assert peaks[slot] == np.abs(values[np.isfinite(values)]).max(initial=0)
-        np.testing.assert_equal(scalars[slot], float(values.flat[0]))
+    for index, values in enumerate(arrays):
+        assert bad.get(index, (0, 0, 0)) == count_bad(values)
+        assert peaks[index] == np.abs(values[np.isfinite(values)]).max(initial=0)
+        np.testing.assert_equal(scalars[index], float(values.flat[0]))
 
 
 @pytest.mark.parametrize("kind", [F16, BF16, F32, F64])
@@ -98,26 +98,26 @@ def test_more_than_two_to_the_31_elements(device):
     expect(scanner, [np.array([1, np.nan, 7, -np.inf])])
 
 
-def test_slots_grow_and_start_afresh(device):
+def test_results_grow_and_start_afresh(device):
     scanner, values = launcher.Launcher(0, int), np.array([2, np.inf], "f4")
     address = device(8)
     upload(address, values)
-    for slot in range(9000):
-        scanner.add(slot, address, 2, F32)
+    for index in range(9000):
+        scanner.add(index, address, 2, F32)
     expect(scanner, [values] * 9000)
     scanner.add(0, address, 1, F32)
     expect(scanner, [values[:1]])
 
 
 @pytest.mark.parametrize("next_is_bad", [False, True])
-def test_a_guarded_entry_is_read_only_behind_a_bad_slot(device, next_is_bad):
+def test_a_covered_entry_is_read_only_behind_a_bad_result(device, next_is_bad):
     scanner, values = launcher.Launcher(0, int), np.ones(3_000_000, "f4")
     values[[5, -2]] = np.nan
     address = device(values.nbytes)
     upload(address, values)
     scanner.add(1, address, 8 if next_is_bad else 4, F32)
     scanner.flush()
-    scanner.add(0, address, values.size, F32, guarded=True)
+    scanner.add(0, address, values.size, F32, is_covered=True)
     scanner.request(2)
     assert scanner.collect()[2] == ({0: (2, 0, 0), 1: (1, 0, 0)} if next_is_bad else {})
 
@@ -147,14 +147,14 @@ def test_packed_tables_can_be_launched_again(device):
         expect(scanner, [np.zeros(1)] * 3 + [values for _, values in drawn])
 
 
-@pytest.mark.parametrize(("bad_slot", "is_copied"), [(None, False), (0, False), (1, True), (700, True)])
-def test_a_backup_is_made_only_behind_a_bad_guarded_slot(device, bad_slot, is_copied):
+@pytest.mark.parametrize(("bad_index", "is_copied"), [(None, False), (0, False), (1, True), (700, True)])
+def test_a_backup_is_made_only_behind_a_bad_flagged_result(device, bad_index, is_copied):
     random, scanner, values = np.random.RandomState(0), launcher.Launcher(0, int), np.array([1, np.nan], "f4")
     scanned = device(8)
     upload(scanned, values)
-    for slot in range(701):
-        scanner.add(slot, scanned, 2 if slot == bad_slot else 1, F32)
-    scanner.request(701, guard_from=1)
+    for index in range(701):
+        scanner.add(index, scanned, 2 if index == bad_index else 1, F32)
+    scanner.request(701, flag_from=1)
     pieces = [random.randint(1, 256, size).astype("u1") for size in [1, 15, 16, 17, *random.randint(1, 90_000, 200)]]
     sources = [device(piece.size + index % 3) + index % 3 for index, piece in enumerate(pieces)]
     targets = [device(piece.size) for piece in pieces]

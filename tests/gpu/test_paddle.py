@@ -28,12 +28,12 @@ switchable = pytest.mark.skipif(not KERNELS, reason="needs a wheel whose kernels
 
 def test_gpu_tensors_get_the_fused_kernel():
     scanner = scanner_for(batch())
-    before = launcher.tally["launches"]
+    before = launcher.counters["launches"]
     scanner.add_all([batch(seed) for seed in range(160)] + [batch(poison=np.inf)])
     assert isinstance(scanner, CudaScanner)
     assert scanner.read().bad == {160: (0, 1, 0)}
     scanner.close()
-    assert launcher.tally["launches"] - before == 2  # the scan, and the one that sends its results
+    assert launcher.counters["launches"] - before == 2  # the scan, and the one that sends its results
 
 
 def test_pinned_memory_is_read_at_once_on_the_host():
@@ -53,7 +53,7 @@ def test_each_tensor_is_read_on_its_own_device():
     for tensors in (mixed, mixed[1:], mixed[2:]):
         readings, arrays = scan_now(tensors), [each.numpy() for each in tensors]
         assert readings.peaks == [np.abs(each[np.isfinite(each)]).max() for each in arrays]
-        assert sorted(readings.bad) == [slot for slot, each in enumerate(arrays) if not np.isfinite(each).all()]
+        assert sorted(readings.bad) == [index for index, each in enumerate(arrays) if not np.isfinite(each).all()]
 
 
 def test_a_healthy_step_waits_only_after_backward_and_before_the_update():
@@ -61,9 +61,9 @@ def test_a_healthy_step_waits_only_after_backward_and_before_the_update():
     optimizer = adam(model)
     with nanwatch.attach(model, optimizer):
         train(model, optimizer, [batch()])
-        before = launcher.tally["waits"]
+        before = launcher.counters["waits"]
         train(model, optimizer, [batch(seed) for seed in range(10)])
-        assert launcher.tally["waits"] - before <= 20
+        assert launcher.counters["waits"] - before <= 20
 
 
 def test_running_statistics_are_put_back():
@@ -131,12 +131,12 @@ def test_float16_overflow_that_the_scaler_skips_is_silent():
 
 
 # Under O2 the weights' own gradients are float16, and overflow wherever the op runs.
-@pytest.mark.parametrize(("level", "float32_mends_it"), [("O1", True), ("O2", False)])
-def test_float16_forward_overflow_names_the_op_to_keep_in_float32(level, float32_mends_it):
+@pytest.mark.parametrize(("level", "float32_fixes_it"), [("O1", True), ("O2", False)])
+def test_float16_forward_overflow_names_the_op_to_keep_in_float32(level, float32_fixes_it):
     model = half_model(100)
     with pytest.raises(nanwatch.NonFiniteError) as stop, nanwatch.attach(model):
         scaled_steps(model, 1, level=level)
-    assert ('custom_black_list={"matmul", "matmul_v2"}' in str(stop.value)) == float32_mends_it
+    assert ('custom_black_list={"matmul", "matmul_v2"}' in str(stop.value)) == float32_fixes_it
     fault = stop.value.fault
     assert (fault.layer, fault.op, fault.verdict, fault.amp) == ("1", "matmul", "precision", f"{level} float16")
     assert "Reproduced" in python(os.path.join(fault.path, "repro.py")).stdout
@@ -263,9 +263,9 @@ def test_a_late_stop_waits_once_and_takes_back_an_update_from_a_poisoned_moment(
     model, optimizer = busy_stack()
     with pytest.raises(nanwatch.NonFiniteError) as stop, nanwatch.attach(model, stop_at="update"):
         busy_steps(model, optimizer, [good] * 3)
-        waits = launcher.tally["waits"]
+        waits = launcher.counters["waits"]
         busy_steps(model, optimizer, [good])
-        waits = launcher.tally["waits"] - waits
+        waits = launcher.counters["waits"] - waits
         before = state(model)
         next(iter(optimizer._accumulators["moment1"].values())).set_value(np.full((1024, 1024), np.nan, "float32"))
         busy_steps(model, optimizer, [good])
@@ -348,9 +348,9 @@ def test_a_graph_is_captured_untouched_and_the_watch_goes_on():
 
 @pytest.mark.parametrize("poison", [None, np.nan])
 def test_the_flag_that_ranks_vote_with_stays_on_the_card(poison):
-    scans, waits = Scans([ScanGroup(TensorRole.LOSS, [batch(), batch(poison=poison)])]), launcher.tally["waits"]
+    scans, waits = Scans([ScanGroup(TensorRole.LOSS, [batch(), batch(poison=poison)])]), launcher.counters["waits"]
     assert scans.flag().numpy().tolist() == [poison is not None]
-    assert launcher.tally["waits"] == waits
+    assert launcher.counters["waits"] == waits
     scans.discard()
 
 

@@ -220,10 +220,10 @@ def test_frozen_and_removed_weights_are_left_out_of_those_that_train():
         layer.weight.stop_gradient = True
     model[16].bias = None
     del model[49].bias
-    items, weights = inventory.trainable()
+    slots, weights = inventory.trainable()
     expected = {name: id(weight) for name, weight in model.named_parameters() if not weight.stop_gradient}
-    assert [(item.name, id(weight)) for item, weight in zip(items, weights)] == list(expected.items())
-    assert len(items) == len(weights) == 81
+    assert [(slot.name, id(weight)) for slot, weight in zip(slots, weights)] == list(expected.items())
+    assert len(slots) == len(weights) == 81
 
 
 RECORDED = """

@@ -76,7 +76,7 @@ def another_layer(model):
     model.route = lambda hidden: model.other(hidden) * 2
 
 
-def error_in_the_guard(model):
+def error_in_the_next_layer(model):
     def route(hidden):
         with contextlib.suppress(TypeError):
             model.second(hidden, "one argument too many")
@@ -95,47 +95,47 @@ each_detour = pytest.mark.parametrize(
         forward_of_the_class,
         another_input,
         another_layer,
-        error_in_the_guard,
+        error_in_the_next_layer,
     ],
 )
 
 
-class Waiter(PortableScanner):
-    """Reads everything, and notes the slots that a GPU's scanner would have been free to leave unread."""
+class DeferringScanner(PortableScanner):
+    """Reads everything, and notes the indices that a GPU's scanner would have been free to leave unread."""
 
-    waiting = None
+    deferred = None
 
     def __init__(self, place):
         super().__init__(place, scanner_for)
-        self.slots, self.vouched_for = 0, []
+        self.count, self.covered = 0, []
 
     def add(self, tensor):
         super().add(tensor)
-        self.waiting, self.slots = None, self.slots + 1
+        self.deferred, self.count = None, self.count + 1
 
-    def add_behind(self, tensor):
+    def add_deferred(self, tensor):
         self.add(tensor)
-        self.waiting = tensor
+        self.deferred = tensor
 
-    def vouch(self):
-        self.vouched_for.append(self.slots - 1)
+    def cover_deferred(self):
+        self.covered.append(self.count - 1)
 
 
-def slots_vouched_for(model):
-    waiter = Waiter(place_key(model.twos))
-    with mock.patch("nanwatch.capture.outputs.scanner_for", return_value=waiter):
+def covered_indices(model):
+    scanner = DeferringScanner(place_key(model.twos))
+    with mock.patch("nanwatch.capture.outputs.scanner_for", return_value=scanner):
         model.step()
-    return waiter.vouched_for
+    return scanner.covered
 
 
 @each_detour
-def test_an_output_is_vouched_for_only_in_a_call_that_cannot_clean_it(detour):
+def test_an_output_is_covered_only_in_a_call_that_cannot_clean_it(detour):
     model = Chain((2, 8))
     with nanwatch.attach(model):
         model.step()
-        assert slots_vouched_for(model) == [0, 1]
+        assert covered_indices(model) == [0, 1]
         with detour(model) or contextlib.nullcontext():
-            assert 0 not in slots_vouched_for(model)
+            assert 0 not in covered_indices(model)
 
 
 def test_a_forward_that_was_replaced_before_the_import_is_not_taken_for_paddles():

@@ -28,10 +28,10 @@ def draw(seed, dtype, size):
     return Array(values.view("complex128") if "complex" in dtype else values, "float64").astype(dtype)
 
 
-def assert_matches(readings, slot, values):
+def assert_matches(readings, index, values):
     reals = np.concatenate([values.real.ravel(), values.imag.ravel()])
-    assert readings.bad.get(slot, (0, 0, 0)) == count_bad(reals)
-    assert readings.peaks[slot] == np.abs(reals[np.isfinite(reals)]).max(initial=0)
+    assert readings.bad.get(index, (0, 0, 0)) == count_bad(reals)
+    assert readings.peaks[index] == np.abs(reals[np.isfinite(reals)]).max(initial=0)
 
 
 @pytest.mark.parametrize("portable", [False, True])
@@ -49,8 +49,8 @@ def test_agrees_with_numpy(portable, specs):
         scanner.add(each)
     readings = scanner.read()
     scanner.close()
-    for slot, array in enumerate(arrays):
-        assert_matches(readings, slot, array.data)
+    for index, array in enumerate(arrays):
+        assert_matches(readings, index, array.data)
 
 
 @pytest.mark.parametrize("extreme", [7.5, -7.5, np.inf, -np.inf, np.nan, -np.nan])
@@ -61,24 +61,24 @@ def test_a_long_tensor_of_either_sign(extreme, rest):
     assert_matches(scan_now([paddle.to_tensor(values)]), 0, values)
 
 
-def test_large_small_and_put_off_tensors_keep_their_slots():
+def test_large_small_and_deferred_tensors_keep_their_indices():
     random, scanner = np.random.RandomState(0), scanner_for(batch())
     arrays = [draw(seed, dtype, size) for seed, dtype in enumerate(DTYPES * 2) for size in (3, 1_100_000)]
     tensors = [from_host(array, paddle.get_device()) for array in arrays]
     for _ in range(20):
-        chosen, behind = random.randint(len(arrays), size=8).tolist(), (random.rand(8) < 0.4).tolist()
-        vouches = (random.rand(8) < 0.7).tolist()
-        for index, put_off, is_guard in zip(chosen, behind, vouches):
-            if is_guard:
-                scanner.vouch()
-            (scanner.add_behind if put_off else scanner.add)(tensors[index])
+        chosen, deferred = random.randint(len(arrays), size=8).tolist(), (random.rand(8) < 0.4).tolist()
+        covers = (random.rand(8) < 0.7).tolist()
+        for choice, is_deferred, is_covering in zip(chosen, deferred, covers):
+            if is_covering:
+                scanner.cover_deferred()
+            (scanner.add_deferred if is_deferred else scanner.add)(tensors[choice])
         readings = scanner.read()
-        for slot, index in enumerate(chosen):
-            if readings.kinds[slot] == NOT_MEASURED and slot + 1 not in readings.bad:
-                assert behind[slot]
-                assert vouches[slot + 1]
+        for index, choice in enumerate(chosen):
+            if readings.kinds[index] == NOT_MEASURED and index + 1 not in readings.bad:
+                assert deferred[index]
+                assert covers[index + 1]
             else:
-                assert_matches(readings, slot, arrays[index].data)
+                assert_matches(readings, index, arrays[choice].data)
     scanner.close()
 
 
@@ -134,7 +134,7 @@ def test_integers_from_a_layer_that_usually_gives_floats_are_not_read_as_nan(way
     assert_blames(fault_of(model, run), "log")
 
 
-def test_a_tensor_on_another_device_keeps_its_slot():
+def test_a_tensor_on_another_device_keeps_its_index():
     assert scan_now([batch(), batch(poison=np.nan).cpu(), batch(poison=-np.inf)]).bad == {1: (1, 0, 0), 2: (0, 0, 1)}
 
 
@@ -195,8 +195,8 @@ def test_a_kept_layout_follows_the_tensors():
             tensors = [from_host(array, paddle.get_device()) for array in arrays]
             scanner.add_all(tensors)
             readings = scanner.read()
-            for slot, array in enumerate(arrays, 1):
-                assert_matches(readings, slot, array.data)
+            for index, array in enumerate(arrays, 1):
+                assert_matches(readings, index, array.data)
 
 
 @given(st.lists(st.integers(1, 5000), min_size=1, max_size=20), st.sampled_from([256, 1024, 1 << 20]))

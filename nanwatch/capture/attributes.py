@@ -1,0 +1,74 @@
+"""Saves and restores the attributes of custom layers, which are those that are not Paddle's own."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, Mapping, NamedTuple, Sequence
+
+from ..core import objects
+from ..framework import layers, tensors
+from ..framework.layers import Layer
+from ..framework.tensors import Tensor
+
+_MAX_BUFFER_BYTES = 1 << 20  # to keep a larger tensor that `forward` has stored on a layer would double its memory
+_MAX_CONTAINER_LENGTH = 256  # a longer container is a vocabulary or a log
+
+
+class SavedAttributes:
+    """Holds what some custom layers had bound to their attributes and buffers, and what their containers held."""
+
+    def __init__(self, custom_layers: Sequence[Layer], containers: Sequence[tuple[weakref.ref[Layer], str]]) -> None:
+        self._attributes: list[Any] = list(map(vars, custom_layers))
+        self._earlier_attributes = list(map(dict.copy, self._attributes))
+        self._buffers = list(map(layers.buffers_of, custom_layers))
+        self._earlier_buffers = {id(buffers): _Bindings.of(buffers) for buffers in self._buffers if buffers}
+        self._container_restores = _save_containers(containers)
+
+    def restore_attributes(self) -> None:
+        for attributes, earlier in zip(self._attributes, self._earlier_attributes):
+            objects.restore_mapping(attributes, earlier)
+        for restore in self._container_restores:
+            restore()
+
+    def restore_buffers(self) -> None:
+        for buffers in self._buffers:
+            earlier = self._earlier_buffers.get(id(buffers), _NO_BINDINGS)
+            earlier.restore(buffers)
+
+
+class _Bindings(NamedTuple):
+    """Holds the names of one layer's buffers, and the tensors of the small ones."""
+
+    names: frozenset[str]
+    small: Mapping[str, Tensor]
+
+    @classmethod
+    def of(cls, buffers: dict[str, Tensor]) -> _Bindings:
+        small = {}
+        for name, tensor in buffers.items():
+            if tensor is None or tensors.size_of(tensor) <= _MAX_BUFFER_BYTES:
+                small[name] = tensor
+        return cls(frozenset(buffers), small)
+
+    def restore(self, buffers: dict[str, Tensor]) -> None:
+        """Remove the buffers that are new, and bind the small ones to their earlier tensors."""
+        for name in set(buffers) - self.names:
+            del buffers[name]
+        buffers.update(self.small)
+
+
+_NO_BINDINGS = _Bindings(frozenset(), {})
+
+
+def _save_containers(containers: Sequence[tuple[weakref.ref[Layer], str]]) -> list[objects.Restore]:
+    """Save the content of each named attribute, and return the functions that put it back."""
+    restores = []
+    for ref, name in containers:
+        attributes = getattr(ref(), "__dict__", {})
+        value = attributes.get(name)
+        if isinstance(value, objects.CONTAINERS) and len(value) > _MAX_CONTAINER_LENGTH:
+            continue
+        restore = objects.saved(value)
+        if restore is not None:
+            restores.append(restore)
+    return restores
