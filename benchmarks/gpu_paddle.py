@@ -1,4 +1,4 @@
-"""Paddle on a GPU: stacks that keep the card busy, and the host's share of the cost."""
+"""Times Paddle on a GPU: stacks of layers that keep the card busy, and the host's share of the cost."""
 
 import contextlib
 import functools
@@ -25,6 +25,7 @@ def variants(model, *levels):
 
 
 def busy(title, make, depth, shape):
+    """Print the overhead at each level for a stack of equal layers."""
     model, step = stack(make, depth, shape)
     controlled = {**variants(model, "step", "layer"), "plain again": contextlib.nullcontext}
     print_overheads(title, interleave(controlled, step, 15, 4, 2, paddle.device.synchronize))
@@ -49,8 +50,10 @@ class Emit(nn.Layer):
 
 
 def host_time(title, elements):
+    """Print the host's time for each watched layer whose output has so many elements."""
     outputs = [paddle.to_tensor(np.ones(elements, "float32"), stop_gradient=False) for _ in range(2)]
-    layers, x = [Emit(outputs[index % 2]) for index in range(400)], outputs[0]
+    layers = [Emit(outputs[index % 2]) for index in range(400)]
+    x = outputs[0]
     model = nn.Sequential(*layers)
     seconds = []
 
@@ -70,14 +73,14 @@ def host_time(title, elements):
                     model(x)
                     paddle.device.synchronize()
             medians[name].append(np.median(seconds[-6:]))
-    print(
-        f"Host time per watched layer, {title}: {spread((np.array(medians['layer']) - medians['plain']) * 1e6, ' us')}"
-    )
+    added = np.array(medians["layer"]) - medians["plain"]
+    print(f"Host time per watched layer, {title}: {spread(added * 1e6, ' us')}")
 
 
 def bare_launch():
-    """The driver's share of a launch: the call that the launcher makes, on one block of one element."""
-    data, launcher = paddle.to_tensor(np.ones(1, "float32")), Launcher(0, int)
+    """Print the driver's share of a launch: the call that the launcher makes, on one block of one element."""
+    data = paddle.to_tensor(np.ones(1, "float32"))
+    launcher = Launcher(0, int)
     with mock.patch.object(launcher, "_launch_kernel", wraps=launcher._launch_kernel) as launch:
         launcher.scan(0, data.data_ptr(), 1, F32)
     call = functools.partial(launcher._launch_kernel, *launch.call_args.args)

@@ -1,4 +1,4 @@
-"""Whole steps on a GPU, with Paddle's own optimizer loop: 160 Linear layers, from launch-bound to compute-bound.
+"""Times whole steps on a GPU, with Paddle's own optimizer loop: 160 Linear layers, from launch-bound to compute-bound.
 
 Where RIG_GPU_KERNELS is set, Paddle's wheel has no kernels for the card and only cuBLAS runs there. Copies of the same
 sizes then stand in for the update's kernel. Paddle's flag cannot run at all, and of the hooks only the waits are timed.
@@ -46,25 +46,39 @@ def build(kind, width, rows):
 
 @contextlib.contextmanager
 def bare_wait(optimizer):
+    """Wait for the card before each update, and scan nothing."""
     update = optimizer.step
-    optimizer.step = lambda: (paddle.device.synchronize(), update())
+
+    def wait_then_update():
+        paddle.device.synchronize()
+        update()
+
+    optimizer.step = wait_then_update
     yield
     del optimizer.step
 
 
 @contextlib.contextmanager
 def bare_late_wait(optimizer):
-    """The least that a stop at the update can cost: no scan, and a wait for backward once the update is issued."""
-    update, backward_done = optimizer.step, paddle.device.Event()
-    optimizer.step = lambda: (backward_done.record(), update(), backward_done.synchronize())
+    """Wait for backward once the update is issued, and scan nothing. A stop at the update can cost no less."""
+    update = optimizer.step
+    backward_done = paddle.device.Event()
+
+    def update_then_wait():
+        backward_done.record()
+        update()
+        backward_done.synchronize()
+
+    optimizer.step = update_then_wait
     yield
     del optimizer.step
 
 
 @contextlib.contextmanager
 def bare_scan(model, optimizer):
-    """Level "step" with no tape, no check and no journal: its wrappers of Paddle, and its scan of the gradients."""
-    update, parameters = optimizer.step, model.parameters()
+    """Wrap Paddle and scan the gradients as level "step" does, with no tape, no check and no journal."""
+    update = optimizer.step
+    parameters = model.parameters()
 
     def scan_then_update():
         scans = Scans([ScanGroup(TensorRole.GRADIENT, gradients_of(parameters))])
@@ -110,7 +124,7 @@ def variants(model, optimizer):
 
 
 def peak(rows, stop_at):
-    """The most that Paddle's pool has handed out, and its size. Without `stop_at` there is no watch."""
+    """Return the most that Paddle's pool has handed out, and its size. Without `stop_at` there is no watch."""
     if not HAS_KERNELS:
         stand_in_for_updates()
     model, _, step = build(paddle.optimizer.AdamW, 1024, rows)

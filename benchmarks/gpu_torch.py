@@ -1,4 +1,4 @@
-"""nanwatch's kernel on PyTorch tensors: against the card's bandwidth, PyTorch's own fused check, and in a ResNet-50.
+"""Times the kernel on PyTorch tensors: against the card's bandwidth and PyTorch's fused check, and in a ResNet-50.
 
 The ResNet-50 is a stand-in. It makes the launches that a watch makes, but none of a watch's other work on the host.
 """
@@ -23,7 +23,7 @@ def new_launcher():
 
 
 def device_seconds(variants, rounds=30):
-    """The card is kept busy first, so that the events time the kernels and not the launching of them."""
+    """Time each variant on the card. The card is kept busy first, so that the launches themselves are not timed."""
     seconds = {name: [] for name in variants}
     for _ in range(rounds + 2):
         for name, run in variants.items():
@@ -39,11 +39,17 @@ def device_seconds(variants, rounds=30):
 
 @functools.lru_cache(maxsize=None)
 def table(sizes, kind):
-    return pack_copies(sizes) if kind is None else pack_scans(sizes, [kind] * len(sizes))
+    """Return the table for a scan, or without a kind that for a copy."""
+    if kind is None:
+        return pack_copies(sizes)
+    return pack_scans(sizes, [kind] * len(sizes))
 
 
 def layout(tensors, kind=None):
-    return table(tuple([tensor.nbytes for tensor in tensors]), kind), list(map(torch.Tensor.data_ptr, tensors))
+    """Return the tensors' table and their addresses."""
+    sizes = [tensor.nbytes for tensor in tensors]
+    addresses = list(map(torch.Tensor.data_ptr, tensors))
+    return table(tuple(sizes), kind), addresses
 
 
 def scan(launcher, tensors, first=0, kind=F32):
@@ -54,7 +60,8 @@ def scan(launcher, tensors, first=0, kind=F32):
 
 
 def bandwidth(dtype, kind):
-    data, launcher = torch.randn(2**30 // dtype.itemsize, device="cuda", dtype=dtype), new_launcher()
+    data = torch.randn(2**30 // dtype.itemsize, device="cuda", dtype=dtype)
+    launcher = new_launcher()
     copy = torch.empty_like(data)
     peers = {"sum": data.view(torch.float32).sum, "copy": lambda: copy.copy_(data)}
     seconds = device_seconds({"scan": lambda: scan(launcher, [data], kind=kind), **peers})
@@ -66,15 +73,18 @@ def bandwidth(dtype, kind):
 
 
 def gradients(model):
-    tensors, launcher = [torch.randn_like(parameter) for parameter in model.parameters()], new_launcher()
-    found, one = torch.zeros(1, device="cuda"), torch.ones(1, device="cuda")
+    tensors = [torch.randn_like(parameter) for parameter in model.parameters()]
+    launcher = new_launcher()
+    found = torch.zeros(1, device="cuda")
+    one = torch.ones(1, device="cuda")
     variants = {
         "scan": lambda: scan(launcher, tensors),
         "torch": lambda: torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, one),
     }
     counters.clear()
     variants["scan"]()
-    launches, seconds = counters["launches"], device_seconds(variants)
+    launches = counters["launches"]
+    seconds = device_seconds(variants)
     print(
         f"{len(tensors)} gradients: {launches} launch, {np.median(seconds['scan']) * 1e3:.3f} ms on the device,"
         f" {spread(seconds['torch'] / seconds['scan'], ' times', 2)} as fast as PyTorch's fused check"
@@ -82,18 +92,23 @@ def gradients(model):
 
 
 class StandIn:
+    """Trains a model, and makes the launches that a watch would make."""
+
     def __init__(self, model, updates, reads_loss):
-        self.model, self.level, self.updates, self.reads_loss = model, None, updates, reads_loss
-        self.scanner, self.weights = new_launcher(), new_launcher()
+        self.model = model
+        self.level = None
+        self.updates = updates
+        self.reads_loss = reads_loss
+        self.scanner = new_launcher()
+        self.weights = new_launcher()
         self.parameters = list(model.parameters())
         self.state = [buffer for buffer in model.buffers() if buffer.is_floating_point()]
         self.saved = torch.empty(sum(buffer.numel() for buffer in self.state), device="cuda")
         self.optimizer = torch.optim.SGD(self.parameters, 1e-4, momentum=0.9)
-        self.images, self.labels = (
-            torch.randn(64, 3, 224, 224, device="cuda"),
-            torch.randint(1000, (64,), device="cuda"),
-        )
-        self.count, self.deferred = 0, None
+        self.images = torch.randn(64, 3, 224, 224, device="cuda")
+        self.labels = torch.randint(1000, (64,), device="cuda")
+        self.count = 0
+        self.deferred = None
 
     @contextlib.contextmanager
     def watching(self, level):
@@ -154,6 +169,10 @@ def main():
             "plain": contextlib.nullcontext,
             **{level: functools.partial(stand_in.watching, level) for level in ("a bare wait", *LEVELS)},
         }
-        work = "forward, backward" + ", update" * updates + ", a read of the loss" * reads_loss
+        work = "forward, backward"
+        if updates:
+            work += ", update"
+        if reads_loss:
+            work += ", a read of the loss"
         seconds = interleave(variants, stand_in.step, 11, 8, 2, torch.cuda.synchronize)
         print_overheads(f"ResNet-50, batch 64, {work} (stand-in)", seconds)

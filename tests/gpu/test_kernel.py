@@ -1,4 +1,7 @@
-"""The CUDA kernel against NumPy. Each buffer is an allocation of its own, so compute-sanitizer sees any stray read."""
+"""Compares the CUDA kernel with NumPy.
+
+Each buffer is an allocation of its own, so that compute-sanitizer sees any stray read.
+"""
 
 import contextlib
 from ctypes import c_size_t, c_uint64, c_void_p
@@ -40,8 +43,9 @@ def download(address, size):
 
 
 def draw(random, kind, size):
-    """Raw storage and its values: any magnitude, with non-finite values at random places and at both ends."""
-    values = random.randn(size) * 10.0 ** random.randint(-7, 4 if kind == F16 else 30)
+    """Return raw storage and its values. They have any magnitude, and may be non-finite anywhere, at the ends too."""
+    exponent_limit = 4 if kind == F16 else 30
+    values = random.randn(size) * 10.0 ** random.randint(-7, exponent_limit)
     for place in random.choice([0, size - 1, *random.randint(0, size, 6)], random.randint(0, 5)):
         values[place] = random.choice([np.nan, -np.nan, np.inf, -np.inf])
     if kind == BF16:
@@ -51,6 +55,7 @@ def draw(random, kind, size):
 
 
 def expect(scanner, arrays):
+    """Collect the results, and check that they are those of the arrays."""
     scanner.request(len(arrays))
     peaks, scalars, bad = scanner.collect()
     for index, values in enumerate(arrays):
@@ -61,7 +66,10 @@ def expect(scanner, arrays):
 
 @pytest.mark.parametrize("kind", [F16, BF16, F32, F64])
 def test_every_size_and_offset(device, kind):
-    random, scanner, arrays, stored = np.random.RandomState(kind), launcher.Launcher(0, int), [], []
+    random = np.random.RandomState(kind)
+    scanner = launcher.Launcher(0, int)
+    arrays = []
+    stored = []
     for size in SIZES:
         for offset in [*range(0, 16, WIDTHS[kind])] * 2:
             raw, values = draw(random, kind, size)
@@ -76,7 +84,9 @@ def test_every_size_and_offset(device, kind):
 
 @pytest.mark.parametrize("kind", [F16, BF16, F32, F64])
 def test_strided_views(device, kind):
-    random, scanner, arrays = np.random.RandomState(kind), launcher.Launcher(0, int), []
+    random = np.random.RandomState(kind)
+    scanner = launcher.Launcher(0, int)
+    arrays = []
     for view in (np.s_[:, ::2], np.s_[::-1, 3:9, 1], np.s_[5:6, :, ::3], np.s_[..., 0]):
         raw, values = (array.reshape(20, 30, 7) for array in draw(random, kind, 4200))
         address = device(raw.nbytes)
@@ -89,7 +99,8 @@ def test_strided_views(device, kind):
 
 
 def test_more_than_two_to_the_31_elements(device):
-    size, scanner = 2**32 + 5, launcher.Launcher(0, int)
+    size = 2**32 + 5
+    scanner = launcher.Launcher(0, int)
     address = device(2 * size)
     driver.call("cuMemsetD16_v2", c_uint64(address), 0x3C00, c_size_t(size))
     for place, value in ((2**31 + 3, np.nan), (2**32 - 9, 7), (size - 1, -np.inf)):
@@ -99,7 +110,8 @@ def test_more_than_two_to_the_31_elements(device):
 
 
 def test_results_grow_and_start_afresh(device):
-    scanner, values = launcher.Launcher(0, int), np.array([2, np.inf], "f4")
+    scanner = launcher.Launcher(0, int)
+    values = np.array([2, np.inf], "f4")
     address = device(8)
     upload(address, values)
     for index in range(9000):
@@ -111,21 +123,28 @@ def test_results_grow_and_start_afresh(device):
 
 @pytest.mark.parametrize("next_is_bad", [False, True])
 def test_a_covered_entry_is_read_only_behind_a_bad_result(device, next_is_bad):
-    scanner, values = launcher.Launcher(0, int), np.ones(3_000_000, "f4")
+    scanner = launcher.Launcher(0, int)
+    values = np.ones(3_000_000, "f4")
     values[[5, -2]] = np.nan
     address = device(values.nbytes)
     upload(address, values)
-    scanner.add(1, address, 8 if next_is_bad else 4, F32)
+    next_size = 8 if next_is_bad else 4  # the first NaN is element 5
+    scanner.add(1, address, next_size, F32)
     scanner.flush()
     scanner.add(0, address, values.size, F32, is_covered=True)
     scanner.request(2)
-    assert scanner.collect()[2] == ({0: (2, 0, 0), 1: (1, 0, 0)} if next_is_bad else {})
+    _, _, bad = scanner.collect()
+    if next_is_bad:
+        assert bad == {0: (2, 0, 0), 1: (1, 0, 0)}
+    else:
+        assert bad == {}
 
 
 def test_gather(device):
     random = np.random.RandomState(0)
     pieces = [random.randint(0, 256, size).astype("u1") for size in random.randint(1, 20_000, 200)]
-    addresses, total = [device(piece.size) for piece in pieces], sum(piece.size for piece in pieces)
+    addresses = [device(piece.size) for piece in pieces]
+    total = sum(piece.size for piece in pieces)
     for address, piece in zip(addresses, pieces):
         upload(address, piece)
     target = device(total)
@@ -134,8 +153,10 @@ def test_gather(device):
 
 
 def test_packed_tables_can_be_launched_again(device):
-    random, scanner = np.random.RandomState(0), launcher.Launcher(0, int)
-    kinds, sizes = random.randint(0, 4, 400).tolist(), random.randint(1, 30_000, 400).tolist()
+    random = np.random.RandomState(0)
+    scanner = launcher.Launcher(0, int)
+    kinds = random.randint(0, 4, 400).tolist()
+    sizes = random.randint(1, 30_000, 400).tolist()
     lengths = [size * WIDTHS[kind] for size, kind in zip(sizes, kinds)]
     addresses = [device(length) for length in lengths]
     table = launcher.pack_scans(lengths, kinds)
@@ -149,11 +170,16 @@ def test_packed_tables_can_be_launched_again(device):
 
 @pytest.mark.parametrize(("bad_index", "is_copied"), [(None, False), (0, False), (1, True), (700, True)])
 def test_a_backup_is_made_only_behind_a_bad_flagged_result(device, bad_index, is_copied):
-    random, scanner, values = np.random.RandomState(0), launcher.Launcher(0, int), np.array([1, np.nan], "f4")
+    random = np.random.RandomState(0)
+    scanner = launcher.Launcher(0, int)
+    values = np.array([1, np.nan], "f4")
     scanned = device(8)
     upload(scanned, values)
     for index in range(701):
-        scanner.add(index, scanned, 2 if index == bad_index else 1, F32)
+        if index == bad_index:
+            scanner.add(index, scanned, 2, F32)
+        else:
+            scanner.add(index, scanned, 1, F32)
     scanner.request(701, flag_from=1)
     pieces = [random.randint(1, 256, size).astype("u1") for size in [1, 15, 16, 17, *random.randint(1, 90_000, 200)]]
     sources = [device(piece.size + index % 3) + index % 3 for index, piece in enumerate(pieces)]

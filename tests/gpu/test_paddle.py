@@ -1,4 +1,4 @@
-"""nanwatch on Paddle's GPU tensors.
+"""Tests nanwatch on Paddle's GPU tensors.
 
 Some tests need a wheel whose kernels can be switched off: RIG_GPU_KERNELS lists those that stay on the GPU, where a
 wheel with no code for the card silently fails to run them. They skip elsewhere.
@@ -51,7 +51,8 @@ def test_each_tensor_is_read_on_its_own_device():
     mixed = [whole, whole.cpu(), whole.pin_memory(), whole[1:], whole.cpu()[2:], whole.pin_memory(), whole[:1]]
     assert list(map(place_key, mixed)) == [str(each.place) for each in mixed]
     for tensors in (mixed, mixed[1:], mixed[2:]):
-        readings, arrays = scan_now(tensors), [each.numpy() for each in tensors]
+        readings = scan_now(tensors)
+        arrays = [each.numpy() for each in tensors]
         assert readings.peaks == [np.abs(each[np.isfinite(each)]).max() for each in arrays]
         assert sorted(readings.bad) == [index for index, each in enumerate(arrays) if not np.isfinite(each).all()]
 
@@ -94,7 +95,8 @@ def test_a_layer_scanned_behind_the_next_linear_is_still_blamed(culprit):
     def run():
         for value in (1, 1, 1, 3e38):
             for index, layer in enumerate(model):
-                layer.weight.set_value(np.eye(8, dtype="float32") * np.float32(value if index == culprit else 1))
+                factor = value if index == culprit else 1
+                layer.weight.set_value(np.eye(8, dtype="float32") * np.float32(factor))
             model(inputs).backward(inputs)
 
     fault = fault_of(model, run)
@@ -227,7 +229,7 @@ def test_tf32_is_recognised():
 
 
 def busy_stack():
-    """Its backward keeps the card busy for far longer than the host needs to issue an update."""
+    """Build a model whose backward keeps the card busy for far longer than the host needs to issue an update."""
     model = nn.Sequential(*(nn.Linear(1024, 1024, bias_attr=False) for _ in range(4)))
     for layer in model:
         layer.weight.set_value(np.eye(1024, dtype="float32"))
@@ -241,13 +243,27 @@ def busy_steps(model, optimizer, seeds):
         optimizer.clear_grad(False)
 
 
+def collect_backups(monkeypatch):
+    """Return a list that gets the result of each later call of `save_if_bad`."""
+    backups = []
+    save_if_bad = CudaScanner.save_if_bad
+
+    def save_and_collect(*args):
+        backups.append(save_if_bad(*args))
+        return backups[-1]
+
+    monkeypatch.setattr(CudaScanner, "save_if_bad", save_and_collect)
+    return backups
+
+
 def test_a_late_stop_leaves_the_weights_and_moments_of_a_twin(monkeypatch):
     values = np.random.RandomState(0).rand(1 << 17, 1024).astype("float32")
     good = paddle.to_tensor(values)
     values[5, 5] = np.nan
-    bad, backups, save = paddle.to_tensor(values), [], CudaScanner.save_if_bad
-    monkeypatch.setattr(CudaScanner, "save_if_bad", lambda *args: (backups.append(save(*args)), backups[-1])[1])
-    job, twin = busy_stack(), busy_stack()
+    bad = paddle.to_tensor(values)
+    backups = collect_backups(monkeypatch)
+    job = busy_stack()
+    twin = busy_stack()
     busy_steps(*twin, [good] * 3)
     with pytest.raises(nanwatch.NonFiniteError) as stop, nanwatch.attach(job[0], stop_at="update"):
         busy_steps(*job, [good, good, good, bad])
@@ -258,8 +274,7 @@ def test_a_late_stop_leaves_the_weights_and_moments_of_a_twin(monkeypatch):
 
 def test_a_late_stop_waits_once_and_takes_back_an_update_from_a_poisoned_moment(monkeypatch):
     good = paddle.to_tensor(np.random.RandomState(0).rand(1 << 17, 1024).astype("float32"))
-    backups, save = [], CudaScanner.save_if_bad
-    monkeypatch.setattr(CudaScanner, "save_if_bad", lambda *args: (backups.append(save(*args)), backups[-1])[1])
+    backups = collect_backups(monkeypatch)
     model, optimizer = busy_stack()
     with pytest.raises(nanwatch.NonFiniteError) as stop, nanwatch.attach(model, stop_at="update"):
         busy_steps(model, optimizer, [good] * 3)
@@ -267,7 +282,8 @@ def test_a_late_stop_waits_once_and_takes_back_an_update_from_a_poisoned_moment(
         busy_steps(model, optimizer, [good])
         waits = launcher.counters["waits"] - waits
         before = state(model)
-        next(iter(optimizer._accumulators["moment1"].values())).set_value(np.full((1024, 1024), np.nan, "float32"))
+        moments = list(optimizer._accumulators["moment1"].values())
+        moments[0].set_value(np.full((1024, 1024), np.nan, "float32"))
         busy_steps(model, optimizer, [good])
     assert stop.value.fault.phase == "parameter"
     assert waits <= 1
@@ -317,7 +333,7 @@ STREAMS = """
 
 
 def test_outputs_made_on_another_stream_are_scanned():
-    """In a process of its own: Paddle 2.6 leaves cuBLAS for good on the stream where it is first used."""
+    """It runs in its own process: Paddle 2.6 leaves cuBLAS for good on the stream where it is first used."""
     assert "Inf in forward, step 2: matmul in 1" in python(write_script(STREAMS)).stderr
 
 
@@ -348,7 +364,8 @@ def test_a_graph_is_captured_untouched_and_the_watch_goes_on():
 
 @pytest.mark.parametrize("poison", [None, np.nan])
 def test_the_flag_that_ranks_vote_with_stays_on_the_card(poison):
-    scans, waits = Scans([ScanGroup(TensorRole.LOSS, [batch(), batch(poison=poison)])]), launcher.counters["waits"]
+    scans = Scans([ScanGroup(TensorRole.LOSS, [batch(), batch(poison=poison)])])
+    waits = launcher.counters["waits"]
     assert scans.flag().numpy().tolist() == [poison is not None]
     assert launcher.counters["waits"] == waits
     scans.discard()

@@ -1,4 +1,4 @@
-"""The choice of core, and what only the compiled one can get wrong. The rest of the suite runs on each in turn."""
+"""Tests the choice of core, and what only the compiled one can get wrong. All other tests run on each in turn."""
 
 import contextlib
 import ctypes
@@ -25,7 +25,8 @@ from nanwatch.native import core_in_use
 from nanwatch.scan import choose
 from tests.support import ROOT, Apply, Net, adam, batch, command, python, session_in_use, train, write_script
 
-CALLS, STEPS = 4, 300
+CALLS = 4
+STEPS = 300
 needs_compiled = pytest.mark.skipif(core_in_use() == "python", reason="the Python core is in use")
 
 
@@ -52,7 +53,7 @@ def test_without_a_compiler_the_wheel_is_built_all_the_same():
 
 
 def odd_outputs(h):
-    """Each takes another way through the layer handler and the queue."""
+    """Give layers outputs that each take another way through the layer handler and the queue."""
     for _ in range(CALLS):
         for value in (
             h.T,
@@ -72,7 +73,7 @@ def odd_outputs(h):
 
 
 def odd_ops(model, inputs):
-    """Each takes another way through the tape."""
+    """Run ops that each take another way through the tape."""
     constant = inputs * 2
     for _ in range(CALLS // 4):
         paddle.concat([inputs, constant], axis=0).astype("float64")[1:, ::2].clone().scale_(2.0)
@@ -82,10 +83,13 @@ def odd_ops(model, inputs):
 
 
 def leaks_per_step(leak):
-    """How far any reference count moves, and how many objects and blocks are added, once the caches have filled."""
-    model, inputs = Net(odd_outputs, norm=True), batch()
-    model.layer = odd_outputs.layer = Apply(lambda value: value)
-    model.failing = odd_outputs.failing = Apply(lambda value: 1 / 0)
+    """Return how far any reference count moves in a step, and how many objects and blocks a step adds."""
+    model = Net(odd_outputs, norm=True)
+    inputs = batch()
+    model.layer = Apply(lambda value: value)
+    model.failing = Apply(lambda value: 1 / 0)
+    odd_outputs.layer = model.layer
+    odd_outputs.failing = model.failing
     optimizer = adam(model)
 
     def counts_after(count):
@@ -105,7 +109,8 @@ def leaks_per_step(leak):
         recorder = session.thread().recorder
         watched = [inputs, True, False, None, *model.parameters(), *model.sublayers(), *inventory.layers.values()]
         watched += [inventory, *inventory.slots, recorder, recorder.tape, current.observer]
-        before, after = counts_after(100), counts_after(STEPS)
+        before = counts_after(100)  # by now the caches have filled
+        after = counts_after(STEPS)
     return [np.abs(late - early).max() / STEPS for early, late in zip(before, after)]
 
 
@@ -129,7 +134,8 @@ def test_no_reference_is_lost_or_kept(leak):
 
 
 def test_more_calls_than_the_core_remembers_each_keep_their_own_line():
-    program, lines = compile("note_line()\n" * 5000, "many_lines.py", "exec"), []
+    program = compile("note_line()\n" * 5000, "many_lines.py", "exec")
+    lines = []
     for _ in range(2):
         exec(program, {"note_line": lambda: lines.append(user_call()[0].line)})
     assert lines == [*range(1, 5001)] * 2
@@ -153,7 +159,8 @@ def test_each_output_goes_to_its_own_layer_when_the_order_of_the_calls_or_a_name
     def layers_scanned(route):
         model.route = route
         model(paddle.ones([1, 1, 2]))
-        return "".join(info.name for info in session_in_use().thread().recorder._outputs.take()[1])
+        _, layers = session_in_use().thread().recorder._outputs.take()
+        return "".join(info.name for info in layers)
 
     model = Router()
     with nanwatch.attach(model):

@@ -1,4 +1,8 @@
-"""A GPU leaves a large output unread if the next layer's would show a NaN or an Inf in it. A program can end that."""
+"""Tests when a layer covers its input.
+
+A GPU leaves a large output unread if the next layer's output would show a NaN or an Inf in it. A program can change
+the next layer so that this is no longer true.
+"""
 
 import contextlib
 import functools
@@ -33,7 +37,7 @@ class Chain(nn.Layer):
         return self.third(self.route(self.first(x)))
 
     def step(self, factor=1):
-        """A large factor overflows in `first`, and in `third` too if that is given twos."""
+        """Run one step. A large factor overflows in `first`, and in `third` too if that is given twos."""
         for layer, each in ((self.first, factor), (self.second, 1), (self.third, factor)):
             layer.weight.set_value(np.eye(8, dtype="float32") * np.float32(each))
         self(self.twos).backward(self.twos)
@@ -63,7 +67,9 @@ def forward_of_the_class(model):
 
     @functools.wraps(forward)
     def replaced(layer, hidden):
-        return forward(layer, model.twos if layer is model.second else hidden)
+        if layer is model.second:
+            return forward(layer, model.twos)
+        return forward(layer, hidden)
 
     return mock.patch.object(nn.Linear, "forward", replaced)
 
@@ -83,6 +89,14 @@ def error_in_the_next_layer(model):
         return model.other(hidden) * 2
 
     model.route = route
+
+
+def apply_detour(detour, model):
+    """Change the model, and return a context manager for the time that the change is to last."""
+    patch = detour(model)
+    if patch is None:
+        return contextlib.nullcontext()
+    return patch
 
 
 each_detour = pytest.mark.parametrize(
@@ -107,11 +121,13 @@ class DeferringScanner(PortableScanner):
 
     def __init__(self, place):
         super().__init__(place, scanner_for)
-        self.count, self.covered = 0, []
+        self.count = 0
+        self.covered = []
 
     def add(self, tensor):
         super().add(tensor)
-        self.deferred, self.count = None, self.count + 1
+        self.deferred = None
+        self.count = self.count + 1
 
     def add_deferred(self, tensor):
         self.add(tensor)
@@ -134,7 +150,7 @@ def test_an_output_is_covered_only_in_a_call_that_cannot_clean_it(detour):
     with nanwatch.attach(model):
         model.step()
         assert covered_indices(model) == [0, 1]
-        with detour(model) or contextlib.nullcontext():
+        with apply_detour(detour, model):
             assert 0 not in covered_indices(model)
 
 
@@ -149,7 +165,7 @@ def test_an_infinity_that_the_next_layer_never_shows_does_not_spoil_the_replay(d
     def run():
         model.step()
         model.step()
-        changes.enter_context(detour(model) or contextlib.nullcontext())
+        changes.enter_context(apply_detour(detour, model))
         model.step(3e38)
 
     model = Chain(LARGE)

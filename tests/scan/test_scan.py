@@ -1,4 +1,4 @@
-"""The scan of the current device, and the portable one, against NumPy."""
+"""Compares the scan of the current device, and the portable scan, with NumPy."""
 
 from pathlib import Path
 
@@ -21,11 +21,18 @@ DTYPES = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"
 
 
 def draw(seed, dtype, size):
+    """Return a random array with up to three non-finite values."""
     random = np.random.RandomState(seed)
-    values = random.randn(size * (2 if "complex" in dtype else 1)) * 100
-    for place in random.randint(0, values.size, random.randint(0, 4)) if size else ():
-        values[place] = random.choice([np.nan, np.inf, -np.inf])
-    return Array(values.view("complex128") if "complex" in dtype else values, "float64").astype(dtype)
+    is_complex = "complex" in dtype
+    if is_complex:
+        size *= 2
+    values = random.randn(size) * 100
+    if size:
+        for place in random.randint(0, size, random.randint(0, 4)):
+            values[place] = random.choice([np.nan, np.inf, -np.inf])
+    if is_complex:
+        values = values.view("complex128")
+    return Array(values, "float64").astype(dtype)
 
 
 def assert_matches(readings, index, values):
@@ -44,7 +51,10 @@ def assert_matches(readings, index, values):
 def test_agrees_with_numpy(portable, specs):
     arrays = [draw(*spec) for spec in specs]
     tensors = [from_host(array, paddle.get_device()) for array in arrays]
-    scanner = PortableScanner(place_key(batch()), scanner_for) if portable else scanner_for(batch())
+    if portable:
+        scanner = PortableScanner(place_key(batch()), scanner_for)
+    else:
+        scanner = scanner_for(batch())
     for each in tensors:
         scanner.add(each)
     readings = scanner.read()
@@ -62,16 +72,21 @@ def test_a_long_tensor_of_either_sign(extreme, rest):
 
 
 def test_large_small_and_deferred_tensors_keep_their_indices():
-    random, scanner = np.random.RandomState(0), scanner_for(batch())
+    random = np.random.RandomState(0)
+    scanner = scanner_for(batch())
     arrays = [draw(seed, dtype, size) for seed, dtype in enumerate(DTYPES * 2) for size in (3, 1_100_000)]
     tensors = [from_host(array, paddle.get_device()) for array in arrays]
     for _ in range(20):
-        chosen, deferred = random.randint(len(arrays), size=8).tolist(), (random.rand(8) < 0.4).tolist()
+        chosen = random.randint(len(arrays), size=8).tolist()
+        deferred = (random.rand(8) < 0.4).tolist()
         covers = (random.rand(8) < 0.7).tolist()
         for choice, is_deferred, is_covering in zip(chosen, deferred, covers):
             if is_covering:
                 scanner.cover_deferred()
-            (scanner.add_deferred if is_deferred else scanner.add)(tensors[choice])
+            if is_deferred:
+                scanner.add_deferred(tensors[choice])
+            else:
+                scanner.add(tensors[choice])
         readings = scanner.read()
         for index, choice in enumerate(chosen):
             if readings.kinds[index] == NOT_MEASURED and index + 1 not in readings.bad:
@@ -84,7 +99,7 @@ def test_large_small_and_deferred_tensors_keep_their_indices():
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
 @pytest.mark.parametrize("view", [np.s_[:, 1], np.s_[1:, ::3], np.s_[::-1], np.s_[3]])
-def test_views_are_scanned_where_they_lie(dtype, view):
+def test_views_are_scanned_in_place(dtype, view):
     for seed in range(8):
         values = draw(seed, dtype, 35).data.reshape(5, 7)
         part = paddle.to_tensor(values)[view]
@@ -95,13 +110,15 @@ def test_views_are_scanned_where_they_lie(dtype, view):
 
 @pytest.mark.parametrize("dtype", DTYPES[:4])
 def test_a_scalar_keeps_its_sign(dtype):
-    assert scan_now([from_host(Array(np.array(-2.5), "float64").astype(dtype), paddle.get_device())]).scalars[0] == -2.5
+    array = Array(np.array(-2.5), "float64").astype(dtype)
+    assert scan_now([from_host(array, paddle.get_device())]).scalars[0] == -2.5
 
 
 @pytest.mark.skipif(paddle.__version__ < "3", reason="Paddle 2 has one enum of types")
 @pytest.mark.parametrize("count", [1, 3])
 def test_a_type_is_not_taken_for_another_of_the_same_number(count):
-    integers, floats = [tensor([-1, -1], "int16")] * count, [tensor([1, np.nan], "float32")] * count
+    integers = [tensor([-1, -1], "int16")] * count
+    floats = [tensor([1, np.nan], "float32")] * count
     for _ in range(2):
         assert scan_now(integers).bad == {}
         with paddle.pir_utils.OldIrGuard():
@@ -144,7 +161,8 @@ def test_a_closed_scanner_serves_one_user_and_has_forgotten_the_last():
     scanner.add(batch(poison=np.inf))
     scanner.close()
     scanner.close()
-    first, second = scanner_for(batch()), scanner_for(batch())
+    first = scanner_for(batch())
+    second = scanner_for(batch())
     assert first is scanner
     assert second is not scanner
     first.add(tensor([-2.0]))
@@ -168,7 +186,8 @@ def test_a_loss_of_several_elements_is_one_number_in_the_journal(values, number)
 
 
 def test_saved_values_come_back():
-    first, second = batch(), tensor([1, 2, 3], "int64")
+    first = batch()
+    second = tensor([1, 2, 3], "int64")
     restore = scanner_for(first).save([first, second])
     first.set_value(np.zeros((6, 4), "float32"))
     second.set_value(np.zeros(3, "int64"))
@@ -178,7 +197,7 @@ def test_saved_values_come_back():
 
 
 def test_the_shipped_ptx_is_what_the_source_compiles_to():
-    """In a process of its own, since NVRTC leaves the locale set to ASCII."""
+    """It compiles in a process of its own, since NVRTC leaves the locale set to ASCII."""
     pytest.importorskip("nvidia.cuda_nvrtc")
     run = python("-c", "from nanwatch.scan import build_ptx; print(build_ptx.compile_ptx(), end='')")
     shipped = Path(build_ptx.__file__).with_name("kernel.ptx").read_text()
@@ -202,7 +221,8 @@ def test_a_kept_layout_follows_the_tensors():
 @given(st.lists(st.integers(1, 5000), min_size=1, max_size=20), st.sampled_from([256, 1024, 1 << 20]))
 def test_a_backup_in_pieces_holds_every_byte_once(sizes, piece_bytes):
     cuts = Cuts(sizes, piece_bytes)
-    tensors, pieces = [index << 24 for index in range(len(sizes))], np.arange(len(cuts.piece_sizes)) << 24
+    tensors = [index << 24 for index in range(len(sizes))]
+    pieces = np.arange(len(cuts.piece_sizes)) << 24
     copies = cuts.copies(tensors, pieces).tolist()
     read = [byte for source, _, size in copies for byte in range(source, source + size)]
     written = {byte for _, target, size in copies for byte in range(target, target + size)}
