@@ -17,7 +17,6 @@ from .observers import Observer, current, observing, unobserved
 from .ops import replace_aliases
 from .optimizers import Optimizer, unwrap
 from .patches import Patches
-from .private import install
 from .tensors import Tensor
 
 # Between them, fleet's wrappers touch every gradient and weight. That is no part of the step, so none of it is taped.
@@ -104,15 +103,15 @@ class Events:
         self._saves = saves
         self._patches = Patches()
         self._optimizer_classes: set[type] = set()
-        install(self._patches, self._scaling, "loss.scaler")
-        install(self._patches, self._loading, "loss.loading")
-        install(self._patches, self._saving, "loss.saving")
-        install(self._patches, self._saving_by_an_earlier_reference, "loss.saving")
-        install(self._patches, self._assignments, "loss.rebinding")
-        install(self._patches, self._raw_writes, "loss.loading")
-        install(self._patches, self._writes_from_a_vector, "loss.loading")
-        install(self._patches, self._fleet_wrappers, "loss.speed")
-        install(self._patches, loaders.follow_loaders, "loss.samples")
+        self._scaling(self._patches)
+        self._loading(self._patches)
+        self._saving(self._patches)
+        self._saving_by_an_earlier_reference(self._patches)
+        self._assignments(self._patches)
+        self._raw_writes(self._patches)
+        self._writes_from_a_vector(self._patches)
+        self._fleet_wrappers(self._patches)
+        loaders.follow_loaders(self._patches)
         loaders.follow_threads(self._patches, on_thread_error)
         self._covers_reads = False
         self._covers_gradient_reads = False
@@ -162,7 +161,7 @@ class Events:
         """Tell the listener when the program asks for a gradient, as any update by hand must."""
         if not self._covers_gradient_reads:
             self._covers_gradient_reads = True
-            install(self._patches, self._gradient_reads, "loss.gradient_reads")
+            self._gradient_reads(self._patches)
 
     def _gradient_reads(self, patches: Patches) -> None:
         def announcing(read: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:

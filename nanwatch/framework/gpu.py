@@ -10,14 +10,13 @@ from paddle.base import core
 
 from .observers import current
 from .patches import Patches
-from .private import private
 from .tensors import Tensor, only_cpu_exists
 
 stream_listeners: list[Callable[[], None]] = []  # called before the current stream changes
 _is_announced = False
 
 # While a CUDA graph is captured, a launch would become part of it, and a wait is an error.
-is_capturing = bool if only_cpu_exists() else private(core, "is_cuda_graph_capturing", bool)
+is_capturing = bool if only_cpu_exists() else core.is_cuda_graph_capturing
 
 
 def announce_stream_changes(patches: Patches) -> None:

@@ -8,7 +8,6 @@ import threading
 from types import MethodType
 from typing import Any, Callable, Iterator
 
-import paddle
 from paddle import _C_ops, _legacy_C_ops
 from paddle.base import core
 
@@ -21,7 +20,6 @@ from .layers import Layer
 from .observers import Observer, ReplayRefused, current, observing, return_to
 from .ops import OpSpec, intercept_ops, observed
 from .patches import Patches
-from .private import install, warn_of_missing_names
 from .tensors import Tensor, gradient_of
 
 # Entry points that run Python code, or a whole graph, and count as one op to whoever records them.
@@ -80,17 +78,6 @@ def _as_list(tensors: Any) -> list[Tensor]:
 
 def _backward(patches: Patches) -> None:
     patches.wrap(core.eager, "run_backward", _around_backward)
-
-
-def _public_backward(patches: Patches) -> None:
-    def around(run: Any, *args: Any, **kwargs: Any) -> Any:
-        roots = args[0] if args else kwargs["tensors"]
-        seeds = args[1] if len(args) > 1 else kwargs.get("grad_tensor", kwargs.get("grad_tensors"))
-        retain_graph = args[2] if len(args) > 2 else kwargs.get("retain_graph")
-        return _around_backward(lambda *_: run(*args, **kwargs), roots, seeds, retain_graph)
-
-    patches.wrap(paddle.Tensor, "backward", around)
-    patches.wrap(paddle.autograd, "backward", around)
 
 
 def _grad(patches: Patches) -> None:
@@ -210,20 +197,18 @@ def acquire() -> None:
         _users += 1
         if _users > 1:
             return
-        warn_of_missing_names()
-        install(_patches, _layers, "loss.layers")
-        if not install(_patches, _backward, "loss.backward"):
-            _public_backward(_patches)
-        install(_patches, intercept_ops, "loss.ops")
-        install(_patches, _grad, "loss.grad")
-        install(_patches, _gradient_setter, "loss.gradient_setter")
-        install(_patches, _data_setter, "loss.ops")
-        install(_patches, _applied_functions, "loss.ops")
-        install(_patches, _pylayers, "loss.pylayer")
-        install(_patches, _static_functions, "loss.to_static")
-        install(_patches, gpu.announce_stream_changes, "loss.speed")
-        install(_patches, execution_state.announce_amp_changes, "loss.speed")
-        install(_patches, intercept_collectives, "loss.collectives")
+        _layers(_patches)
+        _backward(_patches)
+        intercept_ops(_patches)
+        _grad(_patches)
+        _gradient_setter(_patches)
+        _data_setter(_patches)
+        _applied_functions(_patches)
+        _pylayers(_patches)
+        _static_functions(_patches)
+        gpu.announce_stream_changes(_patches)
+        execution_state.announce_amp_changes(_patches)
+        intercept_collectives(_patches)
 
 
 def release() -> None:

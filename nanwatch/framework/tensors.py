@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from math import prod
-from operator import attrgetter
 from typing import Any, Sequence
 
 import numpy as np
@@ -16,9 +15,8 @@ from .. import native
 from ..core.arrays import FLOAT_TYPES, Array, from_bfloat16, to_bfloat16
 from ..errors import NoSuchDevice
 from .observers import current, observing
-from .private import private
 
-DTYPE_CLASSES = tuple(kind for kind in (core.VarDesc.VarType, getattr(core, "DataType", None)) if kind)
+DTYPE_CLASSES = (core.VarDesc.VarType, core.DataType)
 PLACE_CLASSES = (core.Place, core.CPUPlace, core.CUDAPlace, core.CUDAPinnedPlace, core.CustomPlace, core.XPUPlace)
 
 _ENUM_NAMES = {"FP16": "float16", "BF16": "bfloat16", "FP32": "float32", "FP64": "float64"}
@@ -30,13 +28,13 @@ _clone = Tensor.clone
 _copy_into = Tensor.copy_
 clear_gradient = Tensor.clear_gradient
 
-add_gradient_hook = private(Tensor, "_register_grad_hook", lambda tensor, hook: None, "loss.backward_ops")
-remove_gradient_hook = private(Tensor, "_remove_grad_hook", lambda tensor, hook: None)
-has_memory = private(Tensor, "_is_initialized", lambda tensor: bool(tensor.data_ptr()))
-_inplace_version = private(Tensor, "_inplace_version", lambda tensor: 0, "loss.ops")
-_offset = private(Tensor, "_offset", lambda tensor: 0, "loss.ops")
-_gradient = private(Tensor, "_grad_ivar", attrgetter("grad"))
-place_key = private(Tensor, "_place_str", property(lambda tensor: str(tensor.place))).__get__
+add_gradient_hook = Tensor._register_grad_hook
+remove_gradient_hook = Tensor._remove_grad_hook
+has_memory = Tensor._is_initialized
+_inplace_version = Tensor._inplace_version
+_offset = Tensor._offset
+_gradient = Tensor._grad_ivar
+place_key = Tensor._place_str.__get__
 
 
 def name_of_dtype(dtype: Any) -> str:
@@ -50,7 +48,7 @@ def dtype_named(name: str) -> Any:
     dtype = getattr(paddle, name, None)
     if isinstance(dtype, DTYPE_CLASSES):
         return dtype
-    return getattr(getattr(core, "DataType", core.VarDesc.VarType), name.upper())
+    return getattr(core.DataType, name.upper())
 
 
 def is_float(tensor: Tensor) -> bool:

@@ -102,16 +102,6 @@ def test_without_paddle_attach_says_what_to_install():
     assert "paddlepaddle.org.cn" in run.stderr  # where the GPU wheels are
 
 
-def test_private_api_that_has_moved_costs_a_warning(monkeypatch, warned):
-    from nanwatch.framework import intercept
-
-    monkeypatch.setattr(intercept, "_backward", lambda patches: patches.wrap(paddle.base.core.eager, "renamed", None))
-    model = Net(paddle.log)
-    assert fault_of(model).op == "log"
-    (message,) = warned()
-    assert "differs from the versions it knows" in message
-
-
 BREAKABLE = {
     "journal": (History, "end_row"),
     "lead-up": (History, "lead_up"),
