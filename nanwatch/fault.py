@@ -7,7 +7,7 @@ from typing import Any, Dict, List, Optional, Union
 import numpy as np
 
 from .core.arrays import Array, count_bad
-from .core.plain import to_plain
+from .core.json_values import to_plain
 
 _MAP_ROWS, _MAP_COLUMNS, _SAMPLES = 32, 64, 8
 _DEVICE_SPECIFIC = {"device": True, "precision": False, "math": False, "data": False}

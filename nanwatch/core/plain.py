@@ -8,31 +8,16 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
-import math
 import typing
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ..errors import UnreadableFile
 from ..messages import table
+from .json_values import to_plain
 
 T = TypeVar("T")
 MAX_JSON_BYTES = 64 << 20
-
-
-def to_plain(value: Any) -> Any:
-    """JSON has no NaN or Inf, so those become the strings "nan", "inf" and "-inf"."""
-    if dataclasses.is_dataclass(value):
-        return {field.name: to_plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    if isinstance(value, dict):
-        return {str(key): to_plain(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [to_plain(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return str(float(value))
-    if isinstance(value, str):
-        return "".join(value)  # a plain string, whatever its class
-    return value
 
 
 def from_plain(kind: type[T], data: Any) -> T:
