@@ -169,9 +169,5 @@ class Fault:
         """What makes two faults the same one met again."""
         return (self.phase, self.layer, self.op, self.file, self.line, self.subject)
 
-    def __setstate__(self, state: Dict[str, Any]) -> None:
-        """A pickle from an earlier release lacks the later fields."""
-        vars(self).update(vars(Fault(0, "")), **state)
-
     def to_dict(self) -> Dict[str, Any]:
         return {**to_plain(self), "device_specific": self.device_specific}
