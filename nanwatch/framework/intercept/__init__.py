@@ -11,16 +11,16 @@ from typing import Any, Callable, Iterator
 from paddle import _C_ops, _legacy_C_ops
 from paddle.base import core
 
-from .. import native
-from ..errors import NonFiniteError
-from ..messages import say
-from . import execution_state, gpu
-from .collectives import intercept_collectives
-from .layers import Layer
-from .observers import Observer, ReplayRefused, current, observing, return_to
-from .ops import OpSpec, intercept_ops, observed
-from .patches import Patches
-from .tensors import Tensor, gradient_of
+from ... import native
+from ...errors import NonFiniteError
+from ...messages import say
+from .. import execution_state, gpu
+from ..collectives import intercept_collectives
+from ..layers import Layer
+from ..observers import Observer, ReplayRefused, current, observing, return_to
+from ..ops import OpSpec, intercept_ops, observed
+from ..patches import Patches
+from ..tensors import Tensor, gradient_of
 
 # Entry points that run Python code, or a whole graph, and count as one op to whoever records them.
 PYLAYER, PYLAYER_BACKWARD, GRAD, STATIC = "apply", "backward", "grad", "to_static"

@@ -9,15 +9,15 @@ from typing import Any, Callable, Iterator, Protocol
 import paddle
 from paddle.base import core
 
-from ..core.sites import stack_frames
-from . import fleet, fused_shards, loaders
-from .intercept import refuse_in_replay
-from .layers import Layer, Structure, buffers_of, exported_layer, is_built
-from .observers import Observer, current, observing, unobserved
-from .ops import replace_aliases
-from .optimizers import Optimizer, unwrap
-from .patches import Patches
-from .tensors import Tensor
+from ...core.sites import stack_frames
+from .. import fleet, fused_shards, loaders
+from ..intercept import refuse_in_replay
+from ..layers import Layer, Structure, buffers_of, exported_layer, is_built
+from ..observers import Observer, current, observing, unobserved
+from ..ops import replace_aliases
+from ..optimizers import Optimizer, unwrap
+from ..patches import Patches
+from ..tensors import Tensor
 
 # Between them, fleet's wrappers touch every gradient and weight. That is no part of the step, so none of it is taped.
 IN_FLEET = Observer(is_watching=True)
