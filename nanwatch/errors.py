@@ -1,4 +1,4 @@
-"""The exceptions and the warning that nanwatch raises."""
+"""Defines the exceptions and the warning that nanwatch raises."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .fault import Fault
 
-GPU_WHEELS = "https://www.paddlepaddle.org.cn/en/install/quick"  # PyPI's end at 2.6.2
+GPU_WHEELS = "https://www.paddlepaddle.org.cn/en/install/quick"  # the newest one on PyPI is 2.6.2
+_MAX_BRIEF_LENGTH = 200
 
 
 class NonFiniteError(FloatingPointError):
@@ -20,6 +21,7 @@ class NonFiniteError(FloatingPointError):
         self.fault = fault
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle both arguments of the constructor. By default only the message would be kept."""
         return type(self), (self.args[0], self.fault)
 
 
@@ -40,9 +42,20 @@ class NoSuchDevice(ValueError):
 
 
 def brief(error: BaseException) -> str:
-    """One line about an error; Paddle's own messages run to dozens."""
+    """Describe an error in one line. Paddle's own messages have dozens."""
     text = str(error).rpartition("Error Message Summary:")[2]
-    if "Traceback (most recent call last):" in text:  # a DataLoader worker's, whose own exception comes last
+    if "Traceback (most recent call last):" in text:  # from a DataLoader's worker, whose own exception comes last
         text = text.strip().splitlines()[-1]
-    line = next((line.strip() for line in text.splitlines() if line.strip("- ")), "")
-    return f"{type(error).__name__}: {line[:200]}" if line else type(error).__name__
+    kind = type(error).__name__
+    summary = _first_line_with_content(text)
+    if not summary:
+        return kind
+    return f"{kind}: {summary[:_MAX_BRIEF_LENGTH]}"
+
+
+def _first_line_with_content(text: str) -> str:
+    """Return the first line that is neither empty nor a row of dashes, or "" if there is none."""
+    for line in text.splitlines():
+        if line.strip("- "):
+            return line.strip()
+    return ""

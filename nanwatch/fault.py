@@ -1,4 +1,4 @@
-"""What a diagnosis yields: plain data, with no Paddle in it."""
+"""Defines what a diagnosis gives: plain data, with no Paddle in it."""
 
 # These annotations are evaluated when a report is loaded, so they keep to what Python 3.8 can evaluate.
 from dataclasses import dataclass, field
@@ -9,7 +9,12 @@ import numpy as np
 from .core.arrays import Array, count_bad
 from .core.json_values import to_plain
 
-_MAP_ROWS, _MAP_COLUMNS, _SAMPLES = 32, 64, 8
+# The limits of a TensorSummary's `bad_map` and `samples`
+_MAX_MAP_ROWS = 32
+_MAX_MAP_COLUMNS = 64
+_MAX_SAMPLES = 8
+
+# Whether a verdict means that only this device fails. For any other verdict, that is not known.
 _DEVICE_SPECIFIC = {"device": True, "precision": False, "math": False, "data": False}
 
 
@@ -32,36 +37,60 @@ class TensorSummary:
 
     @property
     def bad(self) -> int:
+        """The number of elements that are not finite."""
         return self.nan + self.posinf + self.neginf
 
 
 def summarise(array: Array, name: str = "") -> TensorSummary:
+    """Measure the finite values of an array, and count and locate the others."""
     summary = TensorSummary(list(array.data.shape), array.dtype, name=name)
-    values = array.data
-    if values.dtype.kind == "c":
-        values = np.stack([values.real, values.imag], axis=-1)
-    elif values.dtype.kind != "f":
-        values = values.astype(np.float64)
+    values = _as_real_floats(array.data)
     finite = np.isfinite(values)
     if not finite.all():
-        summary.nan, summary.posinf, summary.neginf = count_bad(values)
-        _locate(summary, array.bad())
+        counts = count_bad(values)
+        summary.nan = counts.nan
+        summary.posinf = counts.posinf
+        summary.neginf = counts.neginf
+        _locate_bad_elements(summary, array.bad())
         values = values[finite]
     if values.size:
-        summary.min, summary.max = float(values.min()), float(values.max())
+        summary.min = float(values.min())
+        summary.max = float(values.max())
         summary.abs_min = float(np.abs(values).min())
     return summary
 
 
-def _locate(summary: TensorSummary, bad: np.ndarray) -> None:
-    summary.first_bad = [int(index) for index in np.unravel_index(int(bad.argmax()), bad.shape)] if bad.ndim else []
-    if not bad.ndim:
+def _as_real_floats(values: np.ndarray) -> np.ndarray:
+    """Return the values as floating-point numbers. A complex number becomes two, along a new last axis."""
+    if values.dtype.kind == "c":
+        return np.stack([values.real, values.imag], axis=-1)
+    if values.dtype.kind == "f":
+        return values
+    return values.astype(np.float64)
+
+
+def _locate_bad_elements(summary: TensorSummary, bad: np.ndarray) -> None:
+    """Fill in where the elements of the mask `bad` lie."""
+    if bad.ndim == 0:
+        summary.first_bad = []
         return
+    first = np.unravel_index(int(bad.argmax()), bad.shape)
+    summary.first_bad = [int(index) for index in first]
     grid = bad.reshape(len(bad), -1)
-    summary.samples = np.flatnonzero(grid.any(axis=1))[:_SAMPLES].tolist()
-    columns = [part.mean(axis=1) for part in np.array_split(grid, min(_MAP_COLUMNS, grid.shape[1]), axis=1)]
-    rows = np.array_split(np.stack(columns, axis=1), min(_MAP_ROWS, len(grid)))
-    summary.bad_map = [[float(f"{share:.2g}") for share in part.mean(axis=0)] for part in rows]
+    bad_rows = np.flatnonzero(grid.any(axis=1))
+    summary.samples = bad_rows[:_MAX_SAMPLES].tolist()
+    summary.bad_map = _bad_map(grid)
+
+
+def _bad_map(grid: np.ndarray) -> List[List[float]]:
+    """Divide a two-dimensional mask into cells, and return the share of each cell that is set, to two digits."""
+    height, width = grid.shape
+    column_bands = np.array_split(grid, min(_MAX_MAP_COLUMNS, width), axis=1)
+    narrowed = np.stack([band.mean(axis=1) for band in column_bands], axis=1)
+    rows = []
+    for band in np.array_split(narrowed, min(_MAX_MAP_ROWS, height)):
+        rows.append([float(f"{share:.2g}") for share in band.mean(axis=0)])
+    return rows
 
 
 @dataclass
@@ -105,7 +134,7 @@ class Trial:
 
 @dataclass
 class ChainLink:
-    """One station on the value's way. Its role is "cause", "passed", "culprit" or "spread"."""
+    """One place on the value's way. Its role is "cause", "passed", "culprit" or "spread"."""
 
     role: str
     name: str
@@ -162,12 +191,14 @@ class Fault:
 
     @property
     def device_specific(self) -> Optional[bool]:
+        """Whether only this device fails at the op, or None if that is not known."""
         return _DEVICE_SPECIFIC.get(self.verdict)
 
     @property
     def place(self) -> tuple:
-        """What makes two faults the same one met again."""
+        """A key that is equal for two faults if the second is a repeat of the first."""
         return (self.phase, self.layer, self.op, self.file, self.line, self.subject)
 
     def to_dict(self) -> Dict[str, Any]:
+        """Return the fields as values that strict JSON can hold."""
         return {**to_plain(self), "device_specific": self.device_specific}

@@ -1,1 +1,1 @@
-"""Arrays, op calls and their traits, call sites and trees: plain Python and NumPy."""
+"""Arrays, op calls and their traits, call sites and trees. Nothing here imports Paddle."""

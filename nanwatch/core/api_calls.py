@@ -9,15 +9,26 @@ import sys
 from types import CodeType
 from typing import Any, NamedTuple
 
-_GLUE = tuple(f"paddle.{name}." for name in ("distributed", "base", "utils", "autograd", "jit", "hapi"))
-_PLAIN_LAYERS = ("Layer", "Sequential")
-_HOOKS = "paddle.nn.utils."  # they run inside the call of the layer that they were put on
+# These packages only pass a call on, so their functions are never the one to name.
+_FORWARDING_PACKAGES = (
+    "paddle.distributed.",
+    "paddle.base.",
+    "paddle.utils.",
+    "paddle.autograd.",
+    "paddle.jit.",
+    "paddle.hapi.",
+)
+_FORWARDING_LAYERS = ("Layer", "Sequential")
+
+# A hook such as `weight_norm` runs inside the call of the layer that it was put on. It is named after its module.
+_HOOK_PREFIX = "paddle.nn.utils."
+_HOOK_SUFFIX = "_hook"
 
 
 class ApiCall(NamedTuple):
     """One call that a user's line makes. The ops inside one function of Paddle's have equal ones."""
 
-    offset: int  # of the call in the user's code
+    offset: int  # of the call in the user's bytecode
     codes: tuple[CodeType, ...]  # the functions between that line and the op, innermost first
 
 
@@ -25,13 +36,19 @@ NO_API_CALL = ApiCall(-1, ())
 
 
 def public_name(api_call: ApiCall, layer: object = None) -> str | None:
-    """As in "std", "Linear" or "Categorical.log_prob". `layer` tells apart those that share a `forward`."""
-    modules = list(map(_module_of, api_call.codes))
-    hook = next((module for module in modules if module.startswith(_HOOKS) and module.endswith("_hook")), None)
-    if hook is not None:
-        return hook[len(_HOOKS) : -len("_hook")]
-    for code, module in zip(reversed(api_call.codes), reversed(modules)):
-        name = _name_in(module, code, layer) if module.startswith("paddle.") and not module.startswith(_GLUE) else None
+    """Return the name of the outermost public function or layer, such as "std", "Linear" or "Categorical.log_prob".
+
+    `layer` tells apart the classes that share a `forward`.
+    """
+    for code in api_call.codes:
+        module = _module_of(code)
+        if module.startswith(_HOOK_PREFIX) and module.endswith(_HOOK_SUFFIX):
+            return module[len(_HOOK_PREFIX) : -len(_HOOK_SUFFIX)]
+    for code in reversed(api_call.codes):
+        module = _module_of(code)
+        if not module.startswith("paddle.") or module.startswith(_FORWARDING_PACKAGES):
+            continue
+        name = _public_name_in(module, code, layer)
         if name is not None:
             return name
     return None
@@ -39,27 +56,55 @@ def public_name(api_call: ApiCall, layer: object = None) -> str | None:
 
 @functools.lru_cache(maxsize=4096)
 def outermost(api_call: ApiCall) -> tuple[int, CodeType | None]:
-    """What is the same for all the ops of one call of a public function."""
-    public = (code for code in reversed(api_call.codes) if public_name(ApiCall(0, (code,))))
-    return api_call.offset, next(public, None)
+    """Return a key that is the same for all the ops of one call of a public function."""
+    for code in reversed(api_call.codes):
+        if public_name(ApiCall(0, (code,))):
+            return api_call.offset, code
+    return api_call.offset, None
 
 
-def _name_in(module: str, code: CodeType, layer: object) -> str | None:
+def _public_name_in(module: str, code: CodeType, layer: object) -> str | None:
+    """Return the name of the function or method of `module` that has this code, or None if it is private."""
     members = vars(sys.modules[module])
     if code.co_name in members:
-        return None if code.co_name.startswith("_") else code.co_name
-    for cls in members.values():
-        method: Any = vars(cls).get(code.co_name) if isinstance(cls, type) else None
-        if getattr(inspect.unwrap(method), "__code__", None) is code and cls.__name__ not in _PLAIN_LAYERS:
-            name = type(layer).__name__ if isinstance(layer, cls) and code.co_name == "forward" else cls.__name__
-            if code.co_name in ("forward", "__init__"):
-                return None if name.startswith("_") else name
-            return None if code.co_name.startswith("_") else f"{name}.{code.co_name}"
+        return _unless_private(code.co_name)
+    cls = _class_that_defines(code, members)
+    if cls is None:
+        return None
+    if code.co_name == "forward" and isinstance(layer, cls):
+        return _unless_private(type(layer).__name__)
+    if code.co_name in ("forward", "__init__"):
+        return _unless_private(cls.__name__)
+    if code.co_name.startswith("_"):
+        return None
+    return f"{cls.__name__}.{code.co_name}"
+
+
+def _class_that_defines(code: CodeType, members: dict[str, Any]) -> type | None:
+    """Find the class among a module's members that has a method with this code."""
+    for member in members.values():
+        if not isinstance(member, type) or member.__name__ in _FORWARDING_LAYERS:
+            continue
+        method: Any = vars(member).get(code.co_name)
+        if getattr(inspect.unwrap(method), "__code__", None) is code:
+            return member
     return None
+
+
+def _unless_private(name: str) -> str | None:
+    if name.startswith("_"):
+        return None
+    return name
 
 
 @functools.lru_cache(maxsize=None)
 def _module_of(code: CodeType) -> str:
+    """Return the name of Paddle's module that holds this code, or "" if the code is not Paddle's."""
     parts = os.path.splitext(code.co_filename)[0].split(os.sep)
-    names = (".".join(parts[start:]) for start, part in enumerate(parts) if part == "paddle")
-    return next((name for name in names if name in sys.modules), "")
+    for start, part in enumerate(parts):
+        if part != "paddle":
+            continue
+        name = ".".join(parts[start:])
+        if name in sys.modules:  # otherwise this is only a folder that has the same name
+            return name
+    return ""

@@ -1,4 +1,4 @@
-"""Tensors copied to the host. Ranges are computed here, so that a suspect device never judges itself."""
+"""Holds tensors that were copied to the host. Their ranges are computed here, so no suspect device checks itself."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-# Machine epsilon and largest finite value.
+# The machine epsilon and the largest finite value of each type.
 FLOAT_TYPES = {
     "float16": (2.0**-10, 65504.0),
     "bfloat16": (2.0**-7, 3.3895e38),
@@ -19,8 +19,18 @@ FLOAT_TYPES = {
 HALF_TYPES = ("float16", "bfloat16")
 
 # The element types that are scanned, numbered as in kernel.cu and the journal. A complex number counts as two reals.
-F16, BF16, F32, F64 = range(4)
+F16 = 0
+BF16 = 1
+F32 = 2
+F64 = 3
 KIND_NAMES = ("float16", "bfloat16", "float32", "float64")
+
+_HARMLESS_VALUE = 0.5  # it lies inside the domain of every common op
+
+# A bfloat16 is the upper half of a float32.
+_DROPPED_BITS = 16
+_JUST_UNDER_HALF = 0x7FFF  # of the last bit that is kept
+_BFLOAT16_NAN = 0x7FC0
 
 
 class Counts(NamedTuple):
@@ -32,12 +42,13 @@ class Counts(NamedTuple):
 
     @property
     def only_neginf(self) -> bool:
+        """Whether there is no NaN and no +Inf."""
         return not (self.nan or self.posinf)
 
 
 @dataclass
 class Array:
-    """Values and Paddle's name for their type. NumPy has no bfloat16, so those are held as float32."""
+    """Values, and Paddle's name for their type. NumPy has no bfloat16, so such values are stored as float32."""
 
     data: np.ndarray
     dtype: str
@@ -51,21 +62,25 @@ class Array:
         return self.dtype in FLOAT_TYPES
 
     def bad(self) -> np.ndarray:
+        """Return the mask of the elements that are not finite."""
         return ~np.isfinite(self.data)
 
     def cleaned(self) -> Array:
-        """A copy whose non-finite elements are harmless."""
+        """Return a copy that has a harmless value in place of each non-finite element."""
         return self._harmless_where(self.bad())
 
     def levelled(self) -> Array:
-        """A copy whose finite elements are harmless."""
+        """Return a copy that has a harmless value in place of each finite element."""
         return self._harmless_where(~self.bad())
 
-    def _harmless_where(self, chosen: np.ndarray) -> Array:
-        """0.5 lies inside the domain of every common op."""
-        return Array(np.where(chosen, self.data.dtype.type(0.5), self.data), self.dtype) if self.is_float else self
+    def _harmless_where(self, mask: np.ndarray) -> Array:
+        if not self.is_float:
+            return self
+        harmless = self.data.dtype.type(_HARMLESS_VALUE)
+        return Array(np.where(mask, harmless, self.data), self.dtype)
 
     def astype(self, dtype: str) -> Array:
+        """Return the values rounded to another type. An overflow gives Inf, with no warning."""
         with np.errstate(all="ignore"):
             if dtype == "bfloat16":
                 return Array(from_bfloat16(to_bfloat16(self.data)), dtype)
@@ -73,29 +88,36 @@ class Array:
 
 
 def from_bfloat16(bits: np.ndarray) -> np.ndarray:
-    return np.asarray(bits.astype(np.uint32) << np.uint32(16)).view(np.float32)
+    """Return the float32 values of an array of bfloat16 bits."""
+    widened = bits.astype(np.uint32) << np.uint32(_DROPPED_BITS)
+    return np.asarray(widened).view(np.float32)
 
 
 def to_bfloat16(values: np.ndarray) -> np.ndarray:
-    """The bits of the nearest bfloat16, ties to even."""
+    """Return the bits of the nearest bfloat16 values. A tie goes to the even one."""
     bits = values.astype(np.float32).view(np.uint32).astype(np.int64)
-    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-    return np.where(np.isnan(values), 0x7FC0, rounded).astype(np.uint16)
+    last_kept_bit = (bits >> _DROPPED_BITS) & 1
+    rounded = (bits + _JUST_UNDER_HALF + last_kept_bit) >> _DROPPED_BITS
+    return np.where(np.isnan(values), _BFLOAT16_NAN, rounded).astype(np.uint16)
 
 
 def count_bad(values: np.ndarray) -> Counts:
+    """Count the elements that are not finite."""
     return Counts(
-        int(np.count_nonzero(np.isnan(values))),
-        int(np.count_nonzero(values == np.inf)),
-        int(np.count_nonzero(values == -np.inf)),
+        nan=int(np.count_nonzero(np.isnan(values))),
+        posinf=int(np.count_nonzero(values == np.inf)),
+        neginf=int(np.count_nonzero(values == -np.inf)),
     )
 
 
 def is_accepted_start(counts: Counts, elements: int, is_buffer: bool) -> bool:
-    """Whether a tensor may start out, or be saved, with these values. The watch and the save guard both ask.
+    """Return whether a tensor may start out, or be saved, with these values. The watch and the check of saves both ask.
 
-    A buffer may hold either infinity: a mask, a running minimum. A weight may hold -Inf in part, to forbid a choice.
+    A buffer may hold either infinity, as a mask or a running minimum does. A weight may hold -Inf in some of its
+    elements, to forbid a choice.
     """
     if counts.nan:
         return False
-    return is_buffer or (not counts.posinf and counts.neginf < elements)
+    if is_buffer:
+        return True
+    return not counts.posinf and counts.neginf < elements

@@ -1,4 +1,4 @@
-"""One op with its arguments, as data that can be saved and run again anywhere."""
+"""Describes one op with its arguments, as data that can be saved and run again anywhere."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ class Input:
 
 @dataclass(frozen=True)
 class DType:
+    """Stands for one of Paddle's data types among the arguments."""
+
     name: str
 
 
@@ -36,6 +38,8 @@ class Here:
 
 @dataclass
 class OpCall:
+    """One call of an op, with its input tensors on the host."""
+
     name: str
     owner: str  # "_C_ops", "_legacy_C_ops", "Tensor", or "python" for what exists only in the user's process
     attribute: str
@@ -54,26 +58,33 @@ class OpCall:
         return writes_first_argument(self.attribute)
 
     def with_input(self, index: int, array: Array) -> OpCall:
-        return dataclasses.replace(self, inputs=[*self.inputs[:index], array, *self.inputs[index + 1 :]])
+        """Return the same call with one input replaced."""
+        inputs = [*self.inputs[:index], array, *self.inputs[index + 1 :]]
+        return dataclasses.replace(self, inputs=inputs)
 
     def probing(self, output: int, seed: Array) -> OpCall:
-        """The call with a backward from one output, to all its inputs.
+        """Return the same call with a backward from one output to all its inputs.
 
         The backward of `cross`, `cholesky_solve` and others crashes the process if only some of them need a gradient.
         """
-        wanted = [array is not None and array.is_float for array in self.inputs]
-        if self.name in traits.NORMS:  # but running statistics can have none
-            wanted[1:] = self.needs_gradient[1:]
-        return dataclasses.replace(self, needs_gradient=wanted, seeds={output: seed})
+        needs_gradient = [array is not None and array.is_float for array in self.inputs]
+        if self.name in traits.NORMS:  # running statistics cannot have a gradient
+            needs_gradient[1:] = self.needs_gradient[1:]
+        return dataclasses.replace(self, needs_gradient=needs_gradient, seeds={output: seed})
 
 
 def writes_first_argument(attribute: str) -> bool:
-    return attribute == "_setitem_dygraph" or (
-        attribute.endswith("_") and attribute[-2:] != "__" and attribute != "assign_out_"
-    )
+    """Return whether the op with this attribute name changes its first argument in place."""
+    if attribute == "_setitem_dygraph":
+        return True
+    if attribute == "assign_out_":  # it writes its second
+        return False
+    return attribute.endswith("_") and not attribute.endswith("__")
 
 
 class Outcome(NamedTuple):
+    """What a call gave when it ran."""
+
     outputs: list[Array | None]
     gradients: list[Array | None]  # by input
 
@@ -87,58 +98,77 @@ class Target:
     mask: np.ndarray | None = None  # the elements that did the harm, where only some did
 
     def of(self, outcome: Outcome) -> Array | None:
-        results = outcome.gradients if self.backward else outcome.outputs
-        return results[self.index] if 0 <= self.index < len(results) else None
+        """Return this result from an outcome, or None if the outcome lacks it."""
+        if self.backward:
+            results = outcome.gradients
+        else:
+            results = outcome.outputs
+        if 0 <= self.index < len(results):
+            return results[self.index]
+        return None
 
     def bad_in(self, array: Array | None) -> np.ndarray:
+        """Return the mask of the array's non-finite elements, among those that did the harm."""
         if array is None:
             return np.zeros(0, bool)
         bad = array.bad()
-        return bad & self.mask if self.mask is not None and self.mask.shape == bad.shape else bad
+        if self.mask is not None and self.mask.shape == bad.shape:
+            return bad & self.mask
+        return bad
 
 
 class NotPortable(Exception):
     """The call holds something that only its own process has."""
 
 
-_WORD = re.compile(r"[\w ,.>\-+]{0,200}", re.ASCII)  # layouts, modes and einsum equations; never a path
-_MAX_INLINE = 1 << 20
+# The strings that a saved call may hold: layouts, modes and einsum equations, but never a path.
+_SAFE_STRING = re.compile(r"[\w ,.>\-+]{0,200}", re.ASCII)
+_ARRAY_DTYPE = re.compile(r"bool|u?int\d+|float\d+")
+_MAX_ARRAY_ELEMENTS = 1 << 20
 
 
 def encode(node: Any) -> Any:
-    """Arguments as JSON."""
+    """Return arguments as JSON values, or raise NotPortable.
+
+    A value that JSON cannot hold becomes a dict with one entry, whose key is a tag for its type.
+    """
     if isinstance(node, np.generic):
         node = node.item()
-    if node is None or isinstance(node, (bool, int)) or (isinstance(node, str) and _WORD.fullmatch(node)):
+    if node is None or isinstance(node, (bool, int)):
+        return node
+    if isinstance(node, str) and _SAFE_STRING.fullmatch(node):
         return node
     if isinstance(node, list):
-        return [encode(item) for item in node]
-    for kind, tag, content in _ENCODERS:
-        if isinstance(node, kind):
-            return {tag: content(node)}
+        return [encode(element) for element in node]
+    if isinstance(node, float):
+        return {"float": repr(node)}
+    if isinstance(node, complex):
+        return {"complex": repr(node)}
+    if isinstance(node, Input):
+        return {"input": node.index}
+    if isinstance(node, DType):
+        return {"dtype": node.name}
+    if isinstance(node, Here):
+        return {"here": None}
+    if isinstance(node, tuple):
+        return {"tuple": encode(list(node))}
+    if isinstance(node, slice):
+        return {"slice": encode([node.start, node.stop, node.step])}
+    if node is Ellipsis:
+        return {"ellipsis": None}
+    if isinstance(node, np.ndarray):
+        return {"array": _encode_array(node)}
     raise NotPortable(say("no_repro.argument", type=type(node).__name__))
 
 
-def _encode_array(array: np.ndarray) -> Any:
-    if array.size > _MAX_INLINE or array.dtype.kind not in "biuf":
+def _encode_array(array: np.ndarray) -> list[Any]:
+    if array.size > _MAX_ARRAY_ELEMENTS or array.dtype.kind not in "biuf":
         raise NotPortable(say("no_repro.array"))
     return [array.dtype.name, list(array.shape), encode(array.ravel().tolist())]
 
 
-_ENCODERS: list[tuple[Any, str, Callable[[Any], Any]]] = [
-    (float, "float", repr),
-    (complex, "complex", repr),
-    (Input, "input", lambda node: node.index),
-    (DType, "dtype", lambda node: node.name),
-    (Here, "here", lambda node: None),
-    (tuple, "tuple", lambda node: encode(list(node))),
-    (slice, "slice", lambda node: encode([node.start, node.stop, node.step])),
-    (type(...), "ellipsis", lambda node: None),
-    (np.ndarray, "array", _encode_array),
-]
-
-
 def decode(node: Any, inputs: int) -> Any:
+    """Return the arguments that `encode` was given, or raise UnreadableFile. `inputs` is how many the call has."""
     try:
         return _decode(node, inputs)
     except (TypeError, ValueError, KeyError, OverflowError, RecursionError):
@@ -147,31 +177,46 @@ def decode(node: Any, inputs: int) -> Any:
 
 def _decode(node: Any, inputs: int) -> Any:
     if isinstance(node, list):
-        return [_decode(item, inputs) for item in node]
-    if not isinstance(node, dict):
-        return _word(node) if isinstance(node, str) else node
-    ((tag, content),) = node.items()
-    decoders: dict[str, Callable[[], Any]] = {
-        "float": lambda: float(content),
-        "complex": lambda: complex(content),
-        "input": lambda: Input([*range(inputs)].index(content)),
-        "dtype": lambda: DType(_word(content)),
-        "here": Here,
-        "tuple": lambda: tuple(_decode(list(content), inputs)),
-        "slice": lambda: slice(*_decode(list(content), inputs)),
-        "ellipsis": lambda: ...,
-        "array": lambda: _decode_array(*content),
-    }
-    return decoders[tag]()
+        return [_decode(element, inputs) for element in node]
+    if isinstance(node, dict):
+        ((tag, content),) = node.items()
+        return _decode_tagged(tag, content, inputs)
+    if isinstance(node, str):
+        return _checked_string(node)
+    return node
+
+
+def _decode_tagged(tag: str, content: Any, inputs: int) -> Any:
+    if tag == "float":
+        return float(content)
+    if tag == "complex":
+        return complex(content)
+    if tag == "input":
+        if content not in range(inputs):
+            raise ValueError(content)
+        return Input(int(content))
+    if tag == "dtype":
+        return DType(_checked_string(content))
+    if tag == "here":
+        return Here()
+    if tag == "tuple":
+        return tuple(_decode(list(content), inputs))
+    if tag == "slice":
+        return slice(*_decode(list(content), inputs))
+    if tag == "ellipsis":
+        return Ellipsis
+    if tag == "array":
+        return _decode_array(*content)
+    raise ValueError(tag)
 
 
 def _decode_array(dtype: str, shape: list[int], values: Any) -> np.ndarray:
-    if not re.fullmatch(r"bool|u?int\d+|float\d+", dtype):
+    if not _ARRAY_DTYPE.fullmatch(dtype):
         raise ValueError(dtype)
-    return np.array(_decode(values, 0), dtype).reshape(shape)
+    return np.array(_decode(values, inputs=0), dtype).reshape(shape)
 
 
-def _word(text: str) -> str:
-    if not _WORD.fullmatch(text):
+def _checked_string(text: str) -> str:
+    if not _SAFE_STRING.fullmatch(text):
         raise ValueError(text)
     return text

@@ -23,24 +23,30 @@ _SIGACTION_BYTES = 256  # more than any platform's `struct sigaction` takes
 
 
 def is_interruption(error: BaseException) -> bool:
-    """Whether an exception is Ctrl-C, an exit or a signal handler's, and not a failure of the code it cut short."""
+    """Return whether an exception is Ctrl-C, an exit or a signal handler's, and so no failure of the code it ended."""
     if not isinstance(error, Exception):
         return True
-    handlers = set(map(_code_of, _python_handlers().values()))
+    handler_codes = {_code_of(handler) for handler in _python_handlers().values()}
     caller = None
     for frame, _ in traceback.walk_tb(error.__traceback__):
-        if frame.f_code in handlers or _was_called_as_handler(frame, caller):
+        if frame.f_code in handler_codes or _was_called_as_handler(frame, caller):
             return True
         caller = frame
     return False
 
 
 def _python_handlers() -> dict[int, Handler]:
-    handlers = {number: signal.getsignal(number) for number in _SIGNALS}
-    return {number: handler for number, handler in handlers.items() if callable(handler)}
+    """Return the handlers that were set from Python, by signal number."""
+    handlers: dict[int, Handler] = {}
+    for number in _SIGNALS:
+        handler = signal.getsignal(number)
+        if callable(handler):
+            handlers[number] = handler
+    return handlers
 
 
 def _code_of(handler: Any) -> CodeType | None:
+    """Return the code that a call of the handler runs first, or None if that is not Python code."""
     while isinstance(handler, functools.partial):
         handler = handler.func
     if not inspect.isroutine(handler):
@@ -49,13 +55,16 @@ def _code_of(handler: Any) -> CodeType | None:
 
 
 def _was_called_as_handler(frame: FrameType, caller: FrameType | None) -> bool:
-    """Whether it was given a signal's number and its caller's frame. A handler may have uninstalled itself since."""
-    names, rest, _, values = inspect.getargvalues(frame)
-    arguments = [values.get(name) for name in names]
-    if rest is not None and isinstance(values.get(rest), tuple):
-        arguments += values[rest]
-    for number, given in zip(arguments, arguments[1:]):
-        if caller is not None and given is caller and isinstance(number, int):
+    """Return whether a frame was given a signal's number and then its caller's frame.
+
+    This finds a handler that has uninstalled itself since.
+    """
+    signature = inspect.getargvalues(frame)
+    arguments = [signature.locals.get(name) for name in signature.args]
+    if signature.varargs is not None and isinstance(signature.locals.get(signature.varargs), tuple):
+        arguments += signature.locals[signature.varargs]
+    for first, second in zip(arguments, arguments[1:]):
+        if caller is not None and second is caller and isinstance(first, int):
             return True
     return False
 
@@ -66,62 +75,65 @@ def defer_signals() -> Iterator[None]:
 
     During a diagnosis the model's state is rewound, and a handler must not see that, or save it.
     """
-    if threading.current_thread() is not threading.main_thread():  # Python runs handlers in no other
+    if threading.current_thread() is not threading.main_thread():  # Python runs handlers in no other thread
         yield
         return
+    # The stack unwinds in reverse, so every handler is back in place before the first signal is delivered.
     with contextlib.ExitStack() as stack:
-        held = []
+        deferred_signals = []
         for number, handler in _python_handlers().items():
             if handler is not signal.default_int_handler:
-                held.append(_HeldSignal(number, handler))
-                stack.callback(held[-1].deliver)
-        for each in held:
-            stack.callback(each.release)
-            each.hold()
+                deferred = _DeferredSignal(number, handler)
+                deferred_signals.append(deferred)
+                stack.callback(deferred.deliver)
+        for deferred in deferred_signals:
+            stack.callback(deferred.stop_deferring)
+            deferred.start_deferring()
         yield
 
 
-class _HeldSignal:
-    """Stands in for one handler, and remembers whether its signal came."""
+class _DeferredSignal:
+    """Takes the place of one handler, and remembers whether its signal came."""
 
     def __init__(self, number: int, handler: Handler) -> None:
         self._number = number
         self._handler = handler
-        self._is_held = False
+        self._is_deferring = False
         self._has_come = False
 
-    def hold(self) -> None:
-        self._is_held = True
+    def start_deferring(self) -> None:
+        self._is_deferring = True
         _set_python_handler(self._number, self._on_signal)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        if self._is_held:
+        if self._is_deferring:
             self._has_come = True
         else:  # the program has set a new handler meanwhile, which calls the one that it found
             self._handler(number, frame)
 
-    def release(self) -> None:
-        """Put the handler back first. Once it can run, it may raise at any instruction."""
+    def stop_deferring(self) -> None:
+        """Put the program's handler back. That comes first: once the handler can run, it may raise at any point."""
         try:
             if signal.getsignal(self._number) == self._on_signal:
                 _set_python_handler(self._number, self._handler)
         finally:
-            self._is_held = False
+            self._is_deferring = False
 
     def deliver(self) -> None:
+        """Call the program's handler, if the signal came."""
         if self._has_come:
             self._handler(self._number, sys._getframe())
 
 
 def _set_python_handler(number: int, handler: Handler) -> None:
-    """Change the Python handler alone. `signal.signal` also replaces the one in C, which may be faulthandler's."""
+    """Change only the Python handler. `signal.signal` also replaces the one in C, which may be faulthandler's."""
     if sys.platform == "win32":
         signal.signal(number, handler)
         return
     sigaction = ctypes.CDLL(None).sigaction
-    action = ctypes.create_string_buffer(_SIGACTION_BYTES)
-    sigaction(number, None, action)
+    c_handler = ctypes.create_string_buffer(_SIGACTION_BYTES)
+    sigaction(number, None, c_handler)  # reads it
     try:
         signal.signal(number, handler)
     finally:
-        sigaction(number, action, None)
+        sigaction(number, c_handler, None)  # writes it back

@@ -8,15 +8,18 @@ from typing import Any
 
 
 def to_plain(value: Any) -> Any:
-    """JSON has no NaN or Inf, so those become the strings "nan", "inf" and "-inf"."""
+    """Return a value as dicts, lists, strings and numbers.
+
+    JSON has no NaN or Inf, so those become the strings "nan", "inf" and "-inf".
+    """
     if dataclasses.is_dataclass(value):
         return {field.name: to_plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, dict):
-        return {str(key): to_plain(item) for key, item in value.items()}
+        return {str(key): to_plain(element) for key, element in value.items()}
     if isinstance(value, (list, tuple)):
-        return [to_plain(item) for item in value]
+        return [to_plain(element) for element in value]
     if isinstance(value, float) and not math.isfinite(value):
         return str(float(value))
     if isinstance(value, str):
-        return "".join(value)  # a plain string, whatever its class
+        return "".join(value)  # gives a plain `str` for any subclass, whatever its `__str__` does
     return value

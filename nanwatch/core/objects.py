@@ -21,18 +21,21 @@ Restore = Callable[[], None]
 
 CONTAINERS = (list, dict, set, deque)
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-_BASES = (OrderedDict, dict, list, set, deque, bytearray)
+_BUILTIN_BASES = (OrderedDict, dict, list, set, deque, bytearray)  # a subclass comes before its base
+# Other code relies on the state of these libraries' objects, such as a logger or a lock, so it is never restored.
 _SHARED_LIBRARIES = frozenset({"logging", "threading", "queue", "multiprocessing", "concurrent", "asyncio", "nanwatch"})
 _MAX_OBJECTS = 100_000
 _MISSING = object()
 
 
 def saved(node: Any) -> Restore | None:
-    """Make a function that makes `node` again what it is now, one level deep. None if its type is not known."""
+    """Return a function that makes `node` again what it is now, one level deep. None if its type is not known."""
     if isinstance(node, dict):
-        return functools.partial(restore_mapping, node, dict(_base_of(node).items(node)))
-    if isinstance(node, _BASES):
-        return functools.partial(_restore_items, node, list(_base_of(node).__iter__(node)))
+        entries = dict(_builtin_base_of(node).items(node))
+        return functools.partial(restore_mapping, node, entries)
+    if isinstance(node, _BUILTIN_BASES):
+        elements = list(_builtin_base_of(node).__iter__(node))
+        return functools.partial(_restore_elements, node, elements)
     if isinstance(node, np.random.Generator):
         return functools.partial(setattr, node.bit_generator, "state", node.bit_generator.state)
     if isinstance(node, np.random.RandomState):
@@ -43,42 +46,51 @@ def saved(node: Any) -> Restore | None:
 
 
 def saved_attributes(node: Any) -> Restore | None:
-    """Make a function that puts back an object's attributes. None if it is no ordinary object."""
-    if not has_own_attributes(node):
+    """Return a function that puts back an object's attributes. None if it is not an ordinary object."""
+    if not _is_ordinary_object(node):
         return None
     return functools.partial(_restore_attributes, node, fields_of(node))
 
 
 def saved_array(array: np.ndarray) -> Restore:
-    """Make a function that puts back an array's values."""
+    """Return a function that puts back an array's values."""
     return functools.partial(_restore_array, array, array.copy())
 
 
 def locked_array(array: np.ndarray) -> Restore:
-    """Make an array read-only, in place of a copy. Returns the function that makes it writable again."""
+    """Make an array read-only, instead of copying it. Return the function that makes it writable again."""
     array.flags.writeable = False
     return functools.partial(array.setflags, write=True)
 
 
-def _base_of(container: Any) -> Any:
-    return next(base for base in _BASES if isinstance(container, base))
+def _builtin_base_of(container: Any) -> Any:
+    """Return the standard class whose methods read and write a container, past any that its own class overrides."""
+    for base in _BUILTIN_BASES:
+        if isinstance(container, base):
+            return base
+    raise TypeError(f"{type(container).__name__} is not a container")
 
 
 def restore_mapping(mapping: dict, earlier: dict) -> None:
-    base = _base_of(mapping)
+    """Give a dict the entries of `earlier`, in the same order."""
+    base = _builtin_base_of(mapping)
     for key in list(base.keys(mapping)):
         if key not in earlier:
             base.__delitem__(mapping, key)
-    if not _are_the_same(list(base.keys(mapping)), list(earlier)[: base.__len__(mapping)]):  # the order has changed
+    # Missing keys are added at the end, so the remaining ones must be the first of the earlier ones.
+    remaining_keys = list(base.keys(mapping))
+    first_keys = list(earlier)[: len(remaining_keys)]
+    if not _are_the_same(remaining_keys, first_keys):
         base.clear(mapping)
     for key, value in earlier.items():
         if base.get(mapping, key, _MISSING) is not value:
             base.__setitem__(mapping, key, value)
 
 
-def _restore_items(container: Any, earlier: list[Any]) -> None:
-    base = _base_of(container)
-    if _are_the_same(list(base.__iter__(container)), earlier):
+def _restore_elements(container: Any, earlier: list[Any]) -> None:
+    base = _builtin_base_of(container)
+    present = list(base.__iter__(container))
+    if _are_the_same(present, earlier):
         return
     base.clear(container)
     if base is set:
@@ -88,11 +100,11 @@ def _restore_items(container: Any, earlier: list[Any]) -> None:
 
 
 def _restore_attributes(node: Any, earlier: dict[str, Any]) -> None:
-    now = fields_of(node)
-    for name in now.keys() - earlier.keys():
+    present = fields_of(node)
+    for name in present.keys() - earlier.keys():
         object.__delattr__(node, name)
     for name, value in earlier.items():
-        if now.get(name, _MISSING) is not value:
+        if present.get(name, _MISSING) is not value:
             object.__setattr__(node, name, value)
 
 
@@ -102,14 +114,15 @@ def _restore_array(array: np.ndarray, earlier: np.ndarray) -> None:
 
 
 def _are_the_same(these: list[Any], those: list[Any]) -> bool:
-    """Compare by identity, since `==` on a tensor would run an op."""
+    """Compare two lists by the identity of their elements, since `==` on a tensor would run an op."""
     return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
-def has_own_attributes(node: object) -> bool:
-    """Whether it keeps its state in attributes that no other code relies on, as it does on a logger's or a lock's."""
+def _is_ordinary_object(node: object) -> bool:
+    """Return whether an object keeps its state in attributes that are safe to put back."""
     cls = type(node)
-    if cls.__module__.partition(".")[0] in _SHARED_LIBRARIES or hasattr(cls, "__del__"):
+    library = cls.__module__.partition(".")[0]
+    if library in _SHARED_LIBRARIES or hasattr(cls, "__del__"):
         return False
     if isinstance(node, (*CONTAINERS, SimpleNamespace)):
         return hasattr(node, "__dict__")
@@ -117,23 +130,26 @@ def has_own_attributes(node: object) -> bool:
 
 
 def contents_of(node: Any) -> list[Any]:
-    """List what a container holds, and what an ordinary object has in its attributes."""
+    """List what a container holds, and what an ordinary object has in its attributes.
+
+    Of Paddle's own objects, only the metrics are entered.
+    """
     contents: list[Any] = []
     if isinstance(node, dict):
-        contents += _base_of(node).values(node)
+        contents += _builtin_base_of(node).values(node)
     elif isinstance(node, CONTAINERS):
-        contents += _base_of(node).__iter__(node)
+        contents += _builtin_base_of(node).__iter__(node)
     elif isinstance(node, tuple):
         contents += node
-    is_paddles = type(node).__module__.startswith("paddle.")
-    is_metric = type(node).__module__.startswith("paddle.metric")
-    if has_own_attributes(node) and (is_metric or not is_paddles):
+    module = type(node).__module__
+    is_internal_to_paddle = module.startswith("paddle.") and not module.startswith("paddle.metric")
+    if _is_ordinary_object(node) and not is_internal_to_paddle:
         contents += fields_of(node).values()
     return contents
 
 
 def reachable(roots: Iterable[Any], passed_over: Any) -> Iterator[Any]:
-    """Find the objects that hang from `roots` through containers and attributes, but for instances of `passed_over`."""
+    """Yield the objects that `roots` reach through containers and attributes, except instances of `passed_over`."""
     pending = list(roots)
     seen: set[int] = set()
     while pending and len(seen) < _MAX_OBJECTS:

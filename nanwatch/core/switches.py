@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import os
 
-_WORDS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_ON = ("true", "yes", "on", "1")
+_OFF = ("false", "no", "off", "0")
 
 
 def meaning_of(value: object) -> bool | None:
-    """None if it is neither on nor off."""
-    return _WORDS.get(str(value).strip().strip("'\"").lower())
+    """Return True for a word that means on, False for one that means off, and None for anything else."""
+    word = str(value).strip().strip("'\"").lower()
+    if word in _ON:
+        return True
+    if word in _OFF:
+        return False
+    return None
 
 
 def is_set(variable: str) -> bool:
-    """Whether an environment variable is on."""
+    """Return whether an environment variable is on."""
     return bool(meaning_of(os.environ.get(variable, "")))

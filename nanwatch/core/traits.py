@@ -1,4 +1,4 @@
-"""What nanwatch knows about ops by name.
+"""Lists what nanwatch knows about ops by name.
 
 Blame follows values and re-runs ops, so it needs none of this for an op it has never heard of. These sets settle
 what re-running cannot: intent, randomness, and what is safe to run at all.
@@ -11,17 +11,36 @@ import re
 
 
 def _names(text: str) -> frozenset[str]:
+    """Return the set of the words in a text."""
     return frozenset(text.split())
 
 
 # Tensor methods written in C++, which bypass `paddle._C_ops`, and the op that each one runs.
 TENSOR_METHODS = {
-    **{f"__{side}{method}__": op for side in ("", "r") for method, op in (
-        ("add", "add"), ("sub", "subtract"), ("mul", "multiply"), ("div", "divide"), ("truediv", "divide"),
-        ("floordiv", "floor_divide"), ("pow", "pow"), ("mod", "remainder"), ("matmul", "matmul"),
-    )},
-    "__eq__": "equal", "__ne__": "not_equal", "__lt__": "less_than", "__le__": "less_equal",
-    "__gt__": "greater_than", "__ge__": "greater_equal",
+    "__add__": "add",
+    "__sub__": "subtract",
+    "__mul__": "multiply",
+    "__div__": "divide",
+    "__truediv__": "divide",
+    "__floordiv__": "floor_divide",
+    "__pow__": "pow",
+    "__mod__": "remainder",
+    "__matmul__": "matmul",
+    "__radd__": "add",
+    "__rsub__": "subtract",
+    "__rmul__": "multiply",
+    "__rdiv__": "divide",
+    "__rtruediv__": "divide",
+    "__rfloordiv__": "floor_divide",
+    "__rpow__": "pow",
+    "__rmod__": "remainder",
+    "__rmatmul__": "matmul",
+    "__eq__": "equal",
+    "__ne__": "not_equal",
+    "__lt__": "less_than",
+    "__le__": "less_equal",
+    "__gt__": "greater_than",
+    "__ge__": "greater_equal",
     "_getitem_dygraph": "slice",
     "_setitem_dygraph": "set_value",
     "_getitem_from_offset": "slice",
@@ -35,29 +54,32 @@ TENSOR_METHODS = {
     "detach": "detach",
     "set_value": "set_value",
     "_register_grad_hook": "register_hook",
-}  # fmt: skip
+}
 
-# `linear` is not a kernel: it runs matmul, then adds the bias.
+# The ops that reports call by another name. `linear` is not a kernel: it runs matmul, then adds the bias.
 RENAMED = {"linear": "matmul", "linear_v2": "matmul", "assign_out": "assign", "_run_custom_op": "custom_op"}
 
 _ATTENTIONS = _names("""
     flash_attn flash_attn_qkvpacked flash_attn_unpadded flash_attn_v3 flash_attn_v3_varlen flash_attn_varlen_qkvpacked
     flashmask_attention flashmask_attention_v2 fused_attention fused_dot_product_attention memory_efficient_attention
 """)
+# Ops that draw random numbers.
 RANDOM = _ATTENTIONS | _names("""
     bernoulli binomial class_center_sample dirichlet dropout dropout_nd exponential fused_dropout_add
     fused_feedforward fused_bias_dropout_residual_layer_norm gaussian gaussian_inplace gumbel_softmax
     multinomial poisson randint random randperm rnn rrelu shuffle_batch standard_gamma
     truncated_gaussian_random uniform uniform_inplace uniform_random uniform_random_batch_size_like
 """)
-# Of those, the ones that mostly compute. A value at which an op fails is not their draw.
+# Of those, the ones that mostly compute. A value that makes a later op fail is not blamed on their random draw.
 DRAWS_ON_THE_SIDE = _ATTENTIONS | _names("""
     fused_dropout_add fused_feedforward fused_bias_dropout_residual_layer_norm rnn rrelu shuffle_batch
 """)
+# Ops that write a number which they are given as an argument.
 CONSTANT_WRITERS = _names("full full_like fill fill_diagonal set_value pad pad3d")
+# Ops that return memory without writing to it.
 UNINITIALISED = _names("empty empty_like")
 
-# Ops that turn a -inf mask into weights. When one of them meets a row with nothing unmasked, it is the culprit.
+# Ops that turn a -inf mask into weights. When one of them is given a row with nothing unmasked, it is to blame.
 SOFTMAXES = _ATTENTIONS | _names("""
     softmax log_softmax gumbel_softmax logsumexp logcumsumexp cross_entropy_with_softmax softmax_with_cross_entropy
     fused_softmax_mask
@@ -75,14 +97,16 @@ MASK_CARRIERS = MOVERS | _names("add add_n subtract scale multiply divide log_so
 
 # Ops that take elements by index.
 PICKERS = _names("slice strided_slice gather gather_nd index_select index_sample take_along_axis masked_select")
-# Each element of the result is computed from the same element of each input, after broadcasting.
+# The basic operations on numbers.
 ARITHMETIC = _names("add subtract multiply divide scale reciprocal matmul sum mean cast")
+# Ops that compute each element of the result from the same element of each input, after broadcasting.
 ELEMENTWISE = (ARITHMETIC - _names("matmul sum mean")) | _names("""
     assign detach memcpy pow elementwise_pow square sqrt rsqrt exp log log1p log2 log10 abs sign floor ceil round
     sigmoid tanh relu clip acos asin atanh atan2 acosh asinh remainder floor_divide
 """)
 # Ops whose result has the sign of one of their terms.
 SIGN_KEEPERS = _names("add subtract multiply divide scale sum mean")
+# Ops that compute one number from many.
 REDUCTIONS = _names("mean mean_all sum max min amax amin std var nanmean median logsumexp")
 # Ops that fail at a tensor full of 0.5, which for all others stands in for harmless values.
 FAILS_AT_ONE_HALF = _names("acosh slogdet slogdet_v2 inverse solve cholesky cholesky_solve matrix_power lu lstsq")
@@ -90,11 +114,13 @@ FAILS_AT_ONE_HALF = _names("acosh slogdet slogdet_v2 inverse solve cholesky chol
 REMAINDERS = _names("remainder floor_divide")
 # Losses that leave out some labels, and take the mean of the rest.
 IGNORERS = _names("nll_loss")
-DROPOUTS = _names("dropout rrelu")  # each element is scaled by a draw
+# Ops that scale each element by a random number.
+DROPOUTS = _names("dropout rrelu")
 
 # Ops in which each integer is an index or a length by itself, whatever the others are.
 INDEXES_WITHIN_ROWS = _names("one_hot cross_entropy_with_softmax softmax_with_cross_entropy nll_loss index_sample")
 _WRITES_BY_INDEX = _names("set_value set_value_with_tensor index_put put_along_axis scatter")
+# Ops that use an integer input as an index or a length.
 INDEXERS = (
     PICKERS
     | INDEXES_WITHIN_ROWS
@@ -118,6 +144,7 @@ DENSE = _names("""
     matmul matmul_v2 bmm mv dot addmm einsum bilinear conv2d conv3d depthwise_conv2d conv2d_transpose conv3d_transpose
     depthwise_conv2d_transpose rnn fused_gemm_epilogue
 """)
+# The ops of the normalization layers.
 NORMS = _names("batch_norm sync_batch_norm layer_norm group_norm instance_norm rms_norm")
 
 # Ops that drop no element: a non-finite input always shows in the output, and likewise for the gradient.
@@ -136,7 +163,7 @@ SELECTORS = _names("""
     tril diagonal topk clip maximum minimum fmax fmin nll_loss
 """)
 
-# Ops whose gradient needs none of their inputs' memory. Holding those inputs is what would make a replay large.
+# Ops whose gradient needs none of their inputs' memory. Keeping those inputs is what would make a replay large.
 LIGHT = _names("relu relu6 add subtract scale reshape flatten transpose assign detach dropout concat")
 
 # Ops that can turn NaN into a number by accident, unlike `where` or `nan_to_num`.
@@ -145,11 +172,13 @@ SWALLOWERS = _names("""
     thresholded_relu pool2d pool3d max_pool2d_with_index max_pool3d_with_index
 """)
 
+# Matches the start of the name of each op that belongs to communication between ranks.
 COLLECTIVE = re.compile(
     r"c_|p_(send|recv)|mp_|dist_|partial_(send|recv|allgather)|global_(gather|scatter)|(sparse_)?sync_|send_v2|recv_v2"
     r"|all_?(reduce|gather|to_?all)|barrier|broadcast_?$|reduce(_scatter)?_?$|distributed_|dgc|comm_|gen_\w+_id"
 )
-# These only pick this rank's part. The backward of the last two is a collective, but fleet runs them without one.
+# Of those, the ops that only pick this rank's part. The backward of the last two is a collective, but fleet runs them
+# without one.
 LOCAL_PARTS = _names("c_embedding c_identity c_split")
 # Ops that reach files, programs, other processes or raw memory. A file that names one is refused.
 _BEYOND_ARITHMETIC = re.compile(
@@ -161,14 +190,15 @@ _BEYOND_ARITHMETIC = re.compile(
 
 @functools.lru_cache(maxsize=None)  # each attach asks it of every op
 def talks_to_ranks(attribute: str) -> bool:
-    """Whether `paddle._C_ops.<attribute>` is a collective."""
+    """Return whether `paddle._C_ops.<attribute>` is a collective."""
     return bool(COLLECTIVE.match(attribute)) and attribute.rstrip("_") not in LOCAL_PARTS
 
 
 def is_arithmetic(attribute: str) -> bool:
-    """Whether `paddle._C_ops.<attribute>` only computes on the tensors it is given."""
-    plain = re.fullmatch(r"[a-z][a-z0-9_]*", attribute)
-    return bool(plain) and not (COLLECTIVE.match(attribute) or _BEYOND_ARITHMETIC.match(attribute))
+    """Return whether `paddle._C_ops.<attribute>` only computes on the tensors that it is given."""
+    if not re.fullmatch(r"[a-z][a-z0-9_]*", attribute):
+        return False
+    return not COLLECTIVE.match(attribute) and not _BEYOND_ARITHMETIC.match(attribute)
 
 
 # The names that `auto_cast`'s lists know these ops by.

@@ -4,11 +4,21 @@ from __future__ import annotations
 
 import dis
 import sys
-from types import CodeType, TracebackType
+from types import CodeType, FrameType, TracebackType
+from typing import NamedTuple
 
 from .sites import is_user_frame, stack_frames
 
 _EXIT_CALL_BYTES = 2  # how far into its handler a `with` statement calls `__exit__`
+_SETUP_INSTRUCTIONS = ("SETUP_FINALLY", "SETUP_WITH", "SETUP_ASYNC_WITH")  # before Python 3.11
+
+
+class _TryBlock(NamedTuple):
+    """A range of bytecode that has an exception handler. Each field is an offset."""
+
+    start: int
+    end: int
+    handler: int
 
 
 def came_straight_here(error: BaseException) -> bool:
@@ -16,10 +26,12 @@ def came_straight_here(error: BaseException) -> bool:
 
     The `with` statement that is now calling nanwatch does not count. In doubt, the answer is False.
     """
-    traceback = error.__traceback__
-    if traceback is None or error.__context__ is not None or not _is_caught_by_caller(traceback):
+    outermost = error.__traceback__
+    if outermost is None or error.__context__ is not None:
         return False
-    traceback = traceback.tb_next
+    if not _is_caught_by_caller(outermost):
+        return False
+    traceback = outermost.tb_next
     while traceback is not None:
         if is_user_frame(traceback.tb_frame) and _handler_of(traceback) is not None:
             return False
@@ -28,33 +40,43 @@ def came_straight_here(error: BaseException) -> bool:
 
 
 def _is_caught_by_caller(outermost: TracebackType) -> bool:
-    """Return True if the frame that holds the exception has done nothing since but call nanwatch."""
-    holder = outermost.tb_frame
-    callers = (frame for frame in stack_frames() if frame is holder or not _is_ours(frame.f_globals))
-    if next(callers, None) is not holder:
+    """Return True if the frame that caught the exception has done nothing since but call nanwatch."""
+    catcher = outermost.tb_frame
+    if not _calls_nanwatch_directly(catcher):
         return False
-    if _is_ours(holder.f_globals):
+    if _is_nanwatch_frame(catcher):
         return True
     handler = _handler_of(outermost)
-    return handler is not None and 0 <= holder.f_lasti - handler <= _EXIT_CALL_BYTES
+    if handler is None:
+        return False
+    return 0 <= catcher.f_lasti - handler <= _EXIT_CALL_BYTES
 
 
-def _is_ours(module: dict[str, object]) -> bool:
-    return str(module.get("__name__")).startswith("nanwatch.")
+def _calls_nanwatch_directly(caller: FrameType) -> bool:
+    """Return True if a frame is on the stack, and only nanwatch's frames lie between it and this one."""
+    for frame in stack_frames():
+        if frame is caller:
+            return True
+        if not _is_nanwatch_frame(frame):
+            return False
+    return False
+
+
+def _is_nanwatch_frame(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("nanwatch.")
 
 
 def _handler_of(traceback: TracebackType) -> int | None:
     """Return the offset of the code to which the exception went first in this frame, if the frame has any."""
-    blocks = _blocks_in(traceback.tb_frame.f_code)
-    around = [handler for start, end, handler in blocks if start <= traceback.tb_lasti < end]
-    return min(around, default=None)
+    blocks = _try_blocks_in(traceback.tb_frame.f_code)
+    handlers = [block.handler for block in blocks if block.start <= traceback.tb_lasti < block.end]
+    return min(handlers, default=None)
 
 
-def _blocks_in(code: CodeType) -> list[tuple[int, int, int]]:
-    """List the start, the end and the handler of each stretch of code that has a handler."""
+def _try_blocks_in(code: CodeType) -> list[_TryBlock]:
     bytecode = dis.Bytecode(code)
     if sys.version_info >= (3, 11):
         entries = bytecode.exception_entries  # type: ignore[attr-defined]
-        return [(entry.start, entry.end, entry.target) for entry in entries]
-    setups = [each for each in bytecode if each.opname in ("SETUP_FINALLY", "SETUP_WITH", "SETUP_ASYNC_WITH")]
-    return [(each.offset + 1, each.argval, each.argval) for each in setups]
+        return [_TryBlock(entry.start, entry.end, entry.target) for entry in entries]
+    setups = [instruction for instruction in bytecode if instruction.opname in _SETUP_INSTRUCTIONS]
+    return [_TryBlock(start=setup.offset + 1, end=setup.argval, handler=setup.argval) for setup in setups]
