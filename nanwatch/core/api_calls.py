@@ -10,14 +10,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 # These packages only pass a call on, so their functions are never the one to name.
-_FORWARDING_PACKAGES = (
-    "paddle.distributed.",
-    "paddle.base.",
-    "paddle.utils.",
-    "paddle.autograd.",
-    "paddle.jit.",
-    "paddle.hapi.",
-)
+_FORWARDING_PACKAGES = tuple(f"paddle.{name}." for name in ("distributed", "base", "utils", "autograd", "jit", "hapi"))
 _FORWARDING_LAYERS = ("Layer", "Sequential")
 
 # A hook such as `weight_norm` runs inside the call of the layer that it was put on. It is named after its module.
