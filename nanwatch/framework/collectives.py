@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle.distributed as dist
 from paddle import _C_ops, _legacy_C_ops
@@ -12,120 +12,167 @@ from paddle.base import core
 from ..core import traits
 from ..core.calls import GROUP
 from ..core.trees import leaves
-from ..messages import say
 from .distributed import ranks_of_group, ranks_of_ring
-from .observers import SILENT, ReplayRefused, current
+from .observers import SILENT, current, refuse_in_replay
 from .ops import OpSpec, describe
 from .patches import Patches
 from .tensors import Tensor
 
-_METHODS = ("all", "barrier", "broadcast", "gather", "recv", "reduce", "scatter", "send")
-_IN_PLACE = ("all_reduce", "allreduce", "reduce")
-# The older overloads take what is sent first. Their names, and the number of arguments if that tells them apart.
-_SENT_FIRST = {"gather": None, "alltoall": None, "alltoall_single": None, "all_gather": 2, "scatter": 3}
-# Which argument of a collective that is written in C++ is the id of its group.
-_RING_AT = {
-    **dict.fromkeys(("all_gather", "all_reduce", "all_to_all", "mp_allreduce_sum", "reduce_scatter"), 1),
-    **dict.fromkeys(("c_concat", "c_softmax_with_cross_entropy", "global_gather", "global_scatter"), 3),
+# How the names begin of a process group's methods that communicate.
+_METHOD_PREFIXES = ("all", "barrier", "broadcast", "gather", "recv", "reduce", "scatter", "send")
+_POINT_TO_POINT_PREFIXES = ("send", "recv", "p_send", "p_recv", "partial_send", "partial_recv")
+_IN_PLACE_METHODS = ("all_reduce", "allreduce", "reduce")
+
+# Most methods take their output first, but the older overloads take what is sent first. Some of those have a name of
+# their own, and others are told by their number of arguments.
+_OLDER_OVERLOADS = ("gather", "alltoall", "alltoall_single")
+_ARGUMENT_COUNT_OF_OLDER_OVERLOAD = {"all_gather": 2, "scatter": 3}
+
+# Which argument of a collective op is the id of its group, which Paddle calls a ring.
+_RING_POSITION = {
+    "all_gather": 1,
+    "all_reduce": 1,
+    "all_to_all": 1,
+    "mp_allreduce_sum": 1,
+    "reduce_scatter": 1,
+    "c_concat": 3,
+    "c_softmax_with_cross_entropy": 3,
+    "global_gather": 3,
+    "global_scatter": 3,
 }
 
 
 class Collective(OpSpec):
-    """One call of a collective. `ranks` is empty where its group is not known."""
+    """One call of a collective."""
 
     __slots__ = ("ranks", "reads", "source")
-    ranks: tuple[int, ...]
-    reads: tuple[int, ...] | None  # the arguments that are sent; None for all
-    source: int | None  # the one rank that its result comes from, if there is one
+
+    def __init__(
+        self,
+        name: str,
+        owner: str,
+        attribute: str,
+        function: Any,
+        writes: tuple[int, ...],
+        ranks: tuple[int, ...],
+        reads: tuple[int, ...] | None = None,
+        source: int | None = None,
+    ) -> None:
+        super().__init__(name, owner, attribute, function, writes)
+        self.ranks = ranks  # those that take part; empty if its group is not known
+        self.reads = reads  # the positions of the arguments that are sent; None for all
+        self.source = source  # the one rank that its result comes from, if there is one
 
     @property
     def is_between_two(self) -> bool:
-        return self.name.startswith(("send", "recv", "p_send", "p_recv", "partial_send", "partial_recv"))
+        """Whether it is a send or a receive, in which the rest of the group takes no part."""
+        return self.name.startswith(_POINT_TO_POINT_PREFIXES)
 
     def sent(self, args: tuple) -> list[Tensor]:
-        return leaves(args if self.reads is None else [args[index] for index in self.reads], Tensor)
+        """List the tensors that this rank sends."""
+        if self.reads is None:
+            return leaves(args, Tensor)
+        return leaves([args[position] for position in self.reads], Tensor)
 
     def written(self, args: tuple) -> list[Tensor]:
-        return leaves([args[index] for index in self.writes if index < len(args)], Tensor)
+        """List the tensors that the call fills. Unlike an op's, such an argument may be a list."""
+        return leaves([args[position] for position in self.writes if position < len(args)], Tensor)
 
     def results(self, args: tuple, result: Any) -> list[Tensor]:
-        """A process group's method returns a task."""
-        return self.written(args) if self.owner == GROUP else super().results(args, result)
+        """List the tensors that a call gave. A process group's method fills its arguments, and returns a task."""
+        if self.owner == GROUP:
+            return self.written(args)
+        return super().results(args, result)
 
 
-def _of_group(attribute: str, method: Any, group: Any, args: tuple) -> Collective:
-    name, ranks = attribute.replace("_on_calc_stream", ""), ranks_of_group(group)
-    has_source = name.startswith(("recv", "broadcast")) and len(args) > 1 and args[1] < len(ranks)
-    source = ranks[args[1]] if has_source else None
-    reads, writes = _read_and_written(name, attribute, len(args), is_source=source == dist.get_rank())
-    spec = Collective(name, GROUP, attribute, functools.partial(method, group), writes)
-    spec.ranks, spec.source, spec.reads = ranks, source, reads
-    return spec
+def intercept_collectives(patches: Patches) -> None:
+    """Patch the methods of the process groups and a few ops. Every collective that Python code starts ends in one."""
+    group_classes = [getattr(core, name) for name in dir(core) if name.startswith("ProcessGroup")]
+    for cls in group_classes:
+        for attribute in list(vars(cls)):
+            if attribute.startswith(_METHOD_PREFIXES):
+                patches.wrap(cls, attribute, functools.partial(_around_method, attribute))
+    for owner, module in (("_C_ops", _C_ops), ("_legacy_C_ops", _legacy_C_ops)):
+        for attribute in list(vars(module)):
+            if traits.talks_to_ranks(attribute):
+                patches.wrap(module, attribute, functools.partial(_around_op, owner, attribute))
 
 
-def _read_and_written(name: str, attribute: str, count: int, is_source: bool) -> tuple[tuple[int, ...], ...]:
-    """Which of so many arguments a process group's method sends, and which it fills."""
-    if name == "barrier" or not count:
-        return (), ()
-    if name.startswith("send") or is_source:
-        return (0,), ()
-    if name.startswith(("recv", "broadcast")):
-        return (), (0,)
-    if name in _IN_PLACE or count == 1:
-        return (0,), (0,)
-    if _SENT_FIRST.get(attribute, -1) in (None, count):
-        return (0,), (1,)
-    return (1,), (0,)
-
-
-def _of_op(plain: OpSpec, args: tuple) -> Collective:
-    spec = Collective(plain.name, plain.owner, plain.attribute, plain.function, plain.writes)
-    spec.reads = spec.source = None
-    named = [args[index + 1] for index, each in enumerate(args[:-1]) if type(each) is str and each == "ring_id"]
-    if named:
-        spec.ranks = ranks_of_ring(named[0])
-    elif plain.name == "sync_batch_norm":
-        spec.ranks = tuple(range(dist.get_world_size()))
-    else:
-        spec.ranks = ranks_of_ring(args[_RING_AT[plain.name]]) if _RING_AT.get(plain.name, 99) < len(args) else ()
-    return spec
-
-
-def _show(spec: Collective, args: tuple, kwargs: dict) -> Any:
+def _around_method(attribute: str, method: Any, group: Any, /, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
-    observer = current.observer
-    if observer.on_collective is not None:
-        observer.on_collective(spec, args)
-    if observer.on_op is not None:
-        return observer.on_op(spec, args, kwargs)
-    if current.is_replay:
-        raise ReplayRefused(say("refused.collective"))
-    return spec.function(*args, **kwargs)
+    if _is_unobserved():
+        return method(group, *args, **kwargs)
+    spec = _describe_method(attribute, method, group, args)
+    return _run_observed(spec, args, kwargs)
+
+
+def _around_op(owner: str, attribute: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    if _is_unobserved():
+        return function(*args, **kwargs)
+    op = describe(owner, attribute, function)
+    spec = Collective(op.name, owner, attribute, function, op.writes, ranks=_ranks_of_op(op.name, args))
+    return _run_observed(spec, args, kwargs)
 
 
 def _is_unobserved() -> bool:
     return current.observer is SILENT and not current.is_replay
 
 
-def intercept_collectives(patches: Patches) -> None:
-    """Every collective that Python code can start ends in a method of a process group, or in one of a few ops."""
+def _run_observed(spec: Collective, args: tuple, kwargs: dict) -> Any:
+    """Announce a collective to the observer, and run it. In a replay, only the observer's `on_op` may run one."""
+    __tracebackhide__ = True
+    observer = current.observer
+    if observer.on_collective is not None:
+        observer.on_collective(spec, args)
+    if observer.on_op is not None:
+        return observer.on_op(spec, args, kwargs)
+    refuse_in_replay("refused.collective")
+    return spec.function(*args, **kwargs)
 
-    def around_method(attribute: str, method: Any, group: Any, /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        if _is_unobserved():
-            return method(group, *args, **kwargs)
-        return _show(_of_group(attribute, method, group, args), args, kwargs)
 
-    def around_op(owner: str, attribute: str, op: Any, /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        if _is_unobserved():
-            return op(*args, **kwargs)
-        return _show(_of_op(describe(owner, attribute, op), args), args, kwargs)
+def _describe_method(attribute: str, method: Any, group: Any, args: tuple) -> Collective:
+    """Describe one call of a process group's method."""
+    name = attribute.replace("_on_calc_stream", "")
+    ranks = ranks_of_group(group)
+    source = None
+    if name.startswith(("recv", "broadcast")) and len(args) > 1 and args[1] < len(ranks):
+        source = ranks[args[1]]  # the argument is a position within the group
+    is_source = source == dist.get_rank()
+    positions = _tensor_positions(name, attribute, len(args), is_source)
+    function = functools.partial(method, group)
+    return Collective(name, GROUP, attribute, function, positions.written, ranks, positions.sent, source)
 
-    for owner in [getattr(core, name) for name in dir(core) if name.startswith("ProcessGroup")]:
-        for attribute in list(vars(owner)):
-            if attribute.startswith(_METHODS):
-                patches.wrap(owner, attribute, functools.partial(around_method, attribute))
-    for name, module in (("_C_ops", _C_ops), ("_legacy_C_ops", _legacy_C_ops)):
-        for attribute in filter(traits.talks_to_ranks, list(vars(module))):
-            patches.wrap(module, attribute, functools.partial(around_op, name, attribute))
+
+class _Positions(NamedTuple):
+    """Which arguments a process group's method sends, and which it fills."""
+
+    sent: tuple[int, ...]
+    written: tuple[int, ...]
+
+
+def _tensor_positions(name: str, attribute: str, argument_count: int, is_source: bool) -> _Positions:
+    if name == "barrier" or argument_count == 0:
+        return _Positions(sent=(), written=())
+    if name.startswith("send") or is_source:
+        return _Positions(sent=(0,), written=())
+    if name.startswith(("recv", "broadcast")):
+        return _Positions(sent=(), written=(0,))
+    if name in _IN_PLACE_METHODS or argument_count == 1:
+        return _Positions(sent=(0,), written=(0,))
+    if attribute in _OLDER_OVERLOADS or _ARGUMENT_COUNT_OF_OLDER_OVERLOAD.get(attribute) == argument_count:
+        return _Positions(sent=(0,), written=(1,))
+    return _Positions(sent=(1,), written=(0,))
+
+
+def _ranks_of_op(name: str, args: tuple) -> tuple[int, ...]:
+    """Return the ranks that take part in one call of a collective op, or () if they are not known."""
+    for argument, following in zip(args, args[1:]):  # a legacy op takes each attribute as a name and then a value
+        if type(argument) is str and argument == "ring_id":
+            return ranks_of_ring(following)
+    if name == "sync_batch_norm":
+        return tuple(range(dist.get_world_size()))
+    position = _RING_POSITION.get(name)
+    if position is None or position >= len(args):
+        return ()
+    return ranks_of_ring(args[position])

@@ -1,4 +1,4 @@
-"""Process groups, the job's store, and the wrappers that make a model parallel."""
+"""Reaches process groups, the job's store, and the wrappers that make a model parallel."""
 
 from __future__ import annotations
 
@@ -15,20 +15,24 @@ from . import execution_state
 from .layers import Layer, sublayers_of
 from .tensors import Tensor
 
+_INT64_BYTES = 8
+
 
 def has_peers() -> bool:
+    """Return whether this process is one of several ranks, and has joined them."""
     return dist.is_initialized() and dist.get_world_size() > 1
 
 
 def synchronises(wrapper: Layer) -> bool:
-    """Whether the backward pass of this call of a DataParallel will all-reduce."""
+    """Return whether the backward pass of this call of a DataParallel will all-reduce."""
     return wrapper._strategy.nranks > 1 and wrapper.grad_need_sync and paddle.is_grad_enabled()
 
 
 def unwrap(model: Layer) -> Layer:
-    """The user's model inside DataParallel or one of fleet's wrappers."""
+    """Return the user's model inside DataParallel or one of fleet's wrappers."""
     while type(model).__module__.startswith("paddle.distributed."):
-        inner = sublayers_of(model).get("_layers", sublayers_of(model).get("_layer"))
+        sublayers = sublayers_of(model)
+        inner = sublayers.get("_layers", sublayers.get("_layer"))
         if inner is None:
             break
         model = inner
@@ -36,39 +40,58 @@ def unwrap(model: Layer) -> Layer:
 
 
 def store() -> Any:
-    """The job's key-value store. Unlike a collective, it answers whatever the other ranks are doing."""
+    """Return the job's key-value store. Unlike a collective, it answers whatever the other ranks are doing."""
     return core.create_or_get_global_tcp_store()
 
 
 def ranks_of_ring(ring: int) -> tuple[int, ...]:
+    """Return the ranks of the group with this id, or () if there is no such group."""
     group = _GroupManager.group_map_by_id.get(ring)
-    return () if group is None else tuple(group.ranks)
+    if group is None:
+        return ()
+    return tuple(group.ranks)
 
 
 def ranks_of_group(process_group: Any) -> tuple[int, ...]:
-    groups = _GroupManager.group_map_by_id.values()
-    return next((tuple(each.ranks) for each in groups if each.process_group is process_group), ())
+    """Return the ranks of the group that this C++ process group belongs to, or () if there is no such group."""
+    for group in _GroupManager.group_map_by_id.values():
+        if group.process_group is process_group:
+            return tuple(group.ranks)
+    return ()
 
 
 def reduced(numbers: Any, op: Any, group: Any) -> np.ndarray:
-    """Of whole numbers, which may already be on the device."""
+    """All-reduce whole numbers, which may already be in a tensor on the device, and return the results."""
     with execution_state.modes(None, False):
-        tensor = numbers if isinstance(numbers, Tensor) else paddle.to_tensor(np.asarray(numbers, "int64").reshape(-1))
+        if isinstance(numbers, Tensor):
+            tensor = numbers
+        else:
+            tensor = paddle.to_tensor(np.asarray(numbers, "int64").reshape(-1))
         dist.all_reduce(tensor, op, group=group)
     return tensor.numpy()
 
 
 def total(number: int | Tensor, group: Any) -> int:
+    """Return the sum of the numbers that the ranks give."""
     return int(reduced(number, dist.ReduceOp.SUM, group)[0])
 
 
 def smallest(number: int, group: Any) -> int:
+    """Return the smallest of the numbers that the ranks give."""
     return int(reduced(number, dist.ReduceOp.MIN, group)[0])
 
 
 def from_one_rank(item: Any, group: Any) -> Any:
-    """The item of the one rank that gives one; the others give None."""
-    text = b"" if item is None else json.dumps(item).encode()
+    """Return the JSON value that one rank gives. All the others must give None.
+
+    They add zeros to a sum of its bytes, so none of them needs to know which rank sends.
+    """
+    if item is None:
+        text = b""
+    else:
+        text = json.dumps(item).encode()
     size = total(len(text), group)
-    words = np.frombuffer(text.ljust(size + -size % 8, b"\0"), "int64")
-    return json.loads(reduced(words, dist.ReduceOp.SUM, group).tobytes()[:size])
+    padding = -size % _INT64_BYTES
+    words = np.frombuffer(text.ljust(size + padding, b"\0"), "int64")
+    received = reduced(words, dist.ReduceOp.SUM, group).tobytes()
+    return json.loads(received[:size])

@@ -1,8 +1,9 @@
-"""The state that an op's result depends on besides its arguments: precision mode, gradient mode, randomness."""
+"""Saves and restores what an op's result depends on besides its arguments: AMP mode, gradient mode and randomness."""
 
 from __future__ import annotations
 
 import contextlib
+import inspect
 import random
 import sys
 import threading
@@ -16,25 +17,29 @@ from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 from .patches import Patches
 from .tensors import place_named
 
-_O0 = core.AmpLevel.O0
+_O0 = core.AmpLevel.O0  # the level at which mixed precision is off
 _O0_NUMBER = int(_O0)
 
 _tracker = get_rng_state_tracker()  # fleet keeps streams of its own, for dropout under tensor parallelism
 
+# Returns whether ops record a graph for backward. Paddle 2.6 has only the public function, which is slower.
 grad_enabled = getattr(core, "_has_grad", paddle.is_grad_enabled)
 
 
 class Amp(NamedTuple):
+    """The settings of automatic mixed precision."""
+
     level: Any
     dtype: str
     promote: bool
-    lists: tuple
+    lists: tuple  # the ops that run in half precision, and those that must not
 
     def __str__(self) -> str:
         return f"{self.level.name} {self.dtype}"
 
 
 def current_amp() -> Amp | None:
+    """Return this thread's settings of mixed precision, or None if that is off."""
     tracer = framework._dygraph_tracer()
     level = tracer._amp_level
     if level is _O0 or int(level) == _O0_NUMBER:
@@ -42,38 +47,47 @@ def current_amp() -> Amp | None:
     return Amp(level, tracer._amp_dtype, tracer._use_promote, tracer._get_amp_op_list())
 
 
+def _write_amp(tracer: Any, amp: Amp) -> None:
+    tracer._amp_level = amp.level
+    tracer._amp_dtype = amp.dtype
+    tracer._use_promote = amp.promote
+    tracer._set_amp_op_list(*amp.lists)
+
+
 @contextlib.contextmanager
 def modes(amp: Amp | None, gradients: bool) -> Iterator[None]:
+    """Set the mixed precision and the gradient mode for a block. An `amp` of None turns mixed precision off."""
     tracer = framework._dygraph_tracer()
     earlier = Amp(tracer._amp_level, tracer._amp_dtype, tracer._use_promote, tracer._get_amp_op_list())
-
-    def apply(state: Amp) -> None:
-        tracer._amp_level, tracer._amp_dtype, tracer._use_promote = state[:3]
-        tracer._set_amp_op_list(*state.lists)
-
-    apply(amp or earlier._replace(level=_O0, dtype="float32"))
+    if amp is None:
+        amp = earlier._replace(level=_O0, dtype="float32")
+    _write_amp(tracer, amp)
     try:
         with paddle.set_grad_enabled(gradients):
             yield
     finally:
-        apply(earlier)
+        _write_amp(tracer, earlier)
 
 
 def on_device(device: str) -> contextlib.AbstractContextManager:
-    """Ops that create tensors create them on `device`."""
+    """Return a block in which ops create their new tensors on `device`."""
     return framework._dygraph_place_guard(place_named(device))
 
 
 def fresh_names() -> contextlib.AbstractContextManager:
-    """Layers and tensors made in this block do not use up the names that end up in checkpoints."""
+    """Return a block whose new layers and tensors do not use up the names that end up in checkpoints."""
     return paddle.utils.unique_name.guard("nanwatch_")
 
 
 class _Generators:
-    """Paddle's for one place. The CPU's counts on every device: kernels that fall back to the CPU draw from it."""
+    """Paddle's random generators for one place.
+
+    The CPU's is among them on every device, since kernels that fall back to the CPU draw from it.
+    """
 
     def __init__(self, place: Any) -> None:
-        self.place, self.all = place, [core.default_cpu_generator()]
+        self.place = place
+        self.all = [core.default_cpu_generator()]
         if isinstance(place, core.CUDAPlace):
             self.all.append(core.default_cuda_generator(place.get_device_id()))
         elif isinstance(place, core.XPUPlace):
@@ -83,34 +97,39 @@ class _Generators:
 
 
 class RandomState:
-    """The random streams that an op can draw from."""
+    """The state of the random streams that an op can draw from, at the time that this object was made."""
 
-    _latest = _Generators(None)
+    _latest_generators = _Generators(None)  # kept, since the place seldom changes
 
     def __init__(self) -> None:
-        place, generators = framework._current_expected_place_(), RandomState._latest
+        place = framework._current_expected_place_()
+        generators = RandomState._latest_generators
         if generators.place is not place:
-            generators = RandomState._latest = _Generators(place)
+            generators = _Generators(place)
+            RandomState._latest_generators = generators
         self._generators = generators.all
         self._states = list(map(core.Generator.get_state, generators.all))
 
     def restore(self) -> None:
+        """Put the streams back in this state."""
         for generator, state in zip(self._generators, self._states):
             generator.set_state(state)
 
 
 class HostRandomState(RandomState):
-    """The streams that Python code can draw from."""
+    """The state of all the streams that Python code can draw from: also Python's, NumPy's and fleet's."""
 
     def __init__(self) -> None:
         RandomState.__init__(self)
         self._python = random.getstate()
         self._numpy = np.random.get_state(legacy=False)
-        self._tracked = _tracker.get_states_tracker() if _tracker.states_ else None
+        self._fleet = None
+        if _tracker.states_:
+            self._fleet = _tracker.get_states_tracker()
 
     def restore(self) -> None:
-        if self._tracked:
-            _tracker.set_states_tracker(dict(self._tracked))
+        if self._fleet:
+            _tracker.set_states_tracker(dict(self._fleet))
         super().restore()
         random.setstate(self._python)
         np.random.set_state(self._numpy)
@@ -118,6 +137,7 @@ class HostRandomState(RandomState):
 
 @contextlib.contextmanager
 def random_state_kept() -> Iterator[None]:
+    """Put all random streams back after a block, as if it had drawn nothing."""
     state = HostRandomState()
     try:
         yield
@@ -126,6 +146,8 @@ def random_state_kept() -> Iterator[None]:
 
 
 class ExecutionState(NamedTuple):
+    """The state in which an op or a layer was called."""
+
     amp: Amp | None
     gradients: bool
     random: RandomState | None
@@ -134,35 +156,43 @@ class ExecutionState(NamedTuple):
         return ExecutionState(self.amp, self.gradients, random)
 
     def resumed(self) -> contextlib.AbstractContextManager:
-        if self.random:
+        """Restore the random streams now, and return a block in which the two modes apply."""
+        if self.random is not None:
             self.random.restore()
         return modes(self.amp, self.gradients)
 
 
-_remembered: dict[tuple[int, bool], ExecutionState] = {}  # by thread and gradient mode
+# To ask Paddle for the modes takes as long as a small op. So they are cached, by thread and gradient mode, for as long
+# as changes of the mixed precision are announced.
+_cached_states: dict[tuple[int, bool], ExecutionState] = {}
 _is_announced = False
 
 
 def announce_amp_changes(patches: Patches) -> None:
-    """Paddle assigns the level whenever it changes any part of the precision mode."""
+    """Clear the cache at each change of the mixed precision. Paddle assigns the level whenever it changes any part."""
+    _clear_cache_at_new_level(patches, core.Tracer)
+    if hasattr(core, "AmpAttrs"):  # from Paddle 3.0
+        _clear_cache_at_new_level(patches, core.AmpAttrs)
+    _cached_states.clear()
+    patches.set(sys.modules[__name__], "_is_announced", True)  # as a patch, so that it is undone with the others
 
-    def announcing(level: property) -> property:
-        def assign(owner: object, value: object) -> None:
-            level.__set__(owner, value)
-            _remembered.clear()
 
-        return property(level.__get__, assign)
+def _clear_cache_at_new_level(patches: Patches, cls: type) -> None:
+    level = inspect.getattr_static(cls, "_amp_level")
 
-    for cls in filter(None, [core.Tracer, getattr(core, "AmpAttrs", None)]):
-        patches.set(cls, "_amp_level", announcing(vars(cls)["_amp_level"]))
-    _remembered.clear()
-    patches.set(sys.modules[__name__], "_is_announced", True)
+    def assign(owner: object, value: object) -> None:
+        level.__set__(owner, value)
+        _cached_states.clear()
+
+    patches.set(cls, "_amp_level", property(level.__get__, assign))
 
 
 def current_execution_state() -> ExecutionState:
-    """Without the random streams. It is remembered, since to ask Paddle takes as long as a small op."""
-    key = threading.get_ident(), grad_enabled()
-    execution_state = _remembered.get(key) if _is_announced else None
-    if execution_state is None:
-        execution_state = _remembered[key] = ExecutionState(current_amp(), grad_enabled(), None)
-    return execution_state
+    """Return this thread's modes, without the random streams."""
+    gradients = grad_enabled()
+    key = (threading.get_ident(), gradients)
+    state = _cached_states.get(key)
+    if state is None or not _is_announced:
+        state = ExecutionState(current_amp(), gradients, None)
+        _cached_states[key] = state
+    return state

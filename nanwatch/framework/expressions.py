@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import keyword
 
-from ..core.trees import named_leaves
-from .layers import Layer, own_attributes, sublayers_of
+from .layers import Layer, containers_of, layers_in, sublayers_of
 from .optimizers import Optimizer
-
-_MAX_CONTAINER = 2048  # a longer one is a vocabulary or a log
 
 
 def parameter_list(optimizer: Optimizer, variable: str) -> str:
@@ -24,11 +21,9 @@ def hidden_layers(model: Layer, variable: str) -> dict[str, Layer]:
     hidden = {}
     seen: set[int] = set()
     holders = _tree_of(model, variable, seen)
-    for expression, holder in holders:  # grows as hidden layers turn up
-        for name, value in own_attributes(holder).items():
-            if not isinstance(value, (list, tuple, dict)) or len(value) > _MAX_CONTAINER:
-                continue
-            for path, layer in named_leaves(value, Layer, _attribute(expression, name), depth=3):
+    for expression, holder in holders:  # the list grows as hidden layers are found
+        for name, container in containers_of(holder):
+            for path, layer in layers_in(container, _attribute(expression, name)):
                 if id(layer) not in seen:
                     hidden[path] = layer
                     holders += _tree_of(layer, path, seen)
@@ -36,7 +31,7 @@ def hidden_layers(model: Layer, variable: str) -> dict[str, Layer]:
 
 
 def _tree_of(layer: Layer | None, expression: str, seen: set[int]) -> list[tuple[str, Layer]]:
-    """List the layer and its sublayers that are not in `seen`, and add them to it."""
+    """List the layer and its sublayers that are not in `seen`, each after its expression, and add them to `seen`."""
     if layer is None or id(layer) in seen:
         return []
     seen.add(id(layer))
@@ -47,6 +42,7 @@ def _tree_of(layer: Layer | None, expression: str, seen: set[int]) -> list[tuple
 
 
 def _attribute(expression: str, name: str) -> str:
+    """Return the expression for a layer's attribute. A sublayer's name, such as "0", need not be an identifier."""
     if str(name).isidentifier() and not keyword.iskeyword(name):
         return f"{expression}.{name}"
     return f"{expression}._sub_layers[{name!r}]"

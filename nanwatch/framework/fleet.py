@@ -1,11 +1,11 @@
-"""fleet's parallel modes: this rank's place in the mesh, the wrappers around an optimizer, and sharded weights."""
+"""Reaches fleet's parallel modes: this rank's place in the mesh, the optimizer wrappers, and sharded weights."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import sys
-from typing import Any, Iterable, Iterator, Sequence
+from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
 import paddle
 import paddle.distributed as dist
@@ -15,7 +15,8 @@ from . import fused_shards
 from .layers import Layer
 from .tensors import Tensor, has_memory
 
-# For each axis of the mesh, the methods of fleet's groups that give its size and this rank's place on it.
+# For each axis of the mesh, the methods of fleet's groups that give its size and this rank's place on it. An
+# older Paddle lacks the last axes.
 _AXES = {
     "stage": ("get_pipe_parallel_world_size", "get_stage_id"),
     "tensor": ("get_model_parallel_world_size", "get_model_parallel_rank"),
@@ -26,7 +27,7 @@ _AXES = {
     "expert": ("get_expert_parallel_world_size", "get_expert_parallel_rank"),
 }
 _OPTIMIZERS = "paddle.distributed.fleet.meta_optimizers.dygraph_optimizer"
-# These reduce the gradients, call the real optimizer, and send the weights round.
+# The classes, by module, that reduce the gradients, call the real optimizer, and send the weights to the other ranks.
 _WRAPPERS = {
     f"{_OPTIMIZERS}.hybrid_parallel_optimizer": ("HybridParallelOptimizer",),
     f"{_OPTIMIZERS}.dygraph_sharding_optimizer": ("DygraphShardingOptimizer", "DygraphShardingOptimizerV2"),
@@ -35,16 +36,20 @@ _WRAPPERS = {
 }
 
 
-def _sizes() -> dict[str, int]:
-    """Of the mesh's axes, by fleet's names for them; empty before `fleet.init`."""
+def _axis_sizes() -> dict[str, int]:
+    """Return the size of each axis of the mesh, by fleet's name for it. Before `fleet.init` there are none."""
     groups = getattr(fleet.fleet, "_hcg", None)
-    topology = groups and groups.topology()
-    return {name: topology.get_dim(name) for name in topology.get_hybrid_group_names()} if topology else {}
+    if groups is None:
+        return {}
+    topology = groups.topology()
+    if topology is None:
+        return {}
+    return {name: topology.get_dim(name) for name in topology.get_hybrid_group_names()}
 
 
 def splits_models() -> bool:
-    """Whether the job uses more of fleet than data parallelism."""
-    return any(size > 1 for name, size in _sizes().items() if name != "data")
+    """Return whether the job uses more of fleet than data parallelism."""
+    return any(size > 1 for name, size in _axis_sizes().items() if name != "data")
 
 
 def place_in_mesh() -> dict[str, int]:
@@ -64,30 +69,50 @@ def place_in_mesh() -> dict[str, int]:
 
 
 def card() -> str | None:
-    """The device's number on its host, where the launcher has hidden the others too."""
+    """Return the device's name with its number on the host, such as "gpu:5", or None on the CPU.
+
+    The launcher may hide the other GPUs from a process, and Paddle then counts only the visible ones.
+    """
     kind, _, index = paddle.get_device().partition(":")
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if kind == "gpu" else []
     if not index:
         return None
-    return f"{kind}:{visible[int(index)].strip()}" if int(index) < len(visible) and visible[0] else f"{kind}:{index}"
+    if kind == "gpu":
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+        if visible[0] and int(index) < len(visible):
+            index = visible[int(index)].strip()
+    return f"{kind}:{index}"
 
 
 def tensor_parallel_ranks() -> list[int]:
-    return list(fleet.fleet._hcg.get_model_parallel_group().ranks) if _sizes().get("model", 1) > 1 else []
+    """List the ranks that split each layer with this one, itself included. Without tensor parallelism, list none."""
+    if _axis_sizes().get("model", 1) <= 1:
+        return []
+    return list(fleet.fleet._hcg.get_model_parallel_group().ranks)
 
 
 def mesh_ranks(tensors: Iterable[Tensor]) -> set[int]:
-    """Any op on a distributed tensor may talk to these, from C++."""
-    return {rank for tensor in tensors if tensor.is_dist() for rank in tensor.process_mesh.process_ids}
+    """Return the ranks over which any of these tensors is distributed. An op on one may talk to them, from C++."""
+    ranks = set()
+    for tensor in tensors:
+        if tensor.is_dist():
+            ranks.update(tensor.process_mesh.process_ids)
+    return ranks
 
 
 def optimizer_wrappers() -> list[type]:
-    found = [getattr(sys.modules.get(module), name, None) for module, names in _WRAPPERS.items() for name in names]
-    return [cls for cls in found if cls is not None]
+    """List those of fleet's optimizer wrappers that this Paddle has and has imported."""
+    classes = []
+    for module_name, class_names in _WRAPPERS.items():
+        module = sys.modules.get(module_name)
+        for name in class_names:
+            cls = getattr(module, name, None)
+            if cls is not None:
+                classes.append(cls)
+    return classes
 
 
 def name_of_whole(part: Tensor) -> str:
-    """Sharding hands the optimizer slices that are named after their parameter."""
+    """Return the name of the parameter that a tensor is, or is a slice of. Sharding gives the optimizer such slices."""
     return part.name.rpartition("slice@")[2]
 
 
@@ -109,12 +134,12 @@ def _stage3_wrapper_of(hook: Any) -> Any:
     `GroupShardedStage3` and `FullyShard` each define such hooks. All of them hold their wrapper and its `TaskFlow`,
     which lists the weights that are gathered now. A user's hook may hold the wrapper too, but not that list.
     """
-    held = _closure_of(hook)
-    for wrapper in held:
+    captured = _closure_of(hook)
+    for wrapper in captured:
         if not isinstance(wrapper, Layer):
             continue
         task_flow = vars(wrapper).get("_task_flow")
-        if task_flow is not None and any(each is task_flow for each in held):
+        if task_flow is not None and any(value is task_flow for value in captured):
             return wrapper
     return None
 
@@ -138,32 +163,64 @@ def stage3_group(layers: Iterable[Layer]) -> Any:
     return None
 
 
+class _ShardedWeight(NamedTuple):
+    """A weight of sharding stage 3."""
+
+    weight: Tensor
+    part: Tensor  # this rank's slice
+    whole: Tensor  # room for the slices of all ranks
+
+
 class WholeWeights:
-    """Gathers the weights of sharding stage 3. Its own hooks keep books on a real step, and must not see a replay."""
+    """Gathers the weights of sharding stage 3 for a replay.
+
+    Paddle's own hooks that do so keep a record of the real step, and must not see a replay.
+    """
 
     def __init__(self, layers: Sequence[Layer], group: Any) -> None:
-        """Only allocates, so that a rank which lacks the memory fails before any other waits for it."""
-        self._layers, self._group = layers, group
-        weights = {id(each): each for layer in layers for each in layer.parameters(include_sublayers=False)}
-        self._parts = [(each, local_part(each)) for each in weights.values() if local_part(each) is not each]
-        self._wholes = [paddle.empty([part.shape[0] * group.nranks], each.dtype) for each, part in self._parts]
+        """Only allocate, so that a rank which lacks the memory fails before any other waits for it."""
+        self._layers = layers
+        self._group = group
+        self._sharded = []
+        for weight in _distinct_weights(layers):
+            part = local_part(weight)
+            if part is not weight:
+                whole = paddle.empty([part.shape[0] * group.nranks], weight.dtype)
+                self._sharded.append(_ShardedWeight(weight, part, whole))
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
-        for (_, part), whole in zip(self._parts, self._wholes):
+        """Give the layers their whole weights for a block, and take off Paddle's hooks. Every rank must enter it."""
+        for _, part, whole in self._sharded:
             dist.stream.all_gather(whole, part.to(whole.place).astype(whole.dtype), self._group)
-        holders = [hooks for layer in self._layers for hooks in (layer._forward_pre_hooks, layer._forward_post_hooks)]
-        earlier = [dict(hooks) for hooks in holders]
+        hook_dicts = []
+        for layer in self._layers:
+            hook_dicts += [layer._forward_pre_hooks, layer._forward_post_hooks]
+        earlier_dicts = [dict(hooks) for hooks in hook_dicts]
         try:
-            for hooks in holders:
-                for key in [key for key, hook in hooks.items() if _stage3_wrapper_of(hook) is not None]:
-                    del hooks[key]
-            for (weight, _), whole in zip(self._parts, self._wholes):
-                whole._slice(0, weight._numel())._share_buffer_to(weight)
+            for hooks in hook_dicts:
+                _remove_stage3_hooks(hooks)
+            for weight, _, whole in self._sharded:
+                whole._slice(0, weight._numel())._share_buffer_to(weight)  # the slice drops the padding
             yield
         finally:
-            for weight, _ in self._parts:
-                weight._clear_data()
-            for hooks, content in zip(holders, earlier):
+            for sharded in self._sharded:
+                sharded.weight._clear_data()
+            for hooks, earlier in zip(hook_dicts, earlier_dicts):
                 hooks.clear()
-                hooks.update(content)
+                hooks.update(earlier)
+
+
+def _distinct_weights(layers: Iterable[Layer]) -> list[Tensor]:
+    """List the parameters that these layers have themselves. One that several share is listed once."""
+    weights = {}
+    for layer in layers:
+        for weight in layer.parameters(include_sublayers=False):
+            weights[id(weight)] = weight
+    return list(weights.values())
+
+
+def _remove_stage3_hooks(hooks: dict[int, Any]) -> None:
+    for key, hook in list(hooks.items()):
+        if _stage3_wrapper_of(hook) is not None:
+            del hooks[key]

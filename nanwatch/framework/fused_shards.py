@@ -15,6 +15,7 @@ _MODULE = "paddle.distributed.auto_parallel.fully_shard_fusion"
 
 
 def _context() -> Any:
+    """Return Paddle's context of `fully_shard`, or None if it is not in use."""
     module = sys.modules.get(_MODULE)
     if module is None:
         return None
@@ -46,21 +47,24 @@ def gradient_part(weight: Tensor, gradient: Tensor | None) -> Tensor | None:
 
 
 def _group_of(weight: Tensor) -> Any:
+    """Return the group of buffers that a weight is fused into, or None."""
     context = _context()
     if context is None:
         return None
-    number = context.buffer_manager.param_to_buffer_id.get(weight.name)
-    if number is None:
+    buffer_id = context.buffer_manager.param_to_buffer_id.get(weight.name)
+    if buffer_id is None:
         return None
-    return context.buffer_manager.buffer_groups[number]
+    return context.buffer_manager.buffer_groups[buffer_id]
 
 
 def _part_in(buffer: Any, weight: Tensor) -> Tensor | None:
+    """Return the part of this rank's shard of a buffer that belongs to a weight, or None if no part does."""
     shard = buffer.data_buffer
-    length = shard.shape[0]
-    offset = int(buffer.param_offsets[weight.name]) - length * _context().buffer_manager._fsdp_group.rank
-    start = max(offset, 0)
-    end = min(offset + int(buffer.get_padded_size(weight)), length)
+    shard_length = shard.shape[0]
+    shard_offset = shard_length * _context().buffer_manager._fsdp_group.rank
+    offset_in_shard = int(buffer.param_offsets[weight.name]) - shard_offset
+    start = max(offset_in_shard, 0)
+    end = min(offset_in_shard + int(buffer.get_padded_size(weight)), shard_length)
     if start >= end:
         return None
     return shard._slice(start, end)

@@ -1,7 +1,8 @@
-"""Remembers which samples of the data set the latest batches of each DataLoader were made of, and what ended one."""
+"""Remembers which samples of the data set the latest batches were made of, and passes on what ends a loader."""
 
 from __future__ import annotations
 
+import inspect
 import threading
 import traceback
 import weakref
@@ -16,56 +17,72 @@ from ..report.notices import suppress_internal_errors
 from .patches import Patches
 from .tensors import Tensor
 
-_KEPT = 32  # batches; a pipeline or a prefetching wrapper runs ahead of the step
-_DEPTH = 4
+_MAX_RECENT_BATCHES = 32  # a pipeline or a prefetching wrapper runs ahead of the step
+_MAX_BATCH_DEPTH = 4
 
 
 class Batch(NamedTuple):
-    """`content` has a weak reference in place of each tensor."""
+    """A batch that a DataLoader has given."""
 
-    content: Any
-    indices: list[Any] | None  # None where the loader began before the watch, or its data set has no indices
+    content: Any  # with a weak reference in place of each tensor
+    indices: list[Any] | None  # None if the loader began before the watch, or its data set has no indices
 
     def holds_any(self, ids: Container[int]) -> bool:
-        """Whether one of its tensors is still alive, and has one of these ids."""
-        return any(ref() is not None and id(ref()) in ids for ref in leaves(self.content, weakref.ref))
+        """Return whether one of its tensors is still alive, and has one of these ids."""
+        for reference in leaves(self.content, weakref.ref):
+            tensor = reference()
+            if tensor is not None and id(tensor) in ids:
+                return True
+        return False
 
 
-recent: deque[Batch] = deque(maxlen=_KEPT)
-_drawn: weakref.WeakKeyDictionary[Any, deque[list[Any]]] = weakref.WeakKeyDictionary()
+recent: deque[Batch] = deque(maxlen=_MAX_RECENT_BATCHES)
 
-
-def _noting(batches: Iterator[Any], drawn: deque[list[Any]]) -> Iterator[Any]:
-    for indices in batches:
-        drawn.append(list(indices) if hasattr(indices, "__len__") else [])
-        yield indices
+# For each iterator of a DataLoader, the indices of the batches that it has begun to load and has not given yet.
+_pending_indices: weakref.WeakKeyDictionary[Any, deque[list[Any]]] = weakref.WeakKeyDictionary()
 
 
 def follow_loaders(patches: Patches) -> None:
-    """A loader hands out its batches in the order in which it drew their indices, however many workers it has."""
-    base = dataloader_iter._DataLoaderIterBase
-    sampler_of = vars(base)["_index_sampler"].fget
+    """Add each batch that a DataLoader gives to `recent`, with the indices of its samples.
+
+    A loader gives its batches in the order in which it drew their indices, however many workers it has.
+    """
+    sampler_of = inspect.getattr_static(dataloader_iter._DataLoaderIterBase, "_index_sampler").fget
 
     def index_sampler(loader: Any) -> Any:
         if not loader._auto_collate_batch or loader._dataset_kind != _DatasetKind.MAP:
             return sampler_of(loader)
-        _drawn[loader] = deque()
-        return _noting(iter(sampler_of(loader)), _drawn[loader])
-
-    def around_next(take: Any, loader: Any) -> Any:
-        __tracebackhide__ = True
-        batch = take(loader)
-        with suppress_internal_errors("record of a batch"):
-            drawn = _drawn.get(loader)
-            recent.append(
-                Batch(substitute(batch, Tensor, weakref.ref, depth=_DEPTH), drawn.popleft() if drawn else None)
-            )
-        return batch
+        pending: deque[list[Any]] = deque()
+        _pending_indices[loader] = pending
+        return _recording(iter(sampler_of(loader)), pending)
 
     forget_batches()
-    patches.set(base, "_index_sampler", property(index_sampler))
-    for cls in (dataloader_iter._DataLoaderIterSingleProcess, dataloader_iter._DataLoaderIterMultiProcess):
-        patches.wrap(cls, "__next__", around_next)
+    patches.set(dataloader_iter._DataLoaderIterBase, "_index_sampler", property(index_sampler))
+    patches.wrap(dataloader_iter._DataLoaderIterSingleProcess, "__next__", _around_next)
+    patches.wrap(dataloader_iter._DataLoaderIterMultiProcess, "__next__", _around_next)
+
+
+def _recording(sampler: Iterator[Any], pending: deque[list[Any]]) -> Iterator[Any]:
+    """Yield what a batch sampler yields, and add a copy of each batch's indices to `pending`."""
+    for indices in sampler:
+        if hasattr(indices, "__len__"):
+            pending.append(list(indices))
+        else:  # to read an iterator would use it up
+            pending.append([])
+        yield indices
+
+
+def _around_next(next_batch: Any, loader: Any) -> Any:
+    __tracebackhide__ = True
+    batch = next_batch(loader)
+    with suppress_internal_errors("record of a batch"):
+        pending = _pending_indices.get(loader)
+        content = substitute(batch, Tensor, weakref.ref, depth=_MAX_BATCH_DEPTH)
+        indices = None
+        if pending:
+            indices = pending.popleft()
+        recent.append(Batch(content, indices))
+    return batch
 
 
 def follow_threads(patches: Patches, on_error: Callable[[BaseException, bool], None]) -> None:
@@ -74,17 +91,17 @@ def follow_threads(patches: Patches, on_error: Callable[[BaseException, bool], N
     The main thread may then hang or raise an unrelated exception, so the post-mortem needs the first.
     """
 
-    def around(hook: Any, event: Any) -> None:
+    def around_excepthook(excepthook: Any, event: Any) -> None:
         files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(event.exc_traceback)]
         if event.exc_value is not None and not isinstance(event.exc_value, SystemExit):
             with suppress_internal_errors("journal"):
                 on_error(event.exc_value, dataloader_iter.__file__ in files)
-        hook(event)
+        excepthook(event)
 
-    patches.wrap(threading, "excepthook", around)
+    patches.wrap(threading, "excepthook", around_excepthook)
 
 
 def forget_batches() -> None:
-    """A loader that goes on between two watches hands out batches unseen, so its count is lost."""
+    """Forget all batches and indices. Between two watches a loader gives batches unseen, so they would not match."""
     recent.clear()
-    _drawn.clear()
+    _pending_indices.clear()

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
-from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, Callable
 
 import numpy as np
@@ -15,12 +13,15 @@ from .. import native
 from ..core import traits
 from ..core.calls import writes_first_argument
 from ..core.trees import leaves
+from .aliases import replace_aliases
 from .observers import current, return_to
 from .patches import Patches
 from .tensors import Tensor
 
 _OWNERS = {"_C_ops": _C_ops, "_legacy_C_ops": _legacy_C_ops, "Tensor": Tensor}
 _INFINITIES = frozenset({math.inf, -math.inf, "inf", "-inf"})  # Paddle 2.6 passes some numbers as text
+
+# The positions of the arguments that an op writes, where its name does not tell.
 _WRITTEN_ARGUMENTS = {
     "assign_out_": (1,),
     "batch_norm": (1, 2),
@@ -31,28 +32,45 @@ _WRITTEN_ARGUMENTS = {
 
 
 class OpSpec:
-    """One way into an op. `owner` and `attribute` say where it lives, so that another process can find it."""
+    """Describes one way to call an op. `owner` and `attribute` say where it lives, so another process can find it."""
 
-    # fmt: off
     __slots__ = (
-        "attribute", "function", "is_composite", "is_in_place", "name", "only_computes", "owner", "random", "writes",
+        "attribute",
+        "function",
+        "is_composite",
+        "is_in_place",
+        "name",
+        "only_computes",
+        "owner",
+        "random",
+        "writes",
     )
-    # fmt: on
 
     def __init__(self, name: str, owner: str, attribute: str, function: Any, writes: tuple[int, ...] = ()) -> None:
-        self.name, self.owner, self.attribute, self.function, self.writes = name, owner, attribute, function, writes
+        self.name = name
+        self.owner = owner
+        self.attribute = attribute
+        self.function = function
+        self.writes = writes  # the positions of the arguments that it changes
         self.is_composite = owner == "python"  # it runs Python code, or a whole graph
-        self.random = name in traits.RANDOM or self.is_composite
+        self.random = name in traits.RANDOM or self.is_composite  # it may draw random numbers
         # Its result is one of its arguments. BatchNorm's is not: it only updates its statistics on the side.
         self.is_in_place = len(writes) == 1 or 0 in writes
         self.only_computes = not (writes or self.random or name == "register_hook")
 
     def results(self, args: tuple, result: Any) -> list[Tensor]:
-        """The tensors that a call gave. Some in-place ops return None."""
-        return self.written(args) if result is None else leaves(result, Tensor)
+        """List the tensors that a call gave."""
+        if result is None:  # as some in-place ops return
+            return self.written(args)
+        return leaves(result, Tensor)
 
     def written(self, args: tuple) -> list[Tensor]:
-        return [args[index] for index in self.writes if index < len(args) and isinstance(args[index], Tensor)]
+        """List the tensors among the arguments that a call changes."""
+        tensors = []
+        for position in self.writes:
+            if position < len(args) and isinstance(args[position], Tensor):
+                tensors.append(args[position])
+        return tensors
 
 
 def outs_in(kwargs: dict) -> list[Tensor]:
@@ -64,26 +82,41 @@ def outs_in(kwargs: dict) -> list[Tensor]:
 
 
 def describe(owner: str, attribute: str, function: Any) -> OpSpec:
-    writes = _WRITTEN_ARGUMENTS.get(attribute, (0,) if writes_first_argument(attribute) else ())
+    """Return the OpSpec of `function`, which is the named attribute of `_C_ops`, `_legacy_C_ops` or `Tensor`."""
     if owner == "Tensor":
-        return OpSpec(traits.TENSOR_METHODS[attribute], owner, attribute, function, writes)
-    name = attribute.rstrip("_")
-    if attribute == "set_value":  # unlike the method, this op returns a new tensor
-        writes = ()
-    return OpSpec(traits.RENAMED.get(name, name), owner, attribute, function, writes)
+        name = traits.TENSOR_METHODS[attribute]
+    else:
+        name = attribute.rstrip("_")
+        name = traits.RENAMED.get(name, name)
+    return OpSpec(name, owner, attribute, function, _written_positions(owner, attribute))
+
+
+def _written_positions(owner: str, attribute: str) -> tuple[int, ...]:
+    if attribute == "set_value" and owner != "Tensor":  # unlike the method, this op returns a new tensor
+        return ()
+    if attribute in _WRITTEN_ARGUMENTS:
+        return _WRITTEN_ARGUMENTS[attribute]
+    if writes_first_argument(attribute):
+        return (0,)
+    return ()
 
 
 def find_op(owner: str, attribute: str) -> OpSpec | None:
-    """The op that a file names, if it exists here and only computes."""
+    """Find the op that a file names. Return None unless it exists here and only computes."""
     if owner == "Tensor":
-        allowed = attribute in traits.TENSOR_METHODS and attribute != "_register_grad_hook"
+        is_allowed = attribute in traits.TENSOR_METHODS and attribute != "_register_grad_hook"
     else:
-        allowed = owner in _OWNERS and traits.is_arithmetic(attribute)
-    function = getattr(_OWNERS[owner], attribute, None) if allowed else None
-    return describe(owner, attribute, function) if callable(function) else None
+        is_allowed = owner in _OWNERS and traits.is_arithmetic(attribute)
+    if not is_allowed:
+        return None
+    function = getattr(_OWNERS[owner], attribute, None)
+    if not callable(function):
+        return None
+    return describe(owner, attribute, function)
 
 
 def observed(spec: OpSpec) -> Callable[..., Any]:
+    """Return a wrapper that hands each call of an op to the thread's observer. native/observers.c has its twin."""
     function = spec.function
 
     def op(*args: Any, **kwargs: Any) -> Any:
@@ -102,7 +135,8 @@ def observed(spec: OpSpec) -> Callable[..., Any]:
         observer = current.observer
         try:
             if observer.before_write is not None:
-                for tensor in [*spec.written(args)[:1], *outs_in(kwargs)]:
+                overwritten = spec.written(args)[:1] + outs_in(kwargs)
+                for tensor in overwritten:
                     observer.before_write(tensor)
             if observer.on_op is None:
                 return function(*args, **kwargs)
@@ -111,7 +145,9 @@ def observed(spec: OpSpec) -> Callable[..., Any]:
             return_to(observer)
             raise
 
-    wrapper: Any = writing_op if spec.is_in_place else op
+    wrapper: Any = op
+    if spec.is_in_place:
+        wrapper = writing_op
     _name_after(wrapper, spec)
     wrapper = native.op_twin(wrapper, spec)
     if spec.name in traits.CONSTANT_WRITERS:
@@ -121,7 +157,9 @@ def observed(spec: OpSpec) -> Callable[..., Any]:
 
 
 def _name_after(wrapper: Any, spec: OpSpec) -> None:
-    wrapper.__name__ = wrapper.__qualname__ = spec.attribute
+    """Make a wrapper look like the op that it wraps."""
+    wrapper.__name__ = spec.attribute
+    wrapper.__qualname__ = spec.attribute
     wrapper.__wrapped__ = spec.function
 
 
@@ -139,69 +177,47 @@ def _announcing_infinities(op: Callable[..., Any]) -> Callable[..., Any]:
     return constant_op
 
 
-_wrappers: dict[tuple[str, str], Any] = {}
-
-
-def _wrapper_for(owner: str, attribute: str, function: Any) -> Any:
-    wrapper = _wrappers.get((owner, attribute))
-    if wrapper is not function and (wrapper is None or wrapper.__wrapped__ is not function):
-        wrapper = _wrappers[owner, attribute] = observed(describe(owner, attribute, function))
-    return wrapper
-
-
 def intercept_ops(patches: Patches) -> None:
+    """Replace each op by its wrapper, both where it lives and wherever a module has imported it."""
     replacements = {}
     for owner_name, owner in _OWNERS.items():
-        for attribute, function in list(vars(owner).items()):
-            wanted = attribute in traits.TENSOR_METHODS if owner is Tensor else not attribute.startswith("__")
-            is_wrapped_elsewhere = attribute == "run_program" or traits.talks_to_ranks(attribute)
-            if wanted and callable(function) and not is_wrapped_elsewhere:
-                wrapper = _wrapper_for(owner_name, attribute, function)
-                patches.set(owner, attribute, wrapper)
-                if owner is not Tensor:
-                    replacements[id(function)] = wrapper
-                # Where another tool has wrapped an op before us, its aliases still hold the bare one.
-                bare = getattr(core.pir.ops, attribute, None) if owner is _C_ops else None
-                if bare is not None and bare is not function:
-                    replacements[id(bare)] = observed(describe(owner_name, attribute, bare))
+        for attribute, function in _ops_in(owner):
+            wrapper = _wrapper_for(owner_name, attribute, function)
+            patches.set(owner, attribute, wrapper)
+            if owner is not Tensor:
+                replacements[id(function)] = wrapper
+            if owner is _C_ops:
+                # If another tool has wrapped an op before us, the aliases of that op still hold the original.
+                original = getattr(core.pir.ops, attribute, None)
+                if original is not None and original is not function:
+                    replacements[id(original)] = observed(describe(owner_name, attribute, original))
     replace_aliases(patches, replacements)
 
 
-_aliases: dict[str, tuple[int, int, list[str]]] = {}  # by module: its id, its size, and `_names_to_look_at`
+def _ops_in(owner: Any) -> list[tuple[str, Any]]:
+    """List the names and functions of an owner's ops, except for `run_program` and the collectives.
+
+    Those have wrappers of their own.
+    """
+    ops = []
+    for attribute, function in list(vars(owner).items()):
+        if owner is Tensor:
+            is_op = attribute in traits.TENSOR_METHODS
+        else:
+            is_op = not attribute.startswith("__")
+        if is_op and callable(function) and attribute != "run_program" and not traits.talks_to_ranks(attribute):
+            ops.append((attribute, function))
+    return ops
 
 
-def replace_aliases(patches: Patches, replacements: dict[int, Any]) -> None:
-    """Patch the names that modules bound to these functions earlier, as `from paddle.linalg import matmul` does."""
-    for name, module in sys.modules.copy().items():
-        if not issubclass(type(module), ModuleType):
-            continue
-        members = _members_of(module)
-        known = _aliases.get(name)
-        if known is None or known[0] != id(module) or known[1] != len(members):
-            known = _aliases[name] = (id(module), len(members), _names_to_look_at(name, module))
-        for key in known[2]:
-            value = members.get(key)
-            if id(value) not in replacements and type(value) is FunctionType:  # it may be an earlier watch's wrapper
-                value = getattr(value, "__wrapped__", None)
-            if id(value) in replacements:
-                patches.set(module, key, replacements[id(value)])
+_wrappers: dict[tuple[str, str], Any] = {}  # by owner and attribute; kept from one watch to the next
 
 
-def _members_of(module: ModuleType) -> dict[str, Any]:
-    """Read a module's names without waking one that loads itself at its first use."""
-    return ModuleType.__getattribute__(module, "__dict__")
-
-
-def _names_to_look_at(name: str, module: ModuleType) -> list[str]:
-    members = _members_of(module)
-    is_compiled = ".libpaddle" in getattr(members.get("__spec__"), "name", members.get("__name__", ""))
-    if is_compiled or module is _C_ops or module is _legacy_C_ops or name.startswith("nanwatch."):
-        return []
-    return [key for key, value in list(members.items()) if _may_be_patched(value)]
-
-
-def _may_be_patched(value: object) -> bool:
-    if type(value) is FunctionType:
-        is_wanted = "save" in value.__name__ or value.__name__ in ("vector_to_parameters", "load_state_dict")
-        return is_wanted and str(value.__module__).startswith("paddle.")
-    return type(value) is BuiltinFunctionType and "paddle" in str(value.__module__ or "paddle")
+def _wrapper_for(owner: str, attribute: str, function: Any) -> Any:
+    """Return the wrapper of an op. `function` may be that wrapper itself, if someone has put it back after a watch."""
+    wrapper = _wrappers.get((owner, attribute))
+    if wrapper is not None and (wrapper is function or wrapper.__wrapped__ is function):
+        return wrapper
+    wrapper = observed(describe(owner, attribute, function))
+    _wrappers[owner, attribute] = wrapper
+    return wrapper

@@ -1,7 +1,7 @@
-"""The private state of optimizers and gradient scalers.
+"""Reads the private state of optimizers and gradient scalers.
 
 Nothing here asks for a real optimizer's `__dict__`. From Python 3.11 that slows every later use of its attributes, and
-Paddle's loop has some fifteen for each weight.
+Paddle's loop uses about fifteen for each weight.
 """
 
 from __future__ import annotations
@@ -15,21 +15,39 @@ from paddle.optimizer import Optimizer
 
 from .tensors import Tensor
 
+# The optimizers whose update is known to write only the weights, the accumulators and the master weights.
+_KNOWN_CLASSES = (
+    paddle.optimizer.SGD,
+    paddle.optimizer.Momentum,
+    paddle.optimizer.Adam,
+    paddle.optimizer.AdamW,
+    paddle.optimizer.Adadelta,
+    paddle.optimizer.Adagrad,
+    paddle.optimizer.Adamax,
+    paddle.optimizer.Lamb,
+    paddle.optimizer.RMSProp,
+)
+
+# The attributes in which fleet's wrappers keep the optimizer that they wrap.
+_INNER_ATTRIBUTES = ("_inner_opt", "_optim", "_optimizer")
+_MAX_WRAPPERS = 8
+
+_BETA_POWER_MARK = "_pow"  # in the name of an accumulator such as Adam's "beta1_pow_acc"
+
 
 def unwrap(optimizer: Any) -> Any:
-    """The Paddle optimizer inside fleet's wrappers, or None if this is no optimizer."""
-    if type(optimizer) in _KNOWN:  # none of these is a wrapper
+    """Return the Paddle optimizer inside fleet's wrappers, or None if this is not an optimizer."""
+    if type(optimizer) in _KNOWN_CLASSES:  # none of these is a wrapper
         return optimizer
-    for _ in range(8):
+    for _ in range(_MAX_WRAPPERS):
         if isinstance(optimizer, Optimizer) and _has_own_state(optimizer):
             return optimizer
-        members = getattr(optimizer, "__dict__", {})
-        optimizer = next((members[name] for name in ("_inner_opt", "_optim", "_optimizer") if name in members), None)
+        optimizer = _wrapped_by(optimizer)
     return None
 
 
 def _has_own_state(optimizer: Optimizer) -> bool:
-    """A wrapper's `__getattr__` would give that of the optimizer inside."""
+    """Return whether it has accumulators itself. A wrapper's `__getattr__` would give those of the optimizer inside."""
     try:
         object.__getattribute__(optimizer, "_accumulators")
     except AttributeError:
@@ -37,16 +55,28 @@ def _has_own_state(optimizer: Optimizer) -> bool:
     return True
 
 
-def _is_plainly_one_of(optimizer: Optimizer, classes: tuple[type, ...]) -> bool:
-    """It is no subclass, and has not been given a `step` of its own."""
-    return type(optimizer) in classes and optimizer.step == MethodType(type(optimizer).step, optimizer)
+def _wrapped_by(wrapper: Any) -> Any:
+    """Return what a wrapper wraps, or None if it is not a wrapper."""
+    members = getattr(wrapper, "__dict__", {})
+    for name in _INNER_ATTRIBUTES:
+        if name in members:
+            return members[name]
+    return None
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    entries = optimizer._parameter_list or []
-    if entries and isinstance(entries[0], dict):
-        return [parameter for group in optimizer._param_groups for parameter in group["params"]]
-    return entries if type(entries) is list else list(entries)
+    """List the parameters that an optimizer updates. The list may be the optimizer's own, so do not change it."""
+    entries = optimizer._parameter_list
+    if not entries:
+        return []
+    if isinstance(entries[0], dict):
+        parameters = []
+        for group in optimizer._param_groups:
+            parameters.extend(group["params"])
+        return parameters
+    if type(entries) is list:
+        return entries
+    return list(entries)
 
 
 class StateTensor(NamedTuple):
@@ -58,85 +88,111 @@ class StateTensor(NamedTuple):
 
 
 def moments_of(optimizer: Optimizer) -> list[StateTensor]:
-    """List the optimizer's moments, those too that have been loaded and not yet used."""
-    found = []
+    """List the optimizer's moments. If it has none yet, list the state that it has loaded and not yet used."""
+    moments = []
     for kind, by_owner in optimizer._accumulators.items():
         # Adam's powers of beta cannot go wrong, and they live on the CPU, which would split the scan over two devices.
-        if "_pow" not in kind:
-            found += [StateTensor(kind, owner, tensor) for owner, tensor in by_owner.items()]
-    for name, value in () if found else optimizer._accumulators_holder.items():
-        if isinstance(value, (Tensor, np.ndarray)):
-            found.append(
-                StateTensor("state", name, paddle.to_tensor(value) if isinstance(value, np.ndarray) else value)
-            )
-    return found
+        if _BETA_POWER_MARK not in kind:
+            moments += [StateTensor(kind, owner, tensor) for owner, tensor in by_owner.items()]
+    if moments:
+        return moments
+    return _loaded_state_of(optimizer)
+
+
+def _loaded_state_of(optimizer: Optimizer) -> list[StateTensor]:
+    """List what `set_state_dict` has left for the first update to turn into accumulators."""
+    state = []
+    for name, value in optimizer._accumulators_holder.items():
+        if isinstance(value, np.ndarray):
+            state.append(StateTensor("state", name, paddle.to_tensor(value)))
+        elif isinstance(value, Tensor):
+            state.append(StateTensor("state", name, value))
+    return state
 
 
 def master_weights_of(optimizer: Optimizer) -> list[StateTensor]:
     """List the float32 copies that the optimizer keeps of half-precision weights."""
-    masters = getattr(optimizer, "_master_weights", {})
-    return [StateTensor("master weight", owner, each) for owner, each in masters.items() if isinstance(each, Tensor)]
+    masters = _master_weights_by_owner(optimizer)
+    return [StateTensor("master weight", owner, value) for owner, value in masters.items() if isinstance(value, Tensor)]
+
+
+def _master_weights_by_owner(optimizer: Optimizer) -> dict[str, Any]:
+    return getattr(optimizer, "_master_weights", {})  # a subclass need not call `Optimizer.__init__`, which makes it
 
 
 def has_scaler(optimizer: Optimizer) -> bool:
+    """Return whether a GradScaler has told the optimizer if the gradients overflowed."""
     return optimizer._get_auxiliary_var("found_inf") is not None
 
 
 def scaler_found_overflow(optimizer: Optimizer) -> bool:
-    """A GradScaler calls `step` even then, and the optimizer does nothing."""
+    """Return whether a GradScaler found an overflow. It calls `step` even then, and the optimizer does nothing."""
     found = optimizer._get_auxiliary_var("found_inf")
-    return bool(found.numpy().any() if isinstance(found, Tensor) else found)
+    if isinstance(found, Tensor):
+        return bool(found.numpy().any())
+    return bool(found)
 
 
 def learning_rate(optimizer: Optimizer) -> float | None:
+    """Return the present learning rate, or None if it is a tensor."""
     rate = optimizer._learning_rate
-    rate = getattr(rate, "last_lr", rate)
-    return None if isinstance(rate, Tensor) else float(rate)
+    rate = getattr(rate, "last_lr", rate)  # it may be a scheduler
+    if isinstance(rate, Tensor):
+        return None
+    return float(rate)
 
 
 def epsilon(optimizer: Optimizer) -> float | None:
+    """Return the optimizer's epsilon, or None if it has none that is a plain number."""
     value = getattr(optimizer, "_epsilon", None)
-    return float(value) if isinstance(value, (int, float)) else None
+    if isinstance(value, (int, float)):
+        return float(value)
+    return None
 
 
 def scale_of(scaler: Any) -> Any:
-    """The scale as a tensor, or None if the scaler is off. A scaler may turn itself off inside `scale`."""
-    return scaler._scale if scaler._enable else None
+    """Return the loss scale as a tensor, or None if the scaler is off. A scaler may turn itself off inside `scale`."""
+    if not scaler._enable:
+        return None
+    return scaler._scale
 
 
 def overflows_per_decrease(scaler: Any) -> int:
+    """Return how many overflows it takes before the scaler lowers its scale."""
     return scaler._decr_every_n_nan_or_inf
 
 
-_kinds = paddle.optimizer
-_KNOWN = (
-    _kinds.SGD,
-    _kinds.Momentum,
-    _kinds.Adam,
-    _kinds.AdamW,
-    _kinds.Adadelta,
-    _kinds.Adagrad,
-    _kinds.Adamax,
-    _kinds.Lamb,
-    _kinds.RMSProp,
-)
-
-
 class Written(NamedTuple):
-    """All that an update changes beside the weights."""
+    """All that an update changes besides the weights."""
 
     moments: list[Tensor]  # and master weights
     powers: list[Tensor]  # of beta: single numbers, which Adam keeps on the CPU
 
 
 def written_by_update(optimizer: Optimizer, parameters: int) -> Written | None:
-    """For an update of so many parameters. None if that is not known, or not yet there."""
-    if not _is_plainly_one_of(optimizer, _KNOWN) or getattr(optimizer, "_use_multi_tensor", False):
+    """Return what an update of so many parameters writes. None if that is not known, or does not exist yet."""
+    if not _has_known_update(optimizer):
         return None
-    groups = optimizer._accumulators
-    if type(optimizer) is not _kinds.SGD and min(map(len, groups.values()), default=0) < parameters:
-        return None
-    written = Written(list(getattr(optimizer, "_master_weights", {}).values()), [])
-    for kind, by_owner in groups.items():
-        (written.powers if "_pow" in kind else written.moments).extend(by_owner.values())
-    return written
+    accumulators = optimizer._accumulators
+    if type(optimizer) is not paddle.optimizer.SGD:  # which has no accumulators
+        parameters_with_state = min(map(len, accumulators.values()), default=0)
+        if parameters_with_state < parameters:
+            return None
+    moments = list(_master_weights_by_owner(optimizer).values())
+    powers = []
+    for kind, by_owner in accumulators.items():
+        if _BETA_POWER_MARK in kind:
+            powers.extend(by_owner.values())
+        else:
+            moments.extend(by_owner.values())
+    return Written(moments, powers)
+
+
+def _has_known_update(optimizer: Optimizer) -> bool:
+    """Return whether it is of a known class, and no subclass, and updates the weights in that class's usual way."""
+    cls = type(optimizer)
+    if cls not in _KNOWN_CLASSES:
+        return False
+    if optimizer.step != MethodType(cls.step, optimizer):  # it has been given a `step` of its own
+        return False
+    return not getattr(optimizer, "_use_multi_tensor", False)
