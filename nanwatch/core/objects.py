@@ -64,7 +64,7 @@ def locked_array(array: np.ndarray) -> Restore:
 
 
 def _builtin_base_of(container: Any) -> Any:
-    """Return the standard class whose methods read and write a container, past any that its own class overrides."""
+    """Return the standard class whose methods read and write a container, even if its own class overrides them."""
     for base in _BUILTIN_BASES:
         if isinstance(container, base):
             return base

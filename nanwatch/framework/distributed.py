@@ -81,15 +81,15 @@ def smallest(number: int, group: Any) -> int:
     return int(reduced(number, dist.ReduceOp.MIN, group)[0])
 
 
-def from_one_rank(item: Any, group: Any) -> Any:
+def from_one_rank(value: Any, group: Any) -> Any:
     """Return the JSON value that one rank gives. All the others must give None.
 
     They add zeros to a sum of its bytes, so none of them needs to know which rank sends.
     """
-    if item is None:
+    if value is None:
         text = b""
     else:
-        text = json.dumps(item).encode()
+        text = json.dumps(value).encode()
     size = total(len(text), group)
     padding = -size % _INT64_BYTES
     words = np.frombuffer(text.ljust(size + padding, b"\0"), "int64")
