@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import sys
 import warnings
 
 import numpy as np
@@ -24,12 +23,8 @@ def with_skips(count, **options):
 
 @pytest.mark.parametrize("action", ["ignore", "always", "error"])
 def test_skips_reach_stderr_once_whatever_the_filters_say(action, capfd):
-    def show(message, category, *where):
-        sys.stderr.write(warnings.formatwarning(message, category, *where[:2]))
-
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(record=True):
         warnings.simplefilter(action, nanwatch.NanWatchWarning)
-        warnings.showwarning = show
         with_skips(37)
     lines = capfd.readouterr().err.splitlines()
     assert len([line for line in lines if "The batch was skipped" in line]) == 8
