@@ -9,7 +9,7 @@ import numpy as np
 
 from ..messages import say
 from .html import text
-from .wording import shown
+from .wording import printable
 
 _MAX_ROWS, _MAX_COLUMNS = 120, 128
 _BAD = "#d81b3c"
@@ -66,14 +66,14 @@ def curves(
     for index, (name, line) in enumerate(item for item in points.items() if item[1]):
         path = " ".join(f"{across(x):.1f},{down(height):.1f}" for x, height in line * (2 if len(line) == 1 else 1))
         parts += [f'<polyline class="line{index}" points="{path}"/>', _label(legend, 14, name, css=f"key{index}")]
-        legend += 6.5 * len(shown(name).encode("gb18030")) + 18  # a Chinese character is two letters wide
+        legend += 6.5 * len(printable(name).encode("gb18030")) + 18  # a Chinese character is two letters wide
     for index, (x, name) in enumerate(marks):
         at, on_right = across(x), across(x) > width * 0.8
         parts.append(f'<path class="mark" d="M{at:.1f} {top}V{bottom}"/>')
         parts.append(
             _label(at + (-4 if on_right else 4), top + 12 + 13 * index, name, "end" if on_right else "start", "alarm")
         )
-    return _svg(width, bottom + 38, ", ".join(map(shown, series)), parts)
+    return _svg(width, bottom + 38, ", ".join(map(printable, series)), parts)
 
 
 def bad_map(shares: Sequence[Sequence[float]], shape: Sequence[int]) -> str:

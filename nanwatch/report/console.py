@@ -32,7 +32,7 @@ class Screen:
         from rich.text import Text
 
         if text is not None:
-            self.console.print(Text(" " * indent * bool(text) + wording.shown(text), style=style), soft_wrap=True)
+            self.console.print(Text(" " * indent * bool(text) + wording.printable(text), style=style), soft_wrap=True)
 
     def title(self, text: str, style: str = "bold") -> None:
         self.line(text, style, indent=0)
@@ -44,9 +44,9 @@ class Screen:
 
         table = Table(box=None, pad_edge=False, header_style="dim")
         for index, name in enumerate(header):
-            table.add_column(wording.shown(name), justify="right" if index in numeric else "left", overflow="fold")
+            table.add_column(wording.printable(name), justify="right" if index in numeric else "left", overflow="fold")
         for row in rows:
-            table.add_row(*(Text(wording.shown(cell)) for cell in row))
+            table.add_row(*(Text(wording.printable(cell)) for cell in row))
         with self.console.capture() as captured:
             self.console.print(Padding(table, (0, 0, 0, 2), expand=False))
         self.console.file.write("".join(line.rstrip() + "\n" for line in captured.get().splitlines()))

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Iterable, Sequence
 
 from ..messages import language
-from .wording import shown
+from .wording import printable
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 
 def text(value: object) -> str:
-    return escape(shown(value))
+    return escape(printable(value))
 
 
 def tag(name: str, content: object, css: str = "") -> str:
@@ -40,7 +40,7 @@ def page(title: str, is_bad: bool, parts: Iterable[str]) -> str:
         f'<!doctype html>\n<html lang="{language()}"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        f"{tag('title', f'nanwatch: {shown(title)}')}<style>{style}</style></head><body><main>"
+        f"{tag('title', f'nanwatch: {printable(title)}')}<style>{style}</style></head><body><main>"
         f"{tag('p', 'nanwatch', 'brand')}{tag('h1', title, 'bad' if is_bad else 'good')}"
         f"{''.join(parts)}</main></body></html>\n"
     )

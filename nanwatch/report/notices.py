@@ -19,7 +19,7 @@ from ..core.interruptions import is_interruption
 from ..core.sites import user_site
 from ..errors import NanWatchWarning, NonFiniteError, brief
 from ..messages import say
-from .wording import inert, shown
+from .wording import inert, printable
 
 _EVENTS_ALWAYS_PRINTED = 5
 _QUIET_SECONDS = 60.0
@@ -70,7 +70,7 @@ def tell(message: str, level: int = logging.WARNING, is_printed: bool = True) ->
     log(level, inert(message))
     if is_printed and sys.stderr is not None:
         with contextlib.suppress(OSError, ValueError):
-            print(f"nanwatch: {shown(message)}", file=sys.stderr, flush=True)
+            print(f"nanwatch: {printable(message)}", file=sys.stderr, flush=True)
 
 
 def log(level: int, text: str) -> None:

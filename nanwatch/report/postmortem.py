@@ -19,7 +19,7 @@ from ..fault import Fault
 from ..messages import say, say_if_known
 from ..storage import ledger, rescue
 from ..storage.bundle import REPORT, read_report
-from ..storage.journal import History, read_journal
+from ..storage.journal import SavedJournal, read_journal
 from ..storage.rescue import RescueNote
 from . import wording
 from .growth import lead_up
@@ -86,7 +86,7 @@ class Postmortem:
     path: Path
     faults: list[Fault]
     ranks: list[Rank]  # the likeliest cause first
-    history: History | None  # of the first rank
+    journal: SavedJournal | None  # of the first rank
     unreadable: list[str]
     skipped: int = 0
     passed: int = 0  # the other faults that the run went on after
@@ -137,7 +137,7 @@ class Postmortem:
         return bool(self.faults) or any(rank.died or rank.ending == "stopped" for rank in self.ranks)
 
     def to_dict(self) -> dict[str, Any]:
-        rows = self.history.rows if self.history else []
+        rows = self.journal.rows if self.journal else []
         names = ("step", "loss", "learning_rate", "loss_scale")
         steps = [{name: row[name].item() for name in names} for row in rows]
         for step in steps:
@@ -149,7 +149,7 @@ class Postmortem:
             "faults": [fault.to_dict() for fault in self.faults],
             "ranks": plain.to_plain(self.ranks),
             "steps": plain.to_plain(steps),
-            "environment": self.history.meta.environment if self.history else {},
+            "environment": self.journal.meta.environment if self.journal else {},
             "unreadable": self.unreadable,
             "skipped": self.skipped,
             "passed": self.passed,
@@ -173,7 +173,7 @@ def find_run(path: Path) -> Path:
     return max(runs, key=lambda folder: folder.stat().st_mtime_ns)
 
 
-def _is_alive(history: History) -> bool:
+def _is_alive(history: SavedJournal) -> bool:
     return history.meta.host == socket.gethostname() and is_running(history.meta.pid)
 
 
@@ -184,7 +184,7 @@ def _text_of(path: Path) -> str:
         return ""
 
 
-def _read_signal(rank: Rank, folder: Path, history: History) -> None:
+def _read_signal(rank: Rank, folder: Path, history: SavedJournal) -> None:
     """faulthandler names a fatal signal. For SIGTERM it writes the stack alone."""
     path = folder / os.path.basename(history.note.stack_file or "")
     text = _text_of(path)
@@ -202,7 +202,7 @@ def _read_signal(rank: Rank, folder: Path, history: History) -> None:
     rank.site = f"{wording.short_path(user[0])}:{user[1]} in {user[2]}" if user else None
 
 
-def _rank(path: Path, history: History) -> Rank:
+def _rank(path: Path, history: SavedJournal) -> Rank:
     meta, note = history.meta, history.note
     parts = history.layer.split(".") if history.layer else []
     names = [".".join(parts[: end + 1]) for end in range(len(parts))]
@@ -257,7 +257,7 @@ def read_run(folder: Path) -> Postmortem:
     if first:
         ordered[0][0].lead_up = lead_up(first.rows, first.meta.layers)
     run = Postmortem(folder, faults, [rank for rank, _ in ordered], first, unreadable)
-    for lines in _read_each(folder, f"*{ledger.SUFFIX}", ledger.read_ledger, unreadable):
+    for lines in _read_each(folder, f"*{ledger.SUFFIX}", ledger.read_fault_list, unreadable):
         run.skipped += sum(line.action == "skip" for line in lines)
         run.passed += sum(line.action != "skip" for line in lines)
     run.rescues = list(_read_each(folder, f"*{rescue.SUFFIX}", rescue.read_note, unreadable))

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ..messages import say
-from ..storage.journal import History
+from ..storage.journal import SavedJournal
 from . import wording
 from .console import Screen
 from .notices import log
@@ -28,7 +28,7 @@ def _largest(peaks: np.ndarray, layers: list[str]) -> str:
     )
 
 
-def _recent_steps(screen: Screen, history: History) -> None:
+def _recent_steps(screen: Screen, history: SavedJournal) -> None:
     layers = history.meta.layers
     rows = [
         (
@@ -56,8 +56,8 @@ def show_postmortem(screen: Screen, run: Postmortem) -> None:
         first = run.ranks[0]
         screen.title(first.headline(many), "bold red" if first.died else "bold")
         screen.line(first.site, "cyan")
-        if run.history:
-            _recent_steps(screen, run.history)
+        if run.journal:
+            _recent_steps(screen, run.journal)
     others = run.other_faults
     for fault in others[:_FURTHER_FAULTS]:
         is_later = main is not None and fault.step >= main.step

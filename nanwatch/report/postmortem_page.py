@@ -8,7 +8,7 @@ import numpy as np
 
 from ..fault import ChainLink, Fault
 from ..messages import say, say_if_known
-from ..storage.journal import HAS_INF, HAS_NAN, History
+from ..storage.journal import HAS_INF, HAS_NAN, SavedJournal
 from . import charts, html, wording
 from .postmortem import Postmortem, other_ranks
 
@@ -53,7 +53,7 @@ def _fault(fault: Fault) -> list[str]:
     ]
 
 
-def _history(history: History, fault: Fault | None) -> list[str]:
+def _history(history: SavedJournal, fault: Fault | None) -> list[str]:
     rows, layers = history.rows, history.meta.layers
     if not len(rows) or not layers:
         return []
@@ -87,8 +87,8 @@ def postmortem_page(run: Postmortem) -> str:
         "title.unreadable": run.unreadable[:50],
     }
     sections = [html.section(say(id), *(html.tag("p", line) for line in group)) for id, group in lines.items()]
-    history = _history(run.history, fault) if run.history else []
+    history = _history(run.journal, fault) if run.journal else []
     parts += history + sections if fault else sections + history
-    environment = run.history.meta.environment if run.history else {}
+    environment = run.journal.meta.environment if run.journal else {}
     parts.append(html.section(say("title.environment"), html.table(("", ""), environment.items())))
     return html.page(wording.headline(fault, many) if fault else ending, run.found_something, parts)

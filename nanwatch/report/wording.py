@@ -19,7 +19,7 @@ def inert(text: object) -> str:
     return _CONTROL.sub(lambda match: match.group().encode("unicode_escape").decode(), str(text))
 
 
-def shown(text: object) -> str:
+def printable(text: object) -> str:
     """As a reader gets it, in a terminal or on a page."""
     return inert(localised(text))
 

@@ -72,7 +72,7 @@ def row_type(layers: int) -> np.dtype:
 
 
 @dataclass
-class History:
+class SavedJournal:
     """A journal as read back, with its rows oldest first."""
 
     meta: Meta
@@ -147,7 +147,7 @@ def _in_order(ring: np.ndarray, written: int, last: Optional[int] = None) -> np.
     return ring[np.arange(written - count, written) % len(ring)]
 
 
-def read_journal(path: Path) -> History:
+def read_journal(path: Path) -> SavedJournal:
     content = plain.read_bytes(path, _MAX_BYTES)
     if not content.startswith(_MAGIC):
         raise UnreadableFile("not a nanwatch journal")
@@ -167,4 +167,4 @@ def read_journal(path: Path) -> History:
     except UnreadableFile:
         note = Note()  # killed while it was being written
     rows = _in_order(np.frombuffer(content, row_type(layers), capacity, rows_at), written)
-    return History(meta, note, step, PASSES[running], meta.layers[layer] if layer >= 0 else None, rows)
+    return SavedJournal(meta, note, step, PASSES[running], meta.layers[layer] if layer >= 0 else None, rows)

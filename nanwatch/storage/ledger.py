@@ -44,7 +44,7 @@ class Ledger:
             file.write(json.dumps(plain.to_plain(line)) + "\n")
 
 
-def read_ledger(path: Path) -> List[Line]:
+def read_fault_list(path: Path) -> List[Line]:
     """A last line that a kill has cut short is left out."""
     header, _, rest = plain.read_bytes(path, _MAX_BYTES).partition(b"\n")
     plain.loads("faults", VERSION, dict, header)

@@ -27,7 +27,7 @@ def test_version_1_opens_whole(capsys):
     read = {**run.faults[0].to_dict(), "path": saved["path"], "format": "nanwatch-report", "version": 1}
     assert {key: read[key] for key in saved} == saved
     assert (run.faults[0].cause.kind, run.faults[0].trials) == ("unknown", [])
-    assert (run.history.rows["step"].tolist(), run.ranks[0].ending, run.unreadable) == ([0, 1, 2, 3], "stopped", [])
+    assert (run.journal.rows["step"].tolist(), run.ranks[0].ending, run.unreadable) == ([0, 1, 2, 3], "stopped", [])
     assert main(["replay", str(SAMPLES / BUNDLE)]) == 1
     assert "Math:" in capsys.readouterr().out
     assert main(["compare", str(SAMPLES / "step.rec"), "--against", "float64", "--json"]) == 0

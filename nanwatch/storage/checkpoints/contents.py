@@ -30,7 +30,7 @@ class Scanned:
     fingerprint: int = 0  # of the start of each tensor
     finite: list[str] = field(default_factory=list)
     non_finite: list[NonFinite] = field(default_factory=list)
-    meant: set[NonFinite] = field(default_factory=set)  # may hold those of other files too
+    intended: set[NonFinite] = field(default_factory=set)  # may hold those of other files too
 
     @property
     def tensors(self) -> int:
@@ -39,12 +39,12 @@ class Scanned:
 
     @property
     def bad(self) -> list[TensorSummary]:
-        return [tensor.summary for tensor in self.non_finite if tensor not in self.meant]
+        return [tensor.summary for tensor in self.non_finite if tensor not in self.intended]
 
     @property
     def masks(self) -> list[str]:
-        """Name the tensors whose Inf is taken as meant."""
-        return [tensor.label.key for tensor in self.non_finite if tensor in self.meant]
+        """Name the tensors whose Inf is taken as intended."""
+        return [tensor.label.key for tensor in self.non_finite if tensor in self.intended]
 
     @property
     def has_weights(self) -> bool:
@@ -63,9 +63,9 @@ def scan_file(path: Path) -> Scanned:
                 if tensor.dtype not in TYPES:
                     result.error = f"its {tensor.name} has the type {tensor.dtype}, which nanwatch cannot check"
                     continue
-                summary = tensor.flaws()
+                summary = tensor.non_finite_summary()
                 if summary is not None:
-                    flaws[len(labels)] = (summary, tensor.places())
+                    flaws[len(labels)] = (summary, tensor.positions_digest())
                 labels.append(_label(tensor))
                 start = tensor.read(0, min(tensor.byte_count, _SAMPLED_BYTES))
                 result.fingerprint = zlib.crc32(start, result.fingerprint)
@@ -84,7 +84,7 @@ def scan_file(path: Path) -> Scanned:
         found = NonFinite(label, kinds[index], summary, places, is_ema)
         result.non_finite.append(found)
         if infinities.evidence_in_file(found) is not Evidence.NONE:
-            result.meant.add(found)
+            result.intended.add(found)
     return result
 
 

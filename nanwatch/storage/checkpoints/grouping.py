@@ -37,7 +37,7 @@ def group(parts: Sequence[Part], holds_weights: Callable[[Part], bool]) -> list[
             groups[key].weights.append(part)
         else:
             groups[key].state.append(part)
-    return _with_strays_adopted(list(groups.values()))
+    return _with_state_assigned(list(groups.values()))
 
 
 def _family(part: Part) -> Hashable:
@@ -73,7 +73,7 @@ def _key(part: Part, schedules: dict[Hashable, int]) -> Hashable:
     return part.home, name.words, name.networks
 
 
-def _with_strays_adopted(groups: list[Group]) -> list[Group]:
+def _with_state_assigned(groups: list[Group]) -> list[Group]:
     """Give optimizer state under a name of its own to all weights beside it that it may belong to."""
     same_marks = defaultdict(list)
     without_state = defaultdict(list)  # under each of their marks, and under None

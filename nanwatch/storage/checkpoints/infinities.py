@@ -1,4 +1,4 @@
-"""Decides whether the Inf in a saved tensor is meant. It is harmful unless the files show otherwise."""
+"""Decides whether the Inf in a saved tensor is intended. It is harmful unless the files show otherwise."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ _MAXIMUM_WORDS = frozenset({"max", "maximum", "highest", "largest", "best"})
 
 
 class Evidence(enum.Enum):
-    NONE = "nothing shows that it is meant"
-    WEAK = "it is meant, unless the tensor was finite earlier in the run"
+    NONE = "nothing shows that it is intended"
+    WEAK = "it is intended, unless the tensor was finite earlier in the run"
     STRONG = "it is a mask or a running extreme, which may take on Inf at any time"
 
 
@@ -32,7 +32,7 @@ class NonFinite:
     is_ema: bool
 
     @property
-    def may_be_meant(self) -> bool:
+    def may_be_intended(self) -> bool:
         return not self.summary.nan and self.kind not in (Kind.OPTIMIZER, Kind.STATISTIC)
 
     @property
@@ -62,7 +62,7 @@ class NonFinite:
 class SavedFile(NamedTuple):
     """One file of a run, with what is needed to compare it with the others."""
 
-    slot: Hashable  # the same for the like file of each checkpoint
+    counterpart_key: Hashable  # the same for the like file of each checkpoint
     fingerprint: int  # differs if training went on between two files
     finite: Sequence[str]  # keys
     non_finite: Sequence[NonFinite]
@@ -70,7 +70,7 @@ class SavedFile(NamedTuple):
 
 def evidence_in_file(tensor: NonFinite) -> Evidence:
     """Weigh what the tensor's own file shows."""
-    if not tensor.may_be_meant or tensor.kind is Kind.MASTER_WEIGHT:
+    if not tensor.may_be_intended or tensor.kind is Kind.MASTER_WEIGHT:
         return Evidence.NONE
     if _name_explains(tensor):
         return Evidence.STRONG
@@ -122,29 +122,29 @@ def _evidence_for_unknown(tensor: NonFinite) -> Evidence:
     return Evidence.WEAK
 
 
-def meant_in(runs: Iterable[Sequence[SavedFile]]) -> set[NonFinite]:
-    """Return the tensors whose Inf is meant. Each run lists its files from the oldest to the newest."""
-    meant: list[NonFinite] = []
+def intended_in(runs: Iterable[Sequence[SavedFile]]) -> set[NonFinite]:
+    """Return the tensors whose Inf is intended. Each run lists its files from the oldest to the newest."""
+    intended: list[NonFinite] = []
     doubtful: list[NonFinite] = []
     for run in runs:
-        for tensor, is_meant in _judge_run(run):
-            if is_meant:
-                meant.append(tensor)
+        for tensor, is_intended in _classify_run(run):
+            if is_intended:
+                intended.append(tensor)
             else:
                 doubtful.append(tensor)
 
     originals: set[tuple[str | None, Hashable]] = set()
-    for tensor in meant:
+    for tensor in intended:
         if tensor.kind in (Kind.PARAMETER, Kind.BUFFER):
             originals.add((tensor.label.attribute, tensor.pattern))
             originals.add((tensor.label.paddle_name, tensor.pattern))
-    meant += [tensor for tensor in doubtful if _is_copy_of(tensor, originals)]
-    return set(meant)
+    intended += [tensor for tensor in doubtful if _is_copy_of(tensor, originals)]
+    return set(intended)
 
 
 def _is_copy_of(tensor: NonFinite, originals: set[tuple[str | None, Hashable]]) -> bool:
-    """An export, an EMA and a master weight inherit the Inf that is meant in the model itself."""
-    if not tensor.may_be_meant:
+    """An export, an EMA and a master weight inherit the Inf that is intended in the model itself."""
+    if not tensor.may_be_intended:
         return False
     if tensor.kind is Kind.MASTER_WEIGHT:
         return (tensor.label.key.rpartition("/")[2], tensor.pattern) in originals
@@ -153,25 +153,25 @@ def _is_copy_of(tensor: NonFinite, originals: set[tuple[str | None, Hashable]]) 
     return False
 
 
-def _judge_run(run: Sequence[SavedFile]) -> Iterator[tuple[NonFinite, bool]]:
-    """Yield each non-finite tensor, and whether its file and the run's history show that it is meant."""
+def _classify_run(run: Sequence[SavedFile]) -> Iterator[tuple[NonFinite, bool]]:
+    """Yield each non-finite tensor, and whether its file and the run's history show that it is intended."""
     patterns = defaultdict(set)
     fingerprints = defaultdict(set)
     for file in run:
         for tensor in file.non_finite:
-            patterns[file.slot, tensor.label.key].add(tensor.pattern)
-            fingerprints[file.slot, tensor.label.key].add(file.fingerprint)
+            patterns[file.counterpart_key, tensor.label.key].add(tensor.pattern)
+            fingerprints[file.counterpart_key, tensor.label.key].add(file.fingerprint)
     if not patterns:
         return
 
     first_finite: dict[Hashable, int] = {}
     for index, file in enumerate(run):
         for key in file.finite:
-            first_finite.setdefault((file.slot, key), index)
+            first_finite.setdefault((file.counterpart_key, key), index)
 
     for index, file in enumerate(run):
         for tensor in file.non_finite:
-            place = (file.slot, tensor.label.key)
+            place = (file.counterpart_key, tensor.label.key)
             evidence = evidence_in_file(tensor)
             if evidence is Evidence.STRONG:
                 yield tensor, True
@@ -185,7 +185,7 @@ def _judge_run(run: Sequence[SavedFile]) -> Iterator[tuple[NonFinite, bool]]:
 
 def _constancy_counts(tensor: NonFinite) -> bool:
     """An overflow also stays in its place: in an average, in each new cast, and in a weight that ran away."""
-    if not tensor.may_be_meant or tensor.kind is Kind.MASTER_WEIGHT or tensor.is_ema or tensor.label.is_narrow:
+    if not tensor.may_be_intended or tensor.kind is Kind.MASTER_WEIGHT or tensor.is_ema or tensor.label.is_narrow:
         return False
     if tensor.kind is Kind.PARAMETER or tensor.label.may_be_trained:
         return tensor.forbids_some

@@ -125,7 +125,7 @@ def _indexes_in(folder: Path) -> Iterator[set[str]]:
 
 def _listed_in_metadata(path: Path) -> set[str]:
     with reader.opened(path) as file:
-        texts = {node for _, node, _ in pickles.walk(pickles.load_inert(file)) if isinstance(node, str)}
+        texts = {node for _, node, _ in pickles.walk(pickles.load_safely(file)) if isinstance(node, str)}
     return {os.path.basename(text) for text in texts if text.endswith((".distcp", ".safetensors"))}
 
 

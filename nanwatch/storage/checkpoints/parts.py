@@ -66,7 +66,7 @@ class Part(NamedTuple):
         return self.path.suffix.lower() == ".pdema" or "ema" in self.roles
 
     @property
-    def slot(self) -> Hashable:
+    def counterpart_key(self) -> Hashable:
         """Return a key that is the same for this file and its like in the run's other checkpoints."""
         content = (self.is_named_as_state, self.is_ema, self.path.suffix.lower())
         return self.name.words, self.name.networks, self.ranks, content

@@ -15,13 +15,13 @@ _TYPES = {code: name for name, (code, _) in TYPES.items() if code != "u1"}
 _NEVER_NAN = re.compile(r"[biuSUMm]\d*")
 
 
-class _Inert(dict):
+class _StandIn(dict):
     """Stands in for an object of any class: it only keeps what it is given."""
 
     origin = ""
     state: Any = None
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> _Inert:
+    def __new__(cls, *args: Any, **kwargs: Any) -> _StandIn:
         self = super().__new__(cls)
         self.args = list(args)
         return self
@@ -45,8 +45,8 @@ class _Inert(dict):
         self.args.append(item)
 
 
-def _from_buffer(buffer: Any, dtype: Any, shape: Any, order: Any, *_: Any) -> _Inert:
-    array = _Inert()
+def _from_buffer(buffer: Any, dtype: Any, shape: Any, order: Any, *_: Any) -> _StandIn:
+    array = _StandIn()
     array.origin, array.state = "ndarray", (1, shape, dtype, order == "F", buffer)
     return array
 
@@ -71,21 +71,21 @@ class _Unpickler(pickle._Unpickler):  # the C one sizes its tables by numbers in
         }
         origin = "ndarray" if _NUMPY.fullmatch(module) and name == "_reconstruct" else name
         return plain.get(f"{module.replace('__builtin__', 'builtins')}.{name}") or type(
-            "Inert", (_Inert,), {"origin": origin}
+            "Inert", (_StandIn,), {"origin": origin}
         )
 
 
-def load_inert(file: BoundedFile) -> Any:
+def load_safely(file: BoundedFile) -> Any:
     return _Unpickler(file, encoding="latin1").load()
 
 
 def _children(name: str, node: Any) -> list[tuple[str, Any, str | None]]:
     """Each with its path, and with Paddle's own name for it if the file has that."""
-    if isinstance(node, tuple) and len(node) == 2 and isinstance(node[0], str) and isinstance(node[1], _Inert):
+    if isinstance(node, tuple) and len(node) == 2 and isinstance(node[0], str) and isinstance(node[1], _StandIn):
         return [(name or node[0], node[1], node[0])]
     table = node.get(_NAME_TABLE) if isinstance(node, dict) else None
     children: list[tuple[str, Any, str | None]] = []
-    if isinstance(node, _Inert):
+    if isinstance(node, _StandIn):
         children += [(name, node.args, None), (name, node.state, None)]
     for key, item in node.items() if isinstance(node, dict) else enumerate(node):
         word = str(key)[:200] if isinstance(key, (str, int)) else "?"
@@ -109,8 +109,8 @@ def walk(content: Any) -> Iterator[tuple[str, Any, str | None]]:
 
 
 def tensors_in(file: BoundedFile) -> Iterator[StoredTensor]:
-    for name, node, own_name in walk(load_inert(file)):
-        if isinstance(node, _Inert) and node.origin == "ndarray":
+    for name, node, own_name in walk(load_safely(file)):
+        if isinstance(node, _StandIn) and node.origin == "ndarray":
             if not isinstance(own_name, str):
                 own_name = None
             tensor = _as_tensor(name or "tensor", own_name, *node.state[1:])
@@ -118,7 +118,7 @@ def tensors_in(file: BoundedFile) -> Iterator[StoredTensor]:
 
 
 def _as_tensor(
-    name: str, paddle_name: str | None, shape: Any, dtype: _Inert, is_fortran: bool, data: Any
+    name: str, paddle_name: str | None, shape: Any, dtype: _StandIn, is_fortran: bool, data: Any
 ) -> StoredTensor | None:
     code = dtype.args[0] if isinstance(dtype.args[0], str) else dtype.args[0].origin  # ml_dtypes' types are classes
     if isinstance(data, list) or (code not in _TYPES and _NEVER_NAN.fullmatch(code)):

@@ -73,15 +73,15 @@ def tensors_in(file: BoundedFile) -> Iterator[StoredTensor]:
     if not start:
         raise UnreadableFile("it is empty")
     if _is_safetensors(start):
-        return _safetensors(file)
+        return _safetensors_tensors(file)
     if start[:1] == pickle.PROTO:
         return pickles.tensors_in(file)
     if start[:4] == bytes(4) and any(file.peek(32)[:32]):
-        return _serialised(file)
+        return _jit_tensors(file)
     raise UnreadableFile("not a checkpoint that Paddle wrote")
 
 
-def _safetensors(file: BoundedFile) -> Iterator[StoredTensor]:
+def _safetensors_tensors(file: BoundedFile) -> Iterator[StoredTensor]:
     size = int.from_bytes(file.read(8), "little")
     header = parse_json(file.read(size))
     header.pop("__metadata__", None)
@@ -98,7 +98,7 @@ def _safetensors(file: BoundedFile) -> Iterator[StoredTensor]:
             yield tensor
 
 
-def _serialised(file: BoundedFile) -> Iterator[StoredTensor]:
+def _jit_tensors(file: BoundedFile) -> Iterator[StoredTensor]:
     """What `jit.save` writes: one tensor after another, with no names."""
     at = number = 0
     while at < file.size:

@@ -87,7 +87,7 @@ class StoredTensor(NamedTuple):
                 raise EOFError
             yield start, decode(np.frombuffer(data, raw))
 
-    def flaws(self) -> TensorSummary | None:
+    def non_finite_summary(self) -> TensorSummary | None:
         """None if it is finite."""
         if all(np.isfinite(values).all() for _, values in self._pieces()):
             return None
@@ -106,7 +106,7 @@ class StoredTensor(NamedTuple):
                 self._locate(whole, start + np.flatnonzero(~np.isfinite(values)))
         return whole
 
-    def places(self) -> bytes:
+    def positions_digest(self) -> bytes:
         """Return a digest of where its non-finite values are."""
         digest = hashlib.sha256()
         for _, values in self._pieces():

@@ -58,16 +58,16 @@ class _Files:
             return True
         return part.path.suffix.lower() == ".pdparams" and Kind.PARAMETER in self.get(part.path).kinds
 
-    def judge_infinities(self, groups: list[Group]) -> None:
+    def reclassify_infinities(self, groups: list[Group]) -> None:
         """Judge each Inf again, now with the other files as evidence."""
         runs: dict[Hashable, list[infinities.SavedFile]] = defaultdict(list)
         for group in sorted(groups, key=self._age):
             run = runs[group.progress.run]
             for part, file in self.of(group.parts):
-                run.append(infinities.SavedFile(part.slot, file.fingerprint, file.finite, file.non_finite))
-        meant = infinities.meant_in(runs.values())
+                run.append(infinities.SavedFile(part.counterpart_key, file.fingerprint, file.finite, file.non_finite))
+        intended = infinities.intended_in(runs.values())
         for path, file in self._scanned.items():
-            self._scanned[path] = dataclasses.replace(file, meant=meant)
+            self._scanned[path] = dataclasses.replace(file, intended=intended)
 
     def _age(self, group: Group) -> tuple[object, ...]:
         """Return a sort key, oldest first. A checkpoint without a number comes after those with one."""
@@ -82,14 +82,14 @@ def survey(asked: list[Path], scanned: dict[Path, Scanned]) -> Survey:
     all_groups = grouping.group(parts.read_all(discovery.with_neighbours(asked)), files.holds_weights)
     wanted = set(asked)
     groups = [group for group in all_groups if any(part.path in wanted for part in group.parts)]
-    files.judge_infinities(groups)
+    files.reclassify_infinities(groups)
 
     missing = MissingParts(all_groups)
     occupants = Counter(folder for group in all_groups for folder in group.parts[0].path.parents)
     checkpoints = []
     clean = []
     for group in groups:
-        checkpoint = _judge(group, files, missing.of(group), occupants)
+        checkpoint = _assess(group, files, missing.of(group), occupants)
         checkpoints.append(checkpoint)
         if checkpoint.flaw is None:
             clean.append(order.Candidate(checkpoint.path, checkpoint.modified, group.progress))
@@ -101,7 +101,7 @@ def survey(asked: list[Path], scanned: dict[Path, Scanned]) -> Survey:
     return Survey(results, checkpoints, newest.path)
 
 
-def _judge(group: Group, files: _Files, missing: list[str], occupants: Counter[Path]) -> Checkpoint:
+def _assess(group: Group, files: _Files, missing: list[str], occupants: Counter[Path]) -> Checkpoint:
     results = files.of(group.parts)
     if not results:  # only its metadata is there
         return Checkpoint(str(_folder_of(group)), [], 0.0, missing, _flaw([], missing, has_weights=False))
