@@ -1,1 +1,1 @@
-"""Files and renderers. Nothing here imports Paddle, so reports open on any machine."""
+"""Turns faults and saved runs into text, pages and scripts. Nothing here imports Paddle, so reports open anywhere."""

@@ -12,13 +12,16 @@ from .notices import warn
 
 
 class Board:
-    """A writer that fails is given up, since that must not end the run."""
+    """Writes scalars to the user's `writer`, if there is one. A writer that fails is dropped, and the run goes on."""
 
     def __init__(self, writer: Any) -> None:
         self.writer = writer
 
     def add(self, name: str, value: float | None, step: int) -> None:
-        if self.writer is None or value is None or not math.isfinite(value):
+        """Write one scalar under the tag `nanwatch/<name>`, unless it is unknown or not finite."""
+        if self.writer is None:
+            return
+        if value is None or not math.isfinite(value):
             return
         try:
             self.writer.add_scalar(f"nanwatch/{name}", value, step)

@@ -1,4 +1,4 @@
-"""Reports for a terminal. Colour appears only on a terminal; user text is never read as markup.
+"""Prints reports. Colour appears only on a terminal, and the user's text is never read as markup.
 
 rich is imported where it is used, so that a healthy run never holds it in memory.
 """
@@ -7,70 +7,97 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from typing import IO, Iterable, Iterator, Sequence, TypeVar
+from typing import IO, TYPE_CHECKING, Iterable, Iterator, Sequence, TypeVar
 
 from ..fault import Fault
 from ..messages import say
 from . import wording
 
+if TYPE_CHECKING:
+    from rich.console import Console
+
 T = TypeVar("T")
+
 _PIPED_WIDTH = 200
+_INDENT = 2
 _INPUTS_SHOWN = 4
 
 
 class Screen:
+    """Prints lines, tables and fault reports to a stream, which is stdout by default."""
+
     def __init__(self, stream: IO[str] | None = None) -> None:
-        from rich.console import Console
-
-        self.console = Console(
-            file=stream or sys.stdout, highlight=False, markup=False, emoji=False, force_jupyter=False
-        )
+        if stream is None:
+            stream = sys.stdout
+        self.console = _new_console(stream)
         if not self.console.is_terminal:
-            self.console.width = _PIPED_WIDTH
+            self.console = _new_console(stream, width=_PIPED_WIDTH)
 
-    def line(self, text: str | None = "", style: str = "", indent: int = 2) -> None:
+    def line(self, text: str | None = "", style: str = "", indent: int = _INDENT) -> None:
+        """Print an indented line in one of rich's styles. "" prints an empty line, and None prints nothing."""
         from rich.text import Text
 
-        if text is not None:
-            self.console.print(Text(" " * indent * bool(text) + wording.printable(text), style=style), soft_wrap=True)
+        if text is None:
+            return
+        line = wording.printable(text)
+        if text:
+            line = " " * indent + line
+        self.console.print(Text(line, style=style), soft_wrap=True)
 
     def title(self, text: str, style: str = "bold") -> None:
+        """Print a line that is not indented."""
         self.line(text, style, indent=0)
 
     def table(self, header: Sequence[str], rows: Iterable[Sequence[str]], numeric: range = range(0)) -> None:
+        """Print an indented table. The columns whose indices are in `numeric` are aligned to the right."""
         from rich.padding import Padding
         from rich.table import Table
         from rich.text import Text
 
         table = Table(box=None, pad_edge=False, header_style="dim")
         for index, name in enumerate(header):
-            table.add_column(wording.printable(name), justify="right" if index in numeric else "left", overflow="fold")
+            if index in numeric:
+                table.add_column(wording.printable(name), justify="right", overflow="fold")
+            else:
+                table.add_column(wording.printable(name), justify="left", overflow="fold")
         for row in rows:
-            table.add_row(*(Text(wording.printable(cell)) for cell in row))
+            cells = [Text(wording.printable(cell)) for cell in row]
+            table.add_row(*cells)
+
+        # rich fills every line with spaces up to the table's width. Capture its output to remove them.
         with self.console.capture() as captured:
-            self.console.print(Padding(table, (0, 0, 0, 2), expand=False))
-        self.console.file.write("".join(line.rstrip() + "\n" for line in captured.get().splitlines()))
+            self.console.print(Padding(table, (0, 0, 0, _INDENT), expand=False))
+        lines = [line.rstrip() + "\n" for line in captured.get().splitlines()]
+        self.console.file.write("".join(lines))
 
     def fault(self, fault: Fault, ranks: bool = False) -> None:
+        """Print a fault's report. `ranks` says that the job has several ranks, so that the rank is named."""
         self.title(wording.headline(fault, ranks), "bold red")
         self.line(wording.location(fault), "cyan")
         self.line(wording.origin(fault))
         rows = wording.range_rows(fault, _INPUTS_SHOWN)
         if rows:
             self.line()
-            self.table(wording.range_columns(), rows, range(3, 9))
+            self.table(wording.range_columns(), rows, wording.NUMERIC_RANGE_COLUMNS)
         self.line()
         self.line(wording.verdict(fault))
         for line in wording.explanation(fault):
             self.line(line, "bold")
         for detail in wording.details(fault):
             self.line(detail)
-        self.line(fault.path and say("report_at", path=wording.short_path(fault.path)), "dim")
+        if fault.path:
+            self.line(say("report_at", path=wording.short_path(fault.path)), "dim")
         self.line(wording.next_step(fault), "bold green")
 
 
+def _new_console(stream: IO[str], width: int | None = None) -> Console:
+    from rich.console import Console
+
+    return Console(file=stream, width=width, highlight=False, markup=False, emoji=False, force_jupyter=False)
+
+
 def announce(fault: Fault, ranks: bool) -> None:
-    """Print a report from inside a run, which a closed stream must not end."""
+    """Print a fault's report on stderr, from inside a run. A closed stream must not end that run."""
     with contextlib.suppress(OSError, ValueError):
         screen = Screen(sys.stderr)
         screen.line()
@@ -79,9 +106,12 @@ def announce(fault: Fault, ranks: bool) -> None:
 
 
 def progress(items: Sequence[T], description: str) -> Iterator[T]:
-    """Iterate with a progress bar, if stderr is a terminal."""
+    """Iterate over the items, with a progress bar if stderr is a terminal."""
     from rich.console import Console
     from rich.progress import track
 
     console = Console(stderr=True)
-    yield from track(items, description, console=console, transient=True) if console.is_terminal else items
+    if console.is_terminal:
+        yield from track(items, description, console=console, transient=True)
+    else:
+        yield from items

@@ -1,4 +1,4 @@
-"""The post-mortem as one self-contained page."""
+"""Writes the post-mortem of a run as one self-contained page. A part with nothing to show is "" and so is left out."""
 
 from __future__ import annotations
 
@@ -6,89 +6,157 @@ import os
 
 import numpy as np
 
-from ..fault import ChainLink, Fault
+from ..fault import Fault
 from ..messages import say, say_if_known
 from ..storage.journal import HAS_INF, HAS_NAN, SavedJournal
-from . import charts, html, wording
-from .postmortem import Postmortem, other_ranks
+from . import charts, heat_maps, html, wording
+from .saved_run import SavedRun
 
 _SAMPLES_SHOWN = 12
+_OTHER_FAULTS_SHOWN = 50
+_UNREADABLE_FILES_SHOWN = 50
+
+
+def postmortem_page(run: SavedRun) -> str:
+    """Return the page. Its title is the main fault, or else how the run ended."""
+    fault = run.main_fault
+    ending = ""
+    if run.first_rank is not None:
+        ending = run.first_rank.headline(run.has_many_ranks)
+
+    if fault is not None:
+        title = wording.headline(fault, run.has_many_ranks)
+        parts = _fault_parts(fault) + _chart_sections(run.journal, fault) + _run_sections(run, ending)
+    else:
+        title = ending
+        parts = _ending_parts(run) + _run_sections(run) + _chart_sections(run.journal, None)
+    environment = html.table(("", ""), run.environment.items())
+    parts.append(html.section(say("title.environment"), environment))
+    return html.page(title, run.found_something, parts)
+
+
+def _ending_parts(run: SavedRun) -> list[str]:
+    """Return the top of a page that has no main fault: the line at which the run ended, and advice."""
+    parts = []
+    if run.first_rank is not None and run.first_rank.site:
+        parts.append(html.tag("pre", run.first_rank.site))
+    next_step = run.next_step()
+    if next_step:
+        parts.append(html.tag("p", next_step, "next"))
+    return parts
+
+
+def _fault_parts(fault: Fault) -> list[str]:
+    """Return the report of the main fault."""
+    parts = []
+    location = wording.location(fault)
+    if location:
+        parts.append(html.tag("pre", location))
+    parts.append(_chain(fault))
+    why = wording.why(fault)
+    if why:
+        parts.append(html.tag("p", why, "verdict"))
+
+    lines = [wording.origin(fault), wording.verdict(fault), *wording.details(fault)]
+    items = "".join(html.tag("li", line) for line in lines if line)
+    parts.append(f"<ul>{items}</ul>")
+    parts.append(html.tag("p", wording.next_step(fault), "next"))
+
+    parts.append(html.side_by_side(_trials_section(fault), _samples_section(fault)))
+    ranges = html.table(wording.range_columns(), wording.range_rows(fault))
+    parts.append(html.section(say("title.ranges"), ranges))
+    if fault.output is not None:
+        bad_map = heat_maps.bad_map(fault.output.bad_map, fault.output.shape)
+        parts.append(html.side_by_side(html.section(say("title.bad_map"), bad_map)))
+    return parts
 
 
 def _chain(fault: Fault) -> str:
-    """From the cause, through the op that failed, to what the value harmed."""
-    steps = [
-        (link.role, say_if_known(f"chain.{link.role}", link.role), link.name, _line_of(link)) for link in fault.chain
-    ]
-    steps += [("harm", say("chain.harm"), fault.harm, "")] if steps and fault.harm else []
-    items = "".join(
-        f'<li class="{html.text(role)}">{html.tag("small", title)}{html.tag("b", name)}{html.tag("code", line)}</li>'
-        for role, title, name, line in steps
-    )
-    return f'<ol class="chain">{items}</ol>' if items else ""
+    """Return the value's way: from its cause, through the op that failed, to what it harmed."""
+    if not fault.chain:
+        return ""
+    items = ""
+    for link in fault.chain:
+        title = say_if_known(f"chain.{link.role}", link.role)
+        site = ""
+        if link.file:
+            site = f"{os.path.basename(link.file)}:{link.line}"
+        items += _chain_item(link.role, title, link.name, site)
+    if fault.harm:
+        items += _chain_item("harm", say("chain.harm"), fault.harm, "")
+    return f'<ol class="chain">{items}</ol>'
 
 
-def _line_of(link: ChainLink) -> str:
-    return f"{os.path.basename(link.file)}:{link.line}" if link.file else ""
+def _chain_item(role: str, title: str, name: str, site: str) -> str:
+    content = html.tag("small", title) + html.tag("b", name) + html.tag("code", site)
+    return f'<li class="{html.text(role)}">{content}</li>'
 
 
-def _fault(fault: Fault) -> list[str]:
-    location, why = wording.location(fault), wording.why(fault)
-    where = charts.bad_map(fault.output.bad_map, fault.output.shape) if fault.output else ""
-    lines = [wording.origin(fault), wording.verdict(fault), *wording.details(fault)]
-    trials = [(trial.change, say("outcome.finite" if trial.finite else "outcome.not_finite")) for trial in fault.trials]
-    samples = [html.tag("p", wording.describe_sample(sample)) for sample in fault.samples]
+def _trials_section(fault: Fault) -> str:
+    rows = []
+    for trial in fault.trials:
+        if trial.finite:
+            rows.append((trial.change, say("outcome.finite")))
+        else:
+            rows.append((trial.change, say("outcome.not_finite")))
+    header = (say("column.change"), say("column.result"))
+    return html.section(say("title.trials"), html.table(header, rows))
+
+
+def _samples_section(fault: Fault) -> str:
+    lines = [wording.describe_sample(sample) for sample in fault.samples[:_SAMPLES_SHOWN]]
+    return _text_section(say("title.samples"), lines)
+
+
+def _run_sections(run: SavedRun, ending: str = "") -> list[str]:
+    """Return the sections about the whole run. `ending` is the first rank's, if the page's title does not say it."""
+    ending_lines = run.other_rank_lines() + run.facts()
+    if ending:
+        ending_lines.insert(0, ending)
+    headlines = [wording.headline(fault, run.has_many_ranks) for fault in run.other_faults[:_OTHER_FAULTS_SHOWN]]
     return [
-        html.tag("pre", location) if location else "",
-        _chain(fault),
-        html.tag("p", why, "verdict") if why else "",
-        f"<ul>{''.join(html.tag('li', line) for line in lines if line)}</ul>",
-        html.tag("p", wording.next_step(fault), "next"),
-        html.side_by_side(
-            html.section(say("title.trials"), html.table((say("column.change"), say("column.result")), trials)),
-            html.section(say("title.samples"), *samples[:_SAMPLES_SHOWN]),
-        ),
-        html.section(say("title.ranges"), html.table(wording.range_columns(), wording.range_rows(fault))),
-        html.side_by_side(html.section(say("title.bad_map"), where)),
+        _text_section(say("title.ending"), ending_lines),
+        _text_section(say("title.rescue"), run.rescue_lines()),
+        _text_section(say("title.other_faults"), headlines),
+        _text_section(say("title.unreadable"), run.unreadable[:_UNREADABLE_FILES_SHOWN]),
     ]
 
 
-def _history(history: SavedJournal, fault: Fault | None) -> list[str]:
-    rows, layers = history.rows, history.meta.layers
-    if not len(rows) or not layers:
+def _text_section(title: str, lines: list[str]) -> str:
+    paragraphs = [html.tag("p", line) for line in lines]
+    return html.section(title, *paragraphs)
+
+
+def _chart_sections(journal: SavedJournal | None, fault: Fault | None) -> list[str]:
+    """Return the curves and the heat maps of the journal's steps, with a mark at the step of the fault."""
+    if journal is None or not len(journal.rows) or not journal.meta.layers:
         return []
-    steps, count = rows["step"].tolist(), len(layers)
-    halves = {say("column.largest_output"): slice(count), say("column.largest_gradient"): slice(count, None)}
+    rows = journal.rows
+    layers = journal.meta.layers
+    steps = rows["step"].tolist()
     bad = (rows["flags"] & (HAS_NAN | HAS_INF)) > 0
-    marks = [(fault.step, fault.kind)] if fault and steps[0] <= fault.step <= steps[-1] else []
-    losses = {say("column.loss"): rows["loss"].tolist(), say("chart.loss_scale"): rows["loss_scale"].tolist()}
-    finite = np.where(bad, 0, rows["peaks"])  # what is left of an overflowed tensor would flatten every curve
-    peaks = {name: finite[:, half].max(axis=1).tolist() for name, half in halves.items()}
-    maps = [charts.heat_map(layers, steps, finite[:, half], bad[:, half], name) for name, half in halves.items()]
+    peaks = np.where(bad, 0, rows["peaks"])  # the finite rest of an overflowed tensor would flatten every curve
+
+    cells_by_name = {
+        say("column.largest_output"): slice(len(layers)),
+        say("column.largest_gradient"): slice(len(layers), None),
+    }
+    peak_series = {}
+    maps = []
+    for name, cells in cells_by_name.items():
+        peak_series[name] = peaks[:, cells].max(axis=1).tolist()
+        maps.append(heat_maps.layer_map(layers, steps, peaks[:, cells], bad[:, cells], name))
+    loss_series = {
+        say("column.loss"): rows["loss"].tolist(),
+        say("chart.loss_scale"): rows["loss_scale"].tolist(),
+    }
+
+    marks = []
+    if fault is not None and steps[0] <= fault.step <= steps[-1]:
+        marks.append((fault.step, fault.kind))
+    loss_chart = charts.curves(steps, loss_series, say("column.step"), marks)
+    peak_chart = charts.curves(steps, peak_series, say("column.step"), marks)
     return [
-        html.section(
-            say("title.lead_up"),
-            html.side_by_side(*(charts.curves(steps, each, say("column.step"), marks) for each in (losses, peaks))),
-        ),
+        html.section(say("title.lead_up"), html.side_by_side(loss_chart, peak_chart)),
         html.section(say("title.heat_map"), html.side_by_side(*maps)),
     ]
-
-
-def postmortem_page(run: Postmortem) -> str:
-    fault, first, many = run.main_fault, next(iter(run.ranks), None), len(run.ranks) > 1
-    ending, next_step = first.headline(many) if first else "", run.next_step()
-    parts = _fault(fault) if fault else []
-    parts += [html.tag("pre", first.site)] if first and first.site and not fault else []
-    parts += [html.tag("p", next_step, "next")] if next_step else []
-    lines = {
-        "title.ending": ([ending] if fault and ending else []) + other_ranks(run.ranks[1:]) + run.facts(),
-        "title.rescue": run.rescue_lines(),
-        "title.other_faults": [wording.headline(other, many) for other in run.other_faults[:50]],
-        "title.unreadable": run.unreadable[:50],
-    }
-    sections = [html.section(say(id), *(html.tag("p", line) for line in group)) for id, group in lines.items()]
-    history = _history(run.journal, fault) if run.journal else []
-    parts += history + sections if fault else sections + history
-    environment = run.journal.meta.environment if run.journal else {}
-    parts.append(html.section(say("title.environment"), html.table(("", ""), environment.items())))
-    return html.page(wording.headline(fault, many) if fault else ending, run.found_something, parts)

@@ -1,4 +1,4 @@
-"""Writes the stand-alone script of a bundle."""
+"""Writes a bundle's `repro.py`: a script that runs the failing op again, and needs only Paddle and NumPy."""
 
 from __future__ import annotations
 
@@ -12,6 +12,10 @@ from ..core.calls import DType, Here, Input, NotPortable, OpCall, Target
 from ..fault import Fault
 from ..messages import say
 from . import wording
+
+# Two devices disagree if their results are further apart than this share of the largest value, plus the absolute gap.
+_RELATIVE_GAP = 0.01
+_ABSOLUTE_GAP = 1e-3
 
 _TEMPLATE = '''\
 """One op, on the inputs that it had when nanwatch stopped it. Usage: python repro.py [DEVICE]"""
@@ -51,65 +55,110 @@ print(("Reproduced" if reproduced else "Not reproduced") + (f": the devices diff
 '''
 
 
-def _literal(node: Any) -> str:
-    """Python source for an argument. Text goes through repr, so it stays text."""
-    if isinstance(node, np.generic):
-        node = node.item()
-    if isinstance(node, Input):
-        return f"x{node.index}"
-    if isinstance(node, DType):
-        return f"paddle.{node.name}" if node.name.isidentifier() and node.name != "undefined" else "None"
-    if isinstance(node, Here):
-        return "place"
-    if isinstance(node, float) and not math.isfinite(node):
-        return f'float("{node}")'
-    if isinstance(node, complex):
-        return f'complex("{node}")'
-    if isinstance(node, np.ndarray):
-        return f"np.array({_literal(node.tolist())}, {node.dtype.name!r})"
-    if isinstance(node, slice):
-        return f"slice({_literal(node.start)}, {_literal(node.stop)}, {_literal(node.step)})"
-    if isinstance(node, (list, tuple)):
-        items = ", ".join(map(_literal, node))
-        return f"[{items}]" if isinstance(node, list) else f"({items}{',' * (len(node) == 1)})"
-    return repr(node)
+def script(call: OpCall | None, target: Target | None, fault: Fault, gap: float | None = None) -> str:
+    """Return the source of the script, or raise NotPortable.
+
+    `gap` is how far apart two devices must be to count as the fault. By default it is a hundredth of the result.
+    """
+    assert call is not None and target is not None
+    if gap is None:
+        gap = _default_gap(fault)
+    if not all(name.isidentifier() for name in (call.attribute, *call.kwargs)):
+        raise NotPortable(say("no_repro.name"))
+    lines = [_input_line(call, index) for index in range(len(call.inputs))]
+    lines += _call_lines(call)
+    lines += _result_lines(call, target)
+    body = "\n".join(f"    {line}" for line in lines)
+    origin = wording.inert(wording.headline(fault))
+    return _TEMPLATE.format(origin=origin, device=fault.device, gap=gap, body=body)
 
 
-def _load(call: OpCall, index: int) -> str:
+def _default_gap(fault: Fault) -> float:
+    largest = 0.0
+    if fault.output is not None:
+        largest = max(abs(fault.output.min or 0), abs(fault.output.max or 0))
+    return _ABSOLUTE_GAP + _RELATIVE_GAP * largest
+
+
+def _input_line(call: OpCall, index: int) -> str:
+    """Return the line that loads one input, in the type that the op computed in."""
     array = call.inputs[index]
     if array is None:
         return f"x{index} = paddle.Tensor()"
-    cast = call.compute_dtype and array.dtype in ("float32", *HALF_TYPES)
-    needs_gradient = ", True" if call.needs_gradient[index] and call.seeds else ""
-    return f'x{index} = tensor("input{index}", {call.compute_dtype if cast else array.dtype!r}{needs_gradient})'
+    dtype = array.dtype
+    if call.compute_dtype and dtype in ("float32", *HALF_TYPES):
+        dtype = call.compute_dtype
+    if call.needs_gradient[index] and call.seeds:
+        return f'x{index} = tensor("input{index}", {dtype!r}, True)'
+    return f'x{index} = tensor("input{index}", {dtype!r})'
 
 
-def script(call: OpCall | None, target: Target | None, fault: Fault, gap: float | None = None) -> str:
-    """`gap` is how far apart two devices must be to count as the fault; by default, a hundredth of the result."""
-    assert call is not None and target is not None
-    if gap is None:
-        largest = max(abs(fault.output.min or 0), abs(fault.output.max or 0)) if fault.output else 0
-        gap = 1e-3 + 0.01 * largest
-    if not all(name.isidentifier() for name in (call.attribute, *call.kwargs)):
-        raise NotPortable(say("no_repro.name"))
-    arguments = [*map(_literal, call.args), *(f"{key}={_literal(value)}" for key, value in call.kwargs.items())]
-    body = [_load(call, index) for index in range(len(call.inputs))]
+def _call_lines(call: OpCall) -> list[str]:
+    """Return the lines that run the op, and leave a flat list of its outputs in `out`."""
+    arguments = [_literal(value) for value in call.args]
+    arguments += [f"{name}={_literal(value)}" for name, value in call.kwargs.items()]
+    lines = []
     if call.writes_first_argument and arguments:
-        body.append(f"written = {arguments[0]}.clone()")
+        lines.append(f"written = {arguments[0]}.clone()")
         arguments[0] = "written"
-    body.append(f"out = paddle.{call.owner}.{call.attribute}({', '.join(arguments)})")
-    body += ["out = written if out is None else out"] if call.writes_first_argument else []
-    body.append("out = [item for item in paddle.utils.flatten(out) if item is not None]")
-    if target.backward and call.order > 1:
-        body.append("result = out[0]")
-        body += [f"(result,) = paddle.grad(result, x{target.index}, create_graph=True)"] * (call.order - 1)
-        body += ["result.backward()", f"result = x{target.index}.grad"]
-    elif target.backward:
-        pairs = [(f"out[{index}]", f'tensor("seed{index}", {seed.dtype!r})') for index, seed in call.seeds.items()]
-        weighted = " + ".join(f"({root} * {seed}).sum()" for root, seed in pairs)
-        body.append(f"({weighted}).backward()" if len(pairs) > 1 else "{}.backward({})".format(*pairs[0]))
-        body.append(f"result = x{target.index}.grad")
+    lines.append(f"out = paddle.{call.owner}.{call.attribute}({', '.join(arguments)})")
+    if call.writes_first_argument:
+        lines.append("out = written if out is None else out")
+    lines.append("out = [item for item in paddle.utils.flatten(out) if item is not None]")
+    return lines
+
+
+def _result_lines(call: OpCall, target: Target) -> list[str]:
+    """Return the lines that leave in `result` the output or the gradient that was not finite."""
+    if not target.backward:
+        return [f"result = out[{target.index}]"]
+    variable = f"x{target.index}"
+    if call.order > 1:
+        lines = ["result = out[0]"]
+        for _ in range(call.order - 1):
+            lines.append(f"(result,) = paddle.grad(result, {variable}, create_graph=True)")
+        lines.append("result.backward()")
     else:
-        body.append(f"result = out[{target.index}]")
-    origin = wording.inert(wording.headline(fault))
-    return _TEMPLATE.format(origin=origin, device=fault.device, gap=gap, body="\n".join(f"    {line}" for line in body))
+        lines = [_backward_line(call)]
+    lines.append(f"result = {variable}.grad")
+    return lines
+
+
+def _backward_line(call: OpCall) -> str:
+    """Return the line that sends the saved upstream gradients back through the op."""
+    pairs = [(f"out[{index}]", f'tensor("seed{index}", {seed.dtype!r})') for index, seed in call.seeds.items()]
+    if len(pairs) > 1:
+        weighted_sum = " + ".join(f"({output} * {gradient}).sum()" for output, gradient in pairs)
+        return f"({weighted_sum}).backward()"
+    output, gradient = pairs[0]
+    return f"{output}.backward({gradient})"
+
+
+def _literal(value: Any) -> str:
+    """Return Python source for an argument. Text goes through `repr`, so it cannot become code."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, Input):
+        return f"x{value.index}"
+    if isinstance(value, DType):
+        if value.name.isidentifier() and value.name != "undefined":
+            return f"paddle.{value.name}"
+        return "None"
+    if isinstance(value, Here):
+        return "place"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f'float("{value}")'
+    if isinstance(value, complex):
+        return f'complex("{value}")'
+    if isinstance(value, np.ndarray):
+        return f"np.array({_literal(value.tolist())}, {value.dtype.name!r})"
+    if isinstance(value, slice):
+        return f"slice({_literal(value.start)}, {_literal(value.stop)}, {_literal(value.step)})"
+    if isinstance(value, (list, tuple)):
+        items = ", ".join(_literal(item) for item in value)
+        if isinstance(value, list):
+            return f"[{items}]"
+        if len(value) == 1:
+            return f"({items},)"
+        return f"({items})"
+    return repr(value)

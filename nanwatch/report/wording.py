@@ -1,4 +1,8 @@
-"""The sentences of a fault report, shared by the console, the page and the exception."""
+"""Words the parts of a fault's report. The console, the page and the exception all use these sentences.
+
+What `say` returns can still be translated. Formatting it into another string loses that, so a sentence is passed on
+whole, or as a field of another sentence, until `printable` turns it into the reader's language.
+"""
 
 from __future__ import annotations
 
@@ -10,83 +14,134 @@ from ..core.sites import Site
 from ..fault import Fault, Sample, TensorSummary
 from ..messages import localised, say, say_if_known
 
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_SAMPLES_IN_HEADLINE, _SAMPLES_SHOWN = 8, 3
+NUMERIC_RANGE_COLUMNS = range(3, 9)  # those of `range_columns` from "min" to "-Inf"
+
+_CONTROL_CHARACTER = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_POSITIONS_SHOWN = 8
+_SAMPLES_SHOWN = 3
+_INPUTS_IN_MESSAGE = 3
 
 
 def inert(text: object) -> str:
-    """User text with its control characters spelled out, so that it cannot drive a terminal."""
-    return _CONTROL.sub(lambda match: match.group().encode("unicode_escape").decode(), str(text))
+    """Return text with its control characters escaped, so that the user's names cannot control a terminal."""
+    return _CONTROL_CHARACTER.sub(_escape, str(text))
+
+
+def _escape(match: re.Match[str]) -> str:
+    return match.group().encode("unicode_escape").decode()
 
 
 def printable(text: object) -> str:
-    """As a reader gets it, in a terminal or on a page."""
+    """Return text as a terminal or a page shows it: in the reader's language, with control characters escaped."""
     return inert(localised(text))
 
 
-def layer_name(layer: str | None) -> str:
-    if layer is None:
-        return say("place.outside")
-    return say("place.layer", layer=layer) if layer else say("place.model")
-
-
-def when(step: int, position: Mapping[str, int], is_training: bool = True) -> str:
-    parts = [] if is_training else [say("when.evaluation")]
-    parts += [say_if_known(f"position.{name}", f"{name} {number}", number=number) for name, number in position.items()]
-    return say("when.position", step=step, parts=parts) if parts else say("when", step=step)
-
-
-def _when(fault: Fault, ranks: bool) -> str:
-    moment = when(fault.step, fault.position, fault.training)
-    return say("when.rank", when=moment, rank=fault.rank) if ranks or fault.rank else moment
-
-
-def _positions(fault: Fault) -> list[int]:
-    """A report of format 1 has no samples, only the bad positions along the first axis."""
-    if fault.cause.why or fault.samples or fault.output is None:
-        return [sample.position for sample in fault.samples][:_SAMPLES_IN_HEADLINE]
-    return fault.output.samples
-
-
-def headline(fault: Fault, ranks: bool = False) -> str:
-    fields = {"kind": fault.kind, "when": _when(fault, ranks)}
-    if fault.phase == "input":
-        subject, positions = fault.subject or say("untraced_tensor"), _positions(fault)
-        if positions:
-            subject = say("with_samples" if len(positions) > 1 else "with_sample", subject=subject, positions=positions)
-        return say("headline.table" if fault.cause.kind == "initial" else "headline.input", subject=subject, **fields)
-    if fault.phase in ("parameter", "optimizer"):
-        return say(f"headline.{fault.phase}", subject=fault.subject, **fields)
-    phase = say_if_known(f"phase.{fault.phase}", fault.phase)
-    if fault.op is None:
-        id = "headline.no_op" if fault.layer is None else "headline.no_op_in"
-        return say(id, phase=phase, place=layer_name(fault.layer), **fields)
-    id = "headline.op" if fault.api is None or fault.api.rstrip("_").lower() == fault.op else "headline.op_inside"
-    return say(id, phase=phase, op=fault.op, place=layer_name(fault.layer), api=fault.api, **fields)
+def number(value: float | None) -> str:
+    """Return a number with three digits, or "-" for None."""
+    if value is None:
+        return "-"
+    return f"{value:.3g}"
 
 
 def short_path(path: str) -> str:
+    """Return a path relative to the working directory if it is inside that, and otherwise as it is."""
     try:
         relative = os.path.relpath(path)
     except (OSError, ValueError):
         return path
-    return path if relative.startswith("..") else relative
+    if relative.startswith(".."):
+        return path
+    return relative
 
 
 def short_site(site: Site) -> str:
+    """Return a site as "file:line"."""
     return f"{short_path(site.file)}:{site.line}"
 
 
+def layer_name(layer: str | None) -> str:
+    """Return the words for a layer. "" is the model itself, and None is code outside the model."""
+    if layer is None:
+        return say("place.outside")
+    if not layer:
+        return say("place.model")
+    return say("place.layer", layer=layer)
+
+
+def when(step: int, position: Mapping[str, int], is_training: bool = True) -> str:
+    """Return the words for a step. `position` holds the toolkit's own counters, such as its epoch."""
+    parts = []
+    if not is_training:
+        parts.append(say("when.evaluation"))
+    for name, count in position.items():
+        parts.append(say_if_known(f"position.{name}", f"{name} {count}", number=count))
+    if parts:
+        return say("when.position", step=step, parts=parts)
+    return say("when", step=step)
+
+
+def headline(fault: Fault, ranks: bool = False) -> str:
+    """Return the first line of a report. `ranks` says that the job has several ranks, so that even rank 0 is named."""
+    step = when(fault.step, fault.position, fault.training)
+    if ranks or fault.rank:
+        step = say("when.rank", when=step, rank=fault.rank)
+    fields = {"kind": fault.kind, "when": step}
+
+    if fault.phase == "input":
+        if fault.cause.kind == "initial":
+            return say("headline.table", subject=_input_subject(fault), **fields)
+        return say("headline.input", subject=_input_subject(fault), **fields)
+    if fault.phase in ("parameter", "optimizer"):
+        return say(f"headline.{fault.phase}", subject=fault.subject, **fields)
+
+    phase = say_if_known(f"phase.{fault.phase}", fault.phase)
+    place = layer_name(fault.layer)
+    if fault.op is None:
+        if fault.layer is None:
+            return say("headline.no_op", phase=phase, place=place, **fields)
+        return say("headline.no_op_in", phase=phase, place=place, **fields)
+    was_called_directly = fault.api is None or fault.api.rstrip("_").lower() == fault.op
+    if was_called_directly:
+        return say("headline.op", phase=phase, op=fault.op, place=place, api=fault.api, **fields)
+    return say("headline.op_inside", phase=phase, op=fault.op, place=place, api=fault.api, **fields)
+
+
+def _input_subject(fault: Fault) -> str:
+    """Return the words for the input that was not finite, with the positions of its bad samples."""
+    subject = fault.subject or say("untraced_tensor")
+    positions = _sample_positions(fault)
+    if not positions:
+        return subject
+    if len(positions) == 1:
+        return say("with_sample", subject=subject, positions=positions)
+    return say("with_samples", subject=subject, positions=positions)
+
+
+def _sample_positions(fault: Fault) -> list[int]:
+    """Return the positions in the batch of the first few bad samples."""
+    if fault.cause.why or fault.samples or fault.output is None:
+        return [sample.position for sample in fault.samples[:_POSITIONS_SHOWN]]
+    # A report of format 1 has no samples, only the bad positions along the first axis.
+    return fault.output.samples
+
+
 def location(fault: Fault) -> str | None:
-    return f"{short_path(fault.file)}:{fault.line}   {fault.source or ''}".rstrip() if fault.file else None
+    """Return the file, the number and the source of the user's line, if they are known."""
+    if not fault.file:
+        return None
+    source = fault.source or ""
+    return f"{short_path(fault.file)}:{fault.line}   {source}".rstrip()
 
 
 def origin(fault: Fault) -> str | None:
-    """Where in a job of several ranks it began, and when."""
+    """Say where and when the fault began in a job of several ranks. Return None for a single process."""
     if fault.host is None:
         return None
-    parts = [say_if_known(f"mesh.{axis}", f"{axis} {number}", number=number) for axis, number in fault.mesh.items()]
-    parts.append(say("origin.card" if fault.card else "origin.host", host=fault.host, card=fault.card))
+    parts = [say_if_known(f"mesh.{axis}", f"{axis} {index}", number=index) for axis, index in fault.mesh.items()]
+    if fault.card:
+        parts.append(say("origin.card", host=fault.host, card=fault.card))
+    else:
+        parts.append(say("origin.host", host=fault.host, card=fault.card))
     if fault.update is not None:
         parts.append(say("origin.update", number=fault.update))
     if fault.micro_batch is not None:
@@ -94,36 +149,58 @@ def origin(fault: Fault) -> str | None:
     return say("origin", rank=fault.rank, parts=parts)
 
 
-def number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.3g}"
-
-
 def range_columns() -> tuple[str, ...]:
-    names = (say(f"column.{name}") for name in ("shape", "dtype", "min", "max", "abs_min"))
+    """Return the header of the table of the op's tensors and their ranges."""
+    names = [say(f"column.{name}") for name in ("shape", "dtype", "min", "max", "abs_min")]
     return ("", *names, "NaN", "+Inf", "-Inf", "")
 
 
-def range_rows(fault: Fault, inputs: int | None = None) -> list[tuple[str, ...]]:
-    """With at most so many of the inputs: the non-finite ones, and the first of the others."""
-
-    def row(role: str, tensor: TensorSummary) -> tuple[str, ...]:
-        remark = say("first_at", index=str(tensor.first_bad)) if tensor.first_bad else tensor.name * (role != "value")
-        ranges = map(number, (tensor.min, tensor.max, tensor.abs_min))
-        counts = map(str, (tensor.nan, tensor.posinf, tensor.neginf))
-        return (say(f"row.{role}"), str(tensor.shape), tensor.dtype, *ranges, *counts, remark)
-
-    chosen = sorted(range(len(fault.inputs)), key=lambda index: not fault.inputs[index].bad)[:inputs]
-    rows = [row("input", fault.inputs[index]) for index in sorted(chosen)]
-    rows += [row("grad_in", tensor) for tensor in fault.upstream]
-    if fault.output and not fault.op:
-        rows.append(row("value", fault.output))
-    elif fault.output:
-        rows.append(row("grad_out" if fault.upstream else "output", fault.output))
+def range_rows(fault: Fault, max_inputs: int | None = None) -> list[tuple[str, ...]]:
+    """Return a row for each input, each upstream gradient and the result of the op."""
+    rows = [_range_row("input", tensor) for tensor in _inputs_to_show(fault.inputs, max_inputs)]
+    rows += [_range_row("grad_in", tensor) for tensor in fault.upstream]
+    if fault.output is None:
+        return rows
+    if not fault.op:
+        rows.append(_range_row("value", fault.output))
+    elif fault.upstream:
+        rows.append(_range_row("grad_out", fault.output))
+    else:
+        rows.append(_range_row("output", fault.output))
     return rows
 
 
+def _inputs_to_show(inputs: list[TensorSummary], limit: int | None) -> list[TensorSummary]:
+    """Return at most `limit` inputs, in their order. The non-finite ones are chosen first."""
+    non_finite = [index for index, tensor in enumerate(inputs) if tensor.bad]
+    finite = [index for index, tensor in enumerate(inputs) if not tensor.bad]
+    chosen = (non_finite + finite)[:limit]
+    return [inputs[index] for index in sorted(chosen)]
+
+
+def _range_row(role: str, tensor: TensorSummary) -> tuple[str, ...]:
+    if tensor.first_bad:
+        remark = say("first_at", index=str(tensor.first_bad))
+    elif role == "value":
+        remark = ""
+    else:
+        remark = str(tensor.name)  # as plain text, which is not translated
+    return (
+        say(f"row.{role}"),
+        str(tensor.shape),
+        tensor.dtype,
+        number(tensor.min),
+        number(tensor.max),
+        number(tensor.abs_min),
+        str(tensor.nan),
+        str(tensor.posinf),
+        str(tensor.neginf),
+        remark,
+    )
+
+
 def verdict(fault: Fault) -> str:
-    """What the one op does on other devices and in other types."""
+    """Say what the failing op does on other devices and in other types."""
     if fault.verdict == "unknown":
         sentence = say("verdict.unknown", reason=fault.reason or say("unknown.no_reason"))
     elif fault.verdict == "data":
@@ -132,53 +209,75 @@ def verdict(fault: Fault) -> str:
         sentence = say("verdict.kernel")
     else:
         sentence = say_if_known(f"verdict.{fault.verdict}", fault.verdict, device=fault.device)
-    runs = [
-        say("rerun", where=run.where, outcome=say_if_known(f"outcome.{run.outcome}", run.outcome))
-        for run in fault.reruns
-    ]
-    return say("verdict.with_reruns", verdict=sentence, runs=tuple(runs)) if runs else sentence
+    if not fault.reruns:
+        return sentence
 
-
-def why(fault: Fault) -> str | None:
-    return say("why", why=fault.cause.why) if fault.cause.why else None
-
-
-def describe_sample(sample: Sample) -> str:
-    parts = [] if sample.index is None else [say("sample.index", index=sample.index)]
-    parts += [f"{key}={value!r}" for key, value in sample.labels.items()]
-    return (
-        say("sample", position=sample.position, parts=parts) if parts else say("sample.bare", position=sample.position)
-    )
-
-
-def samples(fault: Fault) -> list[str]:
-    """The headline of a fault in the input has their positions already."""
-    if not any(sample.labels or sample.index is not None for sample in fault.samples):
-        positions = [] if fault.phase == "input" else _positions(fault)[: len(fault.samples)]
-        lines = [say("samples", positions=positions)] if positions else []
-        count = _SAMPLES_IN_HEADLINE
-    else:
-        lines, count = list(map(describe_sample, fault.samples[:_SAMPLES_SHOWN])), _SAMPLES_SHOWN
-    return lines + ([say("samples.more", count=len(fault.samples) - count)] if len(fault.samples) > count else [])
-
-
-def trials(fault: Fault) -> str | None:
-    results = [
-        say("trial.finite" if trial.finite else "trial.not_finite", change=trial.change) for trial in fault.trials
-    ]
-    return say("trials", results=tuple(results)) if results else None
+    runs = []
+    for rerun in fault.reruns:
+        outcome = say_if_known(f"outcome.{rerun.outcome}", rerun.outcome)
+        runs.append(say("rerun", where=rerun.where, outcome=outcome))
+    return say("verdict.with_reruns", verdict=sentence, runs=tuple(runs))
 
 
 def explanation(fault: Fault) -> list[str]:
-    return [*filter(None, [why(fault)]), *samples(fault), *filter(None, [trials(fault)])]
+    """Return the lines about the cause: the evidence, the bad samples, and the changes that were tried."""
+    lines = [why(fault), *_sample_lines(fault), _trials_line(fault)]
+    return [line for line in lines if line]
+
+
+def why(fault: Fault) -> str | None:
+    """Return the evidence for the cause, if one was found."""
+    if not fault.cause.why:
+        return None
+    return say("why", why=fault.cause.why)
+
+
+def describe_sample(sample: Sample) -> str:
+    """Return a line with a sample's position in the batch, its index in the data set and its labels."""
+    parts = []
+    if sample.index is not None:
+        parts.append(say("sample.index", index=sample.index))
+    parts += [f"{key}={value!r}" for key, value in sample.labels.items()]
+    if parts:
+        return say("sample", position=sample.position, parts=parts)
+    return say("sample.bare", position=sample.position)
+
+
+def _sample_lines(fault: Fault) -> list[str]:
+    """Return a line for each of the first bad samples, or one line for all if only their positions are known."""
+    lines = []
+    has_names = any(sample.labels or sample.index is not None for sample in fault.samples)
+    if has_names:
+        shown_count = _SAMPLES_SHOWN
+        lines += [describe_sample(sample) for sample in fault.samples[:shown_count]]
+    else:
+        shown_count = _POSITIONS_SHOWN
+        if fault.samples and fault.phase != "input":  # the headline of a fault in the input has the positions
+            lines.append(say("samples", positions=_sample_positions(fault)))
+    if len(fault.samples) > shown_count:
+        lines.append(say("samples.more", count=len(fault.samples) - shown_count))
+    return lines
+
+
+def _trials_line(fault: Fault) -> str | None:
+    if not fault.trials:
+        return None
+    results = []
+    for trial in fault.trials:
+        if trial.finite:
+            results.append(say("trial.finite", change=trial.change))
+        else:
+            results.append(say("trial.not_finite", change=trial.change))
+    return say("trials", results=tuple(results))
 
 
 def next_step(fault: Fault) -> str:
+    """Return the last line of a report, which says what to do."""
     return say("next", advice=_advice(fault))
 
 
 def _advice(fault: Fault) -> str:
-    """Where no cause is known, it says where to look, and recommends no change."""
+    """Choose the advice. If no cause is known, it says where to look and recommends no change."""
     if fault.verdict == "device" and fault.path and fault.has_repro:
         return say("advice.send_repro", path=short_path(os.path.join(fault.path, "repro.py")))
     if fault.advice:
@@ -187,31 +286,55 @@ def _advice(fault: Fault) -> str:
         return say(f"advice.{fault.verdict}")
     if fault.phase in ("input", "parameter", "optimizer"):
         return say(f"advice.{fault.phase}")
-    return say("advice.no_op") if fault.op is None else say("advice.no_cause", op=fault.op)
+    if fault.op is None:
+        return say("advice.no_op")
+    return say("advice.no_cause", op=fault.op)
 
 
 def details(fault: Fault) -> list[str]:
-    lines: list[str] = [say("reached", harm=fault.harm)] if fault.harm else []
-    lines += fault.notes + [say("installation", finding=finding) for finding in fault.findings]
+    """Return the remaining lines: the harm, the notes, the lead-up, and what is left to resume from."""
+    lines = []
+    if fault.harm:
+        lines.append(say("reached", harm=fault.harm))
+    lines += fault.notes
+    lines += [say("installation", finding=finding) for finding in fault.findings]
     lines += [say("lead_up", line=line) for line in fault.lead_up]
-    lines += [fault.state] if fault.state else []
+    if fault.state:
+        lines.append(fault.state)
     if fault.last_checkpoint:
         lines.append(say("last_checkpoint", path=short_path(fault.last_checkpoint)))
     return lines
 
 
 def message(fault: Fault, ranks: bool = False) -> str:
-    """Enough to act on by itself, for logs that keep only the exception. It is always in English."""
-    ranges = "; ".join(
-        f"{tensor.dtype}{tensor.shape} in [{number(tensor.min)}, {number(tensor.max)}]" for tensor in fault.inputs[:3]
-    )
-    lines = [headline(fault, ranks), location(fault), origin(fault), ranges and f"Inputs: {ranges}", verdict(fault)]
-    lines += [*explanation(fault), *(fault.notes if fault.op is None else ()), fault.state, next_step(fault)]
-    lines.append(fault.path and say("report_at", path=short_path(fault.path)))
+    """Return the text of the exception. It is always in English.
+
+    It says enough to act on by itself, because some logs keep only the exception.
+    """
+    lines = [headline(fault, ranks), location(fault), origin(fault)]
+    if fault.inputs:
+        ranges = "; ".join(_describe_range(tensor) for tensor in fault.inputs[:_INPUTS_IN_MESSAGE])
+        lines.append(f"Inputs: {ranges}")
+    lines.append(verdict(fault))
+    lines += explanation(fault)
+    if fault.op is None:
+        lines += fault.notes
+    lines.append(fault.state)
+    lines.append(next_step(fault))
+    if fault.path:
+        lines.append(say("report_at", path=short_path(fault.path)))
     return "\n  ".join(inert(line) for line in lines if line)
 
 
+def _describe_range(tensor: TensorSummary) -> str:
+    return f"{tensor.dtype}{tensor.shape} in [{number(tensor.min)}, {number(tensor.max)}]"
+
+
 def totals(skipped: int, passed: int, steps: int) -> list[str]:
-    """Of the faults that a run went on after."""
-    lines = [say("totals.skipped", count=skipped, steps=steps)] if skipped else []
-    return lines + ([say("totals.passed", count=passed)] if passed else [])
+    """Return lines that count the faults that a run went on after: the skipped steps, and the others."""
+    lines = []
+    if skipped:
+        lines.append(say("totals.skipped", count=skipped, steps=steps))
+    if passed:
+        lines.append(say("totals.passed", count=passed))
+    return lines
