@@ -1,1 +1,1 @@
-"""The files that nanwatch writes and reads. Nothing here imports Paddle."""
+"""Writes and reads nanwatch's files, and reads Paddle's checkpoints. Nothing here imports Paddle."""

@@ -1,4 +1,4 @@
-"""A fault's folder: its report, and what it takes to run the op again elsewhere."""
+"""Writes and reads a bundle: the folder with a fault's report, and with all that is needed to run its op elsewhere."""
 
 # The dataclass's annotations are evaluated when a bundle is read, so they keep to what Python 3.8 can evaluate.
 import dataclasses
@@ -19,15 +19,27 @@ from ..messages import say, table
 from .archive import Stored, StoredCall, load_call, open_archive, store_call, write_archive
 from .folder import create_private, new_folder
 
-REPORT_VERSION, BUNDLE_VERSION = 2, 2
+REPORT_VERSION = 2
+BUNDLE_VERSION = 2
+
+# The files of a bundle.
 REPORT = "report.json"
+_MANIFEST = "bundle.json"
+_CALL_DATA = "data.npz"
+_BATCH_DATA = "batch.npz"
+_SCRIPT = "repro.py"
+
+_MIB = 1 << 20
 
 
 @dataclass
 class Manifest:
+    """Lists what a bundle holds. It is saved as `bundle.json`."""
+
     environment: Dict[str, str] = field(default_factory=dict)
     call: Optional[StoredCall] = None
     no_call: Optional[str] = None  # why there is none
+    # The fields of the call's `Target`.
     backward: bool = False
     index: int = 0
     mask: Optional[Stored] = None
@@ -36,11 +48,143 @@ class Manifest:
 
 
 class Contents(NamedTuple):
+    """Holds what is to be written into a bundle, besides the report."""
+
     call: Optional[OpCall]
     target: Optional[Target]
     batch: Mapping[str, Array]
     environment: Dict[str, str]
-    script: Callable[[], str]  # makes repro.py
+    script: Callable[[], str]  # returns the source of repro.py
+
+
+class Bundle(NamedTuple):
+    """Holds a bundle that was read from its folder."""
+
+    fault: Fault
+    manifest: Manifest
+    call: Optional[OpCall]
+    target: Target
+
+
+def write_bundle(parent: Path, name: str, fault: Fault, contents: Contents, limit: int, with_data: bool = True) -> None:
+    """Write a bundle into a new folder, and set `fault.path` and `fault.has_repro`.
+
+    Its arrays take at most `limit` bytes. Unless `with_data`, it holds none of the user's data. If a write fails, as on
+    a full disk, the folder is removed again.
+    """
+    folder = new_folder(parent, name)
+    try:
+        _write_files(folder, fault, contents, limit, with_data)
+    except OSError:
+        fault.path = None
+        fault.has_repro = False
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+def _write_files(folder: Path, fault: Fault, contents: Contents, limit: int, with_data: bool) -> None:
+    manifest = Manifest(contents.environment, synthetic=not with_data)
+    bytes_left = limit
+    if contents.call is None:
+        manifest.no_call = "no op is at fault, or none is known"
+    else:
+        try:
+            bytes_left -= _write_call(folder, manifest, contents, limit)
+            fault.has_repro = True
+        except NotPortable as reason:
+            manifest.no_call = str(reason)
+            fault.notes.append(say("note.no_repro", reason=reason.args[0]))
+    if with_data:
+        manifest.batch = _write_batch(folder, contents.batch, bytes_left)
+    fault.path = str(folder)
+    _write_text(folder / _MANIFEST, plain.dumps("bundle", BUNDLE_VERSION, manifest))
+    write_report(fault, with_data)
+
+
+def _write_call(folder: Path, manifest: Manifest, contents: Contents, limit: int) -> int:
+    """Write the op's arrays and its script, and enter them in the manifest. Return the bytes that the arrays take.
+
+    If the op cannot be saved, this raises NotPortable before it has written anything.
+    """
+    call = contents.call
+    target = contents.target
+    assert call is not None and target is not None
+    arrays: Dict[str, np.ndarray] = {}
+
+    def store(key: str, array: Array) -> Stored:
+        if manifest.synthetic:
+            arrays[key] = _synthetic_copy(array).data
+        else:
+            arrays[key] = array.data
+        return Stored(key, array.dtype)
+
+    if manifest.synthetic and leaves([call.args, call.kwargs], np.ndarray):
+        raise NotPortable(say("no_repro.data"))
+    stored_call = store_call(call, store)
+    mask = None
+    if target.mask is not None and not manifest.synthetic:
+        mask = store("mask", Array(np.asarray(target.mask), "bool"))
+    size = _total_bytes(arrays)
+    if size > limit:
+        raise NotPortable(say("no_repro.size", size=size / _MIB))
+    script = contents.script()
+
+    write_archive(folder / _CALL_DATA, arrays.items())
+    _write_text(folder / _SCRIPT, script)
+    manifest.call = stored_call
+    manifest.backward = target.backward
+    manifest.index = target.index
+    manifest.mask = mask
+    return size
+
+
+def _synthetic_copy(array: Array) -> Array:
+    """Return random values in the array's range.
+
+    Its extremes and its kinds of non-finite value are among them, because those decide most faults.
+    """
+    summary = summarise(array)
+    low = summary.min or 0.0
+    high = summary.max or 0.0
+    shares = np.random.RandomState(0).uniform(size=array.data.size)
+    values = low * (1 - shares) + high * shares
+
+    # The most important come first, in case the array is too small for all of them.
+    special = []
+    if summary.neginf:
+        special.append(-np.inf)
+    if summary.posinf:
+        special.append(np.inf)
+    if summary.nan:
+        special.append(np.nan)
+    nearest_to_zero = np.clip(summary.abs_min or 0.0, low, high)
+    special += [nearest_to_zero, high, low]
+    values[: len(special)] = special[: values.size]
+
+    if not array.is_float:
+        values = values.round()
+    return Array(values.reshape(array.data.shape), "float64").astype(array.dtype)
+
+
+def _write_batch(folder: Path, batch: Mapping[str, Array], limit: int) -> Dict[str, Stored]:
+    """Write those entries of the batch that fit into `limit` bytes, and return where each of them is."""
+    stored = {}
+    arrays: Dict[str, np.ndarray] = {}
+    for name, array in batch.items():
+        if _total_bytes(arrays) + array.data.nbytes > limit:
+            continue
+        key = name
+        if not name.isidentifier():
+            key = str(len(arrays))
+        stored[name] = Stored(key, array.dtype)
+        arrays[key] = array.data
+    if arrays:
+        write_archive(folder / _BATCH_DATA, arrays.items())
+    return stored
+
+
+def _total_bytes(arrays: Mapping[str, np.ndarray]) -> int:
+    return sum(array.nbytes for array in arrays.values())
 
 
 def _write_text(path: Path, text: str) -> None:
@@ -48,118 +192,44 @@ def _write_text(path: Path, text: str) -> None:
         file.write(text.encode(errors="backslashreplace"))
 
 
-def _lookalike(array: Array) -> Array:
-    """Random values in the same range, with the extremes and the kinds of non-finite value that decide most faults."""
-    summary, random = summarise(array), np.random.RandomState(0)
-    low, high = summary.min or 0.0, summary.max or 0.0
-    share = random.uniform(size=array.data.size)
-    values = low * (1 - share) + high * share
-    marks = [low, high, np.clip(summary.abs_min or 0.0, low, high)]
-    marks += [
-        value for value, count in ((np.nan, summary.nan), (np.inf, summary.posinf), (-np.inf, summary.neginf)) if count
-    ]
-    values[: len(marks)] = marks[::-1][: values.size]
-    return Array((values if array.is_float else values.round()).reshape(array.data.shape), "float64").astype(
-        array.dtype
-    )
-
-
-def _size(arrays: Mapping[str, np.ndarray]) -> int:
-    return sum(array.nbytes for array in arrays.values())
-
-
-def _add_call(folder: Path, manifest: Manifest, contents: Contents, limit: int) -> int:
-    call, target = contents.call, contents.target
-    assert call is not None and target is not None
-    arrays: Dict[str, np.ndarray] = {}
-
-    def store(key: str, array: Array) -> Stored:
-        arrays[key] = (_lookalike(array) if manifest.synthetic else array).data
-        return Stored(key, array.dtype)
-
-    if manifest.synthetic and leaves([call.args, call.kwargs], np.ndarray):
-        raise NotPortable(say("no_repro.data"))
-    stored = store_call(call, store)
-    mask = None if target.mask is None or manifest.synthetic else store("mask", Array(np.asarray(target.mask), "bool"))
-    if _size(arrays) > limit:
-        raise NotPortable(say("no_repro.size", size=_size(arrays) / 2**20))
-    script = contents.script()
-    write_archive(folder / "data.npz", arrays.items())
-    _write_text(folder / "repro.py", script)
-    manifest.call, manifest.backward, manifest.index, manifest.mask = stored, target.backward, target.index, mask
-    return _size(arrays)
-
-
-def write_bundle(parent: Path, name: str, fault: Fault, contents: Contents, limit: int, with_data: bool = True) -> None:
-    """Sets `fault.path`. Where the disk fills up, whatever part was written is removed."""
-    folder = new_folder(parent, name)
-    try:
-        _fill(folder, fault, contents, limit, with_data)
-    except OSError:
-        fault.path, fault.has_repro = None, False
-        shutil.rmtree(folder, ignore_errors=True)
-        raise
-
-
-def _fill(folder: Path, fault: Fault, contents: Contents, limit: int, with_data: bool) -> None:
-    manifest = Manifest(contents.environment, no_call="no op is at fault, or none is known", synthetic=not with_data)
-    if contents.call is not None:
-        try:
-            limit -= _add_call(folder, manifest, contents, limit)
-            manifest.no_call, fault.has_repro = None, True
-        except NotPortable as reason:
-            manifest.no_call = str(reason)
-            fault.notes.append(say("note.no_repro", reason=reason.args[0]))
-    batch: Dict[str, np.ndarray] = {}
-    for name, array in contents.batch.items() if with_data else ():
-        if _size(batch) + array.data.nbytes <= limit:
-            manifest.batch[name] = Stored(name if name.isidentifier() else f"{len(batch)}", array.dtype)
-            batch[manifest.batch[name].key] = array.data
-    if batch:
-        write_archive(folder / "batch.npz", batch.items())
-    fault.path = str(folder)
-    _write_text(folder / "bundle.json", plain.dumps("bundle", BUNDLE_VERSION, manifest))
-    write_report(fault, with_data)
-
-
 def samples_for_a_file(fault: Fault, with_data: bool) -> List[Sample]:
-    """Without data, a file gets their positions in the batch, and no index, name or id."""
-    return fault.samples if with_data else [Sample(sample.position) for sample in fault.samples]
+    """Return the samples as a file may hold them. Unless `with_data`, each has only its position in the batch."""
+    if with_data:
+        return fault.samples
+    return [Sample(sample.position) for sample in fault.samples]
 
 
 def plain_report(fault: Fault) -> Dict[str, Any]:
-    """With the table that lets another process say its sentences in another language."""
+    """Return a fault as data for JSON, with the table that lets another process translate its sentences."""
     return {**fault.to_dict(), table.KEY: table.table_of(fault)}
 
 
 def write_report(fault: Fault, with_data: bool = True) -> None:
-    """Replaces the bundle's report in one move, so that a kill leaves the old one or the new."""
+    """Write the report into the fault's bundle. It replaces the old one by a rename, so a kill leaves one of them."""
     assert fault.path is not None
-    draft = Path(fault.path, f"{REPORT}.part")
-    fault = dataclasses.replace(fault, samples=samples_for_a_file(fault, with_data))
-    _write_text(draft, plain.dumps("report", REPORT_VERSION, plain_report(fault)))
-    draft.replace(draft.with_name(REPORT))
+    partial_file = Path(fault.path, f"{REPORT}.part")
+    saved_fault = dataclasses.replace(fault, samples=samples_for_a_file(fault, with_data))
+    _write_text(partial_file, plain.dumps("report", REPORT_VERSION, plain_report(saved_fault)))
+    partial_file.replace(Path(fault.path, REPORT))
 
 
 def read_report(folder: Path) -> Fault:
+    """Read a bundle's fault. Its `path` is where the bundle is now."""
     fault = plain.loads("report", REPORT_VERSION, Fault, plain.read_bytes(folder / REPORT))
     return dataclasses.replace(fault, path=str(folder))
 
 
-class Bundle(NamedTuple):
-    fault: Fault
-    manifest: Manifest
-    call: Optional[OpCall]
-    target: Target
-
-
 def read_bundle(folder: Path) -> Bundle:
-    if not (folder / "bundle.json").is_file():
-        raise UnreadableFile("not a nanwatch bundle: it holds no bundle.json")
-    manifest = plain.loads("bundle", BUNDLE_VERSION, Manifest, plain.read_bytes(folder / "bundle.json"))
-    call, target = None, Target(manifest.backward, manifest.index)
+    """Read a bundle's fault and op, without its batch. Its script is never run."""
+    if not (folder / _MANIFEST).is_file():
+        raise UnreadableFile(f"not a nanwatch bundle: it holds no {_MANIFEST}")
+    manifest = plain.loads("bundle", BUNDLE_VERSION, Manifest, plain.read_bytes(folder / _MANIFEST))
+    call = None
+    mask = None
     if manifest.call is not None:
-        with open_archive(folder / "data.npz") as archive:
+        with open_archive(folder / _CALL_DATA) as archive:
             call = load_call(manifest.call, archive.array)
-            target.mask = archive.array(manifest.mask).data.astype(bool) if manifest.mask else None
+            if manifest.mask is not None:
+                mask = archive.array(manifest.mask).data.astype(bool)
+    target = Target(manifest.backward, manifest.index, mask)
     return Bundle(read_report(folder), manifest, call, target)

@@ -19,14 +19,15 @@ _POLL_SECONDS = 0.05
 
 
 class Draft:
-    """A file on the disk of `path` that may get that name later. The system removes it when it is closed."""
+    """Holds an open file that may get the name `path` later. If it has none when it is closed, it is gone."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.file = _open_unnamed(path.parent)
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):  # on a full disk, the bytes that are left in its buffer
+        """Close the file. On a full disk the rest of its buffer cannot be written, and that error is ignored."""
+        with contextlib.suppress(OSError):
             self.file.close()
 
     def publish(self) -> None:
@@ -65,7 +66,8 @@ def _open_unnamed(folder: Path) -> BinaryIO:
     """Open a file with no name. Only Linux can name it later without a copy, and not on every file system."""
     if hasattr(os, "O_TMPFILE"):
         with contextlib.suppress(OSError):
-            return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o600), "r+b")
+            descriptor = os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o600)
+            return os.fdopen(descriptor, "r+b")
     return tempfile.TemporaryFile(dir=folder)
 
 
@@ -73,7 +75,7 @@ def publish_all(drafts: Sequence[Draft]) -> None:
     """Give every draft its name, in order, or none of them."""
     for draft in drafts:
         os.fsync(draft.file.fileno())
-    with _signals_put_off(), contextlib.ExitStack() as undo:
+    with _signals_deferred(), contextlib.ExitStack() as undo:
         for draft in drafts:
             draft.publish()
             undo.callback(draft.path.unlink)
@@ -81,20 +83,21 @@ def publish_all(drafts: Sequence[Draft]) -> None:
 
 
 @contextlib.contextmanager
-def _signals_put_off() -> Iterator[None]:
+def _signals_deferred() -> Iterator[None]:
     """Deliver Ctrl-C and SIGTERM only after the block."""
     received: list[int] = []
+    is_main_thread = threading.current_thread() is threading.main_thread()  # no other can set a handler
     try:
         with contextlib.ExitStack() as restore:
             for number in (signal.SIGINT, signal.SIGTERM):
                 handler = signal.getsignal(number)
-                if handler is not None and threading.current_thread() is threading.main_thread():
+                if handler is not None and is_main_thread:
                     signal.signal(number, lambda number, frame: received.append(number))
                     restore.callback(signal.signal, number, handler)
             yield
     finally:
-        for each in received:
-            signal.raise_signal(each)
+        for received_number in received:
+            signal.raise_signal(received_number)
 
 
 class FolderLock:
@@ -105,9 +108,12 @@ class FolderLock:
         self._descriptor: int | None = None
 
     def acquire(self, seconds: float = 0.0) -> bool:
-        """Return False if another process holds it for that long. Where there are no locks, every process gets it."""
+        """Take the lock. Return False if another process holds it for longer than `seconds`.
+
+        On a system that has no such locks, every process gets it.
+        """
         deadline = time.monotonic() + seconds
-        while self._is_held_by_another():
+        while not self._try_to_lock():
             if time.monotonic() >= deadline:
                 return False
             time.sleep(_POLL_SECONDS)
@@ -118,15 +124,18 @@ class FolderLock:
             os.close(self._descriptor)
             self._descriptor = None
 
-    def _is_held_by_another(self) -> bool:
+    def _try_to_lock(self) -> bool:
+        """Try once to take the lock. Return False only if another process holds it."""
         if sys.platform == "win32":
-            return False
+            return True
         import fcntl
 
         try:
             if self._descriptor is None:
                 self._descriptor = os.open(self._folder, os.O_RDONLY)
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-        return False
+        except BlockingIOError:
+            return False
+        except OSError:
+            pass  # this folder cannot be locked
+        return True

@@ -1,6 +1,6 @@
-"""The list of the faults that a run went on after, with their samples: one line of JSON for each."""
+"""Writes and reads the list of faults that a run went on after. After a header, each is one line of JSON."""
 
-# The dataclass's annotations are evaluated when a ledger is read, so they keep to what Python 3.8 can evaluate.
+# The dataclass's annotations are evaluated when the list is read, so they keep to what Python 3.8 can evaluate.
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +17,8 @@ _MAX_BYTES = 1 << 30
 
 @dataclass
 class Line:
+    """Describes one fault in the list, with its samples."""
+
     step: int
     action: str  # "skip" or "warn"
     rank: int = 0  # where the value was made
@@ -29,23 +31,26 @@ class Line:
 
 
 class Ledger:
-    """Its file is made with the first line, and is open only while one is written."""
+    """Appends to one rank's list of faults. The file is made for the first, and is open only while one is written."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self.path: Optional[Path] = None
 
     def add(self, line: Line) -> None:
+        """Append one fault to the list."""
         if self.path is None:
-            self.path, header = self._folder.create(SUFFIX)
-            with header:
-                header.write(json.dumps({"format": "nanwatch-faults", "version": VERSION}).encode() + b"\n")
+            header = json.dumps({"format": "nanwatch-faults", "version": VERSION})
+            self.path, new_file = self._folder.create(SUFFIX)
+            with new_file:
+                new_file.write(header.encode() + b"\n")
         with self.path.open("a", encoding="ascii") as file:
             file.write(json.dumps(plain.to_plain(line)) + "\n")
 
 
 def read_fault_list(path: Path) -> List[Line]:
-    """A last line that a kill has cut short is left out."""
+    """Read a list of faults, or raise UnreadableFile. A last line that a kill has cut short is left out."""
     header, _, rest = plain.read_bytes(path, _MAX_BYTES).partition(b"\n")
-    plain.loads("faults", VERSION, dict, header)
-    return [plain.from_plain(Line, plain.parse_json(line)) for line in rest.split(b"\n")[:-1]]
+    plain.loads("faults", VERSION, dict, header)  # checks the format and the version
+    whole_lines = rest.split(b"\n")[:-1]
+    return [plain.from_plain(Line, plain.parse_json(line)) for line in whole_lines]

@@ -9,17 +9,25 @@ import sys
 import weakref
 from typing import BinaryIO
 
+_MAP_FAILED = ctypes.c_void_p(-1).value
 
-def mapped(file: BinaryIO, size: int) -> memoryview:
-    """The map lasts for as long as any view of it."""
-    if sys.platform == "win32":  # there it holds a handle, of which there is no shortage
+
+def map_file(file: BinaryIO, size: int) -> memoryview:
+    """Return a writable view of a file's first `size` bytes. The map lasts for as long as any view of it."""
+    if sys.platform == "win32":  # there a map holds a handle, and a process may have very many of those
         return memoryview(mmap.mmap(file.fileno(), size))
+
     libc = ctypes.CDLL(None, use_errno=True)
     libc.mmap.restype = ctypes.c_void_p
-    access, length = mmap.PROT_READ | mmap.PROT_WRITE, ctypes.c_size_t(size)
-    address = libc.mmap(None, length, access, mmap.MAP_SHARED, file.fileno(), ctypes.c_int64(0))
-    if address == ctypes.c_void_p(-1).value:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    length = ctypes.c_size_t(size)
+    protection = mmap.PROT_READ | mmap.PROT_WRITE
+    offset = ctypes.c_int64(0)
+    address = libc.mmap(None, length, protection, mmap.MAP_SHARED, file.fileno(), offset)
+    if address == _MAP_FAILED:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+
     memory = (ctypes.c_char * size).from_address(address)
-    weakref.finalize(memory, libc.munmap, ctypes.c_void_p(address), length).atexit = False
+    unmap = weakref.finalize(memory, libc.munmap, ctypes.c_void_p(address), length)
+    unmap.atexit = False  # exit handlers may still write to it
     return memoryview(memory).cast("B")

@@ -1,4 +1,4 @@
-"""Reads every tensor of one file, and keeps what is needed to judge it."""
+"""Reads every tensor of one file, and keeps what is needed to tell whether it is clean."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ _SAMPLED_BYTES = 4096
 
 @dataclass
 class Scanned:
-    """What one file holds."""
+    """Holds the result of checking one file."""
 
     path: str
     modified: float = 0.0
     error: str | None = None
     kinds: set[Kind] = field(default_factory=set)
-    fingerprint: int = 0  # of the start of each tensor
-    finite: list[str] = field(default_factory=list)
+    fingerprint: int = 0  # a checksum of the start of each tensor
+    finite: list[str] = field(default_factory=list)  # the keys of the finite tensors
     non_finite: list[NonFinite] = field(default_factory=list)
     intended: set[NonFinite] = field(default_factory=set)  # may hold those of other files too
 
@@ -39,6 +39,7 @@ class Scanned:
 
     @property
     def bad(self) -> list[TensorSummary]:
+        """Return the tensors whose NaN or Inf is harmful."""
         return [tensor.summary for tensor in self.non_finite if tensor not in self.intended]
 
     @property
@@ -52,10 +53,10 @@ class Scanned:
 
 
 def scan_file(path: Path) -> Scanned:
-    """Check one file, and judge its infinities by that file alone."""
+    """Check one file, and decide from that file alone which of its infinities are intended."""
     result = Scanned(str(path))
     labels: list[Label] = []
-    flaws = {}
+    bad_values = {}  # a summary and a digest of the positions, by the tensor's index
     try:
         with reader.opened(path) as file:
             result.modified = path.stat().st_mtime
@@ -65,7 +66,7 @@ def scan_file(path: Path) -> Scanned:
                     continue
                 summary = tensor.non_finite_summary()
                 if summary is not None:
-                    flaws[len(labels)] = (summary, tensor.positions_digest())
+                    bad_values[len(labels)] = (summary, tensor.positions_digest())
                 labels.append(_label(tensor))
                 start = tensor.read(0, min(tensor.byte_count, _SAMPLED_BYTES))
                 result.fingerprint = zlib.crc32(start, result.fingerprint)
@@ -76,12 +77,12 @@ def scan_file(path: Path) -> Scanned:
     kinds = tensor_kinds.kinds_of(labels, part.is_named_as_state)
     result.kinds = set(kinds)
     for index, label in enumerate(labels):
-        if index not in flaws:
+        if index not in bad_values:
             result.finite.append(label.key)
             continue
-        summary, places = flaws[index]
+        summary, positions = bad_values[index]
         is_ema = part.is_ema or _EMA.search(label.key.lower()) is not None
-        found = NonFinite(label, kinds[index], summary, places, is_ema)
+        found = NonFinite(label, kinds[index], summary, positions, is_ema)
         result.non_finite.append(found)
         if infinities.evidence_in_file(found) is not Evidence.NONE:
             result.intended.add(found)

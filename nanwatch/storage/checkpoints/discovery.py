@@ -19,7 +19,7 @@ def files_in(paths: Iterable[Path]) -> list[Path]:
             inside = list(_files_under(path))
         else:
             inside = [path]
-        if all(map(parts.is_metadata, inside)):
+        if all(parts.is_metadata(file) for file in inside):
             raise UnreadableFile(f"{path}: it holds no {', '.join(reader.SUFFIXES)} file")
         found.update(inside)
     return _sorted(found)
@@ -29,7 +29,8 @@ def with_neighbours(files: list[Path]) -> list[Path]:
     """Add the files that may be other parts of the same checkpoints."""
     found = set(files)
     folders = {file.parent for file in files}
-    for home in set(map(_home_of, folders)):
+    homes = {_home_of(folder) for folder in folders}
+    for home in homes:
         found.update(_files_at(home))
     return _sorted(found)
 
@@ -78,6 +79,10 @@ def _home_of(folder: Path) -> Path:
 
 
 def _files_at(home: Path) -> Iterator[Path]:
-    for folder, inner, files in os.walk(home):
-        inner[:] = [name for name in inner if _home_of(Path(folder, name)) == home]
-        yield from filter(_is_part, (Path(folder, name) for name in files))
+    """Yield the checkpoint files in a folder, and in those of its subfolders that belong to the same checkpoint."""
+    for folder, subfolders, file_names in os.walk(home):
+        subfolders[:] = [name for name in subfolders if _home_of(Path(folder, name)) == home]
+        for name in file_names:
+            path = Path(folder, name)
+            if _is_part(path):
+                yield path

@@ -6,13 +6,13 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Callable, Hashable, Sequence
 
-from . import names, order
+from . import order
 from .parts import Part
 
 
 @dataclass
 class Group:
-    """The files of one checkpoint."""
+    """Holds the files of one checkpoint."""
 
     weights: list[Part] = field(default_factory=list)
     state: list[Part] = field(default_factory=list)  # of an optimizer, a scheduler or a scaler
@@ -59,9 +59,12 @@ def _schedules(weights: Sequence[Part]) -> dict[Hashable, int]:
 
 
 def _key(part: Part, schedules: dict[Hashable, int]) -> Hashable:
-    """`G_5` goes with `D_5`, `model` with `optimizer`, and in a folder such as `epoch_5` any name with any other."""
+    """Return a key that is the same for all files of one checkpoint.
+
+    `G_5` goes with `D_5`, and `model` with `optimizer`. In a folder such as `epoch_5`, any name goes with any other.
+    """
     name = part.name
-    folder = names.read("".join(part.home[-1:]))
+    folder = part.folder_name
     if part.is_in_trainer_folder:
         return part.home
     if folder.is_only_counters and not name.counters and not name.occasions:
@@ -74,31 +77,43 @@ def _key(part: Part, schedules: dict[Hashable, int]) -> Hashable:
 
 
 def _with_state_assigned(groups: list[Group]) -> list[Group]:
-    """Give optimizer state under a name of its own to all weights beside it that it may belong to."""
-    same_marks = defaultdict(list)
-    without_state = defaultdict(list)  # under each of their marks, and under None
-    for each in groups:
-        if not each.weights:
-            continue
-        first = each.weights[0]
-        if first.name.counters:
-            same_marks[first.home, first.name.marks].append(each)
-        if not each.state:
-            for mark in (None, *first.name.marks):
-                without_state[first.home, mark].append(each)
-
+    """Add optimizer state that has a name of its own to all weights beside it that it may belong to."""
+    weights = _WeightsIndex(groups)
     kept = []
-    for each in groups:
-        if each.weights:
-            kept.append(each)
+    for checkpoint in groups:
+        if checkpoint.weights:
+            kept.append(checkpoint)
             continue
-        home = each.state[0].home
-        marks = each.state[0].name.marks
-        candidates = min((without_state[home, mark] for mark in (None, *marks)), key=len)
-        owners = [owner for owner in candidates if marks <= owner.weights[0].name.marks]
-        owners = owners or same_marks[home, marks]
+        owners = weights.owners_of(checkpoint.state[0])
         for owner in owners:
-            owner.state.extend(each.state)
+            owner.state.extend(checkpoint.state)
         if not owners:
-            kept.append(each)
+            kept.append(checkpoint)
     return kept
+
+
+class _WeightsIndex:
+    """Finds the groups that have weights by their folder and their marks, without a search through all of them."""
+
+    def __init__(self, groups: list[Group]) -> None:
+        self._by_all_marks: dict[Hashable, list[Group]] = defaultdict(list)
+        self._without_state: dict[Hashable, list[Group]] = defaultdict(list)  # under each mark, and under None
+        for checkpoint in groups:
+            if not checkpoint.weights:
+                continue
+            first = checkpoint.weights[0]
+            if first.name.counters:
+                self._by_all_marks[first.home, first.name.marks].append(checkpoint)
+            if not checkpoint.state:
+                for mark in (None, *first.name.marks):
+                    self._without_state[first.home, mark].append(checkpoint)
+
+    def owners_of(self, state: Part) -> list[Group]:
+        """Return the groups that had no state and have all of this file's marks, or else those with just its marks."""
+        marks = state.name.marks
+        lists = [self._without_state[state.home, mark] for mark in (None, *marks)]
+        candidates = min(lists, key=len)  # an owner is in every list, so the shortest is enough
+        owners = [owner for owner in candidates if marks <= owner.weights[0].name.marks]
+        if owners:
+            return owners
+        return self._by_all_marks[state.home, marks]

@@ -16,6 +16,8 @@ _MAXIMUM_WORDS = frozenset({"max", "maximum", "highest", "largest", "best"})
 
 
 class Evidence(enum.Enum):
+    """Says how well a file shows that the Inf in a tensor is intended."""
+
     NONE = "nothing shows that it is intended"
     WEAK = "it is intended, unless the tensor was finite earlier in the run"
     STRONG = "it is a mask or a running extreme, which may take on Inf at any time"
@@ -23,12 +25,12 @@ class Evidence(enum.Enum):
 
 @dataclass(frozen=True, eq=False)
 class NonFinite:
-    """A tensor that holds NaN or Inf."""
+    """Describes a saved tensor that holds NaN or Inf."""
 
     label: Label
     kind: Kind
     summary: TensorSummary
-    places: bytes  # a digest of where those values are
+    positions: bytes  # a digest of where those values are
     is_ema: bool
 
     @property
@@ -56,20 +58,21 @@ class NonFinite:
 
     @property
     def pattern(self) -> Hashable:
-        return self.label.shape, self.summary.posinf, self.summary.neginf, self.places
+        """Return a key that is the same for tensors with the same infinities in the same positions."""
+        return self.label.shape, self.summary.posinf, self.summary.neginf, self.positions
 
 
 class SavedFile(NamedTuple):
-    """One file of a run, with what is needed to compare it with the others."""
+    """Describes one file of a run, with what is needed to compare it with the others."""
 
-    counterpart_key: Hashable  # the same for the like file of each checkpoint
+    counterpart_key: Hashable  # the same for the corresponding file of each checkpoint
     fingerprint: int  # differs if training went on between two files
     finite: Sequence[str]  # keys
     non_finite: Sequence[NonFinite]
 
 
 def evidence_in_file(tensor: NonFinite) -> Evidence:
-    """Weigh what the tensor's own file shows."""
+    """Return how well the tensor's own file shows that its Inf is intended."""
     if not tensor.may_be_intended or tensor.kind is Kind.MASTER_WEIGHT:
         return Evidence.NONE
     if _name_explains(tensor):
@@ -82,7 +85,10 @@ def evidence_in_file(tensor: NonFinite) -> Evidence:
 
 
 def _name_explains(tensor: NonFinite) -> bool:
-    """A mask holds -Inf, a running minimum starts at +Inf, and a running maximum at -Inf."""
+    """Tell whether the name explains the Inf.
+
+    A mask holds -Inf, a running minimum starts at +Inf, and a running maximum at -Inf.
+    """
     if tensor.kind is Kind.PARAMETER or tensor.label.may_be_trained:
         return False
     words = tensor.label.words
@@ -105,7 +111,7 @@ def _evidence_for_buffer(tensor: NonFinite) -> Evidence:
 
 
 def _evidence_for_parameter(tensor: NonFinite) -> Evidence:
-    """-Inf forbids a choice where it is added to scores. In a factor it makes every result non-finite."""
+    """Accept -Inf that may be added to scores, to forbid a choice. In a factor it makes every result non-finite."""
     if tensor.looks_like_mask:
         return Evidence.WEAK
     if tensor.forbids_some and not (tensor.label.is_factor or tensor.label.is_narrow or tensor.is_ema):
@@ -143,7 +149,7 @@ def intended_in(runs: Iterable[Sequence[SavedFile]]) -> set[NonFinite]:
 
 
 def _is_copy_of(tensor: NonFinite, originals: set[tuple[str | None, Hashable]]) -> bool:
-    """An export, an EMA and a master weight inherit the Inf that is intended in the model itself."""
+    """Tell whether it is an export, an EMA or a master weight that inherits an intended Inf from the model itself."""
     if not tensor.may_be_intended:
         return False
     if tensor.kind is Kind.MASTER_WEIGHT:
@@ -171,20 +177,24 @@ def _classify_run(run: Sequence[SavedFile]) -> Iterator[tuple[NonFinite, bool]]:
 
     for index, file in enumerate(run):
         for tensor in file.non_finite:
-            place = (file.counterpart_key, tensor.label.key)
+            identity = (file.counterpart_key, tensor.label.key)
             evidence = evidence_in_file(tensor)
             if evidence is Evidence.STRONG:
                 yield tensor, True
             elif evidence is Evidence.WEAK:
-                yield tensor, first_finite.get(place, index) >= index
+                was_finite_earlier = identity in first_finite and first_finite[identity] < index
+                yield tensor, not was_finite_earlier
             else:
-                is_constant = place not in first_finite and len(patterns[place]) == 1
-                has_trained_on = len(fingerprints[place]) > 1
+                is_constant = identity not in first_finite and len(patterns[identity]) == 1
+                has_trained_on = len(fingerprints[identity]) > 1
                 yield tensor, is_constant and has_trained_on and _constancy_counts(tensor)
 
 
 def _constancy_counts(tensor: NonFinite) -> bool:
-    """An overflow also stays in its place: in an average, in each new cast, and in a weight that ran away."""
+    """Tell whether an Inf that stays in the same positions throughout training is a sign of intent in this tensor.
+
+    An overflow also stays where it is: in an average, in each new cast, and in a weight that diverged.
+    """
     if not tensor.may_be_intended or tensor.kind is Kind.MASTER_WEIGHT or tensor.is_ema or tensor.label.is_narrow:
         return False
     if tensor.kind is Kind.PARAMETER or tensor.label.may_be_trained:

@@ -8,7 +8,7 @@ import math
 import os
 from collections import defaultdict
 from pathlib import Path
-from typing import Iterator, Sequence
+from typing import Iterator, NamedTuple, Sequence
 
 from ...core import plain
 from ...errors import UnreadableFile
@@ -19,14 +19,25 @@ from .parts import Part, Rank
 _MAX_NAMED = 10_000  # a name may claim any number of parts
 
 
+class _ShardSeries(NamedTuple):
+    """Holds what the names of one model's shards have in common."""
+
+    folder: Path
+    prefix: str
+    digits: int  # of the shard's number, with its leading zeros
+    suffix: str
+    total: int
+
+
 class MissingParts:
-    """Answers for each of the given checkpoints, and reads each folder's indexes once."""
+    """Finds what each of the given checkpoints lacks. It reads each folder's index files only once."""
 
     def __init__(self, groups: Sequence[Group]) -> None:
         self._previous = _previous_checkpoints(groups)
         self._absent: dict[Path, dict[str, list[set[str]]]] = {}
 
     def of(self, group: Group) -> list[str]:
+        """Return a file name or a description for each part that this checkpoint lacks."""
         previous = self._previous.get(id(group), Group())
         missing = {
             *_missing_shards(group.parts),
@@ -40,14 +51,17 @@ class MissingParts:
         return sorted(missing, key=names.natural_order)
 
     def _missing_by_index(self, files: list[Part]) -> Iterator[str]:
-        """An index counts if it names one of the files, or if the whole folder is one checkpoint."""
+        """Yield the absent files that an index names.
+
+        An index counts if it names one of these files, or if the whole folder is one checkpoint.
+        """
         asked = set()
         for part in files:
             folder = part.path.parent
             asked.add((folder, part.path.name))
             if _is_folder_of_one_save(part):
                 asked.add((folder, ""))
-        lists = {}
+        lists = {}  # by id, since each of a checkpoint's many files leads to the same list
         for folder, name in asked:
             if folder not in self._absent:
                 self._absent[folder] = _absent_by_indexes(folder)
@@ -76,28 +90,30 @@ def _previous_checkpoints(groups: Sequence[Group]) -> dict[int, Group]:
 def _is_folder_of_one_save(part: Part) -> bool:
     if part.is_in_trainer_folder:
         return True
-    folder = names.read("".join(part.home[-1:]))
+    folder = part.folder_name
     return bool(folder.counters or folder.occasions) and not part.name.counters
 
 
 def _missing_shards(files: list[Part]) -> Iterator[str]:
-    """Go by the numbers in names such as `model-00001-of-00002`."""
+    """Yield the names of absent shards, from the numbers in names such as `model-00001-of-00002`."""
     present = defaultdict(set)
     for part in files:
         name = part.path.name
         shard = parts.shard_in(name)
         if shard is None:
             continue
-        width = 1
-        if shard[2].startswith("0") or shard[1].startswith("0"):
-            width = len(shard[1])
-        pattern = (part.path.parent, name[: shard.start()], width, name[shard.end(1) :], int(shard[2]))
-        present[pattern].add(int(shard[1]))
-    for (_, start, width, end, total), numbers in present.items():
-        first = min(*numbers, 1)
-        for number in range(first, first + min(total, _MAX_NAMED)):
+        digits = 1
+        if shard["total"].startswith("0") or shard["number"].startswith("0"):
+            digits = len(shard["number"])
+        prefix = name[: shard.start("number")]
+        suffix = name[shard.end("number") :]
+        series = _ShardSeries(part.path.parent, prefix, digits, suffix, int(shard["total"]))
+        present[series].add(int(shard["number"]))
+    for series, numbers in present.items():
+        first = min(*numbers, 1)  # shards count from 0 or from 1
+        for number in range(first, first + min(series.total, _MAX_NAMED)):
             if number not in numbers:
-                yield f"{start}{number:0{width}}{end}"
+                yield f"{series.prefix}{number:0{series.digits}}{series.suffix}"
 
 
 def _absent_by_indexes(folder: Path) -> dict[str, list[set[str]]]:
@@ -124,8 +140,10 @@ def _indexes_in(folder: Path) -> Iterator[set[str]]:
 
 
 def _listed_in_metadata(path: Path) -> set[str]:
+    """Return the names of the files that a `.metadata` file mentions."""
     with reader.opened(path) as file:
-        texts = {node for _, node, _ in pickles.walk(pickles.load_safely(file)) if isinstance(node, str)}
+        nodes = pickles.walk(pickles.load_safely(file))
+        texts = {node.value for node in nodes if isinstance(node.value, str)}
     return {os.path.basename(text) for text in texts if text.endswith((".distcp", ".safetensors"))}
 
 
@@ -134,7 +152,7 @@ def _has_metadata(group: Group) -> bool:
 
 
 def _missing_by_metadata(group: Group, previous: Group) -> Iterator[str]:
-    """Go by the files that `.metadata` names. Paddle cannot load a distributed checkpoint without it."""
+    """Yield the absent files that `.metadata` names, or that file itself: Paddle cannot load the rest without it."""
     is_distributed = any(part.is_distributed for part in group.parts)
     if is_distributed and _has_metadata(previous) and not _has_metadata(group):
         yield "a .metadata file"
@@ -146,12 +164,16 @@ def _missing_by_metadata(group: Group, previous: Group) -> Iterator[str]:
         except UnreadableFile:
             yield f"a readable {part.path.name}"
             continue
-        yield from (name for name in listed if not part.path.with_name(name).exists())
+        for name in listed:
+            if not part.path.with_name(name).exists():
+                yield name
 
 
 def _missing_ranks(role: str, files: list[Part], previous: list[Part], has_metadata: bool) -> Iterator[str]:
-    """Find gaps among the ranks, and ranks that only the previous checkpoint has. Metadata knows better than both."""
-    present = _ranks_by_words([part for part in files if not (has_metadata and part.is_distributed)])
+    """Find gaps among the ranks, and ranks that only the previous checkpoint has."""
+    if has_metadata:  # it lists the distributed files exactly, so there is no need to guess
+        files = [part for part in files if not part.is_distributed]
+    present = _ranks_by_words(files)
     earlier = _ranks_by_words(previous)
     for words, found in present.items():
         expected = earlier[words] | _grid(found)
@@ -160,21 +182,25 @@ def _missing_ranks(role: str, files: list[Part], previous: list[Part], has_metad
         for index, word in enumerate(words):
             numbers = {ranks[index].number for ranks in expected | found}
             gaps = set(range(parts.first_number(word), min(max(numbers), _MAX_NAMED))) - numbers
-            yield from (f"the {role} of {word} {number}" for number in gaps)
+            for number in gaps:
+                yield f"the {role} of {word} {number}"
 
 
 def _ranks_by_words(files: list[Part]) -> dict[tuple[str, ...], set[tuple[Rank, ...]]]:
+    """Group the files' ranks by their words, such as ("tp", "pp")."""
     result: dict[tuple[str, ...], set[tuple[Rank, ...]]] = defaultdict(set)
     for part in files:
         if part.ranks:
-            result[tuple(rank.word for rank in part.ranks)].add(part.ranks)
+            words = tuple(rank.word for rank in part.ranks)
+            result[words].add(part.ranks)
     return result
 
 
 def _grid(found: set[tuple[Rank, ...]]) -> set[tuple[Rank, ...]]:
     """Return every combination, such as each `tp` with each `pp`, if most of them are there."""
     axes = [set(axis) for axis in zip(*found)]
-    if math.prod(map(len, axes)) >= 2 * len(found):
+    combinations = math.prod(len(axis) for axis in axes)
+    if combinations >= 2 * len(found):
         return set()
     return set(itertools.product(*axes))
 

@@ -23,8 +23,9 @@ _UNIT_OF_WORD = {
     **dict.fromkeys(_set_of("checkpoint ckpt chkpt snapshot"), NUMBER),
 }
 _MULTIPLES = {"k": 1000}
+_SORTED_DIGITS = 20
 
-# What a file holds, as opposed to which run or which moment it is from.
+# What a file holds, as opposed to which run or which step it is from.
 STATE_WORDS = _set_of("optimizer optim opt master scheduler scaler")
 _ROLE_WORDS = STATE_WORDS | _set_of("model state states dict weight weights params ema")
 _NETWORK_WORDS = _set_of(
@@ -59,14 +60,14 @@ _CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z][a-z]{2})")
 
 
 class Counter(NamedTuple):
-    """A number that grows as training goes on."""
+    """Holds a number that grows as training goes on."""
 
     unit: str
     value: float
 
 
 class Name(NamedTuple):
-    """What a name says. The examples are from `best_resnet50_G_model_epoch_9_acc0.91`."""
+    """Holds what a name says. The examples are from `best_resnet50_G_model_epoch_9_acc0.91`."""
 
     counters: tuple[Counter, ...] = ()  # epoch 9
     has_unit: bool = False  # whether a word such as "epoch" says that the number counts
@@ -106,7 +107,9 @@ class Name(NamedTuple):
 
 
 class _Token(NamedTuple):
-    kind: str = ""
+    """Holds one word or number of a name."""
+
+    kind: str = ""  # "date", "decimal", "integer" or "word"
     text: str = ""
     is_joined: bool = False  # no separator comes before it
 
@@ -114,8 +117,9 @@ class _Token(NamedTuple):
 def _tokens(text: str) -> list[_Token]:
     tokens = []
     end = -1
-    text = _CHINESE_ORDINAL.sub(r"_\2\1_", text)
-    for match in _TOKEN.finditer(_CAMEL_CASE.sub("_", text).lower()):
+    text = _CHINESE_ORDINAL.sub(r"_\2\1_", text)  # puts the unit before its number, as in `epoch9`
+    text = _CAMEL_CASE.sub("_", text).lower()
+    for match in _TOKEN.finditer(text):
         tokens.append(_Token(str(match.lastgroup), match[0], is_joined=match.start() == end))
         end = match.end()
     return tokens
@@ -156,11 +160,13 @@ class _Reader:
         return tuple(token.text for index, token in enumerate(self._tokens) if self._fields.get(index) == field)
 
     def _at(self, index: int) -> _Token:
+        """Return the token at an index, or an empty one beyond either end."""
         if 0 <= index < len(self._tokens):
             return self._tokens[index]
         return _Token()
 
     def _count(self, index: int, unit: str) -> None:
+        """Take a number as a counter, together with a multiple after it, as in `10k`."""
         value = float(self._at(index).text)
         after = self._at(index + 1)
         if after.is_joined and after.text in _MULTIPLES:
@@ -174,14 +180,14 @@ class _Reader:
         if token.kind == "date":
             return
         unit = self._unit_before(index)
-        word = index - 1
+        word_index = index - 1
         if unit is None:
             unit = self._unit_after(index)
-            word = index + 1
+            word_index = index + 1
         if unit is None or (token.kind == "decimal" and unit != EPOCH):
             return
         self._count(index, unit)
-        self._fields[word] = ""
+        self._fields[word_index] = ""
 
     def _unit_before(self, index: int) -> str | None:
         if index - 1 in self._fields:
@@ -203,7 +209,7 @@ class _Reader:
         return _UNIT_OF_WORD.get(after.text)
 
     def _read_number(self, index: int, has_unit: bool) -> None:
-        """Place a number that has no unit."""
+        """Take a number that has no unit as a date, a metric, a counter or a setting."""
         token = self._at(index)
         before = self._at(index - 1)
         if token.kind == "date":
@@ -226,7 +232,7 @@ class _Reader:
             return True
         if token.kind != "decimal" or before.text in _SETTING_WORDS or self._at(index + 1).is_joined:
             return False
-        return not token.is_joined or any(counter < index for counter in self._counters)
+        return not token.is_joined or any(counter_index < index for counter_index in self._counters)
 
     def _stands_alone(self, index: int) -> bool:
         """Tell whether it is a whole number that belongs to no word, unlike those of `resnet50`, `7b` and `seed_1`."""
@@ -265,5 +271,6 @@ def read(text: str) -> Name:
 def natural_order(text: str) -> list[str]:
     """Return a sort key under which `epoch_9` comes before `epoch_11`."""
     pieces = re.split(r"(\d+)", text)
-    pieces[1::2] = [number.zfill(20) for number in pieces[1::2]]
+    numbers = pieces[1::2]
+    pieces[1::2] = [number.zfill(_SORTED_DIGITS) for number in numbers]
     return pieces

@@ -13,7 +13,7 @@ _LATENESS = {"best": -1, "last": 1, "latest": 1, "final": 2}
 
 
 class Progress(NamedTuple):
-    """The run that a checkpoint's path names, and how far that run had come."""
+    """Says which run a checkpoint's path names, and how far that run had come."""
 
     run: Hashable
     counts: dict[str, tuple[float, ...]]  # by unit, the most significant first
@@ -39,7 +39,7 @@ class Progress(NamedTuple):
 
 
 class Candidate(NamedTuple):
-    """A checkpoint that may be recommended."""
+    """Describes a checkpoint that may be recommended."""
 
     path: str
     modified: float
@@ -48,7 +48,8 @@ class Candidate(NamedTuple):
 
 def progress_of(folders: Sequence[str], file: Name) -> Progress:
     """Read the run and the step from a checkpoint's folders, outermost first, and from its file's name."""
-    path = [*map(names.read, folders), file]
+    path = [names.read(folder) for folder in folders]
+    path.append(file)
     start = _index_of_step(path)
     counters = list(path[start].counters)
     date = path[start].date
@@ -62,9 +63,15 @@ def progress_of(folders: Sequence[str], file: Name) -> Progress:
         values = tuple(counter.value for counter in counters if counter.unit == unit)
         if values:
             counts[unit] = values
-    run = tuple(name.run for name in path[start:] if any(name.run))
-    occasions = tuple(word for name in path[start:] for word in name.occasions)
-    return Progress((tuple(folders[:start]), run), counts, date, occasions)
+
+    run_names = []
+    occasions: list[str] = []
+    for name in path[start:]:
+        if any(name.run):
+            run_names.append(name.run)
+        occasions += name.occasions
+    run = (tuple(folders[:start]), tuple(run_names))
+    return Progress(run, counts, date, tuple(occasions))
 
 
 def _index_of_step(path: list[Name]) -> int:
@@ -101,18 +108,28 @@ def newest(candidates: Iterable[Candidate]) -> Candidate | None:
         series[candidate.progress.series].append(candidate)
     runs: dict[Hashable, list[Candidate]] = defaultdict(list)
     for members in series.values():
-        furthest = max(members, key=lambda each: (each.progress.position, _by_time(each)))
+        furthest = max(members, key=lambda member: (member.progress.position, _by_time(member)))
         runs[furthest.progress.run].append(furthest)
     finalists = []
     for members in runs.values():
-        finalists += _not_overtaken(members) or members
+        leaders = _not_overtaken(members)
+        if leaders:
+            finalists += leaders
+        else:  # their units contradict each other, so only the time can decide
+            finalists += members
     return max(finalists, key=_by_time, default=None)
 
 
 def _not_overtaken(run: list[Candidate]) -> list[Candidate]:
-    return [each for each in run if not any(other.progress.is_ahead_of(each.progress) for other in run)]
+    """Return the checkpoints that no other of the run is ahead of."""
+    leaders = []
+    for candidate in run:
+        if not any(other.progress.is_ahead_of(candidate.progress) for other in run):
+            leaders.append(candidate)
+    return leaders
 
 
 def _by_time(candidate: Candidate) -> tuple[float, int, list[str]]:
+    """Return a sort key that is largest for the checkpoint that was written last."""
     lateness = sum(_LATENESS[word] for word in candidate.progress.occasions)
     return candidate.modified, lateness, names.natural_order(candidate.path)

@@ -18,22 +18,22 @@ _RANK_WORDS = _PROCESS_WORDS | _PIECE_WORDS | _AXIS_WORDS
 _RANK = re.compile(rf"(?<![a-z])({'|'.join(sorted(_RANK_WORDS))})[-_]?(\d+)(?!\.?\d)", re.IGNORECASE)
 _TRAINER_RANK = re.compile(r"(model_state|optimizer)\.(tp|pp|shard|moe)\d\d", re.IGNORECASE)
 _TRAINER_FOLDER = re.compile(r"checkpoint-\d+", re.IGNORECASE)
-_SHARD = re.compile(r"(\d+)-of-(\d+)")
+_SHARD = re.compile(r"(?P<number>\d+)-of-(?P<total>\d+)")
 _NOT_A_SHARD = re.compile(r"(fold|epoch|step|iter|run|trial|seed|stage)[-_]?$", re.IGNORECASE)
-_DISTRIBUTED = re.compile(r"(\d+)_(\d+)\.(distcp|safetensors)", re.IGNORECASE)
+_DISTRIBUTED = re.compile(r"(?P<rank>\d+)_(?P<id>\d+)\.(?P<suffix>distcp|safetensors)", re.IGNORECASE)
 _METADATA = re.compile(r"\d+\.metadata")
 _RESCUE = re.compile(r"(?P<name>rescue(-incomplete)?(-rank\d+)?)(-\d)?(\.\d)?(\.optimizer_weights)?")
 
 
 class Rank(NamedTuple):
-    """A number that tells the parts of one checkpoint apart, such as the 1 of `tp01`."""
+    """Holds a number that tells the parts of one checkpoint apart, such as the 1 of `tp01`."""
 
     word: str
     number: int
 
 
 class Part(NamedTuple):
-    """One file of a checkpoint."""
+    """Describes one file of a checkpoint."""
 
     path: Path
     home: tuple[str, ...]  # the checkpoint's folder, without the folders of ranks and roles
@@ -41,6 +41,13 @@ class Part(NamedTuple):
     ranks: tuple[Rank, ...]
     roles: frozenset[str]  # from its name and its folders
     is_distributed: bool  # written by `paddle.distributed.save_state_dict`
+
+    @property
+    def folder_name(self) -> Name:
+        """Return what the name of the checkpoint's own folder says."""
+        if not self.home:
+            return Name()
+        return names.read(self.home[-1])
 
     @property
     def is_in_trainer_folder(self) -> bool:
@@ -67,7 +74,7 @@ class Part(NamedTuple):
 
     @property
     def counterpart_key(self) -> Hashable:
-        """Return a key that is the same for this file and its like in the run's other checkpoints."""
+        """Return a key that is the same for this file and the corresponding one in the run's other checkpoints."""
         content = (self.is_named_as_state, self.is_ema, self.path.suffix.lower())
         return self.name.words, self.name.networks, self.ranks, content
 
@@ -78,6 +85,7 @@ def is_metadata(path: Path) -> bool:
 
 
 def is_trainer_folder(name: str) -> bool:
+    """Tell whether it is named as the folders that a Trainer saves are, such as `checkpoint-900`."""
     return _TRAINER_FOLDER.fullmatch(name) is not None
 
 
@@ -106,6 +114,7 @@ def read(file: Path, rank_words: Collection[str] = _RANK_WORDS, is_beside_metada
     ranks: list[Rank] = []
 
     def take_rank(match: re.Match[str]) -> str:
+        """Move a rank out of a name and into `ranks`."""
         word = match[1].lower()
         if word not in rank_words:
             return match[0]
@@ -119,20 +128,14 @@ def read(file: Path, rank_words: Collection[str] = _RANK_WORDS, is_beside_metada
         if folder.strip("_-."):
             folders.append(folder)
 
-    stem = file.stem
-    rescue = _RESCUE.fullmatch(stem)
-    if rescue:  # its numbers count models and optimizers, not steps
-        stem = rescue["name"]
-    shard = shard_in(stem)
-    if shard:
-        stem = stem.replace(shard[0], "_")
     process = _process_of(file, is_beside_metadata)
     if process is not None:
         ranks.append(Rank("rank", process))
     is_distributed = process is not None or is_metadata(file)
     if is_distributed:
-        stem = ""
-    name = names.read(_RANK.sub(take_rank, stem))
+        name = Name()
+    else:
+        name = names.read(_RANK.sub(take_rank, _stem_without_part_numbers(file)))
 
     home = _home_in(folders)
     roles = set(name.roles)
@@ -141,18 +144,33 @@ def read(file: Path, rank_words: Collection[str] = _RANK_WORDS, is_beside_metada
     return Part(file, home, name, tuple(ranks), frozenset(roles), is_distributed)
 
 
+def _stem_without_part_numbers(file: Path) -> str:
+    """Return a file's stem without the numbers of a shard, or of the models and optimizers of a rescue."""
+    stem = file.stem
+    rescue = _RESCUE.fullmatch(stem)
+    if rescue:
+        stem = rescue["name"]
+    shard = shard_in(stem)
+    if shard:
+        stem = stem.replace(shard[0], "_")
+    return stem
+
+
 def _process_of(file: Path, is_beside_metadata: bool) -> int | None:
     """Return the rank of `<rank>_<id>.distcp`. Without metadata, `3_900.safetensors` may be an epoch and a step."""
     match = _DISTRIBUTED.fullmatch(file.name)
     if match is None:
         return None
-    if is_beside_metadata or match[2] == "0" or match[3].lower() == "distcp":
-        return int(match[1])
+    if is_beside_metadata or match["id"] == "0" or match["suffix"].lower() == "distcp":
+        return int(match["rank"])
     return None
 
 
 def _home_in(folders: list[str]) -> tuple[str, ...]:
-    """A Trainer's folder may have any folders in it. Other checkpoints have one for each role at most."""
+    """Return the folders down to the checkpoint's own.
+
+    A Trainer's folder may have any folders in it. Other checkpoints have one for each role at most.
+    """
     for end in range(len(folders), 0, -1):
         if is_trainer_folder(folders[end - 1]):
             return tuple(folders[:end])

@@ -1,4 +1,4 @@
-"""A tensor as it lies in a file. It is read a piece at a time, so a check takes little memory."""
+"""Checks a tensor that is in a file. It is read a piece at a time, so a check takes little memory."""
 
 from __future__ import annotations
 
@@ -13,48 +13,69 @@ import numpy as np
 from ...core.arrays import Array, from_bfloat16
 from ...fault import TensorSummary, summarise
 
-_PIECE = 1 << 20  # elements
-_SAMPLES = 8
+_PIECE_ELEMENTS = 1 << 20
+_MAX_SAMPLES = 8
+_MAX_UNCHECKED_READ_BYTES = 1 << 16
 
 
 def _from_e5m2(bits: np.ndarray) -> np.ndarray:
-    """It is the upper half of a float16."""
+    """Decode float8_e5m2, which is the upper half of a float16."""
     return (bits.astype("u2") << 8).view("f2")
 
 
 def _from_e4m3(bits: np.ndarray) -> np.ndarray:
-    """It has no Inf, and is NaN only where all of its last seven bits are set."""
-    exponent, fraction = (bits >> 3 & 15).astype("i4"), (bits & 7).astype("f4")
-    size = np.ldexp(fraction + 8 * (exponent > 0), np.maximum(exponent, 1) - 10)
-    return np.where(bits & 127 == 127, np.nan, np.where(bits >> 7, -size, size)).astype("f4")
+    """Decode float8_e4m3fn: a sign, four bits of exponent and three of fraction.
+
+    It has no Inf, and is NaN only where all of its last seven bits are set.
+    """
+    exponent_bias = 7
+    fraction_bits = 3
+    is_negative = bits >= 0x80
+    is_nan = (bits & 0x7F) == 0x7F
+    exponent = ((bits >> fraction_bits) & 0b1111).astype("i4")
+    fraction = (bits & 0b111).astype("f4")
+
+    # A normal number has a leading 1 that is not stored. A subnormal one has the exponent of the smallest normal one.
+    significand = np.where(exponent > 0, fraction + (1 << fraction_bits), fraction)
+    magnitude = np.ldexp(significand, np.maximum(exponent, 1) - exponent_bias - fraction_bits)
+    values = np.where(is_negative, -magnitude, magnitude)
+    return np.where(is_nan, np.nan, values).astype("f4")
 
 
-# How NumPy reads each type's bytes, and how to make numbers of those where NumPy lacks the type.
-TYPES: dict[str, tuple[str, Callable[[np.ndarray], np.ndarray]]] = {
-    "float16": ("f2", np.asarray),
-    "float32": ("f4", np.asarray),
-    "float64": ("f8", np.asarray),
-    "complex64": ("c8", np.asarray),
-    "complex128": ("c16", np.asarray),
-    "bfloat16": ("u2", from_bfloat16),
-    "float8_e4m3fn": ("u1", _from_e4m3),
-    "float8_e5m2": ("u1", _from_e5m2),
+class StoredType(NamedTuple):
+    """Says how NumPy reads the bytes of one of Paddle's types."""
+
+    numpy_code: str
+    decode: Callable[[np.ndarray], np.ndarray]  # makes numbers of the bits, where NumPy lacks the type
+
+
+TYPES = {
+    "float16": StoredType("f2", np.asarray),
+    "float32": StoredType("f4", np.asarray),
+    "float64": StoredType("f8", np.asarray),
+    "complex64": StoredType("c8", np.asarray),
+    "complex128": StoredType("c16", np.asarray),
+    "bfloat16": StoredType("u2", from_bfloat16),
+    "float8_e4m3fn": StoredType("u1", _from_e4m3),
+    "float8_e5m2": StoredType("u1", _from_e5m2),
 }
 
 
 class BoundedFile(io.BufferedReader):
-    """A length field that lies must not make us allocate what it claims."""
+    """Refuses a large read past the end of the file, so that a damaged length is never allocated."""
 
     @property
     def size(self) -> int:
         return os.fstat(self.fileno()).st_size
 
     def read(self, size: int | None = -1) -> bytes:
-        if size is not None and size > 1 << 16 and size > self.size - self.tell():
+        if size is not None and size > _MAX_UNCHECKED_READ_BYTES and size > self.size - self.tell():
             raise EOFError
         return super().read(size)
 
     def reader_from(self, start: int) -> Callable[[int, int], bytes]:
+        """Return the `read` function for a tensor whose data begins at this offset."""
+
         def read(offset: int, size: int) -> bytes:
             self.seek(start + offset)
             return self.read(size)
@@ -63,48 +84,49 @@ class BoundedFile(io.BufferedReader):
 
 
 class StoredTensor(NamedTuple):
-    """One that may hold NaN. `dtype` is a key of TYPES, or else the file's name for a type that is not known."""
+    """Describes a tensor in a file, of a type that may hold NaN."""
 
     name: str
-    dtype: str
+    dtype: str  # a key of TYPES, or else the file's name for a type that is not known
     shape: list[int]
-    read: Callable[[int, int], bytes]  # so many bytes, from an offset
+    read: Callable[[int, int], bytes]  # takes an offset into the tensor's data and a number of bytes
     paddle_name: str | None = None  # such as "linear_0.w_0", if the file has it
     byte_order: str = "<"
     is_fortran: bool = False
 
     @property
     def byte_count(self) -> int:
-        return math.prod(self.shape) * np.dtype(TYPES[self.dtype][0]).itemsize
-
-    def _pieces(self) -> Iterator[tuple[int, np.ndarray]]:
-        code, decode = TYPES[self.dtype]
-        raw, total = np.dtype(self.byte_order + code), math.prod(self.shape)
-        for start in range(0, total, _PIECE):
-            size = min(_PIECE, total - start) * raw.itemsize
-            data = self.read(start * raw.itemsize, size)
-            if len(data) != size:
-                raise EOFError
-            yield start, decode(np.frombuffer(data, raw))
+        return math.prod(self.shape) * np.dtype(TYPES[self.dtype].numpy_code).itemsize
 
     def non_finite_summary(self) -> TensorSummary | None:
-        """None if it is finite."""
+        """Return a summary of its values if some are not finite, and otherwise None."""
         if all(np.isfinite(values).all() for _, values in self._pieces()):
             return None
-        whole = TensorSummary(self.shape, self.dtype, name=self.name)
+        pieces = []
+        first_bad = None
+        samples: set[int] = set()
         for start, values in self._pieces():
-            part = summarise(Array(values, self.dtype))
-            whole.nan, whole.posinf, whole.neginf = (
-                whole.nan + part.nan,
-                whole.posinf + part.posinf,
-                whole.neginf + part.neginf,
-            )
-            for field, pick in (("min", min), ("max", max), ("abs_min", min)):
-                known = [each for each in (getattr(whole, field), getattr(part, field)) if each is not None]
-                setattr(whole, field, pick(known, default=None))
-            if part.bad:
-                self._locate(whole, start + np.flatnonzero(~np.isfinite(values)))
-        return whole
+            piece = summarise(Array(values, self.dtype))
+            pieces.append(piece)
+            if piece.bad:
+                bad_offsets = start + np.flatnonzero(~np.isfinite(values))
+                if first_bad is None:
+                    first_bad = self._index_at(bad_offsets[0])
+                samples.update(self._first_samples_at(bad_offsets))
+
+        return TensorSummary(
+            self.shape,
+            self.dtype,
+            min=min((piece.min for piece in pieces if piece.min is not None), default=None),
+            max=max((piece.max for piece in pieces if piece.max is not None), default=None),
+            abs_min=min((piece.abs_min for piece in pieces if piece.abs_min is not None), default=None),
+            nan=sum(piece.nan for piece in pieces),
+            posinf=sum(piece.posinf for piece in pieces),
+            neginf=sum(piece.neginf for piece in pieces),
+            first_bad=first_bad,
+            name=self.name,
+            samples=sorted(samples)[:_MAX_SAMPLES],
+        )
 
     def positions_digest(self) -> bytes:
         """Return a digest of where its non-finite values are."""
@@ -113,13 +135,36 @@ class StoredTensor(NamedTuple):
             digest.update(np.packbits(np.isfinite(values)).tobytes())
         return digest.digest()
 
-    def _locate(self, summary: TensorSummary, places: np.ndarray) -> None:
+    def _pieces(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield its values in flat pieces, in the file's order, each with the offset of its first element."""
+        stored_type = TYPES[self.dtype]
+        raw_dtype = np.dtype(self.byte_order + stored_type.numpy_code)
+        element_count = math.prod(self.shape)
+        for start in range(0, element_count, _PIECE_ELEMENTS):
+            size = min(_PIECE_ELEMENTS, element_count - start) * raw_dtype.itemsize
+            data = self.read(start * raw_dtype.itemsize, size)
+            if len(data) != size:
+                raise EOFError
+            yield start, stored_type.decode(np.frombuffer(data, raw_dtype))
+
+    def _index_at(self, offset: int) -> list[int]:
+        """Convert an element's offset in the file's order to its index along each axis."""
         if not self.shape:
-            summary.first_bad = []
-            return
-        if summary.first_bad is None:
-            summary.first_bad = list(map(int, np.unravel_index(places[0], self.shape, "F" if self.is_fortran else "C")))
-        rows = places % self.shape[0] if self.is_fortran else places // math.prod(self.shape[1:])
+            return []
+        if self.is_fortran:
+            index = np.unravel_index(offset, self.shape, order="F")
+        else:
+            index = np.unravel_index(offset, self.shape)
+        return [int(position) for position in index]
+
+    def _first_samples_at(self, offsets: np.ndarray) -> list[int]:
+        """Return the first few positions along axis 0 at which these elements lie."""
+        if not self.shape:
+            return []
+        if self.is_fortran:
+            rows = offsets % self.shape[0]
+        else:
+            rows = offsets // math.prod(self.shape[1:])
         rows.sort()  # np.unique would hash them, which takes a second for each million
-        distinct = rows[np.append(True, rows[1:] != rows[:-1])]
-        summary.samples = sorted({*summary.samples, *distinct[:_SAMPLES].tolist()})[:_SAMPLES]
+        differs_from_previous = np.append(True, rows[1:] != rows[:-1])
+        return rows[differs_from_previous][:_MAX_SAMPLES].tolist()

@@ -1,4 +1,4 @@
-"""Judges each checkpoint by all of its files, and picks the newest that is whole and clean."""
+"""Assesses each checkpoint by all of its files, and picks the newest that is whole and clean."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _INCOMPLETE_RESCUE = "rescue-incomplete"
 
 @dataclasses.dataclass
 class Checkpoint:
-    """The verdict on one checkpoint."""
+    """Says whether one checkpoint is whole and clean. `nanwatch scan --json` prints these fields."""
 
     path: str  # what to load: its one file of weights, or else its folder
     files: list[str]
@@ -31,7 +31,7 @@ class Checkpoint:
 
 
 class Survey(NamedTuple):
-    """All that `nanwatch scan` found."""
+    """Holds all that `nanwatch scan` found."""
 
     files: list[Scanned]  # those that were asked for
     checkpoints: list[Checkpoint]
@@ -50,16 +50,17 @@ class _Files:
         return self._scanned[path]
 
     def of(self, files: list[Part]) -> list[tuple[Part, Scanned]]:
+        """Return each file that holds tensors, with the result of its scan."""
         return [(part, self.get(part.path)) for part in files if not parts.is_metadata(part.path)]
 
     def holds_weights(self, part: Part) -> bool:
-        """Go by the name, but look into a file such as `master.pdparams`, which may be a model all the same."""
+        """Tell by its name whether a file holds weights. Look into one such as `master.pdparams`: it may be a model."""
         if not part.is_named_as_state:
             return True
         return part.path.suffix.lower() == ".pdparams" and Kind.PARAMETER in self.get(part.path).kinds
 
     def reclassify_infinities(self, groups: list[Group]) -> None:
-        """Judge each Inf again, now with the other files as evidence."""
+        """Decide again which infinities are intended, now with the other files as evidence."""
         runs: dict[Hashable, list[infinities.SavedFile]] = defaultdict(list)
         for group in sorted(groups, key=self._age):
             run = runs[group.progress.run]
@@ -77,19 +78,24 @@ class _Files:
 
 
 def survey(asked: list[Path], scanned: dict[Path, Scanned]) -> Survey:
-    """Judge the checkpoints that the asked files belong to. Their other parts are scanned too."""
+    """Assess the checkpoints that the asked files belong to. Their other parts are scanned too."""
     files = _Files(scanned)
     all_groups = grouping.group(parts.read_all(discovery.with_neighbours(asked)), files.holds_weights)
     wanted = set(asked)
-    groups = [group for group in all_groups if any(part.path in wanted for part in group.parts)]
+    groups = []
+    for group in all_groups:
+        if any(part.path in wanted for part in group.parts):
+            groups.append(group)
     files.reclassify_infinities(groups)
 
     missing = MissingParts(all_groups)
-    occupants = Counter(folder for group in all_groups for folder in group.parts[0].path.parents)
+    checkpoints_under: Counter[Path] = Counter()  # for each folder
+    for group in all_groups:
+        checkpoints_under.update(group.parts[0].path.parents)
     checkpoints = []
     clean = []
     for group in groups:
-        checkpoint = _assess(group, files, missing.of(group), occupants)
+        checkpoint = _assess(group, files, missing.of(group), checkpoints_under)
         checkpoints.append(checkpoint)
         if checkpoint.flaw is None:
             clean.append(order.Candidate(checkpoint.path, checkpoint.modified, group.progress))
@@ -101,17 +107,22 @@ def survey(asked: list[Path], scanned: dict[Path, Scanned]) -> Survey:
     return Survey(results, checkpoints, newest.path)
 
 
-def _assess(group: Group, files: _Files, missing: list[str], occupants: Counter[Path]) -> Checkpoint:
+def _assess(group: Group, files: _Files, missing: list[str], checkpoints_under: Counter[Path]) -> Checkpoint:
+    """Find the path from which a checkpoint is loaded, and what is wrong with it."""
     results = files.of(group.parts)
     if not results:  # only its metadata is there
         return Checkpoint(str(_folder_of(group)), [], 0.0, missing, _flaw([], missing, has_weights=False))
     weights = [(part, file) for part, file in files.of(group.weights) if file.has_weights]
-    main_part, main = max(weights or results, key=_preference)
+    if weights:
+        main_part, main = max(weights, key=_preference)
+    else:
+        main_part, main = max(results, key=_preference)
 
-    is_split = sum(part.path.suffix.lower() != ".pdema" for part, _ in weights) > 1
+    model_files = [part for part, _ in weights if part.path.suffix.lower() != ".pdema"]
     folder = _folder_of(group)
+    is_split_in_own_folder = len(model_files) > 1 and checkpoints_under[folder] == 1
     path = main.path
-    if main_part.is_in_trainer_folder or main_part.is_distributed or (is_split and occupants[folder] == 1):
+    if main_part.is_in_trainer_folder or main_part.is_distributed or is_split_in_own_folder:
         path = str(folder)
     scans = [file for _, file in results]
     flaw = _flaw(scans, missing, has_weights=bool(weights))
@@ -123,11 +134,13 @@ def _assess(group: Group, files: _Files, missing: list[str], occupants: Counter[
 def _preference(result: tuple[Part, Scanned]) -> tuple[bool, bool, int, float]:
     """Return a key that is largest for the file that stands for its checkpoint."""
     part, file = result
-    rank = sum(each.number for each in part.ranks)
-    return not part.is_ema, part.path.suffix.lower() == ".pdparams", -rank, file.modified
+    is_pdparams = part.path.suffix.lower() == ".pdparams"
+    rank_sum = sum(rank.number for rank in part.ranks)
+    return not part.is_ema, is_pdparams, -rank_sum, file.modified
 
 
 def _folder_of(group: Group) -> Path:
+    """Return the Trainer's folder that a checkpoint is in, or else the innermost that holds all of its files."""
     for folder in group.parts[0].path.parents:
         if parts.is_trainer_folder(folder.name):
             return folder
@@ -138,6 +151,7 @@ def _folder_of(group: Group) -> Path:
 
 
 def _flaw(files: list[Scanned], missing: list[str], has_weights: bool) -> str | None:
+    """Return the most serious reason why a checkpoint is not clean, or None if there is none."""
     for file in files:
         if file.bad:
             return f"{file.path} is poisoned"

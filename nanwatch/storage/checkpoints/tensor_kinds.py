@@ -22,6 +22,8 @@ _BIAS = re.compile(r"bias$|^(b|beta)(_?\d+)?$")
 
 
 class Kind(enum.Enum):
+    """Says what a saved tensor is."""
+
     PARAMETER = "has a name that Paddle gives only to a parameter"
     BUFFER = "has a generated name, in a state dict whose parameters have kept theirs"
     STATISTIC = "is a running mean, variance or sum"
@@ -31,7 +33,7 @@ class Kind(enum.Enum):
 
 
 class Label(NamedTuple):
-    """What a file says about a tensor, apart from its values."""
+    """Holds what a file says about a tensor, apart from its values."""
 
     key: str  # with the keys of the containers around it, as in "model/encoder.bias"
     paddle_name: str | None
@@ -95,12 +97,14 @@ def kinds_of(labels: Sequence[Label], is_named_as_state: bool) -> list[Kind]:
 
 
 def _kind_in_state(kind: Kind) -> Kind:
+    """Classify a tensor in a file that holds only an optimizer's state."""
     if kind is Kind.MASTER_WEIGHT:
         return kind
     return Kind.OPTIMIZER
 
 
 def _kind_alone(label: Label) -> Kind:
+    """Classify a tensor by its own names, without looking at the others in its file."""
     key = label.key.lower()
     paddle_name = label.paddle_name or ""
     if _MASTER_WEIGHT.search(key):
