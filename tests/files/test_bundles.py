@@ -16,7 +16,9 @@ def replay(capsys, *arguments):
     capsys.readouterr()
     status = main(["replay", *arguments, "--json"])
     output = capsys.readouterr()
-    return status, json.loads(output.out) if output.out else output.err
+    if output.out:
+        return status, json.loads(output.out)
+    return status, output.err
 
 
 @pytest.mark.parametrize(
@@ -41,7 +43,8 @@ def test_a_bundle_is_private_and_holds_the_batch_with_no_pickle():
 def test_the_users_data_can_be_left_out(capsys):
     model = Net(paddle.log)
     bundle = Path(fault_of(model, bundle_data=False).path)
-    real, stored = model.first(batch()).numpy(), np.load(bundle / "data.npz")["input0"]
+    real = model.first(batch()).numpy()
+    stored = np.load(bundle / "data.npz")["input0"]
     assert not (bundle / "batch.npz").exists()
     assert set(stored.ravel()) & set(real.ravel()) <= {real.min(), real.max(), np.abs(real).min()}
     assert replay(capsys, str(bundle))[1]["verdict"] == "math"

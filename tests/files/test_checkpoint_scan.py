@@ -121,7 +121,10 @@ LAYOUTS = [
 def test_a_checkpoint_is_all_of_its_files(layout, capsys):
     for epoch in (1, 2, 3):
         for name in layout:
-            write("out/" + name.format(f"epoch_{epoch}"), np.nan if (epoch, name) == (3, layout[1]) else 1)
+            value = 1
+            if epoch == 3 and name == layout[1]:
+                value = np.nan
+            write("out/" + name.format(f"epoch_{epoch}"), value)
     status, result = scan(capsys, "out")
     assert (status, len(result["checkpoints"]), "epoch_2" in result["newest_clean"]) == (1, 3, True)
     status, result = scan(capsys, "out/" + layout[0].format("epoch_3"))
@@ -200,7 +203,9 @@ def test_linked_folders_are_read_once(capsys):
 @pytest.mark.parametrize("order", ["C", "F"])
 def test_the_first_bad_rows_of_a_tensor_that_is_read_in_pieces(order, capsys):
     values = np.ones((3000, 1000), "float32", order)
-    values[[2900, 1500, 7], :5] = values[[2000, 7, 3], -5:] = values[2990:, 500] = np.nan
+    values[[2900, 1500, 7], :5] = np.nan
+    values[[2000, 7, 3], -5:] = np.nan
+    values[2990:, 500] = np.nan
     Path("a.pdparams").write_bytes(pickle.dumps({"weight": values}, protocol=4))
     (tensor,) = scan(capsys, "a.pdparams")[1]["files"][0]["bad"]
     assert (tensor["nan"], tensor["samples"]) == (40, [3, 7, 1500, 2000, 2900, 2990, 2991, 2992])
@@ -208,10 +213,14 @@ def test_the_first_bad_rows_of_a_tensor_that_is_read_in_pieces(order, capsys):
 
 @pytest.mark.parametrize(("name", "limit"), [("a.safetensors", 0.3), ("a.pdparams", 1.4)])
 def test_memory_against_the_files_size(name, limit, capsys):
-    arrays = {str(index): np.full(8 << 20, np.nan if index else 1, "float32") for index in range(4)}
-    (paddle.save if name.endswith("params") else pytest.importorskip("safetensors.numpy").save_file)(arrays, name)
+    arrays = {str(index): np.full(8 << 20, value, "float32") for index, value in enumerate([1, np.nan, np.nan, np.nan])}
+    if name.endswith("params"):
+        paddle.save(arrays, name)
+    else:
+        pytest.importorskip("safetensors.numpy").save_file(arrays, name)
     tracemalloc.start()
-    status, peak = scan(capsys, name)[0], tracemalloc.get_traced_memory()[1]
+    status = scan(capsys, name)[0]
+    peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (status, peak < limit * Path(name).stat().st_size) == (1, True), peak
 
@@ -435,7 +444,7 @@ def test_distributed_safetensors_are_one_checkpoint(damage, status, missing, sav
     assert result["newest_clean"] == {0: "out/step_1000"}.get(status, "out/step_900")
 
 
-# Which Inf is meant
+# Which Inf is intended
 
 
 def masked_model():

@@ -67,7 +67,10 @@ def read_everything(name):
         assert quietly("scan", f"copy/{name}")[0] in (0, 1, 2)
         return
     with contextlib.suppress(UnreadableFile):
-        load_recording(Path("copy", name)) if name.endswith("rec") else read_bundle(Path("copy", BUNDLE))
+        if name.endswith("rec"):
+            load_recording(Path("copy", name))
+        else:
+            read_bundle(Path("copy", BUNDLE))
     if name.endswith(("journal", "report.json")):
         for options in (["--html", "page.html"], ["--json"]):
             status, errors = quietly("report", "copy/run", *options)
@@ -97,7 +100,9 @@ def test_damaged_bytes(name, edits, cut):
     content = bytearray((SAMPLES / name).read_bytes())
     for place, replacement in edits:
         content[place % len(content) : place % len(content) + len(replacement)] = replacement
-    Path("copy", name).write_bytes(content[: None if cut is None else cut % len(content)])
+    if cut is not None:
+        content = content[: cut % len(content)]
+    Path("copy", name).write_bytes(content)
     read_everything(name)
 
 
@@ -105,8 +110,17 @@ ODD = [None, True, -1, 10**30, 10**400, 1e308, "nan", "", "\ud800", [], [[]], [-
 
 
 def paths_in(node):
-    items = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
-    return [path for key, item in items for path in [(node, key), *paths_in(item)]]
+    """List the container and the key of every value in JSON data."""
+    items = ()
+    if isinstance(node, dict):
+        items = node.items()
+    elif isinstance(node, list):
+        items = enumerate(node)
+    paths = []
+    for key, item in items:
+        paths.append((node, key))
+        paths += paths_in(item)
+    return paths
 
 
 @pytest.mark.parametrize("name", [f"{BUNDLE}/report.json", f"{BUNDLE}/bundle.json", "step.rec"])
@@ -117,7 +131,9 @@ def test_valid_json_with_wrong_contents(name, place, value):
     if name == "step.rec":
         with zipfile.ZipFile(SAMPLES / name) as archive:
             members = {member: archive.read(member) for member in archive.namelist()}
-    data = json.loads(members["recording.json"] if members else (SAMPLES / name).read_text())
+        data = json.loads(members["recording.json"])
+    else:
+        data = json.loads((SAMPLES / name).read_text())
     owner, key = paths_in(data)[place % len(paths_in(data))]
     owner[key] = value
     Path("copy", name).write_text(json.dumps(data))

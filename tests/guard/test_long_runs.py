@@ -89,7 +89,9 @@ class Detector(nn.Layer):
     def __init__(self, loss):
         super().__init__()
         paddle.seed(0)
-        self.norm, self.linear, self.loss = nn.BatchNorm1D(4), nn.Linear(4, 4), loss
+        self.norm = nn.BatchNorm1D(4)
+        self.linear = nn.Linear(4, 4)
+        self.loss = loss
 
     def forward(self, x):
         return self.loss(F.sigmoid(self.linear(self.norm(x / x.abs().sum(1, keepdim=True)))))
@@ -102,8 +104,10 @@ def blank():
 @pytest.mark.parametrize("options", [{}, {"level": "step"}, {"level": "op"}, {"stop_at": "update"}], ids=str)
 @pytest.mark.parametrize("loss", [cross_entropy, own_check])
 def test_a_skip_survives_a_forward_that_raises(loss, options, warned):
-    twin, model = Detector(loss), Detector(loss)
-    twin_optimizer, optimizer = adam(twin), adam(model)
+    twin = Detector(loss)
+    model = Detector(loss)
+    twin_optimizer = adam(twin)
+    optimizer = adam(model)
     train(twin, twin_optimizer, [batch(0), batch(1), batch(2)])
     with nanwatch.attach(model, on_fault="skip", **options) as watch:
         train(model, optimizer, [batch(0), blank(), batch(1), batch(poison=np.nan), batch(2)])

@@ -63,8 +63,9 @@ def in_browser(page):
     options = [
         *quiet,
         f"--user-data-dir={Path('profile').absolute()}",
-        *(["--no-sandbox"] if os.geteuid() == 0 else []),
     ]
+    if os.geteuid() == 0:
+        options.append("--no-sandbox")
     run = subprocess.run(
         [chromium, "--headless", *options, "--dump-dom", Path(page).absolute().as_uri()],
         capture_output=True,
@@ -104,29 +105,34 @@ def test_the_journal_holds_the_steps_numbers_and_keeps_its_size():
         train(model, optimizer, [batch()] * 300)
         loss = -model(batch()).square().sum()
         loss.backward()
-        history = read_journal(path)
+        journal = read_journal(path)
         assert path.stat().st_size == size
-    row, layers = history.rows[-1], history.meta.layers
-    assert history.rows["step"].tolist() == list(range(46, 301))
+    row = journal.rows[-1]
+    layers = journal.meta.layers
+    assert journal.rows["step"].tolist() == list(range(46, 301))
     assert (row["loss"], row["learning_rate"]) == (loss.item(), 0.0625)
     assert row["peaks"][layers.index("first")] == model.first(batch()).abs().max().item()
     assert row["peaks"][len(layers) + layers.index("last")] == max(
         each.grad.abs().max().item() for each in model.last.parameters()
     )
-    assert history.meta.environment["paddle"] == paddle.__version__
+    assert journal.meta.environment["paddle"] == paddle.__version__
 
 
 def test_a_thousand_ranks_are_merged_with_the_first_death_first(capsys):
     Path("run").mkdir()
     for rank in range(1000):
         journal = Journal(Meta(["", "a"], "Net", rank, 1000, host="elsewhere"))
-        journal.note.stack_file = f"rank{rank}.stack"
-        journal.save_note()
-        journal.peaks[:], journal.flags[:] = np.ones(4, "float32"), bytes([MEASURED] * 4)
+        journal.update_note(stack_file=f"rank{rank}.stack")
+        journal.peaks[:] = np.ones(4, "float32")
+        journal.flags[:] = bytes([MEASURED] * 4)
         journal.append(6, 1.0, 0.1, np.nan)
-        journal.now[STEP], journal.now[PASS], journal.now[LAYER] = 7, FORWARD, 1
+        journal.now[STEP] = 7
+        journal.now[PASS] = FORWARD
+        journal.now[LAYER] = 1
         journal.move_to(open(f"run/rank{rank}-0.journal", "w+b"))  # noqa: SIM115
-        fatal = "Fatal Python error: Floating point exception\n\n" * (rank == 617)
+        fatal = ""
+        if rank == 617:
+            fatal = "Fatal Python error: Floating point exception\n\n"
         Path(f"run/rank{rank}.stack").write_text(fatal + 'Current thread 0x1:\n  File "model.py", line 9 in forward\n')
     assert main(["report", "run"]) == 1
     lines = capsys.readouterr().out.splitlines()
