@@ -25,7 +25,7 @@ from ..report.notices import warn
 from ..storage.bundle import Contents, write_bundle
 from . import rounding
 from .data import ComparedOp, LayerError
-from .judging import Judge
+from .op_error import ErrorMeter
 from .recording import RecordedOp, Recording, load_recording
 from .result import Comparison
 from .rounding import distance, magnitude
@@ -107,7 +107,7 @@ class _Analysis:
         self.reference.keep(op, outcome, backward)
         pairs = [*zip(drifted.inputs, call.inputs), *zip(drifted.seeds.values(), call.seeds.values())]
         row.inherited = max((distance(theirs, ours) for theirs, ours in pairs if theirs is not ours), default=0.0)
-        judge = Judge(call, self.recording.device, self.against)
+        judge = ErrorMeter(call, self.recording.device, self.against)
         for index, found in enumerate(op.gradients if backward else op.outputs):
             target = Target(backward, index)
             theirs = target.of(outcome)

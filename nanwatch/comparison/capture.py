@@ -23,7 +23,7 @@ from ..replay.sandbox import sandbox
 from ..replay.tracer import Tracer
 from ..replay.values import Keep
 from ..report.console import progress
-from .recording import Node, RecordedOp, Recording
+from .recording import OpInfo, RecordedOp, Recording
 
 
 def capture(
@@ -42,7 +42,7 @@ def capture(
     with intercept.intercepting(), unobserved(), sandbox([inventory]):
         try:
             _run_step(tracer, model, substitute(tuple(inputs), Tensor, tracer.values.alias), loss)
-            return _Recorder(limit).record(tracer)
+            return _RecordingBuilder(limit).record(tracer)
         finally:
             tracer.close()
 
@@ -79,7 +79,7 @@ def _is_deterministic_rnn(op: Op) -> bool:
     return op.name == "rnn" and not any(leaves(op.arguments, float))
 
 
-class _Recorder:
+class _RecordingBuilder:
     def __init__(self, limit: int | None) -> None:
         self._limit, self._bytes = limit, 0
         self._arrays: dict[Value, Array | None] = {}
@@ -101,7 +101,7 @@ class _Recorder:
         return Recording(device, environment(device), ops)
 
     def _op(self, op: Op, tracer: Tracer) -> RecordedOp:
-        node = Node(op.name, [value.time for value in op.inputs], [value.time for value in op.outputs])
+        node = OpInfo(op.name, [value.time for value in op.inputs], [value.time for value in op.outputs])
         node.layer, node.skipped = op.layer.name if op.layer else None, _why_not_judged(op)
         if op.site:
             node.file, node.line, node.source = (op.site.file, op.site.line, op.site.source)

@@ -40,7 +40,7 @@ class LayerError:
 
 
 @dataclass
-class Findings:
+class ComparisonData:
     device: str
     against: str
     ops: List[ComparedOp]  # forward in order, then backward in order

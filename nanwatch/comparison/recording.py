@@ -19,7 +19,7 @@ _INDEX = "recording.json"
 
 
 @dataclass
-class Node:
+class OpInfo:
     """An op and its place in the step. Values go by number."""
 
     name: str
@@ -34,7 +34,7 @@ class Node:
 
 @dataclass
 class RecordedOp:
-    node: Node
+    node: OpInfo
     call: Optional[OpCall] = None  # its seeds are the gradients that entered it
     outputs: List[Optional[Array]] = field(default_factory=list)
     gradients: List[Optional[Array]] = field(default_factory=list)  # its share of each input's gradient
@@ -49,7 +49,7 @@ class Recording:
 
 @dataclass
 class _StoredOp:
-    node: Node
+    node: OpInfo
     call: Optional[StoredCall]
     outputs: List[Optional[Stored]]
     gradients: List[Optional[Stored]]

@@ -5,12 +5,12 @@ from __future__ import annotations
 from ..report import charts, html
 from ..report.console import Screen
 from . import wording
-from .data import Findings
+from .data import ComparisonData
 
 _LAYERS_SHOWN = 12
 
 
-def show_comparison(screen: Screen, result: Findings) -> None:
+def show_comparison(screen: Screen, result: ComparisonData) -> None:
     screen.title(wording.headline(result), "bold red" if result.origin else "bold green")
     for text, location in wording.sections(result):
         screen.line(text)
@@ -24,7 +24,7 @@ def show_comparison(screen: Screen, result: Findings) -> None:
     screen.line(f"Next: {wording.next_step(result)}", "bold green")
 
 
-def comparison_page(result: Findings) -> str:
+def comparison_page(result: ComparisonData) -> str:
     points = [
         html.tag("p", text) + (html.tag("pre", location) if location else "")
         for text, location in wording.sections(result)

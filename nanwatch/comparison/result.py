@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import IO
 
 from ..report.console import Screen
-from .data import ComparedOp, Findings, LayerError
+from .data import ComparedOp, ComparisonData, LayerError
 from .render import comparison_page, show_comparison
 
 __all__ = ["ComparedOp", "Comparison", "LayerError"]
 
 
-class Comparison(Findings):
+class Comparison(ComparisonData):
     def show(self, stream: IO[str] | None = None) -> None:
         show_comparison(Screen(stream), self)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from ..report.wording import layer_name, short_path
-from .data import ComparedOp, Findings
+from .data import ComparedOp, ComparisonData
 
 _SHOWN = 5
 
@@ -18,7 +18,7 @@ def location(op: ComparedOp) -> str | None:
     return f"{short_path(op.file)}:{op.line}   {op.source or ''}".rstrip() if op.file else None
 
 
-def headline(result: Findings) -> str:
+def headline(result: ComparisonData) -> str:
     sides = f"{result.device} against {result.against}"
     if result.origin is None:
         judged = sum(op.skipped is None for op in result.ops)
@@ -26,7 +26,7 @@ def headline(result: Findings) -> str:
     return f"{sides}: the difference starts at {describe(result.origin)}"
 
 
-def sections(result: Findings) -> list[tuple[str, str | None]]:
+def sections(result: ComparisonData) -> list[tuple[str, str | None]]:
     """Each point, with its line of code."""
     points = []
     origins = sorted(result.origins, key=lambda op: op is not result.origin)
@@ -51,7 +51,7 @@ def sections(result: Findings) -> list[tuple[str, str | None]]:
     return points + ([(f"Not judged: {'; '.join(unjudged[:_SHOWN])}.", None)] if unjudged else [])
 
 
-def next_step(result: Findings) -> str:
+def next_step(result: ComparisonData) -> str:
     if result.origin is None:
         if not result.amplifiers:
             return "nothing: these differences are normal."
@@ -66,7 +66,7 @@ def next_step(result: Findings) -> str:
 LAYER_COLUMNS = ("layer", "output abs", "output rel", "gradient abs", "gradient rel")
 
 
-def layer_rows(result: Findings, most: int | None = None) -> list[tuple[str, ...]]:
+def layer_rows(result: ComparisonData, most: int | None = None) -> list[tuple[str, ...]]:
     """With `most`, the layers that differ the most, still in order."""
     chosen = sorted(result.layers, key=lambda layer: -max(layer.relative, layer.gradient_relative))[:most]
     ids = set(map(id, chosen))
@@ -83,5 +83,5 @@ def layer_rows(result: Findings, most: int | None = None) -> list[tuple[str, ...
     ]
 
 
-def environment_rows(result: Findings) -> list[tuple[str, ...]]:
+def environment_rows(result: ComparisonData) -> list[tuple[str, ...]]:
     return [(name, *(value or "-" for value in values)) for name, values in result.environment.items()]

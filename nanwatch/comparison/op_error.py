@@ -15,13 +15,13 @@ from .rounding import distance, magnitude
 _TINY = 1e-37  # devices may flush subnormal numbers to zero
 
 
-class Made(NamedTuple):
+class OpError(NamedTuple):
     error: float  # relative
     allowed: float
     cause: str | None
 
 
-class Judge:
+class ErrorMeter:
     """The costlier evidence is gathered only for an op that the plain bound does not clear."""
 
     def __init__(self, call: OpCall, device: str, against: str) -> None:
@@ -32,10 +32,10 @@ class Judge:
         )
         self.on_reference = functools.lru_cache(maxsize=None)(lambda: _or_none(rerun, call, against))
 
-    def made(self, target: Target, found: Array) -> Made:
+    def made(self, target: Target, found: Array) -> OpError:
         exact = target.of(self.exact)
         if exact is None or not rounding.comparable(found, exact) or not found.is_float:
-            return Made(0.0, 0.0, None)
+            return OpError(0.0, 0.0, None)
         if found.bad().any():  # a result beyond its type's range is rightly Inf
             exact = exact.astype(found.dtype)
         error, size = distance(found, exact), magnitude(exact)
@@ -51,7 +51,7 @@ class Judge:
             floor = 4 * unit * max((magnitude(array) if target.backward else 1.0 for array in elementwise), default=0)
             allowed += slack * self._sensitivity(target, exact, unit) + floor
         cause = self._cause(target, found, exact, error, allowed) if error > allowed else None
-        return Made(error / (size or 1), allowed / size if size else 0.0, cause)
+        return OpError(error / (size or 1), allowed / size if size else 0.0, cause)
 
     def _sensitivity(self, target: Target, exact: Array, unit: float) -> float:
         outcome = self._jittered(unit)
