@@ -1,4 +1,4 @@
-"""Undoes what a replay does to the program: its models' state and attributes, its tensors, its random streams."""
+"""Undoes what a replay does to the program: to its models' state and attributes, its tensors and its random state."""
 
 from __future__ import annotations
 
@@ -18,87 +18,117 @@ from ..framework.observers import unobserved
 from ..framework.tensors import Tensor
 from ..report.notices import suppress_internal_errors
 
-_TAKEN_CARE_OF = (Layer, Tensor, ExternalTensor, TapedTensor, ExternalArray)
-_ARRAY_BYTES = 512 << 20  # of NumPy arrays, so much is copied for a replay
+# The search for objects to save does not look into these types. They are restored in other ways.
+_SAVED_SEPARATELY = (Layer, Tensor, ExternalTensor, TapedTensor, ExternalArray)
+_ARRAY_BYTES = 512 << 20  # the most bytes of NumPy arrays that are copied for one replay
 
 
 def layers_of(inventories: Iterable[Inventory]) -> list[Layer]:
-    found = (info.ref() for inventory in inventories for info in inventory.layers.values())
-    return [layer for layer in found if layer is not None]
+    """List the layers of these inventories that still exist."""
+    found = []
+    for inventory in inventories:
+        for info in inventory.layers.values():
+            layer = info.ref()
+            if layer is not None:
+                found.append(layer)
+    return found
 
 
 def inventories_of(entries: Iterable[Entry]) -> list[Inventory]:
-    """Of the layers that these entries call, watched or not."""
-    found: dict[Inventory, None] = {}
+    """List the inventories of the layers that these entries call. An unwatched layer gets a new one."""
+    found: list[Inventory] = []
     for entry in entries:
-        found.update(dict.fromkeys(snapshot.inventory for snapshot in entry.snapshots))
-        layer = entry.layer() if entry.layer else None
+        for snapshot in entry.snapshots:
+            if snapshot.inventory not in found:
+                found.append(snapshot.inventory)
+        if entry.layer is None:
+            continue
+        layer = entry.layer()
         if layer is not None and not any(id(layer) in inventory.layers for inventory in found):
-            found[Inventory(layer)] = None
-    return list(found)
+            found.append(Inventory(layer))
+    return found
 
 
 def rewound_by(entries: Sequence[Entry]) -> list[Tensor]:
-    """The tensors that going back to before these entries writes to."""
-    held = [source.tensor for entry in entries for source in entry.copied_sources()]
-    saved = [tensor for entry in entries for snapshot in entry.snapshots for tensor in snapshot.targets()]
-    return held + saved
+    """List the tensors that are overwritten when the state is rewound to before these entries."""
+    rewound: list[Tensor] = []
+    for entry in entries:
+        rewound.extend(source.tensor for source in entry.copied_sources())
+    for entry in entries:
+        for snapshot in entry.snapshots:
+            rewound.extend(snapshot.targets())
+    return rewound
 
 
 @contextlib.contextmanager
 def sandbox(
     inventories: Sequence[Inventory], others: Iterable[Tensor] = (), arguments: Iterable[Any] = ()
 ) -> Iterator[None]:
-    """Put back afterwards what running these models changes, in them, in their arguments and in the other tensors.
+    """Undo, after the block, what it changed in these models, in the `others` tensors and in the models' arguments.
 
-    Each restore is made even if an earlier one fails, or Ctrl-C cuts it short.
+    Each restore runs even if an earlier one fails, or is interrupted by Ctrl-C.
     """
-    inside = layers_of(inventories)
-    state = [tensor for inventory in inventories for tensor in bound_tensors(inventory.copied)[1]]
-    attributes = [value for layer in inside for value in layers.own_attributes(layer).values()]
+    all_layers = layers_of(inventories)
+    state: list[Tensor] = []
+    for inventory in inventories:
+        _, bound = bound_tensors(inventory.copied)
+        state.extend(bound)
+    attributes: list[Any] = []
+    for layer in all_layers:
+        attributes.extend(layers.own_attributes(layer).values())
+
     with contextlib.ExitStack() as stack:
-        for restore in _saved_tensors([*state, *others]):
-            stack.callback(_attempt, restore)
-        for restore in _saved_layers(inside):
-            stack.callback(_attempt, restore)
-        for restore in _saved_objects([*attributes, *arguments]):
-            stack.callback(_attempt, restore)
+        for restore in _save_tensors([*state, *others]):
+            stack.callback(_try_to_restore, restore)
+        for restore in _save_layers(all_layers):
+            stack.callback(_try_to_restore, restore)
+        for restore in _save_objects([*attributes, *arguments]):
+            stack.callback(_try_to_restore, restore)
         stack.enter_context(execution_state.random_state_kept())
         yield
 
 
-def _attempt(restore: Restore) -> None:
+def _try_to_restore(restore: Restore) -> None:
     with suppress_internal_errors("restore after a replay"), unobserved():
         restore()
 
 
-def _saved_tensors(given: Sequence[Tensor]) -> list[Restore]:
+def _save_tensors(candidates: Sequence[Tensor]) -> list[Restore]:
+    """Save which memory each tensor uses, and the values in it."""
     restores: list[Restore] = []
     with unobserved():
-        for tensor in {id(each): each for each in given if tensors.has_memory(each)}.values():
-            restores.append(functools.partial(_put_back, tensor, tensors.detach(tensor), tensors.copy_of(tensor)))
+        by_id = {id(tensor): tensor for tensor in candidates if tensors.has_memory(tensor)}
+        for tensor in by_id.values():
+            memory = tensors.detach(tensor)
+            values = tensors.copy_of(tensor)
+            restores.append(functools.partial(_restore_tensor, tensor, memory, values))
     return restores
 
 
-def _put_back(tensor: Tensor, memory: Tensor, values: Tensor) -> None:
+def _restore_tensor(tensor: Tensor, memory: Tensor, values: Tensor) -> None:
     tensors.restore_memory(tensor, memory)
     tensors.overwrite(tensor, values)
 
 
-def _saved_layers(inside: Sequence[Layer]) -> Iterator[Restore]:
-    for layer in inside:
-        for holder in (vars(layer), layers.buffers_of(layer), layers.parameters_of(layer)):
-            yield functools.partial(objects.restore_mapping, holder, dict(holder))
+def _save_layers(all_layers: Sequence[Layer]) -> Iterator[Restore]:
+    """Save what each attribute, buffer and parameter of the layers is bound to."""
+    for layer in all_layers:
+        for mapping in (vars(layer), layers.buffers_of(layer), layers.parameters_of(layer)):
+            yield functools.partial(objects.restore_mapping, mapping, dict(mapping))
 
 
-def _saved_objects(roots: Sequence[Any]) -> Iterator[Restore]:
-    """Save all that hangs from the roots. An array that is too large to copy is made read-only."""
-    room = _ARRAY_BYTES
-    for node in objects.reachable(roots, _TAKEN_CARE_OF):
+def _save_objects(roots: Sequence[Any]) -> Iterator[Restore]:
+    """Save every object that can be reached from the roots. An array that is too large to copy is made read-only."""
+    bytes_left = _ARRAY_BYTES
+    for node in objects.reachable(roots, _SAVED_SEPARATELY):
         if not isinstance(node, np.ndarray):
-            yield from filter(None, [objects.saved(node), objects.saved_attributes(node)])
-        elif node.flags.writeable and node.nbytes <= room:
-            room -= node.nbytes
+            for restore in (objects.saved(node), objects.saved_attributes(node)):
+                if restore is not None:
+                    yield restore
+        elif not node.flags.writeable:
+            continue
+        elif node.nbytes <= bytes_left:
+            bytes_left -= node.nbytes
             yield objects.saved_array(node)
-        elif node.flags.writeable:
+        else:
             yield objects.locked_array(node)

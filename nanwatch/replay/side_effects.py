@@ -1,7 +1,7 @@
 """Finds what a replay has left changed in the program, so that the report can name it.
 
-The sandbox puts back what hangs from the layers. Globals, closures, class attributes and iterators are shared with
-other code and other threads, so they are only compared before and after.
+The sandbox restores what can be reached from the layers' attributes. Globals, closures, class attributes and iterators
+are shared with other code and other threads, so they are not restored. They are only compared before and after.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import threading
 import zlib
 from collections.abc import Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, Iterable, NamedTuple, Sequence
 
 import numpy as np
 
@@ -25,12 +25,13 @@ from ..framework import layers
 from ..framework.layers import Layer
 from ..framework.tensors import Tensor
 
-_MAX_OBJECTS = 20_000
-_MAX_ARRAY_BYTES = 64 << 20
+_MAX_OBJECTS = 20_000  # the search stops after this many
+_MAX_ARRAY_BYTES = 64 << 20  # a larger array is not compared
+_LIBRARY_PACKAGES = ("builtins", "paddle", "numpy")  # the attributes of their classes are not compared
 
 
 class _Watched(NamedTuple):
-    """One thing that the replayed code can reach."""
+    """Holds the earlier contents of one variable or object that the replayed code can reach."""
 
     name: str  # of the variable or attribute that leads to it
     read: Callable[[], list[Any]]
@@ -40,36 +41,41 @@ class _Watched(NamedTuple):
         now = self.read()
         if len(now) != len(self.before):
             return True
-        return not all(map(_is_same, now, self.before))
+        return not all(_is_same(new, old) for new, old in zip(now, self.before))
 
 
 class SideEffects:
-    """Is made before the layers are run again."""
+    """Remembers what the code of some layers can reach. Create it before the layers run again."""
 
     def __init__(self, called: Sequence[Layer]) -> None:
         self._watched: list[_Watched] = []
         self._iterators: list[str] = []  # nothing shows whether one has been advanced
-        self._seen: set[int] = set()
-        self._pending: list[tuple[str, Any]] = []
+        self._seen: set[int] = set()  # the ids of the objects that were visited
+        self._pending: list[tuple[str, Any]] = []  # the objects still to visit, each with the name that leads to it
         for layer in called:
             self._add_layer(layer)
         while self._pending and len(self._seen) < _MAX_OBJECTS:
-            self._add(*self._pending.pop())
+            name, node = self._pending.pop()
+            self._visit(name, node)
 
     def names(self) -> list[str]:
-        """Name the variables and attributes that are not as they were, or may not be."""
-        changed = [each.name for each in self._watched if each.has_changed()]
+        """Name the variables and attributes that have changed, or may have. Each name comes once."""
+        changed = [watched.name for watched in self._watched if watched.has_changed()]
         return list(dict.fromkeys([*changed, *self._iterators]))
 
+    def _visit_later(self, name: str, nodes: Iterable[Any]) -> None:
+        for node in nodes:
+            self._pending.append((name, node))
+
     def _add_layer(self, layer: Layer) -> None:
-        self._pending += [("a hook", hook) for hook in layers.hooks_of(layer)]
+        self._visit_later("a hook", layers.hooks_of(layer))
         if not layers.is_builtin(layer):
             self._add_members_used(layer, "forward")
 
     def _add_members_used(self, owner: Any, entry_point: str) -> None:
-        """Add a method, and the attributes and other methods that it names, in turn."""
+        """Add a method, the attributes and methods that its code names, those that they name, and so on."""
         names = [entry_point]
-        for name in names:
+        for name in names:  # the list grows during the loop
             member = inspect.getattr_static(owner, name, None)
             if isinstance(member, (staticmethod, classmethod, MethodType)):
                 member = member.__func__
@@ -79,16 +85,17 @@ class SideEffects:
                 if is_user_file(code.co_filename):
                     names += sorted(_names_in(code).difference(names))
 
-    def _add(self, name: str, node: Any) -> None:
+    def _visit(self, name: str, node: Any) -> None:
+        """Remember the contents of an object, and queue the objects that it refers to."""
         if type(node) in ATOMS or isinstance(node, (Layer, Tensor, ModuleType)) or id(node) in self._seen:
             return
         self._seen.add(id(node))
         if isinstance(node, FunctionType):
             self._add_function(node)
         elif isinstance(node, MethodType):
-            self._pending += [(name, node.__self__), (name, node.__func__)]
+            self._visit_later(name, [node.__self__, node.__func__])
         elif isinstance(node, functools.partial):
-            self._pending += [(name, each) for each in (node.func, *node.args, *node.keywords.values())]
+            self._visit_later(name, [node.func, *node.args, *node.keywords.values()])
         elif isinstance(node, type):
             self._add_class(node)
         elif isinstance(node, Iterator):
@@ -99,34 +106,44 @@ class SideEffects:
         elif isinstance(node, (queue.Queue, queue.SimpleQueue)):
             self._watch(name, lambda: [node.qsize()])
         elif isinstance(node, threading.local):
-            self._pending += [(name, vars(node))]
+            self._visit_later(name, [vars(node)])
         else:
             contents = self._watch(name, functools.partial(objects.contents_of, node))
-            self._pending += [(name, each) for each in contents[:_MAX_OBJECTS]]
+            self._visit_later(name, contents[:_MAX_OBJECTS])
 
     def _add_function(self, function: FunctionType) -> None:
-        self._pending.append((function.__name__, getattr(function, "__wrapped__", None)))
+        """Add the function that this one wraps. For the user's own, add the closure variables and globals it uses."""
+        wrapped = getattr(function, "__wrapped__", None)
+        self._pending.append((function.__name__, wrapped))
         code = function.__code__
         if not is_user_file(code.co_filename):
             return
-        for name, cell in zip(code.co_freevars, function.__closure__ or ()):
-            if name != "__class__":
-                self._add_variable(name, functools.partial(_content_of, cell))
-        for name in sorted(_names_in(code) & function.__globals__.keys()):
+        if function.__closure__ is not None:
+            for name, cell in zip(code.co_freevars, function.__closure__):
+                if name != "__class__":  # Python adds this one for `super()`
+                    self._add_variable(name, functools.partial(_content_of, cell))
+        globals_used = _names_in(code) & function.__globals__.keys()
+        for name in sorted(globals_used):
             self._add_variable(name, functools.partial(function.__globals__.get, name))
 
     def _add_class(self, cls: type) -> None:
-        if cls.__module__.partition(".")[0] in ("builtins", "paddle", "numpy"):
+        """Add the data attributes of a class."""
+        package, _, _ = cls.__module__.partition(".")
+        if package in _LIBRARY_PACKAGES:
             return
-        for name, value in vars(cls).items():
-            if not (name.startswith("__") or callable(value)):
-                self._add_variable(f"{cls.__name__}.{name}", functools.partial(vars(cls).get, name))
+        attributes = vars(cls)
+        for name, value in attributes.items():
+            if name.startswith("__") or callable(value):
+                continue
+            self._add_variable(f"{cls.__name__}.{name}", functools.partial(attributes.get, name))
 
     def _add_variable(self, name: str, read: Callable[[], Any]) -> None:
+        """Remember what a variable is bound to, and queue that object."""
         (value,) = self._watch(name, lambda: [read()])
         self._pending.append((name, value))
 
     def _watch(self, name: str, read: Callable[[], list[Any]]) -> list[Any]:
+        """Remember what `read` returns now, and return it."""
         before = read()
         self._watched.append(_Watched(name, read, before))
         return before
@@ -142,6 +159,7 @@ def _names_in(code: CodeType) -> set[str]:
 
 
 def _content_of(cell: Any) -> Any:
+    """Return the value of a closure variable."""
     try:
         return cell.cell_contents
     except ValueError:  # the variable has no value yet
@@ -149,6 +167,7 @@ def _content_of(cell: Any) -> Any:
 
 
 def _is_same(now: Any, before: Any) -> bool:
+    """Compare numbers and strings by value, and everything else by identity."""
     if type(now) in ATOMS and type(before) is type(now) and now == before:
         return True
     return now is before
