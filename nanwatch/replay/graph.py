@@ -1,18 +1,20 @@
-"""A traced step: ops, the values between them, and the gradients of those values."""
+"""Describes a traced step: its ops, the values between them, and the gradients of those values.
+
+The tracer builds this graph through the methods here. A diagnosis then reads it.
+"""
 
 from __future__ import annotations
 
 import functools
-import operator
+import math
 import weakref
-from math import prod
 from typing import Any, Callable, Hashable, Iterable
 
 import numpy as np
 
 from ..capture.inventory import LayerInfo
 from ..core import traits
-from ..core.api_calls import NO_API_CALL, outermost, public_name
+from ..core.api_calls import NO_API_CALL, ApiCall, outermost, public_name
 from ..core.arrays import FLOAT_TYPES, HALF_TYPES, Array, Counts
 from ..core.calls import DType, Here, Input, OpCall
 from ..core.sites import Site
@@ -24,53 +26,89 @@ from ..framework.tensors import Tensor
 from ..messages import say
 from ..report.wording import short_site
 
-NAN, POSINF, NEGINF = 1, 2, 4
-SMALL_BYTES = 64 << 10  # a value this small is always kept
+# The kinds of non-finite number. They are bits, so one integer holds a set of them.
+NAN = 1
+POSINF = 2
+NEGINF = 4
+
+_SMALL_ELEMENTS = 16_384  # a value with no more elements than this (64 KiB of float32) is always kept
+_HALF_TOLERANCE = 0.05
+_FULL_TOLERANCE = 2e-3
+
+_VIEW_WRITE = OpSpec("view_write", "python", "view_write", None)
 
 
 class NotKept(Exception):
-    """The trace let go of a value to save memory."""
+    """The trace dropped the contents of a value to save memory."""
 
 
 def kinds_in(counts: Counts | None) -> int:
-    """Which of NAN, POSINF and NEGINF a tensor holds."""
-    return sum(kind for kind, count in zip((NAN, POSINF, NEGINF), counts or ()) if count)
+    """Return which of NAN, POSINF and NEGINF a scanned tensor holds."""
+    if counts is None:
+        return 0
+    kinds = 0
+    for kind, count in zip((NAN, POSINF, NEGINF), counts):
+        if count:
+            kinds |= kind
+    return kinds
 
 
 def kinds_of(values: Iterable[Value]) -> int:
-    return functools.reduce(operator.or_, (value.bad for value in values), 0)
+    """Return which of NAN, POSINF and NEGINF occur in any of the values."""
+    kinds = 0
+    for value in values:
+        kinds |= value.bad
+    return kinds
 
 
 def tolerance_of(dtype: str) -> float:
-    """How far, as a share of the largest value, two runs of the same kernels may part."""
-    return 0.05 if dtype in HALF_TYPES else 2e-3
+    """Return how much two runs of the same kernels may differ, as a fraction of the largest value."""
+    if dtype in HALF_TYPES:
+        return _HALF_TOLERANCE
+    return _FULL_TOLERANCE
 
 
 class Value:
-    """One state of one tensor. It is made by an op, or by backward, or it is a leaf: older than the trace."""
+    """Describes one state of one tensor. An in-place op gives the same tensor a new Value.
+
+    A value is the result of an op, or a gradient, or a leaf. A leaf is a value that no op of the trace made.
+    """
 
     def __init__(self, time: int, tensor: Tensor, bad: int, peak: float) -> None:
-        self.time, self.bad, self.peak = time, bad, peak
-        self.defined = tensors.is_defined(tensor)
-        self.shape: list[int] = list(tensor.shape) if self.defined else []
-        self.dtype = tensors.name_of_dtype(tensor.dtype) if self.defined else ""
-        self.device = tensors.device_of(tensor) if tensors.has_memory(tensor) else None
-        self.is_small = prod(self.shape) * 4 <= SMALL_BYTES
+        self.time = time  # the values and ops of a trace are numbered in one sequence
+        self.bad = bad  # which of NAN, POSINF and NEGINF it holds
+        self.peak = peak  # its largest finite magnitude
+
+        self.defined = tensors.is_defined(tensor)  # false for the placeholders that some ops return
+        self.shape: list[int] = []
+        self.dtype = ""
+        if self.defined:
+            self.shape = list(tensor.shape)
+            self.dtype = tensors.name_of_dtype(tensor.dtype)
+        self.device: str | None = None
+        if tensors.has_memory(tensor):
+            self.device = tensors.device_of(tensor)
+        self.is_small = math.prod(self.shape) <= _SMALL_ELEMENTS
         self.is_distributed = tensor.is_dist()
-        self.kept: Tensor | None = None
+        self.kept: Tensor | None = None  # its contents, if the trace keeps them
+
         self.producer: Op | None = None
         self.consumers: list[Op] = []
+        self.source = self  # where its non-finite numbers began, as far as the scans alone can tell
+        self.label: str | None = None  # the model argument that it was passed as
+        self.written_to: weakref.ref[Tensor] | None = None  # for the result of an in-place op: the tensor written
+
+        self.hooked = False  # whether the trace has a gradient hook on it
         self.gradients: dict[Pass, Value] = {}
         self.gradient_of: tuple[Value, Pass] | None = None
-        self.hooked = False
-        self.source = self  # where its non-finite values began, as far as flags alone can tell
-        self.label: str | None = None  # the model argument that it was passed as
-        self.original: Tensor | None = None  # a leaf's tensor in the user's program
-        self.written_to: weakref.ref[Tensor] | None = None  # of the result of an in-place op
-        self.inside: Op | None = None  # the PyLayer in which a leaf first appeared
-        self.opaque: str | None = None  # why a leaf cannot be taken for data
+
+        # These describe a leaf.
+        self.original: Tensor | None = None  # its tensor in the user's program
+        self.inside: Op | None = None  # the PyLayer in which it first appeared
+        self.opaque: str | None = None  # the reason, if it cannot be treated as input data
 
     def array(self) -> Array | None:
+        """Return a host copy, or None for a placeholder. Raise NotKept if the contents were dropped."""
         if not self.defined:
             return None
         if self.kept is None:
@@ -78,111 +116,260 @@ class Value:
         return tensors.to_host(self.kept)
 
     def agrees_with(self, peak: float, counts: Counts | None) -> bool:
-        """Whether it is what a scan of the real step read."""
-        return self.bad == kinds_in(counts) and abs(self.peak - peak) <= tolerance_of(self.dtype) * peak
+        """Return whether the value matches what a scan of the real step read."""
+        if self.bad != kinds_in(counts):
+            return False
+        return abs(self.peak - peak) <= tolerance_of(self.dtype) * peak
+
+    def mark_as_leaf(self, original: Tensor, inside: Op | None, opaque: str | None) -> None:
+        """Record that no op of the trace made this value, and what is known of it instead."""
+        self.original = original
+        self.inside = inside
+        self.opaque = opaque
+
+    def mark_as_argument(self, path: str) -> None:
+        """Record that the model was called with this value. The first name is the one that stays."""
+        if not self.label:
+            self.label = path
+
+    def mark_as_written_to(self, target: Tensor) -> None:
+        """Record that an in-place op left this value in `target`."""
+        self.written_to = weakref.ref(target)
+
+    def mark_as_hooked(self) -> None:
+        self.hooked = True
+
+    def add_gradient(self, run: Pass, gradient: Value) -> None:
+        """Record the gradient that a backward pass gave this value."""
+        self.gradients[run] = gradient
+        gradient.gradient_of = (self, run)
+
+    def keep_contents(self, contents: Tensor) -> None:
+        self.kept = contents
+
+    def drop_contents(self) -> None:
+        self.kept = None
+
+    def drop_tensors(self) -> None:
+        """Stop referring to any tensor, because the trace is closed."""
+        self.kept = None
+        self.original = None
 
 
 class Pass:
-    """One run of backward: the step's own, one nested in it, or a `paddle.grad`."""
+    """Describes one backward pass: the step's own, one nested in it, or a `paddle.grad`."""
 
     def __init__(self, seeds: dict[Value, Value]) -> None:
-        self.seeds = seeds
+        self.seeds = seeds  # the gradient that the caller gave for each root
         self.hook_ops: list[Op] = []  # what the user's gradient hooks ran
+
+    def add_hook_op(self, op: Op, hooked_layer: LayerInfo | None) -> None:
+        """Record an op that a gradient hook ran. If it has no layer, it counts as part of the hooked layer."""
+        if op.layer is None:
+            op.layer = hooked_layer
+        self.hook_ops.append(op)
 
 
 class Op:
-    """One traced op, with the values that it took and gave."""
+    """Describes one traced op, with its input and output values."""
 
     def __init__(
-        self, time: int, spec: OpSpec, layer: LayerInfo | None, site: Site | None, execution_state: ExecutionState
+        self,
+        time: int,
+        spec: OpSpec,
+        name: str,
+        execution_state: ExecutionState,
+        *,
+        layer: LayerInfo | None = None,
+        site: Site | None = None,
+        api_call: ApiCall = NO_API_CALL,
+        taped_at: int | None = None,
+        in_model: bool = False,
+        in_backward: bool = False,
     ) -> None:
-        self.time, self.spec, self.layer, self.site, self.execution_state = time, spec, layer, site, execution_state
-        self.name = spec.name
-        self.arguments: tuple[Any, Any] = ((), {})
+        self.time = time
+        self.spec = spec
+        self.name = name
+        self.execution_state = execution_state
+        self.layer = layer
+        self.site = site
+        self.api_call = api_call
+        self.taped_at = taped_at  # the time of its tape entry, if it ran outside any layer call
+        self.in_model = in_model
+        self.in_backward = in_backward  # whether a hand-written backward or a gradient hook ran it
+
+        self.arguments: tuple[Any, Any] = ((), {})  # args and kwargs, with a Value in place of each tensor
         self.inputs: list[Value] = []
-        self.needs_gradient: list[bool] = []
+        self.needs_gradient: list[bool] = []  # for each input
         self.outputs: list[Value] = []
-        self.api_call = NO_API_CALL
-        self.taped_at: int | None = None  # if it ran outside any layer call
-        self.in_model = False
-        self.in_backward = False  # run by a hand-written backward or a gradient hook
         self.doubt: str | None = None  # why the replay that ran it is not believed
-        self.own_pass: Pass | None = None  # of a paddle.grad
-        self.inner: dict[Value, Value] = {}  # for an op that runs other ops: what each output was inside it
-        self.returned: dict[tuple[Value, Pass], Value] = {}  # what a PyLayer's backward gave each input
-        self.sent: list[Value] | None = None  # of a collective: this rank's share
-        self.bad_senders: dict[int, int] | None = None  # and the kinds of non-finite value from other ranks, if known
+
+        # These describe an op that runs other ops.
+        self.inner: dict[Value, Value] = {}  # what each output was inside it
+        self.own_pass: Pass | None = None  # the pass that a `paddle.grad` ran
+        self.returned: dict[tuple[Value, Pass], Value] = {}  # the gradient that a PyLayer's backward gave each input
+
+        # These describe a collective.
+        self.sent: list[Value] | None = None  # what this rank sent
+        self.bad_senders: dict[int, int] | None = None  # the kinds of non-finite number from each other rank, if known
+
+    @classmethod
+    def view_write(cls, time: int, inputs: list[Value]) -> Op:
+        """Make the op that stands for writes to a tensor's memory through other tensors. The program never ran it."""
+        op = cls(time, _VIEW_WRITE, _VIEW_WRITE.name, ExecutionState(None, False, None))
+        op.inputs = inputs
+        op.needs_gradient = [False] * len(inputs)
+        return op
+
+    # Building the graph
+
+    def add_input(self, value: Value, needs_gradient: bool) -> None:
+        self.inputs.append(value)
+        self.needs_gradient.append(needs_gradient)
+        value.consumers.append(self)
+
+    def record_arguments(self, arguments: tuple[Any, Any]) -> None:
+        """Record the args and kwargs of the call. Each Value in them must have been added as an input."""
+        self.arguments = arguments
+
+    def add_output(self, value: Value, source: Value | None = None) -> None:
+        """Add a new value that the op made. `source` is where the op's non-finite inputs began, if in one place."""
+        self.outputs.append(value)
+        value.producer = self
+        if source is not None:
+            value.source = source
+
+    def add_unchanged_output(self, value: Value) -> None:
+        """Add an input that the op returned as it was. The value keeps its earlier producer."""
+        self.outputs.append(value)
+
+    def record_inner_results(self, results: Iterable[Value], own_pass: Pass | None) -> None:
+        """Record what each output was inside this op, and the backward pass that it ran, if any."""
+        self.inner = dict(zip(self.outputs, results))
+        self.own_pass = own_pass
+
+    def record_returned_gradient(self, value: Value, run: Pass, gradient: Value) -> None:
+        """Record the gradient that this PyLayer's backward gave one of its inputs."""
+        self.returned[value, run] = gradient
+
+    def record_sent(self, values: list[Value]) -> None:
+        self.sent = values
+
+    def record_bad_senders(self, kinds_by_rank: dict[int, int]) -> None:
+        self.bad_senders = kinds_by_rank
+
+    def mark_as_in_backward(self) -> None:
+        self.in_backward = True
+
+    def mark_as_doubtful(self, reason: str) -> None:
+        """Record that the replay which ran this op did not match the real step."""
+        self.doubt = reason
+
+    # Reading the graph
 
     @property
     def device(self) -> str:
-        return next((value.device for value in self.outputs + self.inputs if value.device), "cpu")
+        """The device of its first output or input that has memory."""
+        for value in self.outputs + self.inputs:
+            if value.device:
+                return value.device
+        return "cpu"
 
     @functools.cached_property
     def api(self) -> str | None:
-        """The public function or layer of Paddle's that the user's line called."""
-        return public_name(self.api_call, self.layer and self.layer.ref())
+        """The public Paddle function or layer that the user's line called."""
+        if self.layer is None:
+            return public_name(self.api_call, None)
+        return public_name(self.api_call, self.layer.ref())
 
     @property
     def is_called_directly(self) -> bool:
+        """Whether the user's line called the op itself, and not a Paddle function that uses it."""
         return self.api is None or self.api.rstrip("_") == self.name
 
     @property
     def place(self) -> Hashable:
-        """The same for each time that the program comes by here."""
+        """A key that is the same each time that the program reaches this op."""
         return self.name, self.site, outermost(self.api_call)
 
     @property
     def at_site(self) -> str:
-        """Its name and line, for a sentence."""
-        return say("op_at", op=self.name, site=short_site(self.site)) if self.site else self.name
-
-    def upstream(self, run: Pass) -> dict[int, Value]:
-        """The gradients that entered this op's backward, by output."""
-        return {index: value.gradients[run] for index, value in enumerate(self.outputs) if run in value.gradients}
-
-    def has_non_finite_attribute(self) -> bool:
-        constants = leaves(self.arguments, (float, np.floating, np.ndarray, str))
-        return any(_is_non_finite(constant) for constant in constants)
+        """Its name and line, for use in a sentence."""
+        if self.site is None:
+            return self.name
+        return say("op_at", op=self.name, site=short_site(self.site))
 
     @property
     def computes_with_infinity(self) -> bool:
-        """As `mask * -inf` does. Any NaN in its result is its own work."""
+        """Whether it does arithmetic with a constant infinity, as `mask * -inf` does. It then makes its own NaNs."""
+        if self.name not in traits.ARITHMETIC:
+            return False
         numbers = leaves(self.arguments, (float, np.floating))
-        return self.name in traits.ARITHMETIC and any(map(np.isinf, numbers)) and not any(map(np.isnan, numbers))
+        has_infinity = any(np.isinf(number) for number in numbers)
+        has_nan = any(np.isnan(number) for number in numbers)
+        return has_infinity and not has_nan
+
+    def has_non_finite_attribute(self) -> bool:
+        """Return whether an argument that is not a tensor holds NaN or Inf."""
+        constants = leaves(self.arguments, (float, np.floating, np.ndarray, str))
+        return any(_is_non_finite(constant) for constant in constants)
+
+    def upstream(self, run: Pass) -> dict[int, Value]:
+        """Return the gradients that entered this op's backward, by output index."""
+        return {index: value.gradients[run] for index, value in enumerate(self.outputs) if run in value.gradients}
 
     def as_call(self, run: Pass | None = None, fetch: Callable[[Value], Array | None] = Value.array) -> OpCall:
-        """The op with host copies of its inputs, and of its gradients in `run`."""
-        args, kwargs = substitute(self.arguments, (Value, *tensors.DTYPE_CLASSES, *tensors.PLACE_CLASSES), self._token)
-        seeds = {index: fetch(value) for index, value in self.upstream(run).items()} if run else {}
+        """Return the op as data that can be run again, with host copies of its inputs and of its gradients in `run`."""
+        replaced_types = (Value, *tensors.DTYPE_CLASSES, *tensors.PLACE_CLASSES)
+        args, kwargs = substitute(self.arguments, replaced_types, self._token_for)
+        seeds = {}
+        if run is not None:
+            for index, gradient in self.upstream(run).items():
+                seed = fetch(gradient)
+                if seed is not None:
+                    seeds[index] = seed
         return OpCall(
-            self.name,
-            self.spec.owner,
-            self.spec.attribute,
-            args,
-            kwargs,
-            [fetch(value) for value in self.inputs],
-            list(self.needs_gradient),
-            {index: seed for index, seed in seeds.items() if seed is not None},
-            self._compute_dtype(),
-            self.spec.function,
-            self.execution_state,
+            name=self.name,
+            owner=self.spec.owner,
+            attribute=self.spec.attribute,
+            args=args,
+            kwargs=kwargs,
+            inputs=[fetch(value) for value in self.inputs],
+            needs_gradient=list(self.needs_gradient),
+            seeds=seeds,
+            compute_dtype=self._compute_dtype(),
+            function=self.spec.function,
+            execution_state=self.execution_state,
         )
 
-    def _token(self, item: Any) -> Any:
-        if isinstance(item, Value):
-            return Input(self.inputs.index(item))
-        return DType(tensors.name_of_dtype(item)) if isinstance(item, tensors.DTYPE_CLASSES) else Here()
+    def _token_for(self, argument: Any) -> Input | DType | Here:
+        """Return what stands for a value, a dtype or a place in an OpCall."""
+        if isinstance(argument, Value):
+            return Input(self.inputs.index(argument))
+        if isinstance(argument, tensors.DTYPE_CLASSES):
+            return DType(tensors.name_of_dtype(argument))
+        return Here()
 
     def _compute_dtype(self) -> str | None:
-        """Mixed precision casts inside the op, in C++; the output's type tells to what."""
-        if not self.execution_state.amp or not self.outputs or self.name in traits.NORMS or self.name == "cast":
+        """Return the type that mixed precision cast the inputs to, or None if it cast nothing.
+
+        The cast happens inside the op, in C++, so only the type of the output shows it.
+        """
+        if not self.execution_state.amp or not self.outputs:
             return None
-        given = {value.dtype for value in self.inputs if value.dtype in FLOAT_TYPES}
-        result = self.outputs[0].dtype
-        return result if result in (*HALF_TYPES, "float32") and given - {result} else None
+        if self.name in traits.NORMS or self.name == "cast":
+            return None
+        output_dtype = self.outputs[0].dtype
+        if output_dtype not in (*HALF_TYPES, "float32"):
+            return None
+        for value in self.inputs:
+            if value.dtype in FLOAT_TYPES and value.dtype != output_dtype:
+                return output_dtype
+        return None
 
 
 def _is_non_finite(constant: Any) -> bool:
     if isinstance(constant, str):  # Paddle 2.6 passes some scalars as text
         return constant.lower() in ("nan", "inf", "-inf")
-    return np.asarray(constant).dtype.kind in "fc" and not np.isfinite(constant).all()
+    is_float_or_complex = np.asarray(constant).dtype.kind in "fc"
+    return is_float_or_complex and not np.isfinite(constant).all()

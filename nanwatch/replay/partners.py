@@ -1,7 +1,8 @@
-"""The ranks that run a step again at the same time, because it holds collectives.
+"""Coordinates the ranks that replay a step at the same time, because the step has collectives.
 
-A replay may fail or take another path on any one of them. So before each collective its ranks meet in the job's store,
-which answers whatever the others are doing, and they enter it only if all have come for the same one.
+A replay may fail or take another path on any one rank. So before each collective, its ranks wait for each other in the
+job's store, which answers whatever the other ranks are doing. They enter the collective only if all of them have
+arrived for the same one.
 """
 
 from __future__ import annotations
@@ -18,50 +19,97 @@ from ..framework import distributed
 from ..framework.observers import ReplayRefused
 from ..messages import say
 
-_PATIENCE = 60.0  # seconds
-_POLLS_FOR_A_LOOK = 20
+_TIMEOUT_SECONDS = 60.0
+_POLL_SECONDS = 0.001
+_POLLS_PER_ROUND = 20  # after so many polls, check whether a rank has left
+_DIGEST_LENGTH = 12
 
 
 class Partners:
-    """`name` is the same on all of `ranks`, and was never used before."""
+    """Stands for the ranks that replay one step together.
+
+    Args:
+        name: The same on all of the ranks, and never used before.
+        ranks: The ranks that take part.
+        runs_backward: Whether the ranks have agreed to replay backward too.
+    """
 
     def __init__(self, name: str, ranks: Iterable[int], runs_backward: bool) -> None:
-        self._name, self._ranks, self.runs_backward = f"nanwatch/replay/{name}", set(ranks), runs_backward
-        self._meetings: Counter[Sequence[int]] = Counter()
+        self.runs_backward = runs_backward
+        self._prefix = f"nanwatch/replay/{name}"
+        self._ranks = set(ranks)
+        self._sync_counts: Counter[tuple[int, ...]] = Counter()  # for each group of ranks
         self._has_left = False
 
-    def meet(self, ranks: Sequence[int], purpose: str, kinds: int = 0) -> dict[int, int]:
-        """`kinds` are those of the non-finite values that this rank sends. Returns the others', where they send any."""
+    def synchronize(self, ranks: Sequence[int], purpose: str, kinds: int = 0) -> dict[int, int]:
+        """Wait until all of `ranks` are here for the same purpose. Raise ReplayRefused if they do not come.
+
+        `kinds` are the kinds of non-finite value that this rank is about to send. The result holds those of each other
+        rank that sends any.
+        """
         if self._has_left or not ranks or not self._ranks.issuperset(ranks):
             raise ReplayRefused(say("refused.collective"))
-        ranks, store = tuple(ranks), distributed.store()
-        self._meetings[ranks] += 1
-        key = f"{self._name}/{hashlib.sha256(str(ranks).encode()).hexdigest()[:12]}/{self._meetings[ranks]}"
-        store.set(f"{key}/{dist.get_rank()}", json.dumps([purpose, kinds]))
+        store = distributed.store()
+        own_rank = dist.get_rank()
+        key = self._next_key(tuple(ranks))
+        store.set(f"{key}/{own_rank}", json.dumps([purpose, kinds]))
         store.add(f"{key}/count", 1)
-        all_came = self._wait(key, ranks)
-        if store.add(f"{key}/asked", 1) == 1:  # the first to stop waiting decides for all
-            notes = [json.loads(store.get(f"{key}/{rank}")) for rank in ranks] if all_came else []
-            store.set(f"{key}/final", json.dumps(notes if all(each == purpose for each, _ in notes) else []))
+
+        have_all_arrived = self._wait_for(ranks, key)
+        is_first_to_stop_waiting = store.add(f"{key}/asked", 1) == 1
+        if is_first_to_stop_waiting:  # one rank decides for all, so that a timeout cannot split them
+            decision = []
+            if have_all_arrived:
+                decision = _notes_if_all_agree(ranks, key, purpose)
+            store.set(f"{key}/final", json.dumps(decision))
         notes = json.loads(store.get(f"{key}/final"))
         if not notes:
             self.leave()
             raise ReplayRefused(say("refused.partner"))
-        return {rank: theirs for rank, (_, theirs) in zip(ranks, notes) if theirs and rank != dist.get_rank()}
 
-    def _wait(self, key: str, ranks: Sequence[int]) -> bool:
-        store, deadline = distributed.store(), time.monotonic() + _PATIENCE
-        while time.monotonic() < deadline:
-            for _ in range(_POLLS_FOR_A_LOOK):
-                if store.add(f"{key}/count", 0) == len(ranks):
-                    return True
-                time.sleep(0.001)
-            if any(store.add(f"{self._name}/left/{rank}", 0) for rank in ranks):
-                break
-        return store.add(f"{key}/count", 0) == len(ranks)
+        bad_senders = {}
+        for rank, (_, their_kinds) in zip(ranks, notes):
+            if their_kinds and rank != own_rank:
+                bad_senders[rank] = their_kinds
+        return bad_senders
 
     def leave(self) -> None:
-        """No other rank need wait for this one any more."""
+        """Tell the other ranks that they no longer need to wait for this one."""
         if not self._has_left:
             self._has_left = True
-            distributed.store().add(f"{self._name}/left/{dist.get_rank()}", 1)
+            distributed.store().add(self._left_key(dist.get_rank()), 1)
+
+    def _next_key(self, ranks: tuple[int, ...]) -> str:
+        """Return the store's key for the next sync point of these ranks. Each of them computes the same one."""
+        self._sync_counts[ranks] += 1
+        digest = hashlib.sha256(str(ranks).encode()).hexdigest()
+        return f"{self._prefix}/{digest[:_DIGEST_LENGTH]}/{self._sync_counts[ranks]}"
+
+    def _left_key(self, rank: int) -> str:
+        return f"{self._prefix}/left/{rank}"
+
+    def _wait_for(self, ranks: Sequence[int], key: str) -> bool:
+        """Wait until all ranks have arrived, one has left, or the time is up. Return whether all have arrived."""
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
+        while time.monotonic() < deadline:
+            for _ in range(_POLLS_PER_ROUND):
+                if _read_counter(f"{key}/count") == len(ranks):
+                    return True
+                time.sleep(_POLL_SECONDS)
+            if any(_read_counter(self._left_key(rank)) for rank in ranks):
+                break
+        return _read_counter(f"{key}/count") == len(ranks)
+
+
+def _read_counter(key: str) -> int:
+    """Read a counter from the store. `get` would block while the key does not exist."""
+    return distributed.store().add(key, 0)
+
+
+def _notes_if_all_agree(ranks: Sequence[int], key: str, purpose: str) -> list[list]:
+    """Return the `[purpose, kinds]` note of each rank, or an empty list if one has come for another purpose."""
+    store = distributed.store()
+    notes = [json.loads(store.get(f"{key}/{rank}")) for rank in ranks]
+    if all(their_purpose == purpose for their_purpose, _ in notes):
+        return notes
+    return []

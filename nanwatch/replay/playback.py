@@ -1,11 +1,11 @@
 """Runs taped entries again under a tracer, and checks each against what the real step computed.
 
 The rules of a replay:
-1. State is rewound to what the entries met, inside a sandbox that puts it back.
+1. State is rewound to what the entries saw, inside a sandbox that restores it afterwards.
 2. A call is believed only if each layer output has the magnitude and the kinds of non-finite value that were scanned.
-3. A result is believed only if it equals the real one, where that is still to be had.
-4. Where a result is not believed, later entries go on from the real one. Blame stops there, and names no op.
-5. State that was loaded between two entries is put in as it was, and owes nothing to the ops before.
+3. A result is believed only if it equals the real one, where the real one still exists.
+4. Where a result is not believed, later entries continue from the real one. Blame stops there, and names no op.
+5. State that was loaded between two entries is written back as it was, and does not depend on the ops before it.
 """
 
 from __future__ import annotations
@@ -13,14 +13,12 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from collections import defaultdict, deque
-from typing import Any, Iterator, NamedTuple, Sequence
+from types import FrameType
+from typing import Any, Hashable, Iterator, NamedTuple, Sequence
 
-import numpy as np
 import paddle
 
 from ..capture.inventory import LayerInfo
-from ..capture.record import LayerReadings
 from ..capture.registry import Registry
 from ..capture.tape import OBJECT_LEVELS, Entry, ExternalArray, ExternalTensor, Source, TapedTensor, external_tensors
 from ..core.trees import leaves, substitute
@@ -31,27 +29,26 @@ from ..framework.observers import ReplayRefused, observing, unobserved
 from ..framework.ops import outs_in
 from ..framework.tensors import Tensor
 from ..messages import say
-from ..scan.choose import scan_now
-from ..scan.readings import NOT_MEASURED
 from .changes import Change
-from .graph import Value, tolerance_of
+from .graph import Value
+from .matching import are_equal, first_mismatch
 from .partners import Partners
 from .sandbox import inventories_of, layers_of, rewound_by, sandbox
 from .tracer import Tracer
 from .values import Keep
 
-_COMPARED_BYTES = 1 << 20  # a larger result is compared by its scan alone
-
 
 class Failure(NamedTuple):
-    """Why an entry is not believed. `layer` is the first that was non-finite in the step and not so in the replay."""
+    """Says why an entry is not believed."""
 
     reason: str
-    layer: LayerInfo | None = None
-    values: Sequence[Value] = ()
+    layer: LayerInfo | None = None  # the first layer that was non-finite in the step, and different in the replay
+    values: Sequence[Value] = ()  # the replay's outputs of the first layer that differed
 
 
 class Unreplayable(Exception):
+    """A part of the step could not be run again, or gave a different result."""
+
     def __init__(self, failure: Failure) -> None:
         self.failure = failure
 
@@ -65,7 +62,7 @@ def replayed(
     partners: Partners | None = None,
     change: Change | None = None,
 ) -> Iterator[Playback]:
-    """The entries' forward work, run again. On leaving, the program is as it was.
+    """Run the forward work of the entries again, and yield the replay. After the block, the program is as it was.
 
     `handed_over` are results that reach a later call through an attribute or a closure, and not as its arguments.
     With a `change` the replay is meant to differ from the step, and is not checked against it.
@@ -77,8 +74,7 @@ def replayed(
         stack.enter_context(unobserved())
         stack.enter_context(_whole_weights(layers_of(inventories), partners))
         stack.enter_context(sandbox(inventories, rewound_by(entries), arguments))
-        tracer = Tracer(registry.layers, keep=keep)
-        tracer.partners, tracer.change = partners, change
+        tracer = Tracer(registry.layers, keep=keep, partners=partners, change=change)
         try:
             playback = Playback(tracer, registry, handed_over)
             playback.run(entries)
@@ -88,74 +84,92 @@ def replayed(
 
 
 def _whole_weights(layers: Sequence[Layer], partners: Partners | None) -> contextlib.AbstractContextManager:
+    """Return a block in which the weights that sharding stage 3 has split across ranks are whole."""
     group = fleet.stage3_group(layers)
     if group is None:
         return contextlib.nullcontext()
     if partners is None:
         raise ReplayRefused(say("refused.collective"))
     weights = fleet.WholeWeights(layers, group)
-    partners.meet(group.ranks, "weights")
+    partners.synchronize(group.ranks, "weights")
     return weights.in_place()
 
 
 class Playback:
-    """One replay. `failures` holds the entries that it does not believe, oldest first."""
+    """Runs one replay, and knows its counterpart of each tensor of the real step."""
 
     def __init__(self, tracer: Tracer, registry: Registry, handed_over: Sequence[TapedTensor]) -> None:
-        self.tracer, self._registry, self._handed_over = tracer, registry, handed_over
+        self.tracer = tracer
         self.began = time.monotonic()
-        self.failures: dict[Entry, Failure] = {}
-        self._outputs: dict[Entry, list[Tensor]] = {}
-        self._returned: list[Any] = []  # keeps alive the tensors that a result hides, as a closure does
-        self._resolved: dict[Any, Tensor] = {}
-        self._rewound: set[int] = set()  # storages
+        self.failures: dict[Entry, Failure] = {}  # the entries that are not believed, oldest first
+
+        self._registry = registry
+        self._handed_over = handed_over
+        self._outputs: dict[Entry, list[Tensor]] = {}  # of the entries that are believed
+        self._results: list[Any] = []  # keeps alive the tensors that a layer's result hides, as a closure does
+        self._resolved: dict[Hashable, Tensor] = {}
+        self._rewound_storages: set[int] = set()
         self._loaded: dict[Entry, list[tuple[Tensor, Tensor]]] = {}  # what each load wrote to, and the values it left
-        self._mesh: list[int] = []
+        self._mesh_ranks: list[int] = []  # the ranks that share the step's distributed tensors
 
     def run(self, entries: Sequence[Entry]) -> None:
-        weights = [each for layer in layers_of(inventories_of(entries)) for each in parameters_of(layer).values()]
-        self._mesh = sorted(fleet.mesh_ranks([*leaves(weights, Tensor), *external_tensors(entries)]))
-        self._meet_mesh("forward")
+        """Rewind the state to before the entries, and run each of them."""
+        self._mesh_ranks = _mesh_ranks_of(entries)
+        self._synchronize_mesh("forward")
         for entry in reversed(entries):
             self._rewind(entry)
-        with self._traced():
+        with self._traced(sys._getframe()):
             for entry in entries:
                 first_op = len(self.tracer.ops)
-                failure = self._attempt(entry)
+                failure = self._replay_entry(entry)
                 if failure is not None:
                     self.failures[entry] = failure
                     for op in self.tracer.ops[first_op:]:
-                        op.doubt = failure.reason
+                        op.mark_as_doubtful(failure.reason)
 
     def backward(self, roots: Sequence[Source], seeds: Sequence[Tensor | None]) -> None:
-        self.tracer.site = self.tracer.layer = None
-        self._meet_mesh("backward")
+        """Run backward from the replay's counterparts of the roots. Raise Unreplayable if it fails."""
+        self.tracer.end_entries()
+        self._synchronize_mesh("backward")
+        root_gradients = None
+        if seeds:
+            root_gradients = list(seeds)
         try:
-            with self._traced():
-                paddle.autograd.backward([self.resolve(root) for root in roots], list(seeds) or None)
+            with self._traced(sys._getframe()):
+                root_tensors = [self.resolve(root) for root in roots]
+                paddle.autograd.backward(root_tensors, root_gradients)
         except (Unreplayable, ReplayRefused):
             raise
         except Exception as error:
-            if error is self.tracer.broken:
+            if error is self.tracer.broken:  # this one is a failure of the tracer, and not of the step
                 raise
-            raise Unreplayable(Failure(say("unknown.replay_failed", error=brief(error)))) from None
+            raise Unreplayable(_failure_from(error)) from None
 
-    def _meet_mesh(self, purpose: str) -> None:
-        """Ops on distributed tensors talk from C++, so their ranks can meet only before each pass."""
-        if self._mesh and self.tracer.partners is not None:
-            self.tracer.partners.meet(self._mesh, f"{purpose} after {len(self.failures)} failures")
+    def _synchronize_mesh(self, purpose: str) -> None:
+        """Wait for the ranks that share distributed tensors with this one.
+
+        Ops on such tensors communicate from C++, so the ranks can only check on each other before each pass.
+        """
+        partners = self.tracer.partners
+        if self._mesh_ranks and partners is not None:
+            partners.synchronize(self._mesh_ranks, f"{purpose} after {len(self.failures)} failures")
 
     @contextlib.contextmanager
-    def _traced(self) -> Iterator[None]:
-        self.tracer.boundary = sys._getframe(2)
+    def _traced(self, frame: FrameType) -> Iterator[None]:
+        """Show the tracer the ops of a block, which runs in `frame`. Afterwards, raise any error of the tracer."""
+        self.tracer.ignore_callers_of(frame)
         with observing(self.tracer.observer, is_replay=True), execution_state.fresh_names():
             yield
         if self.tracer.broken:
             raise self.tracer.broken
 
+    # State
+
     def _rewind(self, entry: Entry) -> None:
-        if entry.is_load:  # all that came after it has been rewound
-            self._loaded[entry] = [(each.tensor, tensors.copy_of(each.tensor)) for each in entry.copied_sources()]
+        """Undo what an entry wrote (rule 1). All later entries must have been rewound already."""
+        if entry.is_load:  # its tensors now hold just what it loaded
+            targets = [source.tensor for source in entry.copied_sources()]
+            self._loaded[entry] = [(tensor, tensors.copy_of(tensor)) for tensor in targets]
         for snapshot in entry.snapshots:
             snapshot.restore()
         for tensor, memory in entry.written:
@@ -163,16 +177,55 @@ class Playback:
                 tensors.restore_memory(tensor, memory)
         for source in entry.copied_sources():
             tensors.overwrite(source.tensor, source.content)
-            self._rewound.add(tensors.storage(source.tensor))
+            self._rewound_storages.add(tensors.storage(source.tensor))
 
-    def _attempt(self, entry: Entry) -> Failure | None:
+    def _restore_state_for(self, entry: Entry) -> None:
+        """Give the models the state that they had just before an entry.
+
+        State that the replay itself has made non-finite stays, so that blame can follow it from call to call.
+        """
+        values = self.tracer.values
+        for snapshot in entry.snapshots:
+            if not any(values.was_made_non_finite(tensor) for tensor in snapshot.present_tensors()):
+                with self._untraced_write(snapshot.targets()):
+                    snapshot.restore()
+            snapshot.prepare_for_replay()
+            for tensor, _ in snapshot.weights.values():
+                values.of(tensor)  # once the weight is known, a write through `.data` or a view is traced to it
+
+    def _repeat_load(self, entry: Entry) -> None:
+        """Write back what a load wrote (rule 5)."""
+        for tensor, loaded in self._loaded[entry]:
+            with self._untraced_write([tensor]):
+                tensors.overwrite(tensor, loaded)
+
+    @contextlib.contextmanager
+    def _untraced_write(self, targets: Sequence[Tensor]) -> Iterator[None]:
+        """Wrap a block that overwrites state, and make the trace forget the targets that it changed.
+
+        Otherwise the next op that reads one would seem to have made whatever is new in it.
+        """
+        values = self.tracer.values
+        with unobserved():
+            before = []
+            for tensor in targets:
+                if values.knows(tensor):
+                    before.append((tensor, tensors.copy_of(tensor), values.copy_kept(tensor)))
+            yield
+            for tensor, earlier, kept_copies in before:
+                if not are_equal(earlier, tensor):
+                    values.forget(tensor, kept_copies)
+
+    # Entries
+
+    def _replay_entry(self, entry: Entry) -> Failure | None:
+        """Run one entry and check it. Return why it is not believed, or None if it is."""
         if entry.is_released:
             return Failure(say("unknown.released", place=_place_of(entry)))
         if entry.is_load:
-            for tensor, values in self._loaded[entry]:
-                with self._behind_the_tracer([tensor]):
-                    tensors.overwrite(tensor, values)
+            self._repeat_load(entry)
             return None
+
         first_output = len(self.tracer.layer_outputs)
         try:
             outputs = self._run_entry(entry)
@@ -180,73 +233,63 @@ class Playback:
             return error.failure
         except (Exception, ReplayRefused) as error:
             if entry.is_finished:
-                refused = isinstance(error, ReplayRefused)
-                return Failure(error.args[0] if refused else say("unknown.replay_failed", error=brief(error)))
-            outputs = []  # the real call had not returned either, and its trace so far is the evidence
-        failure = None
-        if entry.readings and self.tracer.change is None:
-            failure = _first_disagreement(entry.readings, self.tracer.layer_outputs[first_output:])
-        if failure is None:
-            self._outputs[entry] = outputs
-            for link in self._handed_over:
-                if link.entry is entry:
-                    self._hand_over(link)
-        return failure
+                return _failure_from(error)
+            outputs = []  # the real call had not returned either, so the trace up to here is the evidence
 
-    def _hand_over(self, link: TapedTensor) -> None:
-        """Have later ops use the replay's result. A write to a part of a tensor is in that tensor's memory already."""
-        tensor = link()
-        if tensor is None:
-            return
-        result = self.resolve(link)
-        if result.shape == tensor.shape:
-            self.tracer.stand_ins[id(tensor)] = result
+        if entry.readings and self.tracer.change is None:  # rule 2
+            mismatch = first_mismatch(entry.readings, self.tracer.layer_outputs[first_output:])
+            if mismatch is not None:
+                return Failure(say("unknown.not_reproduced"), mismatch.layer, mismatch.values)
+
+        self._outputs[entry] = outputs
+        for taped in self._handed_over:
+            if taped.entry is entry:
+                self._hand_over(taped)
+        return None
 
     def _run_entry(self, entry: Entry) -> list[Tensor]:
-        levels = OBJECT_LEVELS if entry.is_call else 0
+        """Run the op or the layer call of an entry, and return its output tensors."""
         with unobserved():
-            args, kwargs = substitute(
-                entry.arguments, (ExternalTensor, TapedTensor, ExternalArray), self.resolve, levels
-            )
-            self._set_the_stage(entry)
+            args, kwargs = self._arguments_for(entry)
+            self._restore_state_for(entry)
+            model = None
+            if entry.site is not None:
+                model = self._registry.model_running(entry.site.code)
+            self.tracer.begin_entry(entry, model)
         with entry.execution_state.resumed():
             if entry.spec is not None:
                 result = self.tracer.on_op(entry.spec, args, kwargs)
             else:
-                layer = entry.layer and entry.layer()
+                layer = _layer_of(entry)
                 if layer is None:
                     raise Unreplayable(Failure(say("unknown.model_gone")))
                 result = layer(*args, **kwargs)
-                self._returned.append(result)
+                self._results.append(result)
         if entry.spec is not None and not entry.is_call:
             return [*entry.spec.results(args, result), *outs_in(kwargs)]
         return leaves(result, Tensor, OBJECT_LEVELS)
 
-    def _set_the_stage(self, entry: Entry) -> None:
-        """State that the replay itself has made non-finite stays, so that blame can follow it from call to call."""
-        for snapshot in entry.snapshots:
-            if not any(map(self.tracer.values.was_made_non_finite, snapshot.present_tensors())):
-                with self._behind_the_tracer(snapshot.targets()):
-                    snapshot.restore()
-            snapshot.prepare_for_replay()
-            for tensor, _ in snapshot.weights.values():  # so that a write through `.data` or a view is traced to it
-                self.tracer.values.of(tensor)
-        self.tracer.site, self.tracer.entry = entry.site, entry
-        self.tracer.layer = entry.site and self._registry.model_running(entry.site.code)
+    def _arguments_for(self, entry: Entry) -> tuple[tuple, dict]:
+        """Return the args and kwargs of an entry, with the replay's counterpart of each tensor and array."""
+        object_levels = 0
+        if entry.is_call:
+            object_levels = OBJECT_LEVELS
+        return substitute(entry.arguments, (ExternalTensor, TapedTensor, ExternalArray), self.resolve, object_levels)
 
-    @contextlib.contextmanager
-    def _behind_the_tracer(self, targets: Sequence[Tensor]) -> Iterator[None]:
-        """For a block that overwrites state. An op that read it next would seem to have made whatever is new in it."""
-        values = self.tracer.values
-        with unobserved():
-            known = [(each, tensors.copy_of(each), values.copy_kept(each)) for each in filter(values.knows, targets)]
-            yield
-            for tensor, earlier, kept in known:
-                if not _are_equal(earlier, tensor):
-                    values.start_afresh(tensor, kept)
+    def _hand_over(self, taped: TapedTensor) -> None:
+        """Make later ops use the replay's result where the program passes them the real one."""
+        tensor = taped()
+        if tensor is None:
+            return
+        result = self.resolve(taped)
+        # If the shapes differ, the op wrote to a part of the tensor. That part is in the tensor's memory already.
+        if result.shape == tensor.shape:
+            self.tracer.add_stand_in(tensor, result)
+
+    # The replay's counterparts of the real step's tensors
 
     def resolve(self, source: Source | ExternalArray) -> Any:
-        """The replay's counterpart of an argument of the real step."""
+        """Return the replay's counterpart of an argument of the real step. Raise Unreplayable if it has none."""
         if isinstance(source, ExternalArray):
             array = source.as_it_was()
             if array is None:
@@ -255,103 +298,125 @@ class Playback:
         key = self._key_of(source)
         if key not in self._resolved:
             with unobserved():
-                self._resolved[key] = self._result(source) if isinstance(source, TapedTensor) else self._leaf(source)
+                if isinstance(source, TapedTensor):
+                    self._resolved[key] = self._resolve_taped(source)
+                else:
+                    self._resolved[key] = self._resolve_external(source)
         return self._resolved[key]
 
-    def output_of(self, link: TapedTensor) -> Tensor:
-        """What the replay gave for a link, whether or not that equals the real result."""
-        if link.entry not in self._outputs:
-            raise Unreplayable(self.failures.get(link.entry) or Failure(say("unknown.unseen")))
-        if link.index >= len(self._outputs[link.entry]):
+    def output_of(self, taped: TapedTensor) -> Tensor:
+        """Return what the replay computed for a taped tensor, whether or not that equals the real result."""
+        outputs = self._outputs.get(taped.entry)
+        if outputs is None:
+            if taped.entry in self.failures:
+                raise Unreplayable(self.failures[taped.entry])
+            raise Unreplayable(Failure(say("unknown.unseen")))
+        if taped.index >= len(outputs):
             raise Unreplayable(Failure(say("unknown.not_reproduced")))
-        return self._outputs[link.entry][link.index]
+        return outputs[taped.index]
 
-    def _key_of(self, source: Source) -> Any:
-        """`weight.grad` is a new object each time, so memory that the entries write to goes by its address."""
+    def _key_of(self, source: Source) -> Hashable:
+        """Return a key that is equal for two sources that stand for the same tensor."""
         if isinstance(source, TapedTensor):
             return (source.entry, source.index)
         tensor = source.tensor
-        if (
-            tensors.address(tensor)
-            and tensors.storage(tensor) in self._rewound
-            and self._registry.slot_of(tensor) is None
-        ):
-            return (tensors.address(tensor), tuple(tensor.shape), tensor.stop_gradient)
+        # `weight.grad` is a new object each time, so memory that the entries write to is known by its address.
+        address = tensors.address(tensor)
+        if address and self._was_rewound(tensor) and not self._is_model_state(tensor):
+            return (address, tuple(tensor.shape), tensor.stop_gradient)
         return (id(tensor), source.version)
 
-    def _result(self, link: TapedTensor) -> Tensor:
-        real = link.real_value()
+    def _was_rewound(self, tensor: Tensor) -> bool:
+        return tensors.storage(tensor) in self._rewound_storages
+
+    def _is_model_state(self, tensor: Tensor) -> bool:
+        return self._registry.slot_of(tensor) is not None
+
+    def _resolve_taped(self, taped: TapedTensor) -> Tensor:
+        """Return the replay's result if it is believed, and otherwise a stand-in for the real one (rule 4)."""
+        real = taped.real_value()
         try:
-            replayed = self.output_of(link)
-            if real is None or self.tracer.change is not None or _are_equal(replayed, real):
-                return replayed
-            self.failures.setdefault(link.entry, Failure(say("unknown.not_reproduced")))
-            raise Unreplayable(self.failures[link.entry])
+            return self._believed_output(taped, real)
         except Unreplayable as error:
             if real is None:
                 raise
-            stand_in = self.tracer.values.alias(real, self._changed(real), opaque=error.failure.reason)
-            stand_in.stop_gradient = not link.is_differentiable
+            stand_in = self.tracer.values.alias(real, self._with_change(real), opaque=error.failure.reason)
+            stand_in.stop_gradient = not taped.is_differentiable
             return stand_in
 
-    def _leaf(self, held: ExternalTensor) -> Tensor:
-        tensor, values = held.tensor, self.tracer.values
-        if tensor.persistable or not tensors.address(tensor) or self._registry.slot_of(tensor) is not None:
+    def _believed_output(self, taped: TapedTensor, real: Tensor | None) -> Tensor:
+        """Return the replay's result. Raise Unreplayable if it should equal the real one and does not (rule 3)."""
+        output = self.output_of(taped)
+        if real is None or self.tracer.change is not None or are_equal(output, real):
+            return output
+        failure = self.failures.setdefault(taped.entry, Failure(say("unknown.not_reproduced")))
+        raise Unreplayable(failure)
+
+    def _resolve_external(self, external: ExternalTensor) -> Tensor:
+        """Return what the replay uses for a tensor that came from outside the tape."""
+        tensor = external.tensor
+        values = self.tracer.values
+        if tensor.persistable or not tensors.address(tensor) or self._is_model_state(tensor):
             return tensor
         if id(tensor) in self.tracer.stand_ins:
             return self.tracer.stand_ins[id(tensor)]
-        if held.has_changed and tensors.storage(tensor) not in self._rewound:
-            return values.alias(tensor, tensors.copy_of(tensor), say("unknown.overwritten"))
+        if external.has_changed and not self._was_rewound(tensor):
+            return values.alias(tensor, tensors.copy_of(tensor), opaque=say("unknown.overwritten"))
         if tensor.is_leaf:
-            return values.alias(tensor, self._changed(tensor))
-        twin = self._twin(tensor)
-        return values.alias(tensor, opaque=say("unknown.unseen")) if twin is None else twin
+            return values.alias(tensor, self._with_change(tensor))
+        equal_result = self._find_equal_result(tensor)
+        if equal_result is not None:
+            return equal_result
+        return values.alias(tensor, opaque=say("unknown.unseen"))
 
-    def _changed(self, tensor: Tensor) -> Tensor:
-        return tensor if self.tracer.change is None else self.tracer.change.given(tensor)
+    def _with_change(self, tensor: Tensor) -> Tensor:
+        """Apply the trial's change, if there is one, to a tensor that enters the step."""
+        if self.tracer.change is None:
+            return tensor
+        return self.tracer.change.change_input(tensor)
 
-    def _twin(self, tensor: Tensor) -> Tensor | None:
-        """A model can hand out a result through an attribute or a hook. The replay has then handed out an equal one."""
+    def _find_equal_result(self, tensor: Tensor) -> Tensor | None:
+        """Find a differentiable result of the replay that equals a tensor of the real step.
+
+        A model can give out a result through an attribute or a hook. The replay has then given out an equal one.
+        """
         for candidate in self.tracer.values.alive():
-            if not (candidate.stop_gradient or candidate.is_leaf) and _are_equal(candidate, tensor):
+            if candidate.stop_gradient or candidate.is_leaf:
+                continue
+            if are_equal(candidate, tensor):
                 return candidate
         return None
 
 
+def _mesh_ranks_of(entries: Sequence[Entry]) -> list[int]:
+    """List the ranks that share the distributed tensors which the entries use."""
+    weights: list[Any] = []
+    for layer in layers_of(inventories_of(entries)):
+        weights.extend(parameters_of(layer).values())
+    used = [*leaves(weights, Tensor), *external_tensors(entries)]
+    return sorted(fleet.mesh_ranks(used))
+
+
+def _failure_from(error: BaseException) -> Failure:
+    """Describe an exception that the replay raised."""
+    if isinstance(error, ReplayRefused):
+        return Failure(error.args[0])
+    return Failure(say("unknown.replay_failed", error=brief(error)))
+
+
+def _layer_of(entry: Entry) -> Layer | None:
+    """Return the layer that an entry calls, or None if it calls none or the layer no longer exists."""
+    if entry.layer is None:
+        return None
+    return entry.layer()
+
+
 def _place_of(entry: Entry) -> str:
-    name = entry.spec.name if entry.spec else type(entry.layer and entry.layer()).__name__
-    return f"{name} ({entry.site})" if entry.site else name
-
-
-def _are_equal(replayed: Tensor, real: Tensor) -> bool:
-    if (replayed.shape, replayed.dtype) != (real.shape, real.dtype):
-        return False
-    readings = scan_now([replayed, real])
-    tolerance = tolerance_of(tensors.name_of_dtype(real.dtype))
-    if tensors.size_of(real) > _COMPARED_BYTES:
-        same_peak = abs(readings.peaks[0] - readings.peaks[1]) <= tolerance * readings.peaks[1]
-        return same_peak and readings.bad.get(0) == readings.bad.get(1)
-    with np.errstate(all="ignore"):
-        ours, theirs = tensors.to_host(replayed).data, tensors.to_host(real).data
-        return ours.shape == theirs.shape and np.allclose(ours, theirs, 0, tolerance * readings.peaks[1], True)
-
-
-def _first_disagreement(real: LayerReadings, replayed: list[tuple[LayerInfo, list[Value]]]) -> Failure | None:
-    """The scan passes over some outputs, so each that it read is looked for among the replay's, in order."""
-    remaining: dict[LayerInfo, deque[Value]] = defaultdict(deque)
-    for layer, values in replayed:
-        remaining[layer].extend(values)
-    turned_bad = {layer for layer, values in remaining.items() if any(value.bad for value in values)}
-    readings = real.readings
-    for slot, layer in enumerate(real.layers):
-        candidates, passed = remaining[layer], []
-        while candidates and readings.kinds[slot] != NOT_MEASURED:
-            passed.append(candidates.popleft())
-            if passed[-1].agrees_with(readings.peaks[slot], readings.bad.get(slot)):
-                break
-        else:
-            if readings.kinds[slot] != NOT_MEASURED:
-                return Failure(say("unknown.not_reproduced"), layer if slot in readings.bad else None, passed)
-    if (turned_bad & set(real.layers)) - {layer for layer, _ in real.flagged()}:
-        return Failure(say("unknown.not_reproduced"))
-    return None
+    """Name an entry's op or layer class, with its line if that is known."""
+    if entry.spec is not None:
+        name = entry.spec.name
+    else:
+        name = type(_layer_of(entry)).__name__
+    if entry.site is None:
+        return name
+    return f"{name} ({entry.site})"

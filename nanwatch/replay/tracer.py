@@ -1,13 +1,11 @@
-"""Records every op of a step, forward and backward. It serves a replay, `level="op"` and `compare` alike."""
+"""Records every op of a step, forward and backward. A replay, `level="op"` and `compare` all use it."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import itertools
 import sys
-import weakref
 from types import FrameType, TracebackType
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
@@ -23,16 +21,20 @@ from ..framework import gpu, intercept, tensors
 from ..framework.collectives import Collective
 from ..framework.execution_state import ExecutionState, RandomState, current_amp, grad_enabled
 from ..framework.layers import Layer
-from ..framework.observers import MAX_LAYER_DEPTH, Observer, ReplayRefused, current, layer_calls_unobserved, unobserved
+from ..framework.observers import MAX_LAYER_DEPTH, Observer, ReplayRefused, layer_calls_unobserved, unobserved
 from ..framework.ops import OpSpec, outs_in
 from ..framework.tensors import Tensor
 from ..messages import say
 from .changes import Change
+from .gradient_hooks import GradientHooks
 from .graph import Op, Pass, Value, kinds_of
 from .partners import Partners
+from .shield import Shield
 from .values import Keep, Values
 
-_MAX_HEALTHY_OPS = 20_000
+_MAX_HEALTHY_OPS = 20_000  # the trace of a step that may be healthy stops after this many ops
+_COLLECTIVE_IN_BACKWARD = ("c_identity", "c_split")  # ops that communicate only in their backward
+_DIFFERENTIABLE_DTYPES = ("f", "bf", "c")  # how the names of the float, bfloat and complex types begin
 
 
 class _GivenUp(Exception):
@@ -40,9 +42,9 @@ class _GivenUp(Exception):
 
 
 class _Bookkeeping:
-    """A block whose failure spoils the trace, and never the user's step.
+    """Wraps a block of the tracer's own work. An error in the block stops the trace, and never the user's step.
 
-    It is no generator: one that a signal handler's exception cuts short would end at some later time.
+    This is not a generator, because one that a signal handler's exception interrupts would end at some later time.
     """
 
     def __init__(self, tracer: Tracer) -> None:
@@ -54,7 +56,7 @@ class _Bookkeeping:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> bool:
         if error is None:
             return False
-        self._tracer.spoil(error)
+        self._tracer.give_up(error)
         return not is_interruption(error)
 
 
@@ -64,114 +66,198 @@ def _plain_call(call: Callable[..., Any], layer: Layer, args: tuple, kwargs: dic
 
 
 class Tracer:
-    """Builds the graph of the ops that it is shown. `names` maps the id of each named layer to its LayerInfo.
+    """Builds the graph of the ops that its `observer` is shown.
 
-    Unless it `is_live`, it shields the model: parameters are swapped for aliases, so that no gradient piles up on them
-    and none of their hooks runs, and what ops write to older tensors is undone.
+    Args:
+        names: Maps the id of each named layer to its LayerInfo.
+        is_live: Whether this is the user's real step. If it is not, the model is shielded: ops get stand-ins for its
+            parameters, and what they write to older tensors is undone when the trace is closed.
+        keep: Which values keep their contents.
+        site: The line to name for an op that no user code called.
+        partners: The ranks that replay the step at the same time.
+        change: What a trial does to the step.
     """
 
-    def __init__(self, names: Mapping[int, LayerInfo], *, is_live: bool = False, keep: Keep = Keep.NEEDED) -> None:
-        self.names, self.is_live, self.keep = names, is_live, keep
-        self.observer = Observer(self.on_op, self.on_layer, self.on_backward)
+    def __init__(
+        self,
+        names: Mapping[int, LayerInfo],
+        *,
+        is_live: bool = False,
+        keep: Keep = Keep.NEEDED,
+        site: Site | None = None,
+        partners: Partners | None = None,
+        change: Change | None = None,
+    ) -> None:
+        self._names = names
+        self.is_live = is_live
+        self.keep = keep
+        self.partners = partners
+        self.change = change
+        self.observer = Observer(on_op=self.on_op, on_layer=self.on_layer, on_backward=self.on_backward)
+
+        # The trace
         self._clock = itertools.count()
         self.values = Values(self._clock, is_live, keep)
         self.ops: list[Op] = []
         self.passes: list[Pass] = []
-        self.layer_outputs: list[tuple[LayerInfo, list[Value]]] = []
-        self.saw_hooks = self.saw_compiled = self.is_closed = False
-        self.broken: BaseException | None = None
-        self.call_layer: Callable[..., Any] = _plain_call
-        self.layer: LayerInfo | None = None
-        self.site: Site | None = None  # stands in where no user code lies between an op and `boundary`
-        self.entry: Entry | None = None  # the one that is being replayed
-        self.change: Change | None = None  # what a trial does to the step
-        self.boundary: FrameType | None = None
-        self.partners: Partners | None = None  # the ranks that replay the step at the same time
-        self._depth = 0
-        self._running: list[Pass] = []
-        self._pylayers: list[Op] = []
-        self._due: Op | None = None  # the PyLayer whose backward runs next
-        self._latest_layer: LayerInfo | None = (
-            None  # whose result last got its gradient; the user's hooks on it run next
-        )
-        self.stand_ins: dict[int, Tensor] = {}  # what ops are given in place of a tensor of the real step, by its id
-        self._roots: list[Tensor] = []
-        self._hooked: list[Value] = []
-        self._leaf_hooks: list[tuple[Tensor, int]] = []
+        self.layer_outputs: list[tuple[LayerInfo, list[Value]]] = []  # recorded only if the trace is not live
+        self.saw_hooks = False  # whether the step registered a gradient hook
+        self.saw_compiled = False  # whether the step called a compiled function
+        self.broken: BaseException | None = None  # the error that stopped the trace
+        self.is_closed = False
 
-    def observer_for_backward(self) -> Observer:
-        """A layer that `recompute` calls again in backward has had its scan."""
-        self.call_layer = _plain_call
-        return self.observer
+        self._shield = Shield(self.values, has_partners=partners is not None)
+        self._hooks = GradientHooks(self._on_gradient)
+        self._call_layer: Callable[..., Any] = _plain_call
+        self._roots: list[Tensor] = []  # keeps alive the tensors that backward began at
+
+        # Where the step is now
+        self._layer: LayerInfo | None = None
+        self._layer_depth = 0
+        self._boundary: FrameType | None = None  # the search for an op's line stops at this frame
+        self._default_site = site  # the line of an op that has no user code between it and the boundary
+        self._entry: Entry | None = None  # the tape entry that is being replayed
+        self._running_passes: list[Pass] = []  # innermost last
+        self._running_pylayers: list[Op] = []  # innermost last
+        self._next_pylayer: Op | None = None  # the PyLayer whose backward runs next
+        self._hooked_layer: LayerInfo | None = None  # its result got the latest gradient, so its user hooks run next
+
+    # What the owner of the trace asks for
+
+    @property
+    def stand_ins(self) -> Mapping[int, Tensor]:
+        """What ops are given in place of a tensor of the real step, by that tensor's id."""
+        return self._shield.stand_ins
+
+    def add_stand_in(self, tensor: Tensor, stand_in: Tensor) -> None:
+        """Give later ops `stand_in` wherever the program passes them `tensor`."""
+        self._shield.add_stand_in(tensor, stand_in)
+
+    def ignore_callers_of(self, frame: FrameType) -> None:
+        """Look for an op's line only in the calls that this frame makes. Its callers are not part of the step."""
+        self._boundary = frame
+
+    def begin_entry(self, entry: Entry, layer: LayerInfo | None) -> None:
+        """Take note that the next ops replay a tape entry, which ran inside `layer`."""
+        self._entry = entry
+        self._default_site = entry.site
+        self._layer = layer
+
+    def end_entries(self) -> None:
+        """Take note that forward has been replayed. Later ops do not belong to the last entry's line or layer."""
+        self._default_site = None
+        self._layer = None
 
     def call_layers_with(self, call_layer: Callable[..., Any]) -> None:
-        """Have each layer call go through `call_layer`, until the trace is closed."""
-        self.call_layer = call_layer
+        """Send each layer call through `call_layer`, until backward begins."""
+        self._call_layer = call_layer
 
-    def close(self) -> None:
-        for tensor, hook in self._leaf_hooks:
-            if tensor.is_leaf and not tensor.stop_gradient:  # else its node may be gone, and Paddle would crash
-                tensors.remove_gradient_hook(tensor, hook)
-        self.values.close()
-        self.is_closed = True
-        self._roots = []
-        self._leaf_hooks, self._hooked, self.stand_ins, self.ops, self.boundary = [], [], {}, [], None
+    def observer_for_backward(self) -> Observer:
+        """Return the observer for a live backward pass.
+
+        It calls layers directly. A layer that `recompute` calls again in backward was already scanned in forward.
+        """
+        self._call_layer = _plain_call
+        return self.observer
 
     def values_of_parameter(self, parameter: Tensor) -> list[Value]:
         return [value for value in self.values.leaves if value.original is parameter]
 
+    def give_up(self, error: BaseException) -> None:
+        """Stop tracing, and remember the first reason. The step itself goes on."""
+        if self.broken is None:
+            self.broken = error
+
+    def close(self) -> None:
+        """Remove the gradient hooks, undo what a replay wrote, and free the trace's tensors."""
+        self._hooks.close()
+        self.values.close()
+        self._shield.close()
+        self.is_closed = True
+        self.ops = []
+        self._roots = []
+        self._boundary = None
+
+    # Layer calls
+
     def on_layer(self, call: Callable[..., Any], layer: Layer, args: tuple, kwargs: dict) -> Any:
+        """Run a layer call, so that the ops inside it are known to belong to the layer."""
         __tracebackhide__ = True
-        named = self.names.get(id(layer))
-        if named is None:
-            return self.call_layer(call, layer, args, kwargs)
-        if not self._depth and not self._running:
+        info = self._names.get(id(layer))
+        if info is None:
+            return self._call_layer(call, layer, args, kwargs)
+        if self._layer_depth == 0 and not self._running_passes:
             with _Bookkeeping(self), unobserved():
                 self._label_arguments(layer, args, kwargs)
-        outer, self.layer = self.layer, named
-        self._depth += 1
+
+        outer_layer = self._layer
+        self._layer = info
+        self._layer_depth += 1
         try:
-            if self._depth > MAX_LAYER_DEPTH:
+            if self._layer_depth > MAX_LAYER_DEPTH:
                 with layer_calls_unobserved():
-                    result = self.call_layer(call, layer, args, kwargs)
+                    result = self._call_layer(call, layer, args, kwargs)
             else:
-                result = self.call_layer(call, layer, args, kwargs)
+                result = self._call_layer(call, layer, args, kwargs)
         finally:
-            self.layer = outer
-            self._depth -= 1
+            self._layer = outer_layer
+            self._layer_depth -= 1
+
         if not self.is_live:
             with _Bookkeeping(self), unobserved():
-                self.layer_outputs.append(
-                    (named, [self.values.of(tensor) for tensor in leaves(result, Tensor, OBJECT_LEVELS)])
-                )
+                outputs = [self.values.of(tensor) for tensor in leaves(result, Tensor, OBJECT_LEVELS)]
+                self.layer_outputs.append((info, outputs))
         return result
 
+    def _label_arguments(self, layer: Layer, args: tuple, kwargs: dict) -> None:
+        """Name and keep the tensors that a model is called with."""
+        for path, tensor in named_arguments(layer, args, kwargs):
+            value = self.values.of(tensor)
+            value.mark_as_argument(path)
+            self.values.keep(value, tensor)
+
+    def _running_layer(self) -> LayerInfo | None:
+        """Find the innermost named layer. Where calls are too deep to be observed, the stack shows it."""
+        if self._layer_depth > MAX_LAYER_DEPTH:
+            for frame in stack_frames():
+                if frame.f_code.co_name != "__call__":
+                    continue
+                info = self._names.get(id(frame.f_locals.get("self")))
+                if info is not None:
+                    return info
+        return self._layer
+
+    # Ops
+
     def on_op(self, spec: OpSpec, args: tuple, kwargs: dict) -> Any:
+        """Run an op, and add it to the trace."""
         __tracebackhide__ = True
         if self.keep is Keep.NON_FINITE and (len(self.ops) > _MAX_HEALTHY_OPS or gpu.is_capturing()):
-            self.spoil(_GivenUp())
-        if self.broken and self.partners is not None:
-            raise ReplayRefused(say("unknown.own_failure"))
-        if self.broken and isinstance(spec, Collective):
-            return self._communicate(None, spec, args, kwargs)
-        if self.broken or not paddle.in_dynamic_mode():
+            self.give_up(_GivenUp())
+        if self.broken:
+            return self._run_untraced(spec, args, kwargs)
+        if not paddle.in_dynamic_mode():
             return spec.function(*args, **kwargs)
         if not self.is_live:
-            if spec.name in ("c_identity", "c_split") and grad_enabled() and self.partners is None:
+            if spec.name in _COLLECTIVE_IN_BACKWARD and grad_enabled() and self.partners is None:
                 raise ReplayRefused(say("refused.collective"))
-            args, kwargs = substitute((args, kwargs), Tensor, self._shielded)
+            args, kwargs = substitute((args, kwargs), Tensor, self._shield.argument_for)
         if spec.name == "register_hook":
             self.saw_hooks = True
             return spec.function(*args, **kwargs)
         if spec.is_composite:
-            return self._composite(spec, args, kwargs)
+            return self._run_composite(spec, args, kwargs)
+
         with _Bookkeeping(self), unobserved():
-            op, given = self._begin(spec, args, kwargs)
-        if isinstance(spec, Collective):
-            result = self._communicate(None if self.broken else op, spec, args, kwargs)
+            op, inputs = self._begin_op(spec, args, kwargs)
+        # If that block failed, the trace is now broken and `op` is not set.
+        if isinstance(spec, Collective) and self.broken:
+            result = self._run_collective(None, spec, args, kwargs)
+        elif isinstance(spec, Collective):
+            result = self._run_collective(op, spec, args, kwargs)
         elif self.change is not None and not self.broken:
             with unobserved():
-                if not self.change.allows(op, given):
+                if not self.change.allows(op, inputs):
                     raise ReplayRefused(say("refused.indices"))
                 result = self.change.run(op.place, spec, args, kwargs)
         else:
@@ -179,236 +265,284 @@ class Tracer:
                 result = spec.function(*args, **kwargs)
         if not self.broken:
             with _Bookkeeping(self), unobserved():
-                self._finish(op, given, spec.written(args), result, outs_in(kwargs))
+                self._finish_op(op, inputs, spec.written(args), result, outs_in(kwargs))
         return result
 
-    def _communicate(self, op: Op | None, spec: Collective, args: tuple, kwargs: dict) -> Any:
-        """A replay enters a collective only with all of its ranks, and they tell each other what they send."""
+    def _run_untraced(self, spec: OpSpec, args: tuple, kwargs: dict) -> Any:
+        """Run an op after the trace has broken, unless other ranks could be left waiting for this one."""
+        __tracebackhide__ = True
+        if self.partners is not None:
+            raise ReplayRefused(say("unknown.own_failure"))
+        if isinstance(spec, Collective):
+            return self._run_collective(None, spec, args, kwargs)
+        return spec.function(*args, **kwargs)
+
+    def _run_collective(self, op: Op | None, spec: Collective, args: tuple, kwargs: dict) -> Any:
+        """Run a collective. `op` is None if the trace is broken.
+
+        A replay enters a collective only together with all of its ranks, and they tell each other what they send.
+        """
         __tracebackhide__ = True
         if op is not None:
             with _Bookkeeping(self), unobserved():
-                op.sent = [self.values.of(tensor) for tensor in spec.sent(args)]
+                op.record_sent([self.values.of(tensor) for tensor in spec.sent(args)])
         if not self.is_live and len(spec.ranks) != 1:
             if self.partners is None or op is None or spec.is_between_two:
                 raise ReplayRefused(say("refused.collective"))
-            op.bad_senders = self.partners.meet(spec.ranks, spec.attribute, kinds_of(op.sent or ()))
+            kinds_sent = 0
+            if op.sent is not None:
+                kinds_sent = kinds_of(op.sent)
+            op.record_bad_senders(self.partners.synchronize(spec.ranks, spec.attribute, kinds_sent))
         with unobserved():
             result = spec.function(*args, **kwargs)
             if hasattr(result, "wait") and not spec.is_between_two:  # its result is scanned next
                 result.wait()
         return result
 
-    def on_backward(self, run: Callable[[], Any], roots: list[Tensor], seeds: list[Tensor], retain_graph: bool) -> Any:
-        __tracebackhide__ = True
-        with self._pass(roots, seeds) as this:
-            result = run()
-        if self._running:
-            with _Bookkeeping(self), unobserved():
-                self.values.link_accumulated_gradients(this, self._leaf_hooks)
-        return result
+    def _begin_op(self, spec: OpSpec, args: tuple, kwargs: dict) -> tuple[Op, list[Tensor]]:
+        """Describe an op that is about to run. Return it, and the tensor of each of its inputs."""
+        op = self._new_op(spec, args)
 
-    def spoil(self, error: BaseException) -> None:
-        """Stop tracing. The step itself goes on."""
-        self.broken = self.broken or error
-
-    def _shielded(self, tensor: Tensor) -> Tensor:
-        if tensor.is_dist() and self.partners is None:  # any op on it may be a collective
-            raise ReplayRefused(say("refused.collective"))
-        if self._was_freed(tensor):  # a kernel would crash the process on it
-            raise ReplayRefused(say("refused.freed"))
-        is_weight = tensor.persistable and tensor.is_leaf and not tensor.stop_gradient
-        if is_weight and id(tensor) not in self.stand_ins and not self.values.is_alias(tensor):
-            self.stand_ins[id(tensor)] = self.values.alias(tensor)
-        return self.stand_ins.get(id(tensor), tensor)
-
-    def _was_freed(self, tensor: Tensor) -> bool:
-        """Whether the program has taken a tensor's memory away since the step, as pipelines and offloading do."""
-        if tensors.is_defined(tensor) or tensor.is_dist() or id(tensor) in self.stand_ins:
-            return False
-        if tensor.is_dense() and not tensors.is_float(tensor):  # a recurrent layer's state for dropout starts out empty
-            return False
-        return self.values.of(tensor).producer is None  # some ops return placeholders, for other ops to take
-
-    def _label_arguments(self, layer: Layer, args: tuple, kwargs: dict) -> None:
-        for path, tensor in named_arguments(layer, args, kwargs):
-            value = self.values.of(tensor)
-            value.label = value.label or path
-            self.values.keep(value, tensor)
-
-    def _begin(self, spec: OpSpec, args: tuple, kwargs: dict) -> tuple[Op, list[Tensor]]:
-        random = RandomState() if spec.random else None
-        execution_state = ExecutionState(current_amp(), grad_enabled(), random)
-        site, api_call = user_call(self.boundary)
-        op = Op(next(self._clock), spec, self._running_layer(), site or self.site, execution_state)
-        op.api_call = api_call
-        if site is None and self.entry is not None and self.entry.spec is spec:
-            op.api_call, op.taped_at = self.entry.api_call, self.entry.time
-        if spec.attribute == "_run_custom_op":
-            op.name = args[0]
-        op.in_model = self._depth > 0
-        # Under recompute, forward runs again inside backward, and with gradients on.
-        op.in_backward = bool(self._running) and not execution_state.gradients
-        given = []
-
-        def take(tensor: Tensor) -> Value:
-            value = self.values.of(tensor, self._pylayers[-1] if self._pylayers else None, bool(self._running))
-            if value not in op.inputs:
-                op.inputs.append(value)
-                op.needs_gradient.append(not tensor.stop_gradient and value.dtype.startswith(("f", "bf", "c")))
-                value.consumers.append(op)
-                given.append(tensor)
-                self._hook(value, tensor)
-            return value
-
-        outs = [] if spec.is_composite else outs_in(kwargs)
-        if outs:  # they are no inputs, and the op runs again without them
-            kwargs = {name: value for name, value in kwargs.items() if name != "out"}
+        outs: list[Tensor] = []
+        if not spec.is_composite:
+            outs = outs_in(kwargs)
+        if outs:  # tensors given as `out=` are not inputs, and the op is run again without them
+            kwargs = {name: argument for name, argument in kwargs.items() if name != "out"}
             for tensor in outs:
                 self.values.keep(self.values.of(tensor), tensor)
-        op.arguments = substitute((args, kwargs), Tensor, take)
-        if self._running and not self._pylayers:  # a hook has gradients on too, but works on what backward made
-            op.in_backward |= any(map(_is_from_backward, op.inputs))
-        self.values.keep_inputs(op, given, [*spec.written(args), *outs])
-        return op, given
 
-    def _running_layer(self) -> LayerInfo | None:
-        """Find the innermost named layer. Where calls are too deep to be observed, the stack shows it."""
-        if self._depth > MAX_LAYER_DEPTH:
-            for frame in stack_frames():
-                if frame.f_code.co_name == "__call__" and id(frame.f_locals.get("self")) in self.names:
-                    return self.names[id(frame.f_locals["self"])]
-        return self.layer
+        inputs = self._add_inputs(op, args, kwargs)
+        # A gradient hook may run with gradients on, as `recompute` does. But it works on what backward made.
+        may_be_in_hook = self._running_passes and not self._running_pylayers
+        if may_be_in_hook and any(_is_from_backward(value) for value in op.inputs):
+            op.mark_as_in_backward()
+        self.values.keep_inputs(op, inputs, [*spec.written(args), *outs])
+        return op, inputs
 
-    def _finish(
-        self, op: Op, given: list[Tensor], written: list[Tensor], result: Any, outs: Sequence[Tensor] = ()
+    def _new_op(self, spec: OpSpec, args: tuple) -> Op:
+        """Make an Op that says where the step is now. It has no inputs yet."""
+        random_state = None
+        if spec.random:
+            random_state = RandomState()
+        execution_state = ExecutionState(current_amp(), grad_enabled(), random_state)
+
+        site, api_call = user_call(self._boundary)
+        taped_at = None
+        if site is None:
+            site = self._default_site
+            if self._entry is not None and self._entry.spec is spec:
+                api_call = self._entry.api_call
+                taped_at = self._entry.time
+
+        name = spec.name
+        if spec.attribute == "_run_custom_op":
+            name = args[0]
+        return Op(
+            next(self._clock),
+            spec,
+            name,
+            execution_state,
+            layer=self._running_layer(),
+            site=site,
+            api_call=api_call,
+            taped_at=taped_at,
+            in_model=self._layer_depth > 0,
+            # Under `recompute`, forward runs again inside backward. It does so with gradients on.
+            in_backward=bool(self._running_passes) and not execution_state.gradients,
+        )
+
+    def _add_inputs(self, op: Op, args: tuple, kwargs: dict) -> list[Tensor]:
+        """Give an op its arguments, and each distinct value in them as an input. Return the inputs' tensors."""
+        inputs = []
+        pylayer = None
+        if self._running_pylayers:
+            pylayer = self._running_pylayers[-1]
+
+        def add_input(tensor: Tensor) -> Value:
+            value = self.values.of(tensor, pylayer, in_backward=bool(self._running_passes))
+            if value not in op.inputs:
+                needs_gradient = not tensor.stop_gradient and value.dtype.startswith(_DIFFERENTIABLE_DTYPES)
+                op.add_input(value, needs_gradient)
+                inputs.append(tensor)
+                self._watch_gradient(value, tensor)
+            return value
+
+        op.record_arguments(substitute((args, kwargs), Tensor, add_input))
+        return inputs
+
+    def _finish_op(
+        self, op: Op, inputs: list[Tensor], written: list[Tensor], result: Any, outs: Sequence[Tensor] = ()
     ) -> None:
-        results = written if op.spec.owner == GROUP else leaves(written[:1] if result is None else result, Tensor)
-        self.values.add_outputs(op, given, [*written, *outs], results)
+        """Give an op that has run its outputs, and add it to the trace."""
+        if op.spec.owner == GROUP:  # a collective returns a task, and writes its results in place
+            results = written
+        elif result is None:  # some in-place ops return nothing
+            results = written[:1]
+        else:
+            results = leaves(result, Tensor)
+        self.values.add_outputs(op, inputs, [*written, *outs], results)
         for value, tensor in zip(op.outputs, results):
-            self._hook(value, tensor)
+            self._watch_gradient(value, tensor)
         self.ops.append(op)
-        if op.in_backward and not self._pylayers:
-            op.layer = op.layer or self._latest_layer
-            self._running[-1].hook_ops.append(op)
+        if op.in_backward and not self._running_pylayers:
+            self._running_passes[-1].add_hook_op(op, self._hooked_layer)
 
-    def _composite(self, spec: OpSpec, args: tuple, kwargs: dict) -> Any:
+    # Ops that run other ops
+
+    def _run_composite(self, spec: OpSpec, args: tuple, kwargs: dict) -> Any:
+        """Run a PyLayer, its backward, a compiled function or `paddle.grad`. The ops inside it are traced too."""
         __tracebackhide__ = True
         if spec.attribute == intercept.PYLAYER_BACKWARD:
-            return self._pylayer_backward(spec, args)
+            return self._run_pylayer_backward(spec, args)
         if spec.attribute == intercept.STATIC:
             self.saw_compiled = True
             if not self.is_live:
                 return spec.function(*args, **kwargs)
         with _Bookkeeping(self), unobserved():
-            op, given = self._begin(spec, args, kwargs)
+            op, inputs = self._begin_op(spec, args, kwargs)
         if self.broken:
             return spec.function(*args, **kwargs)
-        is_grad = spec.attribute == intercept.GRAD
-        block = self._pass(args[0], args[2]) if is_grad else self._within(op)
-        with block as run:
+        if spec.attribute == intercept.GRAD:
+            return self._run_grad(op, inputs, args, kwargs)
+
+        with self._inside_pylayer(op):
             result = spec.function(*args, **kwargs)
         with _Bookkeeping(self), unobserved():
-            if is_grad:
-                op.own_pass = run
-                given_gradients = [(x, dx) for x, dx in zip(args[1], result) if dx is not None]
-                inner = [self.values.add_gradient(self.values.of(x), run, dx) for x, dx in given_gradients]
-            else:
-                inner = [self.values.of(tensor, op) for tensor in leaves(result, Tensor)]
-            self._finish(op, given, [], result)
-            op.inner = dict(zip(op.outputs, inner))
+            inner_results = [self.values.of(tensor, op) for tensor in leaves(result, Tensor)]
+            self._finish_op(op, inputs, [], result)
+            op.record_inner_results(inner_results, own_pass=None)
         return result
 
-    def _pylayer_backward(self, spec: OpSpec, args: tuple) -> Any:
+    def _run_grad(self, op: Op, inputs: list[Tensor], args: tuple, kwargs: dict) -> Any:
+        """Run `paddle.grad`, which is an op and a backward pass at once."""
         __tracebackhide__ = True
-        op, self._due = self._due, None
-        if op is None or not self._running:
-            return spec.function(*args)
-        run = self._running[-1]
+        roots, variables, seeds = args[:3]
+        with self._inside_pass(roots, seeds) as run:
+            result = op.spec.function(*args, **kwargs)
         with _Bookkeeping(self), unobserved():
-            for output, gradient in zip(op.outputs, leaves(args[1:], Tensor)):
+            gradients = []
+            for variable, gradient in zip(variables, result):
+                if gradient is not None:
+                    gradients.append(self.values.add_gradient(self.values.of(variable), run, gradient))
+            self._finish_op(op, inputs, [], result)
+            op.record_inner_results(gradients, own_pass=run)
+        return result
+
+    def _run_pylayer_backward(self, spec: OpSpec, args: tuple) -> Any:
+        """Run a hand-written backward. Its ops get the layer of the PyLayer's forward, and by default its line."""
+        __tracebackhide__ = True
+        op = self._next_pylayer
+        self._next_pylayer = None
+        if op is None or not self._running_passes:
+            return spec.function(*args)
+        run = self._running_passes[-1]
+        with _Bookkeeping(self), unobserved():
+            upstream = leaves(args[1:], Tensor)  # the first argument is the context
+            for output, gradient in zip(op.outputs, upstream):
                 if run in output.gradients:
                     self.values.bind(gradient, output.gradients[run])
-        outer = (self.layer, self.site, self.boundary)
-        self.layer, self.site, self.boundary = op.layer, op.site, sys._getframe()
+
+        outer_layer = self._layer
+        outer_site = self._default_site
+        outer_boundary = self._boundary
         try:
-            with self._within(op):
+            self._layer = op.layer
+            self._default_site = op.site
+            self._boundary = sys._getframe()
+            with self._inside_pylayer(op):
                 result = spec.function(*args)
         finally:
-            self.layer, self.site, self.boundary = outer
+            self._layer = outer_layer
+            self._default_site = outer_site
+            self._boundary = outer_boundary
+
         with _Bookkeeping(self), unobserved():
-            gradients = leaves(result, (Tensor, type(None)))
-            for value, gradient in zip(leaves(op.arguments, Value), gradients):
+            returned = leaves(result, (Tensor, type(None)))
+            for value, gradient in zip(leaves(op.arguments, Value), returned):
                 if gradient is not None:
-                    op.returned[value, run] = self.values.of(gradient, op, True)
+                    op.record_returned_gradient(value, run, self.values.of(gradient, op, in_backward=True))
         return result
 
     @contextlib.contextmanager
-    def _within(self, op: Op) -> Iterator[Any]:
-        self._pylayers.append(op)
+    def _inside_pylayer(self, op: Op) -> Iterator[None]:
+        self._running_pylayers.append(op)
         try:
-            yield None
+            yield
         finally:
-            self._pylayers.pop()
+            self._running_pylayers.pop()
+
+    # Backward passes
+
+    def on_backward(self, run: Callable[[], Any], roots: list[Tensor], seeds: list[Tensor], retain_graph: bool) -> Any:
+        """Run a backward pass, and add it to the trace."""
+        __tracebackhide__ = True
+        with self._inside_pass(roots, seeds) as this_pass:
+            result = run()
+        if self._running_passes:  # it was nested in another pass, as under `recompute`
+            with _Bookkeeping(self), unobserved():
+                self.values.keep_accumulated_gradients(this_pass, self._hooks.leaf_tensors())
+        return result
 
     @contextlib.contextmanager
-    def _pass(self, roots: list[Tensor], seeds: list[Tensor] | None) -> Iterator[Any]:
-        run = Pass({})
-        if not self.is_live:  # a forward that runs its own backward returns no loss
+    def _inside_pass(self, roots: list[Tensor], seeds: list[Tensor] | None) -> Iterator[Pass]:
+        """Start a new Pass. The gradients that arrive in the block belong to it."""
+        if not self.is_live:  # a forward that runs its own backward returns no loss, so nothing else holds it
             self._roots += roots
+        seed_values = {}
         with _Bookkeeping(self), unobserved():
-            pairs = [(root, seed) for root, seed in zip(roots, seeds or ()) if seed is not None]
-            run.seeds = {self.values.of(root): self.values.of(seed) for root, seed in pairs}
+            seed_values = self._values_of_seeds(roots, seeds)
+        run = Pass(seed_values)
         self.passes.append(run)
-        self._running.append(run)
+        self._running_passes.append(run)
         try:
             yield run
         finally:
-            self._running.pop()
+            self._running_passes.pop()
 
-    def _hook(self, value: Value, tensor: Tensor) -> None:
-        if value.hooked or not value.defined or tensor.stop_gradient or self.keep is Keep.NON_FINITE:
-            return
-        value.hooked = True
-        self._hooked.append(value)
-        # The user's graph owns the hook and may outlive the trace, so the hook must not own the trace.
-        hook = tensors.add_gradient_hook(
-            tensor, functools.partial(_on_gradient, weakref.ref(self), len(self._hooked) - 1)
-        )
-        if tensor.is_leaf:
-            self._leaf_hooks.append((tensor, hook))
+    def _values_of_seeds(self, roots: list[Tensor], seeds: list[Tensor] | None) -> dict[Value, Value]:
+        """Map the value of each root that has a seed to the value of that seed."""
+        if not seeds:
+            return {}
+        return {self.values.of(root): self.values.of(seed) for root, seed in zip(roots, seeds) if seed is not None}
 
-    def _take_gradient(self, index: int, gradient: Tensor | None) -> None:
-        if not self._running or index >= len(self._hooked) or self.broken:
+    def _watch_gradient(self, value: Value, tensor: Tensor) -> None:
+        if self.keep is not Keep.NON_FINITE:
+            self._hooks.add(value, tensor)
+
+    def _on_gradient(self, value: Value, gradient: Tensor | None) -> None:
+        """Record the gradient that backward has just computed for a value."""
+        if not self._running_passes or self.broken:
             return
-        value = self._hooked[index]
-        self._latest_layer = value.producer.layer if value.producer else None
-        if value.producer is not None and value.producer.spec.attribute == intercept.PYLAYER:
-            self._due = value.producer
+        producer = value.producer
+        if producer is None:
+            self._hooked_layer = None
+        else:
+            self._hooked_layer = producer.layer
+            if producer.spec.attribute == intercept.PYLAYER:
+                self._next_pylayer = producer
         with _Bookkeeping(self), unobserved():
-            if gradient is not None and tensors.is_defined(gradient) | tensors.has_memory(gradient):
-                self.values.add_gradient(value, self._running[-1], gradient)
+            if gradient is not None and tensors.is_defined(gradient):
+                self.values.add_gradient(value, self._running_passes[-1], gradient)
 
 
 def _is_from_backward(value: Value) -> bool:
-    return bool(value.opaque or (value.producer and value.producer.in_backward))
-
-
-def _on_gradient(reference: weakref.ref[Tracer], index: int, gradient: Tensor | None) -> None:
-    tracer = reference()
-    if tracer is not None and current.observer.on_op is not None:
-        tracer._take_gradient(index, gradient)
+    """Return whether backward may have made a value. A gradient that a hook is given appears as an opaque leaf."""
+    if value.opaque:
+        return True
+    return value.producer is not None and value.producer.in_backward
 
 
 def bound_arguments(layer: Layer, args: tuple, kwargs: dict) -> dict[str, Any]:
-    """The arguments of a layer call, by their names in its `forward`."""
-    forward = getattr(layer.forward, "dygraph_function", layer.forward)
+    """Return the arguments of a layer call, by their names in the layer's `forward`."""
+    forward = getattr(layer.forward, "dygraph_function", layer.forward)  # `to_static` wraps the user's function
     try:
-        return dict(inspect.signature(forward).bind(*args, **kwargs).arguments)
+        bound = inspect.signature(forward).bind(*args, **kwargs)
     except (TypeError, ValueError):
         return {"args": args, **kwargs}
+    return dict(bound.arguments)
 
 
 def named_arguments(layer: Layer, args: tuple, kwargs: dict, kind: Any = Tensor) -> Iterator[tuple[str, Any]]:
-    """The tensors of a layer call, each with an expression such as `batch['dense'][1]`."""
+    """Yield the tensors of a layer call, each with an expression such as `batch['dense'][1]`."""
     for name, argument in bound_arguments(layer, args, kwargs).items():
         yield from named_leaves(argument, kind, name, OBJECT_LEVELS)
