@@ -1,1 +1,1 @@
-"""Finds where two devices part on one step, with no NaN to go by."""
+"""Finds the op at which two devices start to disagree on one step, even if no value is NaN."""

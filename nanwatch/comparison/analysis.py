@@ -1,199 +1,133 @@
-"""Runs a recording's ops on the reference, and tells the error that each makes from the error that it inherits."""
+"""Compares a recording with the reference, and finds the ops that start a difference or make it larger."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-import math
-import secrets
-import time
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Iterator
 
-import numpy as np
-
-from ..core.arrays import Array
-from ..core.calls import OpCall, Outcome, Target
 from ..doctor.installation import environment
-from ..fault import Fault, Rerun, summarise
 from ..framework import tensors
-from ..options import Options
-from ..replay.rerun import CannotRerun, rerun, rerun_wide
-from ..report import repro
 from ..report.console import progress
-from ..report.notices import warn
-from ..storage.bundle import Contents, write_bundle
-from . import rounding
 from .data import ComparedOp, LayerError
-from .op_error import ErrorMeter
-from .recording import RecordedOp, Recording, load_recording
+from .measurement import NOTICEABLE, Measurement, OpComparer
+from .origin import write_origin
+from .recording import Recording, load_recording
+from .reference import FLOAT64
 from .result import Comparison
-from .rounding import distance, magnitude
 
-# An amplifier makes the difference that it inherits this many times larger, and large enough to notice.
-_GAIN, _NOTICEABLE = 50.0, 1e-3
-_SWELL = 1000.0
+_MIN_GAIN = 50.0  # an amplifier makes the difference that it inherits at least this many times larger
+_MIN_SWELL = 1000.0  # or it makes a gradient at least this many times larger
 
 
 def checked_reference(against: str) -> str:
-    return against if against == "float64" else tensors.checked_device(against)
+    """Return the full name of the reference. Raise NoSuchDevice if it is a device that does not exist here."""
+    if against == FLOAT64:
+        return against
+    return tensors.checked_device(against)
 
 
-class _Reference:
-    """The same step on the reference: each op runs on the reference's own earlier results."""
-
-    def __init__(self, against: str) -> None:
-        self._against = against
-        self.values: dict[int, Array] = {}
-        self.gradient_shifts: dict[int, np.ndarray] = {}  # the reference's gradient less the recorded one
-
-    def call(self, op: RecordedOp, backward: bool) -> OpCall:
-        """Where an op was not run, because it is random say, the recorded value serves both sides."""
-        assert op.call is not None
-        inputs = [self._or(self.values.get(number), array) for number, array in zip(op.node.inputs, op.call.inputs)]
-        seeds = {}
-        for index, seed in op.call.seeds.items() if backward else ():
-            shift = self.gradient_shifts.get(op.node.outputs[index])
-            if shift is not None and shift.shape == seed.data.shape:
-                shifted = np.asarray(rounding.wide(seed) + shift)
-                seed = Array(shifted, shifted.dtype.name).astype(
-                    shifted.dtype.name if self._against == "float64" else seed.dtype
-                )
-            seeds[index] = seed
-        return dataclasses.replace(op.call, inputs=inputs, seeds=seeds)
-
-    @staticmethod
-    def _or(own: Array | None, recorded: Array | None) -> Array | None:
-        return own if rounding.comparable(own, recorded) else recorded
-
-    def run(self, call: OpCall) -> Outcome:
-        return rerun_wide(call) if self._against == "float64" else rerun(call, self._against)
-
-    def keep(self, op: RecordedOp, outcome: Outcome, backward: bool) -> None:
-        if not backward:
-            self.values.update(
-                {number: new for number, new, old in zip(op.node.outputs, outcome.outputs, op.outputs) if new and old}
-            )
-            return
-        for number, theirs, ours in zip(op.node.inputs, outcome.gradients, op.gradients):
-            if theirs and ours and rounding.comparable(theirs, ours):
-                with np.errstate(all="ignore"):
-                    shift = np.nan_to_num(rounding.wide(theirs) - rounding.wide(ours), nan=0, posinf=0, neginf=0)
-                self.gradient_shifts[number] = self.gradient_shifts.get(number, 0) + shift
-
-
-class _Analysis:
-    def __init__(self, recording: Recording, against: str) -> None:
-        self.recording, self.against = recording, against
-        self.reference = _Reference(against)
-        self.evidence: dict[int, tuple[RecordedOp, Target]] = {}
-
-    def row(self, op: RecordedOp, backward: bool) -> ComparedOp:
-        node = op.node
-        row = ComparedOp(
-            node.name, node.layer, node.file, node.line, "backward" if backward else "forward", node.source
-        )
-        row.skipped = node.skipped
-        if op.call is not None:
-            try:
-                self._measure(row, op, op.call if backward else dataclasses.replace(op.call, seeds={}), backward)
-            except CannotRerun as error:
-                row.skipped = f"it could not be run here ({error})"
-        return row
-
-    def _measure(self, row: ComparedOp, op: RecordedOp, call: OpCall, backward: bool) -> None:
-        drifted = self.reference.call(op, backward)
-        outcome = self.reference.run(drifted)
-        self.reference.keep(op, outcome, backward)
-        pairs = [*zip(drifted.inputs, call.inputs), *zip(drifted.seeds.values(), call.seeds.values())]
-        row.inherited = max((distance(theirs, ours) for theirs, ours in pairs if theirs is not ours), default=0.0)
-        judge = ErrorMeter(call, self.recording.device, self.against)
-        for index, found in enumerate(op.gradients if backward else op.outputs):
-            target = Target(backward, index)
-            theirs = target.of(outcome)
-            if found is None or not rounding.comparable(found, theirs):
-                continue
-            made = judge.made(target, found)
-            if row.cause is None and (made.cause or made.error >= row.made):
-                row.made, row.allowed, row.cause = made
-                self.evidence[id(row)] = (op, target)
-            absolute = distance(found, theirs)
-            if absolute > row.absolute:
-                row.absolute, row.relative = absolute, absolute / (magnitude(theirs) or 1)
-            # A sum of n terms grows by the root of n, and amplifies nothing.
-            spread = math.sqrt(rounding.terms(call, found, index if backward else None))
-            entered = max(map(magnitude, call.seeds.values()), default=0.0)
-            row.swell = max(row.swell, magnitude(found) / spread / entered if entered else 0.0)
-            if 0 < row.inherited < math.inf and absolute > _NOTICEABLE * min(1, magnitude(theirs)):
-                passed_on = absolute - distance(found, target.of(judge.exact)) - made.allowed * magnitude(theirs)
-                row.gain = max(row.gain, passed_on / spread / row.inherited if math.isfinite(passed_on) else 0.0)
+def compare_file(path: str, against: str, out_dir: str | None) -> Iterator[Comparison]:
+    """Yield the comparison of a saved recording. `nanwatch compare` runs this in its worker."""
+    recording = load_recording(Path(path))
+    yield analyse(recording, checked_reference(against), out_dir)
 
 
 def analyse(recording: Recording, against: str, out_dir: str | None = None) -> Comparison:
-    analysis = _Analysis(recording, against)
-    work = [(op, False) for op in recording.ops] + [(op, True) for op in reversed(recording.ops) if any(op.gradients)]
-    rows = [analysis.row(op, backward) for op, backward in progress(work, "Comparing")]
+    """Compare each op of a recording with the reference. If one is wrong, write its bundle under `out_dir`."""
+    measurements = _measure_all(recording, against)
+    rows = [measurement.row for measurement in measurements]
     result = Comparison(
-        recording.device, against, rows, [row for row in rows if row.cause], _amplifiers(rows), _layers(rows)
+        device=recording.device,
+        against=against,
+        ops=rows,
+        origins=[row for row in rows if row.cause],
+        amplifiers=_amplifiers(rows),
+        layers=_layer_errors(rows),
+        environment=_environment_differences(recording, against),
     )
-    here = environment("cpu" if against == "float64" else against)
-    names = sorted(
-        name for name in {*here, *recording.environment} if here.get(name) != recording.environment.get(name)
-    )
-    result.environment = {name: [recording.environment.get(name), here.get(name)] for name in names}
-    if result.origin:
-        result.path = _write_origin(result, result.origin, analysis, out_dir)
+    origin = result.origin
+    for row, evidence in measurements:
+        if row is origin and evidence is not None:
+            return dataclasses.replace(result, path=write_origin(row, evidence, recording, out_dir))
     return result
 
 
+def _measure_all(recording: Recording, against: str) -> list[Measurement]:
+    """Compare the forward of every op, and then the backward of each that has one."""
+    forward_work = [(op, False) for op in recording.ops]
+    backward_work = [(op, True) for op in reversed(recording.ops) if any(op.gradients)]
+    comparer = OpComparer(recording.device, against)
+    return [comparer.compare(op, backward) for op, backward in progress(forward_work + backward_work, "Comparing")]
+
+
 def _amplifiers(rows: list[ComparedOp]) -> list[ComparedOp]:
-    """Forward ones first: a large gain in backward mostly echoes a difference that forward has already made."""
-    strong = sorted((row for row in rows if row.gain >= _GAIN), key=lambda row: (row.phase != "forward", -row.gain))
-    if not strong:
-        # With forward the same on both sides, huge gradients still make plain rounding look like whole units.
-        last = max((index for index, row in enumerate(rows) if row.absolute > _NOTICEABLE), default=-1)
-        strong = sorted((row for row in rows[: last + 1] if row.swell >= _SWELL), key=lambda row: -row.swell)
-    places: dict[tuple, ComparedOp] = {}
-    for row in strong:
-        places.setdefault((row.op, row.layer, row.file, row.line), row)
-    return list(places.values())
+    """List the ops that make a small difference large, with one row for each place in the code."""
+    amplifiers = _rows_with_high_gain(rows)
+    if not amplifiers:
+        amplifiers = _rows_with_huge_gradients(rows)
+    by_place: dict[tuple, ComparedOp] = {}
+    for row in amplifiers:
+        by_place.setdefault((row.op, row.layer, row.file, row.line), row)
+    return list(by_place.values())
 
 
-def _layers(rows: list[ComparedOp]) -> list[LayerError]:
-    layers: dict[str | None, LayerError] = {}
+def _rows_with_high_gain(rows: list[ComparedOp]) -> list[ComparedOp]:
+    """List the ops that enlarge the difference in their inputs: those of forward first, and the strongest first.
+
+    A large gain in backward mostly repeats a difference that forward has already made.
+    """
+    strong = [row for row in rows if row.gain >= _MIN_GAIN]
+    return sorted(strong, key=lambda row: (row.phase != "forward", -row.gain))
+
+
+def _rows_with_huge_gradients(rows: list[ComparedOp]) -> list[ComparedOp]:
+    """List the ops that make gradients huge before the last noticeable difference, strongest first.
+
+    Even if forward is the same on both sides, the ordinary rounding of a huge gradient is a large absolute difference.
+    """
+    end = 0
+    for index, row in enumerate(rows):
+        if row.absolute > NOTICEABLE:
+            end = index + 1
+    strong = [row for row in rows[:end] if row.swell >= _MIN_SWELL]
+    return sorted(strong, key=lambda row: -row.swell)
+
+
+def _layer_errors(rows: list[ComparedOp]) -> list[LayerError]:
+    """Return the largest differences of each layer, in the order in which the layers first ran."""
+    rows_by_layer: dict[str | None, list[ComparedOp]] = {}
     for row in rows:
-        layer = layers.setdefault(row.layer, LayerError(row.layer))
-        if row.phase == "forward":
-            layer.absolute, layer.relative = max(layer.absolute, row.absolute), max(layer.relative, row.relative)
-        else:
-            layer.gradient_absolute = max(layer.gradient_absolute, row.absolute)
-            layer.gradient_relative = max(layer.gradient_relative, row.relative)
-    return list(layers.values())
+        rows_by_layer.setdefault(row.layer, []).append(row)
+    return [_layer_error(layer, layer_rows) for layer, layer_rows in rows_by_layer.items()]
 
 
-def _write_origin(result: Comparison, origin: ComparedOp, analysis: _Analysis, out_dir: str | None) -> str | None:
-    op, target = analysis.evidence[id(origin)]
-    assert op.call is not None
-    call = op.call if target.backward else dataclasses.replace(op.call, seeds={})
-    found = (op.gradients if target.backward else op.outputs)[target.index]
-    assert found is not None
-    fault = Fault(
-        0, origin.phase, origin.layer, origin.op, origin.file, origin.line, source=origin.source, kind="Disagreement"
+def _layer_error(layer: str | None, rows: list[ComparedOp]) -> LayerError:
+    forward = [row for row in rows if row.phase == "forward"]
+    backward = [row for row in rows if row.phase != "forward"]
+    return LayerError(
+        layer,
+        absolute=_largest([row.absolute for row in forward]),
+        relative=_largest([row.relative for row in forward]),
+        gradient_absolute=_largest([row.absolute for row in backward]),
+        gradient_relative=_largest([row.relative for row in backward]),
     )
-    fault.inputs, fault.output = [summarise(array) for array in call.inputs[:12] if array], summarise(found)
-    fault.verdict, fault.device, fault.action, fault.time = "device", result.device, "warn", time.time()
-    fault.reruns = [Rerun(result.device, "differs")]
-    script = functools.partial(repro.script, call, target, fault, origin.allowed * (magnitude(found) or 1))
-    contents = Contents(call, target, {}, analysis.recording.environment, script)
-    options = Options(out_dir=out_dir)
-    name = f"compare-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
-    try:
-        write_bundle(options.folder(), name, fault, contents, options.bundle_limit)
-    except OSError as error:
-        warn(f"cannot write the origin's repro.py to {options.folder()} ({error.strerror or error}).")
-    return fault.path
 
 
-def compare_file(path: str, against: str, out_dir: str | None) -> Iterator[Any]:
-    """What `nanwatch compare` runs in its worker."""
-    yield analyse(load_recording(Path(path)), checked_reference(against), out_dir)
+def _largest(errors: list[float]) -> float:
+    """Return the largest error, or 0 if there is none. Because 0 comes first, a NaN is never chosen."""
+    return max([0.0, *errors])
+
+
+def _environment_differences(recording: Recording, against: str) -> dict[str, list[str | None]]:
+    """Map each fact that differs between the recording's machine and this one to `[recorded, here]`."""
+    if against == FLOAT64:
+        here = environment("cpu")
+    else:
+        here = environment(against)
+    recorded = recording.environment
+    differences = {}
+    for name in sorted({*here, *recorded}):
+        if recorded.get(name) != here.get(name):
+            differences[name] = [recorded.get(name), here.get(name)]
+    return differences

@@ -1,82 +1,139 @@
-"""The error that one op makes by itself: same inputs on both sides, float64 as the truth."""
+"""Measures the error that one op makes by itself. Both sides get the same inputs, and float64 counts as exact."""
 
 from __future__ import annotations
 
 import functools
-from typing import Callable, NamedTuple
+import math
+from typing import NamedTuple
 
 from ..core import traits
 from ..core.arrays import Array
 from ..core.calls import OpCall, Outcome, Target
 from ..replay.rerun import CannotRerun, rerun, rerun_wide
 from . import rounding
-from .rounding import distance, magnitude
+from .reference import FLOAT64
+from .rounding import comparable, distance, magnitude
 
-_TINY = 1e-37  # devices may flush subnormal numbers to zero
+# These absolute errors are always allowed, because devices may flush subnormal numbers to zero.
+_FLOAT16_UNDERFLOW = 6e-8
+_UNDERFLOW = 1e-37
+
+_MARGIN = 4  # an error may be this many times an estimate, and still be explained by it
 
 
 class OpError(NamedTuple):
-    error: float  # relative
-    allowed: float
-    cause: str | None
+    """Describes the error in one result of an op."""
+
+    relative: float = 0.0
+    allowed: float = 0.0  # the relative error that rounding explains
+    cause: str | None = None  # if the error is larger than that: "tf32" or "kernel"
 
 
 class ErrorMeter:
-    """The costlier evidence is gathered only for an op that the plain bound does not clear."""
+    """Measures the errors in the results that `device` gave for one call.
+
+    Creating it runs the op in float64, and may raise CannotRerun. The op runs more times only for a result whose error
+    exceeds the simple bound.
+    """
 
     def __init__(self, call: OpCall, device: str, against: str) -> None:
-        self._call, self._device, self._against = call, device, against
         self.exact = rerun_wide(call)
-        self._jittered = functools.lru_cache(maxsize=None)(
-            lambda unit: _or_none(rerun_wide, rounding.jittered(call, unit))
-        )
-        self.on_reference = functools.lru_cache(maxsize=None)(lambda: _or_none(rerun, call, against))
+        self._call = call
+        self._device = device
+        self._against = against
+        self._jittered_outcomes: dict[float, Outcome | None] = {}  # by epsilon
 
-    def made(self, target: Target, found: Array) -> OpError:
+    def measure(self, target: Target, actual: Array) -> OpError:
+        """Return the error in `actual`, which is what the device gave for `target`."""
         exact = target.of(self.exact)
-        if exact is None or not rounding.comparable(found, exact) or not found.is_float:
-            return OpError(0.0, 0.0, None)
-        if found.bad().any():  # a result beyond its type's range is rightly Inf
-            exact = exact.astype(found.dtype)
-        error, size = distance(found, exact), magnitude(exact)
-        unit = rounding.epsilon(self._call, found)
-        slack = rounding.slack(rounding.terms(self._call, found, target.index if target.backward else None), unit)
-        allowed = slack * unit * size + (6e-8 if found.dtype == "float16" else _TINY)
+        if exact is None or not comparable(actual, exact) or not actual.is_float:
+            return OpError()
+        if actual.bad().any():  # Inf is correct for a result beyond the range of its type
+            exact = exact.astype(actual.dtype)
+        error = distance(actual, exact)
+        size = magnitude(exact)
+
+        epsilon = rounding.epsilon(self._call, actual)
+        roundings = rounding.allowed_roundings(rounding.terms(self._call, target, actual), epsilon)
+        allowed = roundings * epsilon * size + _underflow_of(actual.dtype)
         if error > allowed:
-            # Many kernels form x - 1 or the like on the way, and so round at the size of their inputs.
-            operands = self._call.seeds.values() if target.backward else self._call.inputs[:1]
-            elementwise = [
-                array for array in operands if array and rounding.comparable(array, found) and array.is_float
-            ]
-            floor = 4 * unit * max((magnitude(array) if target.backward else 1.0 for array in elementwise), default=0)
-            allowed += slack * self._sensitivity(target, exact, unit) + floor
-        cause = self._cause(target, found, exact, error, allowed) if error > allowed else None
-        return OpError(error / (size or 1), allowed / size if size else 0.0, cause)
+            from_inputs = roundings * self._sensitivity(target, exact, epsilon)
+            from_intermediates = _MARGIN * epsilon * self._intermediate_size(target, actual)
+            allowed += from_inputs + from_intermediates
 
-    def _sensitivity(self, target: Target, exact: Array, unit: float) -> float:
-        outcome = self._jittered(unit)
-        change = distance(target.of(outcome), exact) if outcome else 0.0
-        return change if change < float("inf") else 0.0
+        cause = None
+        if error > allowed:
+            cause = self._cause(target, actual, exact, error, allowed)
+        relative_allowed = 0.0
+        if size:
+            relative_allowed = allowed / size
+        return OpError(rounding.relative(error, size), relative_allowed, cause)
 
-    def _cause(self, target: Target, found: Array, exact: Array, error: float, allowed: float) -> str | None:
-        reference = None if self._against == "float64" else self.on_reference()
-        if reference is not None:
-            theirs = target.of(reference)
-            if (
-                rounding.comparable(found, theirs)
-                and distance(found, theirs) <= allowed
-                or error <= 4 * distance(theirs, exact) < float("inf")
-            ):
-                return None  # the reference is no better, so this is not where the two part
-        if self._device.startswith("gpu") and self._call.name in traits.DENSE and found.dtype == "float32":
-            unit = rounding.TF32_EPSILON
-            if error <= 4 * (unit * magnitude(exact) + self._sensitivity(target, exact, unit)):
+    def _sensitivity(self, target: Target, exact: Array, epsilon: float) -> float:
+        """Return how much the exact result changes when the inputs change by one rounding, or 0 if that is unknown."""
+        if epsilon not in self._jittered_outcomes:
+            self._jittered_outcomes[epsilon] = self._run_jittered(epsilon)
+        outcome = self._jittered_outcomes[epsilon]
+        if outcome is None:
+            return 0.0
+        change = distance(target.of(outcome), exact)
+        if not math.isfinite(change):
+            return 0.0
+        return change
+
+    def _run_jittered(self, epsilon: float) -> Outcome | None:
+        try:
+            return rerun_wide(rounding.jittered(self._call, epsilon))
+        except CannotRerun:
+            return None
+
+    def _intermediate_size(self, target: Target, actual: Array) -> float:
+        """Estimate the size of the numbers that an elementwise kernel rounds on its way. For another op, return 0.
+
+        Many kernels compute `x - 1` or the like, so their error does not shrink with their result.
+        """
+        if target.backward:
+            sizes = [magnitude(seed) for seed in self._call.seeds.values() if _is_elementwise(seed, actual)]
+            return max(sizes, default=0.0)
+        if self._call.inputs and _is_elementwise(self._call.inputs[0], actual):
+            return 1.0
+        return 0.0
+
+    def _cause(self, target: Target, actual: Array, exact: Array, error: float, allowed: float) -> str | None:
+        """Name the cause of an error that is larger than allowed. Return None if the reference is no better."""
+        if self._reference_outcome is not None:
+            reference = target.of(self._reference_outcome)
+            if comparable(actual, reference) and distance(actual, reference) <= allowed:
+                return None
+            explained_by_reference = _MARGIN * distance(reference, exact)
+            if error <= explained_by_reference and math.isfinite(explained_by_reference):
+                return None
+
+        may_use_tf32 = self._device.startswith("gpu") and self._call.name in traits.DENSE and actual.dtype == "float32"
+        if may_use_tf32:
+            epsilon = rounding.TF32_EPSILON
+            tf32_error = epsilon * magnitude(exact) + self._sensitivity(target, exact, epsilon)
+            if error <= _MARGIN * tf32_error:
                 return "tf32"
         return "kernel"
 
+    @functools.cached_property
+    def _reference_outcome(self) -> Outcome | None:
+        """What the reference device gives on the same inputs, or None if the op cannot run on one."""
+        if self._against == FLOAT64:
+            return None
+        try:
+            return rerun(self._call, self._against)
+        except CannotRerun:
+            return None
 
-def _or_none(run: Callable[..., Outcome], *args: object) -> Outcome | None:
-    try:
-        return run(*args)
-    except CannotRerun:
-        return None
+
+def _underflow_of(dtype: str) -> float:
+    if dtype == "float16":
+        return _FLOAT16_UNDERFLOW
+    return _UNDERFLOW
+
+
+def _is_elementwise(operand: Array | None, result: Array) -> bool:
+    """Return whether an operand is a float array with the shape of the result."""
+    return operand is not None and operand.is_float and comparable(operand, result)

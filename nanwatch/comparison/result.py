@@ -1,4 +1,4 @@
-"""The object that `compare` returns: its findings, and the ways to show them."""
+"""Defines the object that `compare` returns."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ __all__ = ["ComparedOp", "Comparison", "LayerError"]
 
 
 class Comparison(ComparisonData):
+    """Says where one step on a device differs from the same step on a reference, and by how much."""
+
     def show(self, stream: IO[str] | None = None) -> None:
+        """Print the report."""
         show_comparison(Screen(stream), self)
 
     def to_html(self, path: str | os.PathLike) -> None:

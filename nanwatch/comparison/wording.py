@@ -1,57 +1,88 @@
-"""The sentences of a comparison, shared by the console and the page."""
+"""Writes the sentences and the table rows of a comparison. The console and the page share them."""
 
 from __future__ import annotations
 
 import os
+from typing import NamedTuple
 
 from ..report.wording import layer_name, short_path
-from .data import ComparedOp, ComparisonData
+from .data import ComparedOp, ComparisonData, LayerError
 
-_SHOWN = 5
+LAYER_COLUMNS = ("layer", "output abs", "output rel", "gradient abs", "gradient rel")
 
-
-def describe(op: ComparedOp) -> str:
-    return f"{op.op}{' (backward)' * (op.phase == 'backward')} {layer_name(op.layer)}"
+_MAX_OPS_SHOWN = 5  # of each kind: origins, amplifiers and skipped ops
 
 
-def location(op: ComparedOp) -> str | None:
-    return f"{short_path(op.file)}:{op.line}   {op.source or ''}".rstrip() if op.file else None
+class Point(NamedTuple):
+    """Holds one sentence of the report, and the line of code that it is about."""
+
+    text: str
+    location: str | None = None
 
 
 def headline(result: ComparisonData) -> str:
     sides = f"{result.device} against {result.against}"
-    if result.origin is None:
-        judged = sum(op.skipped is None for op in result.ops)
-        return f"{sides}: all is rounding, no kernel is broken" if judged else f"{sides}: no op could be compared"
-    return f"{sides}: the difference starts at {describe(result.origin)}"
+    if result.origin is not None:
+        return f"{sides}: the difference starts at {_describe(result.origin)}"
+    if any(op.skipped is None for op in result.ops):
+        return f"{sides}: all is rounding, no kernel is broken"
+    return f"{sides}: no op could be compared"
 
 
-def sections(result: ComparisonData) -> list[tuple[str, str | None]]:
-    """Each point, with its line of code."""
-    points = []
-    origins = sorted(result.origins, key=lambda op: op is not result.origin)
-    for op in origins[:_SHOWN]:
-        errs = f"errs by {op.made:.2g} where rounding allows {op.allowed:.2g}"
-        cause = "as TF32 does" if op.cause == "tf32" else "so the kernel is wrong"
-        points.append(
-            (
-                f"Origin: {describe(op)} {errs}, {cause}.",
-                location(op),
-            )
-        )
-    points += [(f"... and {len(origins) - _SHOWN} more such ops.", None)] if len(origins) > _SHOWN else []
-    for op in result.amplifiers[:_SHOWN]:
-        text = (
-            f"turns a difference of {op.inherited:.2g} into {op.absolute:.2g} ({op.relative:.2g} of its largest value)"
-        )
-        if op.swell > op.gain and not op.inherited:
-            text = f"makes gradients {op.swell:.2g} times larger, and their rounding with them"
-        points.append((f"Amplifier: {describe(op)} {text}.", location(op)))
-    unjudged = sorted({f"{op.op} ({op.skipped})" for op in result.ops if op.skipped})
-    return points + ([(f"Not judged: {'; '.join(unjudged[:_SHOWN])}.", None)] if unjudged else [])
+def points(result: ComparisonData) -> list[Point]:
+    """Return the body of the report: the origins, the amplifiers, and the ops that were not compared."""
+    main_origin = result.origin
+    origins = sorted(result.origins, key=lambda op: op is not main_origin)
+    found = [_origin_point(op) for op in origins[:_MAX_OPS_SHOWN]]
+    if len(origins) > _MAX_OPS_SHOWN:
+        found.append(Point(f"... and {len(origins) - _MAX_OPS_SHOWN} more such ops."))
+
+    for op in result.amplifiers[:_MAX_OPS_SHOWN]:
+        found.append(_amplifier_point(op))
+
+    skipped = sorted({f"{op.op} ({op.skipped})" for op in result.ops if op.skipped})
+    if skipped:
+        found.append(Point(f"Not judged: {'; '.join(skipped[:_MAX_OPS_SHOWN])}."))
+    return found
+
+
+def _origin_point(op: ComparedOp) -> Point:
+    error = f"errs by {op.made:.2g} where rounding allows {op.allowed:.2g}"
+    if op.cause == "tf32":
+        cause = "as TF32 does"
+    else:
+        cause = "so the kernel is wrong"
+    return Point(f"Origin: {_describe(op)} {error}, {cause}.", _location(op))
+
+
+def _amplifier_point(op: ComparedOp) -> Point:
+    if op.swell > op.gain and not op.inherited:
+        effect = f"makes gradients {op.swell:.2g} times larger, and their rounding with them"
+    else:
+        after = f"{op.absolute:.2g} ({op.relative:.2g} of its largest value)"
+        effect = f"turns a difference of {op.inherited:.2g} into {after}"
+    return Point(f"Amplifier: {_describe(op)} {effect}.", _location(op))
+
+
+def _describe(op: ComparedOp) -> str:
+    """Name an op with its pass and its layer."""
+    if op.phase == "backward":
+        return f"{op.op} (backward) {layer_name(op.layer)}"
+    return f"{op.op} {layer_name(op.layer)}"
+
+
+def _location(op: ComparedOp) -> str | None:
+    """Return the file and line of an op, followed by the code on that line."""
+    if not op.file:
+        return None
+    place = f"{short_path(op.file)}:{op.line}"
+    if not op.source:
+        return place
+    return f"{place}   {op.source}".rstrip()
 
 
 def next_step(result: ComparisonData) -> str:
+    """Return the advice that follows "Next:"."""
     if result.origin is None:
         if not result.amplifiers:
             return "nothing: these differences are normal."
@@ -59,29 +90,40 @@ def next_step(result: ComparisonData) -> str:
         return f"nothing is broken. To shrink the difference, keep the input of {steep} away from where it is steep."
     if result.origin.cause == "tf32":
         return "set NVIDIA_TF32_OVERRIDE=0 before Python starts, to compute in full float32."
-    repro = f"; send {short_path(os.path.join(result.path, 'repro.py'))} with a bug report" if result.path else ""
-    return f"run nanwatch doctor on the machine with {result.device}{repro}."
+    advice = f"run nanwatch doctor on the machine with {result.device}"
+    if result.path:
+        script = short_path(os.path.join(result.path, "repro.py"))
+        advice += f"; send {script} with a bug report"
+    return f"{advice}."
 
 
-LAYER_COLUMNS = ("layer", "output abs", "output rel", "gradient abs", "gradient rel")
+def layer_rows(result: ComparisonData, limit: int | None = None) -> list[tuple[str, ...]]:
+    """Return a row of LAYER_COLUMNS for each layer, in order. With a `limit`, keep the layers that differ the most."""
+    worst_first = sorted(result.layers, key=lambda layer: -max(layer.relative, layer.gradient_relative))
+    chosen_ids = {id(layer) for layer in worst_first[:limit]}
+    return [_layer_row(layer) for layer in result.layers if id(layer) in chosen_ids]
 
 
-def layer_rows(result: ComparisonData, most: int | None = None) -> list[tuple[str, ...]]:
-    """With `most`, the layers that differ the most, still in order."""
-    chosen = sorted(result.layers, key=lambda layer: -max(layer.relative, layer.gradient_relative))[:most]
-    ids = set(map(id, chosen))
-    return [
-        (
-            "(outside)" if layer.layer is None else layer.layer or "(model)",
-            *(
-                f"{error:.2g}"
-                for error in (layer.absolute, layer.relative, layer.gradient_absolute, layer.gradient_relative)
-            ),
-        )
-        for layer in result.layers
-        if id(layer) in ids
-    ]
+def _layer_row(layer: LayerError) -> tuple[str, ...]:
+    if layer.layer is None:
+        name = "(outside)"
+    elif layer.layer == "":
+        name = "(model)"
+    else:
+        name = layer.layer
+    errors = (layer.absolute, layer.relative, layer.gradient_absolute, layer.gradient_relative)
+    cells = [f"{error:.2g}" for error in errors]
+    return (name, *cells)
+
+
+def environment_columns(result: ComparisonData) -> tuple[str, ...]:
+    return ("differs", result.device, "here")
 
 
 def environment_rows(result: ComparisonData) -> list[tuple[str, ...]]:
-    return [(name, *(value or "-" for value in values)) for name, values in result.environment.items()]
+    """Return a row for each fact that differs between the two machines."""
+    rows = []
+    for name, values in result.environment.items():
+        cells = [value or "-" for value in values]
+        rows.append((name, *cells))
+    return rows

@@ -1,0 +1,61 @@
+"""Writes the bundle and the `repro.py` of the op at which a difference starts."""
+
+from __future__ import annotations
+
+import functools
+import secrets
+import time
+
+from ..fault import Fault, Rerun, summarise
+from ..options import Options
+from ..report import repro
+from ..report.notices import warn
+from ..storage.bundle import Contents, write_bundle
+from .data import ComparedOp
+from .measurement import Evidence
+from .recording import Recording
+from .rounding import magnitude
+
+_MAX_INPUTS_SUMMARISED = 12
+
+
+def write_origin(origin: ComparedOp, evidence: Evidence, recording: Recording, out_dir: str | None) -> str | None:
+    """Write the bundle of an op that is wrong, and return its folder. If it cannot be written, only warn."""
+    call, target, actual = evidence
+    fault = _fault_for(origin, evidence, recording.device)
+    tolerance = origin.allowed
+    size = magnitude(actual)
+    if size:
+        tolerance *= size
+    script = functools.partial(repro.script, call, target, fault, tolerance)
+    contents = Contents(call, target, {}, recording.environment, script)
+
+    options = Options(out_dir=out_dir)
+    name = f"compare-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+    try:
+        write_bundle(options.folder(), name, fault, contents, options.bundle_limit)
+    except OSError as error:
+        warn(f"cannot write the origin's repro.py to {options.folder()} ({error.strerror or error}).")
+    return fault.path
+
+
+def _fault_for(origin: ComparedOp, evidence: Evidence, device: str) -> Fault:
+    """Describe a wrong result as a Fault, which is what a bundle holds."""
+    inputs = evidence.call.inputs[:_MAX_INPUTS_SUMMARISED]
+    return Fault(
+        step=0,
+        phase=origin.phase,
+        layer=origin.layer,
+        op=origin.op,
+        file=origin.file,
+        line=origin.line,
+        source=origin.source,
+        kind="Disagreement",
+        inputs=[summarise(array) for array in inputs if array is not None],
+        output=summarise(evidence.actual),
+        verdict="device",
+        device=device,
+        action="warn",
+        time=time.time(),
+        reruns=[Rerun(device, "differs")],
+    )
