@@ -1,1 +1,1 @@
-"""Checks the installation: what can be read off at once, and what takes running ops."""
+"""Checks the installation, both by reading its versions and by running ops."""
