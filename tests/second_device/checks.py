@@ -18,10 +18,12 @@ NO_PLUGIN = {"CUSTOM_DEVICE_ROOT": ""}
 
 
 def stretch(x):
+    """Use the op whose forward kernel is wrong on the second device."""
     return F.interpolate(x[:, :2].unsqueeze(1), size=[4], mode="linear", data_format="NCW").squeeze(1)  # culprit
 
 
 def squash(x):
+    """Use the op whose backward kernel is wrong on the second device."""
     return F.softsign(x)  # culprit
 
 
@@ -41,25 +43,24 @@ def test_verdicts(function, op, phase, verdict, specific, level):
     before = state(model)
     fault = fault_of(model, level=level)
     assert_blames(fault, op, phase=phase)
-    assert (fault.verdict, fault.device_specific, fault.device, state(model)) == (
-        verdict,
-        specific,
-        "faultydev:0",
-        before,
-    )
+    assert fault.verdict == verdict
+    assert fault.device_specific == specific
+    assert fault.device == "faultydev:0"
+    assert state(model) == before
 
 
 def test_a_healthy_run_is_unchanged():
     def run(watched):
         model = Net(F.dropout, norm=True)
         optimizer = adam(model)
-        watch = nanwatch.attach(model, optimizer) if watched else None
+        if watched:
+            watch = nanwatch.attach(model, optimizer)
         train(model, optimizer, map(batch, range(4)))
-        if watch:
+        if watched:
             watch.detach()
         return state(model, optimizer)
 
-    assert run(True) == run(False)
+    assert run(watched=True) == run(watched=False)
 
 
 def test_a_wrong_kernel_is_found_though_the_fault_does_not_repeat():
@@ -68,19 +69,28 @@ def test_a_wrong_kernel_is_found_though_the_fault_does_not_repeat():
     def stale_once(x):
         calls.append(1)
         stretched = stretch(x)
-        return stretched if len(calls) == 1 else stretched.clip(-1, 1)
+        if len(calls) == 1:
+            return stretched
+        return stretched.clip(-1, 1)
 
     fault = fault_of(Net(stale_once))
     assert_blames(fault, "linear_interp")
-    assert (fault.verdict, "did not repeat" in fault.notes[0]) == ("device", True)
+    assert fault.verdict == "device"
+    assert "did not repeat" in fault.notes[0]
 
 
 @pytest.mark.parametrize("function", [stretch, squash])
 def test_a_device_bundle_here_and_on_a_machine_without_the_device(function):
     bundle = fault_of(Net(function)).path
-    here, elsewhere = (command("replay", bundle, "--json", env=env) for env in (None, NO_PLUGIN))
-    assert (here.returncode, json.loads(here.stdout)["verdict"]) == (1, "device")
-    assert (elsewhere.returncode, json.loads(elsewhere.stdout)["recorded_verdict"]) == (0, "device")
+
+    here = command("replay", bundle, "--json")
+    assert here.returncode == 1
+    assert json.loads(here.stdout)["verdict"] == "device"
+
+    elsewhere = command("replay", bundle, "--json", env=NO_PLUGIN)
+    assert elsewhere.returncode == 0
+    assert json.loads(elsewhere.stdout)["recorded_verdict"] == "device"
+
     assert python(Path(bundle, "repro.py")).stdout.endswith("cpu: 0 NaN, 0 Inf\nReproduced\n")
 
 
@@ -101,12 +111,16 @@ def test_each_op_of_a_loss_is_replayed_in_its_own_precision_mode():
 
 
 def test_the_remembered_precision_mode_is_each_threads_own_and_ends_with_the_watch():
+    def level():
+        amp = current_execution_state().amp
+        if amp is None:
+            return None
+        return amp.level.name
+
     def levels():
+        """Return the level in this thread, and that in another."""
         with ThreadPoolExecutor(1) as pool:
-            return [
-                each.amp and each.amp.level.name
-                for each in (current_execution_state(), pool.submit(current_execution_state).result())
-            ]
+            return [level(), pool.submit(level).result()]
 
     for _ in range(2):
         with nanwatch.attach(Net()), paddle.amp.auto_cast():
@@ -117,12 +131,14 @@ def test_the_remembered_precision_mode_is_each_threads_own_and_ends_with_the_wat
         assert levels() == [None, None]
 
 
-def scaled_steps(model, scaler, count, loss=lambda y: y.square().mean()):
+def scaled_steps(model, scaler, count):
+    """Train for `count` steps with a GradScaler, and return its last loss scale."""
     optimizer = paddle.optimizer.SGD(1e-9, parameters=model.parameters())
     with paddle.amp.auto_cast():  # a dynamic scaler turns itself off unless float16 has been entered
         pass
     for _ in range(count):
-        scaler.scale(loss(model(batch()))).backward()
+        loss = model(batch()).square().mean()
+        scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()
         optimizer.clear_grad()
@@ -130,39 +146,51 @@ def scaled_steps(model, scaler, count, loss=lambda y: y.square().mean()):
 
 
 @pytest.fixture
-def scaler(monkeypatch):
+def make_scaler(monkeypatch):
+    """Give a function that makes a GradScaler which lowers its scale at each overflow."""
     # GradScaler.update calls float() on a tensor of shape [1], which NumPy 2.4 refuses.
     monkeypatch.setattr(paddle.Tensor, "__float__", lambda tensor: float(tensor.item()))
-    return lambda scale, **keywords: paddle.amp.GradScaler(
-        init_loss_scaling=scale, decr_every_n_nan_or_inf=1, **keywords
-    )
+
+    def make(scale, **keywords):
+        return paddle.amp.GradScaler(init_loss_scaling=scale, decr_every_n_nan_or_inf=1, **keywords)
+
+    return make
 
 
-def test_overflow_that_the_scaler_skips_is_silent(scaler):
-    plain, model = Net(lambda x: x * 1000), Net(lambda x: x * 1000)
-    expected = scaled_steps(plain, scaler(2.0**126), 30)
+def test_overflow_that_the_scaler_skips_is_silent(make_scaler):
+    plain = Net(lambda x: x * 1000)
+    model = Net(lambda x: x * 1000)
+    expected_scale = scaled_steps(plain, make_scaler(2.0**126), 30)
+    assert expected_scale < 2.0**110
     with nanwatch.attach(model) as watch:
-        assert scaled_steps(model, scaler(2.0**126), 30) == expected < 2.0**110
-    assert (watch.faults, state(model)) == ([], state(plain))
+        assert scaled_steps(model, make_scaler(2.0**126), 30) == expected_scale
+    assert watch.faults == []
+    assert state(model) == state(plain)
 
 
 @pytest.mark.parametrize(("dynamic", "words"), [(True, "collapsed"), (False, "skipped 17 updates in a row")])
-def test_overflow_that_no_scale_cures_is_diagnosed(scaler, dynamic, words):
+def test_overflow_that_no_scale_cures_is_diagnosed(make_scaler, dynamic, words):
     model = Net(lambda x: x + paddle.sqrt(x - x.detach()))  # culprit
-    fault = fault_of(model, lambda: scaled_steps(model, scaler(2.0**10, use_dynamic_loss_scaling=dynamic), 40))
+
+    def run():
+        scaled_steps(model, make_scaler(2.0**10, use_dynamic_loss_scaling=dynamic), 40)
+
+    fault = fault_of(model, run)
     assert_blames(fault, "sqrt", phase="backward")
     assert words in " ".join(fault.notes)
 
 
-def test_a_scaler_does_not_excuse_a_bad_loss(scaler):
+def test_a_scaler_does_not_excuse_a_bad_loss(make_scaler):
     model = Net(lambda x: paddle.exp(x * 0 + 100))  # culprit
-    assert fault_of(model, lambda: scaled_steps(model, scaler(2.0**10), 3)).step == 0
+    fault = fault_of(model, lambda: scaled_steps(model, make_scaler(2.0**10), 3))
+    assert fault.step == 0
 
 
 def test_doctor():
     run = command("doctor", "--json")
     wrong = {op for op, result in json.loads(run.stdout)["ops"].items() if result != "ok"}
-    assert (run.returncode, wrong) == (1, {"linear_interp", "softsign"})
+    assert run.returncode == 1
+    assert wrong == {"linear_interp", "softsign"}
 
 
 def test_compare_finds_both_wrong_kernels():
@@ -184,7 +212,8 @@ def test_record_here_and_compare_on_a_machine_without_the_device():
     nanwatch.record("step.rec", Net(squash), batch(), loss=paddle.mean)
     run = command("compare", "step.rec", "--json", "--html", "page.html", env=NO_PLUGIN)
     result = json.loads(run.stdout)
-    assert (run.returncode, result["origin"]["op"], result["origin"]["phase"]) == (1, "softsign", "backward")
+    assert run.returncode == 1
+    assert (result["origin"]["op"], result["origin"]["phase"]) == ("softsign", "backward")
     assert result["environment"]["device"] == ["faultydev:0", "cpu"]
     assert "starts at softsign (backward) in middle" in Path("page.html").read_text()
     assert np.isfinite(result["ops"][0]["made"])
@@ -195,8 +224,11 @@ def test_a_writer_gets_the_loss_scale_and_unscaled_gradients():
         def add_scalar(self, tag, value, step):
             self[tag] = value
 
-    model, writer, scaler = Net(), Writer(), paddle.amp.GradScaler(init_loss_scaling=64)
+    model = Net()
+    writer = Writer()
+    scaler = paddle.amp.GradScaler(init_loss_scaling=64)
     with nanwatch.attach(model, writer=writer):
         scaler.scale(model(batch()).sum()).backward()
     largest = max(weight.grad.abs().max().item() for weight in model.parameters())
-    assert (writer["nanwatch/loss_scale"], writer["nanwatch/largest_gradient"]) == (64, pytest.approx(largest / 64))
+    assert writer["nanwatch/loss_scale"] == 64
+    assert writer["nanwatch/largest_gradient"] == pytest.approx(largest / 64)

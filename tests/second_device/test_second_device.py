@@ -1,3 +1,5 @@
+"""Builds the plug-in of a fake device, and runs checks.py in a process that has loaded it."""
+
 from tests.support import ROOT, run_on_second_device
 
 

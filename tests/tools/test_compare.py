@@ -1,3 +1,5 @@
+"""`compare` and `record` on the CPU, against float64. tests/second_device compares two devices."""
+
 import json
 import os
 import runpy
@@ -38,26 +40,38 @@ def test_a_healthy_model_has_no_origin_against_float64(name):
 
 
 def test_the_model_is_left_as_it_was():
-    model, x = Net(F.dropout, norm=True), batch()
+    model = Net(F.dropout, norm=True)
+    x = batch()
     x.stop_gradient = False
     model.first(batch()).sum().backward()
-    before = state(model), model.first.weight.grad.tolist(), paddle.get_rng_state()
-    expected = paddle.rand([3]).tolist()
-    paddle.set_rng_state(before[2])
+    state_before = state(model)
+    gradient_before = model.first.weight.grad.tolist()
+    random_state = paddle.get_rng_state()
+    next_random_numbers = paddle.rand([3]).tolist()
+    paddle.set_rng_state(random_state)
+
     with nanwatch.attach(model) as watch:
         nanwatch.compare(model, x, loss=paddle.mean, against="float64")
-    assert (state(model), model.first.weight.grad.tolist(), paddle.rand([3]).tolist()) == (*before[:2], expected)
-    assert (model.last.weight.grad, x.grad, watch.step) == (None, None, 0)
+
+    assert state(model) == state_before
+    assert model.first.weight.grad.tolist() == gradient_before
+    assert paddle.rand([3]).tolist() == next_random_numbers
+    assert model.last.weight.grad is None
+    assert x.grad is None
+    assert watch.step == 0
 
 
 def test_reciprocal_is_named_as_the_amplifier():
-    model, x = runpy.run_path(str(ROOT / "examples" / "compare_reciprocal.py"))["build"]()
+    example = runpy.run_path(str(ROOT / "examples" / "compare_reciprocal.py"))
+    model, x = example["build"]()
     result = nanwatch.compare(model, x, loss=paddle.sum, against="float64")
     (amplifier,) = result.amplifiers
-    assert (result.origin, amplifier.op, amplifier.layer) == (None, "reciprocal", "")
+    assert result.origin is None
+    assert (amplifier.op, amplifier.layer) == ("reciprocal", "")
     assert "paddle.reciprocal" in amplifier.source
-    conv = next(layer for layer in result.layers if layer.layer == "conv")
-    assert conv.gradient_absolute > 1 > 1e-3 > conv.gradient_relative
+    (conv,) = [layer for layer in result.layers if layer.layer == "conv"]
+    assert conv.gradient_absolute > 1
+    assert conv.gradient_relative < 1e-3
 
 
 def test_huge_gradients_are_traced_to_their_op_when_forward_agrees():
@@ -65,13 +79,19 @@ def test_huge_gradients_are_traced_to_their_op_when_forward_agrees():
     model.weight.set_value(np.ones((1, 1), "float32"))
     x = tensor(np.random.RandomState(0).choice([2.0**-12, 2.0**-5, 2.0**12, 1], (999, 1)))
     result = nanwatch.compare(model, x, loss=lambda y: (paddle.reciprocal(y) * 1.5).sum(), against="float64")
-    assert (result.origin, [op.op for op in result.amplifiers]) == (None, ["reciprocal"])
+    assert result.origin is None
+    assert [op.op for op in result.amplifiers] == ["reciprocal"]
     assert "makes gradients 1.7e+07 times larger" in str(result)
 
 
 def test_a_slightly_wrong_kernel_is_the_origin_and_round_its_amplifier(monkeypatch):
-    real = paddle._C_ops.sin
-    monkeypatch.setattr(paddle._C_ops, "sin", lambda x: real(x) * (1.0005 if x.dtype == paddle.float32 else 1))
+    real_sin = paddle._C_ops.sin
+
+    def sin_that_is_wrong_in_float32(x):
+        factor = 1.0005 if x.dtype == paddle.float32 else 1
+        return real_sin(x) * factor
+
+    monkeypatch.setattr(paddle._C_ops, "sin", sin_that_is_wrong_in_float32)
     model = nn.Sequential(Apply(paddle.sin), Apply(lambda x: paddle.round(x * 10)))
     result = nanwatch.compare(model, tensor(np.linspace(0, 3, 5000)), against="float64")
     assert [(op.op, op.layer, op.cause) for op in result.origins] == [("sin", "0", "kernel")]
@@ -83,7 +103,8 @@ def test_a_recording_gives_the_same_answer_with_no_model_code():
     nanwatch.record("step.rec", model, batch())
     run = command("compare", "step.rec", "--against", "float64", "--json")
     assert run.returncode == 0, run.stderr
-    assert json.loads(run.stdout)["ops"] == nanwatch.compare(model, batch(), against="float64").to_dict()["ops"]
+    from_model = nanwatch.compare(model, batch(), against="float64").to_dict()
+    assert json.loads(run.stdout)["ops"] == from_model["ops"]
 
 
 def test_a_recording_has_a_size_cap():

@@ -1,3 +1,5 @@
+"""`nanwatch doctor`: its findings, how it reads a wheel's GPU architectures, and its worker."""
+
 import json
 import struct
 import subprocess
@@ -13,17 +15,33 @@ from tests.support import command, write_script
 
 OLD_WHEEL = Architectures(frozenset({61, 70, 75, 80, 86}), frozenset())
 
+# The kinds of entry in a library's GPU code
+PTX = 1
+CUBIN = 2
+
 
 def problems(**facts):
-    return [finding.topic for finding in assess(Machine("gpu:0", **facts)) if finding.is_problem]
+    """List the topics of the problems that a GPU machine with these facts has."""
+    findings = assess(Machine("gpu:0", **facts))
+    return [finding.topic for finding in findings if finding.is_problem]
+
+
+def container_of(entries):
+    """Put the header of a fatbin container before the bytes of its entries."""
+    return struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(entries)) + entries
 
 
 @pytest.mark.parametrize(
     ("card", "usable"), [(60, False), (61, True), (72, True), (89, True), (90, False), (120, False)]
 )
 def test_the_wheels_architectures_against_the_cards(card, usable):
-    assert problems(card="X", card_architecture=card, architectures=OLD_WHEEL) == ([] if usable else ["architecture"])
-    assert OLD_WHEEL._replace(ptx=frozenset({86})).can_drive(card) == (card != 60)
+    found = problems(card="X", card_architecture=card, architectures=OLD_WHEEL)
+    if usable:
+        assert found == []
+    else:
+        assert found == ["architecture"]
+    wheel_with_ptx = OLD_WHEEL._replace(ptx=frozenset({86}))
+    assert wheel_with_ptx.can_drive(card) == (card != 60)
 
 
 def test_versions_and_wheels():
@@ -36,18 +54,18 @@ def test_versions_and_wheels():
 
 @pytest.mark.parametrize(("card", "override", "noted"), [(75, None, False), (80, None, True), (80, "0", False)])
 def test_tf32(card, override, noted):
-    topics = [finding.topic for finding in assess(Machine("gpu:0", card_architecture=card, tf32_override=override))]
+    machine = Machine("gpu:0", card_architecture=card, tf32_override=override)
+    topics = [finding.topic for finding in assess(machine)]
     assert ("tf32" in topics) == noted
 
 
 def test_architectures_are_read_from_a_library():
-    entries = b"".join(
-        struct.pack("<H2xIQ12xI", kind, 32, 8, arch) + bytes(8) for kind, arch in [(2, 70), (2, 86), (1, 86)]
-    )
-    content = (struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(entries)) + entries + bytes(8)) * 2
-    Path("code.c").write_text(
-        f'__attribute__((section(".nv_fatbin"))) const unsigned char code[] = {{{str(list(content))[1:-1]}}};'
-    )
+    entries = b""
+    for kind, architecture in [(CUBIN, 70), (CUBIN, 86), (PTX, 86)]:
+        entries += struct.pack("<H2xIQ12xI", kind, 32, 8, architecture) + bytes(8)
+    padded_container = container_of(entries) + bytes(8)
+    numbers = ", ".join(str(byte) for byte in padded_container * 2)
+    Path("code.c").write_text(f'__attribute__((section(".nv_fatbin"))) const unsigned char code[] = {{{numbers}}};')
     subprocess.run(["gcc", "-shared", "-o", "library.so", "code.c"], check=True)
     assert str(architectures_in([Path("library.so")])) == "sm_70, sm_86 and PTX for compute_86"
     assert architectures_in([Path("code.c"), Path("absent.so")]) is None
@@ -55,7 +73,8 @@ def test_architectures_are_read_from_a_library():
 
 def test_a_healthy_installation():
     run = command("doctor", "--device", "CPU")
-    assert (run.returncode, run.stdout.splitlines()[0]) == (0, "No problem found"), run.stdout
+    assert run.returncode == 0, run.stdout
+    assert run.stdout.splitlines()[0] == "No problem found"
 
 
 CRASH_IN_EXP = """
@@ -71,7 +90,9 @@ def test_a_crash_is_a_finding_and_so_is_a_second_wheel():
     Path("paddlepaddle_xpu-2.0.dist-info").mkdir()
     run = command("doctor", "--json", env={"PYTHONPATH": str(Path.cwd())})
     result = json.loads(run.stdout)
-    assert (run.returncode, result["ops"]["exp"], result["ops"]["add"]) == (1, "the process died of SIGSEGV", "ok")
+    assert run.returncode == 1
+    assert result["ops"]["exp"] == "the process died of SIGSEGV"
+    assert result["ops"]["add"] == "ok"
     assert [finding["topic"] for finding in result["findings"] if finding["is_problem"]] == ["wheels", "ops"]
 
 
@@ -80,13 +101,16 @@ def test_a_worker_is_given_up_only_when_it_falls_silent():
     with open("channel", "w") as channel, subprocess.Popen([sys.executable, "-c", talker], stdout=channel) as process:
         death = worker._await(process, Path("channel"), patience=2)
         process.kill()
-    assert (death, Path("channel").read_text()) == ("gave no answer for 2 s", "\n" * 25)
+    assert death == "gave no answer for 2 s"
+    assert Path("channel").read_text() == "\n" * 25
 
 
 def test_code_for_one_card_alone_drives_no_later_one():
-    entry = struct.pack("<H2xIQ12xI8xQ", 2, 48, 0, 100, 0x1100011)  # as fatbinary 12.9 writes sm_100a
-    Path("code").write_bytes(struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(entry)) + entry)
+    entry = struct.pack("<H2xIQ12xI8xQ", CUBIN, 48, 0, 100, 0x1100011)  # as fatbinary 12.9 writes sm_100a
+    Path("code").write_bytes(container_of(entry))
     section = ["--rename-section", ".data=.nv_fatbin"]
     subprocess.run(["objcopy", "-I", "binary", "-O", "elf64-little", *section, "code", "a.so"], check=True)
-    held = architectures_in([Path("a.so")])
-    assert (str(held), held.can_drive(100), held.can_drive(103)) == ("sm_100a and no PTX", True, False)
+    architectures = architectures_in([Path("a.so")])
+    assert str(architectures) == "sm_100a and no PTX"
+    assert architectures.can_drive(100)
+    assert not architectures.can_drive(103)
