@@ -12,9 +12,9 @@ from ..fault import Fault, TensorSummary, summarise
 from ..framework import tensors
 from ..messages import say
 from ..replay.graph import NAN, Op, Value
-from .blame import Culprit
-from .derivatives import Derivative
-from .hops import Hop
+from .blame.derivatives import Derivative
+from .blame.propagation import Hop
+from .blame.walk import Culprit
 from .incident import Diagnosis, Harm, Incident
 from .verdict import judge
 

@@ -26,9 +26,9 @@ from ..replay.tracer import Tracer, named_arguments
 from ..replay.values import Keep
 from ..report.notices import report_internal_error, suppress_internal_errors
 from ..scan.choose import scan_now
-from . import audit
-from .account import account_for
-from .blame import Culprit, blame
+from .blame import cpu_comparison
+from .blame.propagation import Hop, worst
+from .blame.walk import Culprit, blame
 from .describe import (
     describe_datum,
     describe_derivative,
@@ -38,7 +38,7 @@ from .describe import (
     locate,
     show_harm,
 )
-from .hops import Hop, worst
+from .details import account_for
 from .incident import Diagnosis, Harm, Incident
 from .state import describe_weights, explain_state
 from .trials import run_trials
@@ -277,11 +277,11 @@ def _is_part_of(view: Tensor, harm: Harm) -> bool:
 def _without_reproduction(incident: Incident, tracer: Tracer, failure: Failure | None) -> Diagnosis:
     """A kernel that returns stale memory is seldom non-finite twice, but it is always far from the CPU."""
     layer = failure and failure.layer
-    ops = list(audit.lineage(failure.values))[::-1] if failure and layer else tracer.ops
+    ops = list(cpu_comparison.lineage(failure.values))[::-1] if failure and layer else tracer.ops
     if any(op.device != "cpu" for op in ops) and (failure is None or layer or failure.values):
         if tracer.keep is not Keep.ALL:
             raise NotKept
-        hop = audit.first_wrong(ops, _SEARCH_SECONDS, tracer.passes[0] if tracer.passes else None)
+        hop = cpu_comparison.first_wrong(ops, _SEARCH_SECONDS, tracer.passes[0] if tracer.passes else None)
         diagnosis = describe_op(hop, incident, []) if hop else None
         if diagnosis and diagnosis.fault.verdict == "device":
             diagnosis.fault.notes.append(say("note.far_from_cpu"))
@@ -362,7 +362,7 @@ def _describe_older_value(culprit: Culprit, datum: Value, incident: Incident) ->
 
 
 def _look_upstream(hop: Hop, diagnosis: Diagnosis) -> None:
-    wrong = audit.first_wrong(audit.lineage(hop.op.inputs), _SECOND_LOOK_SECONDS)
+    wrong = cpu_comparison.first_wrong(cpu_comparison.lineage(hop.op.inputs), _SECOND_LOOK_SECONDS)
     if wrong:
         diagnosis.fault.notes.append(say("note.wrong_upstream", op=wrong.op.at_site, device=wrong.op.device))
 

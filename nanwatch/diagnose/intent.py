@@ -10,8 +10,8 @@ from ..core.arrays import Array
 from ..framework import execution_state
 from ..replay.graph import NAN, NEGINF, POSINF, NotKept, Value
 from ..replay.tracer import Tracer
-from .blame import blame, is_written_on_purpose
-from .hops import worst
+from .blame.propagation import worst
+from .blame.walk import blame, is_written_on_purpose
 from .incident import Harm
 
 

@@ -15,9 +15,9 @@ from ..framework import tensors
 from ..framework.tensors import Tensor
 from ..replay.graph import Op, Value
 from ..replay.tracer import bound_arguments
-from .bench import Bench, can_rerun, is_float
+from .experiments import Bench, can_rerun, is_float
 from .incident import Incident
-from .roles import Role, Roles
+from .step_inputs import Role, Roles
 
 _MAX_SAMPLES, _MAX_LABELS, _MAX_LABEL_LENGTH = 64, 8, 300
 _MAX_HOPS, _DEPTH = 24, 4

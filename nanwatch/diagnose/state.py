@@ -10,9 +10,9 @@ from ..fault import Fault
 from ..framework import tensors
 from ..messages import say
 from ..report.wording import short_path, short_site
-from .account import set_cause
+from .cause.explanation import Finding, Kind, found
 from .describe import locate, show_harm
-from .finding import Finding, Kind, found
+from .details import set_cause
 from .incident import Diagnosis, Harm, Incident
 from .weight_writes import WeightWrite, WriteKind
 

@@ -9,9 +9,9 @@ from ..core.arrays import FLOAT_TYPES
 from ..messages import say
 from ..replay.graph import NAN, Op, Value
 from ..replay.tracer import Tracer
-from .bench import Bench, is_real
-from .finding import Finding, Kind, described, found
-from .roles import Roles
+from .cause.explanation import Finding, Kind, described, found
+from .experiments import Bench, is_real
+from .step_inputs import Roles
 
 
 def _where(op: Op) -> str:

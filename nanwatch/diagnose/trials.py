@@ -20,8 +20,8 @@ from ..replay.graph import Op
 from ..replay.playback import Playback, Unreplayable, replayed
 from ..replay.values import Keep
 from ..scan.choose import scan_now
-from .failing import Failing, Nature
-from .finding import Finding, Kind, described
+from .cause.explanation import Finding, Kind, described
+from .cause.failing_input import Failing, Nature
 from .incident import Incident
 
 _NEAR = 1e-4  # to the edge of a domain

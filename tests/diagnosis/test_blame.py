@@ -180,7 +180,7 @@ def test_an_op_that_cannot_run_again_is_not_blamed_for_the_nan_in_its_input(monk
     def refuse(call, device):
         raise CannotRerun("no kernel")
 
-    monkeypatch.setattr("nanwatch.diagnose.hops.rerun", refuse)
+    monkeypatch.setattr("nanwatch.diagnose.blame.propagation.rerun", refuse)
     assert_blames(fault_of(Net(lambda x: without_nan(paddle.sin(log(x))))), "log")
 
 

@@ -10,13 +10,13 @@ from ..core import traits
 from ..fault import Cause, ChainLink, Fault
 from ..replay.graph import Op, Value
 from ..replay.tracer import Tracer
-from .bench import Bench, NoEvidence
-from .blame import Culprit
-from .cause import explain_datum, explain_op
-from .finding import Finding, Kind
+from .blame.walk import Culprit
+from .cause.explanation import Finding, Kind
+from .cause.search import explain_datum, explain_op
+from .experiments import Bench, NoEvidence
 from .incident import Diagnosis, Incident
-from .roles import Role, Roles
 from .samples import Rows, rows_of, samples_at
+from .step_inputs import Role, Roles
 from .trials import Plan, plans_for, without_samples
 
 _MAX_LINKS = 3  # on either side of the culprit

@@ -7,13 +7,13 @@ from typing import Callable, Sequence
 
 import numpy as np
 
-from ..core import traits
-from ..core.api_calls import outermost
-from ..core.arrays import FLOAT_TYPES, Array
-from ..core.calls import OpCall
-from ..replay.graph import NAN, Op, Value
-from .bench import Bench, can_rerun, is_real, narrowed
-from .hops import Hop
+from ...core import traits
+from ...core.api_calls import outermost
+from ...core.arrays import FLOAT_TYPES, Array
+from ...core.calls import OpCall
+from ...replay.graph import NAN, Op, Value
+from ..blame.propagation import Hop
+from ..experiments import Bench, can_rerun, is_real, narrowed
 
 _ORDINARY = 1e6  # beyond this, or below its inverse, the input is to blame and not the kernel
 _FAR = 1e30  # stands in for an infinity

@@ -10,15 +10,15 @@ from typing import Callable
 
 import numpy as np
 
-from ..core import traits
-from ..core.api_calls import outermost
-from ..core.arrays import FLOAT_TYPES
-from ..framework import intercept
-from ..messages import say
-from ..replay.graph import NAN, NEGINF, POSINF, NotKept, Op, Value
-from ..replay.rerun import CannotRerun
+from ...core import traits
+from ...core.api_calls import outermost
+from ...core.arrays import FLOAT_TYPES
+from ...framework import intercept
+from ...messages import say
+from ...replay.graph import NAN, NEGINF, POSINF, NotKept, Op, Value
+from ...replay.rerun import CannotRerun
 from .derivatives import Derivative, singular_derivative
-from .hops import Hop, Mask, backward_hop, backward_suspects, collective_hop, forward_hop, untested_backward_hop
+from .propagation import Hop, Mask, backward_hop, backward_suspects, collective_hop, forward_hop, untested_backward_hop
 
 
 @dataclass

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.arrays import Array
-from ..core.calls import OpCall, Target
-from ..replay.graph import Op, Value
-from ..replay.rerun import CannotRerun, rerun
-from .audit import lineage
+from ...core.arrays import Array
+from ...core.calls import OpCall, Target
+from ...replay.graph import Op, Value
+from ...replay.rerun import CannotRerun, rerun
+from .cpu_comparison import lineage
 
 _SECONDS = 5.0
 

@@ -6,15 +6,15 @@ from typing import Iterable
 
 import numpy as np
 
-from ..core import traits
-from ..core.arrays import FLOAT_TYPES
-from ..replay.graph import Op, Value
-from .audit import lineage
-from .bench import Bench, is_real
-from .failing import Failing, Nature
-from .finding import Finding, Kind, found
-from .incident import Incident
-from .roles import Role, Roles
+from ...core import traits
+from ...core.arrays import FLOAT_TYPES
+from ...replay.graph import Op, Value
+from ..blame.cpu_comparison import lineage
+from ..experiments import Bench, is_real
+from ..incident import Incident
+from ..step_inputs import Role, Roles
+from .explanation import Finding, Kind, found
+from .failing_input import Failing, Nature
 
 _GROWN, _SURELY_GROWN = 3.0, 10.0  # times a layer's first weights: the former only where the journal shows growth too
 _OUTLIER = 30.0  # times the usual size of a sample's largest element

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.arrays import FLOAT_TYPES, Array
-from ..core.calls import OpCall
-from ..replay.graph import NAN, Value
-from .bench import Bench, is_real, narrowed
-from .hops import Hop
+from ...core.arrays import FLOAT_TYPES, Array
+from ...core.calls import OpCall
+from ...replay.graph import NAN, Value
+from ..blame.propagation import Hop
+from ..experiments import Bench, is_real, narrowed
 
 _BEYOND_ANY_DATA = 1e15
 SHRINKS = tuple(0.5 ** (power / 2) for power in range(40))  # from 1 down, each by the root of two

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..messages import say
-from ..replay.graph import Op, Value
-from ..report.wording import short_path
+from ...messages import say
+from ...replay.graph import Op, Value
+from ...report.wording import short_path
 
 
 class Kind(str, enum.Enum):

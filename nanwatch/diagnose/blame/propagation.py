@@ -8,12 +8,12 @@ from typing import Optional
 
 import numpy as np
 
-from ..core import traits
-from ..core.arrays import Array
-from ..core.calls import OpCall, Target
-from ..framework import intercept
-from ..replay.graph import NAN, NEGINF, NotKept, Op, Pass, Value, kinds_of
-from ..replay.rerun import CannotRerun, rerun
+from ...core import traits
+from ...core.arrays import Array
+from ...core.calls import OpCall, Target
+from ...framework import intercept
+from ...replay.graph import NAN, NEGINF, NotKept, Op, Pass, Value, kinds_of
+from ...replay.rerun import CannotRerun, rerun
 
 Mask = Optional[np.ndarray]  # the elements that did the harm; None stands for all the non-finite ones
 

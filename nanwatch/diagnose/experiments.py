@@ -17,7 +17,7 @@ from ..framework.ops import find_op
 from ..replay.graph import NotKept, Op, Pass, Value
 from ..replay.indices import Precedent, index_positions, is_integer
 from ..replay.rerun import CannotRerun, rerun, rerun_wide
-from .audit import lineage
+from .blame.cpu_comparison import lineage
 
 _SECONDS_FOR_AN_ELEMENT = 3e-8  # of an op's inputs: copies, conversions and a kernel on one core
 Change = Callable[[Value, Array], Array]

@@ -6,18 +6,18 @@ from math import prod
 
 import numpy as np
 
-from ..core import traits
-from ..core.arrays import Array
-from ..replay.graph import Op, Value
-from .audit import lineage
-from .bench import Bench, NoEvidence, can_rerun, is_float, is_real, ops_behind
-from .failing import Failing
-from .finding import Finding, Kind, found
-from .hops import Hop
-from .incident import Incident
-from .roles import Role, Roles
+from ...core import traits
+from ...core.arrays import Array
+from ...replay.graph import Op, Value
+from ..blame.cpu_comparison import lineage
+from ..blame.propagation import Hop
+from ..experiments import Bench, NoEvidence, can_rerun, is_float, is_real, ops_behind
+from ..incident import Incident
+from ..step_inputs import Role, Roles
+from ..swallowed import hidden_by
+from .explanation import Finding, Kind, found
+from .failing_input import Failing
 from .rounding import is_round, is_saturated, saturated, still_fails
-from .swallowed import hidden_by
 
 _WHOLE_STEP = 200e6  # elements; the time limit ends a larger experiment sooner
 _MAX_INPUTS_TRIED, _NEARBY_OPS = 6, 12

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..core import traits
-from ..core.arrays import Array
-from ..replay.graph import Op, Value
-from .bench import Bench, can_rerun, is_real, ops_behind
-from .failing import SHRINKS, Failing
-from .finding import Finding, Kind, found
-from .hops import Hop
+from ...core import traits
+from ...core.arrays import Array
+from ...replay.graph import Op, Value
+from ..blame.propagation import Hop
+from ..experiments import Bench, can_rerun, is_real, ops_behind
+from .explanation import Finding, Kind, found
+from .failing_input import SHRINKS, Failing
 
 _SHADOW_ELEMENTS = 20e6
 _SHADOW_OPS = 60

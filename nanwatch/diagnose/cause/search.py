@@ -7,22 +7,22 @@ from typing import NamedTuple, Sequence
 
 import numpy as np
 
-from ..core import traits
-from ..fault import Fault
-from ..messages import say
-from ..replay.graph import Op, Value
-from .audit import lineage
-from .bench import Bench, NoEvidence
-from .descent import Descent, too_few_in
-from .failing import Failing, Nature, failing_input
-from .finding import Finding, Kind, found
-from .hops import Hop
-from .incident import Incident
-from .limits import true_result
-from .magnitude import Magnitudes
-from .roles import Role, Roles
+from ...core import traits
+from ...fault import Fault
+from ...messages import say
+from ...replay.graph import Op, Value
+from ..blame.cpu_comparison import lineage
+from ..blame.propagation import Hop
+from ..experiments import Bench, NoEvidence
+from ..incident import Incident
+from ..step_inputs import Role, Roles
+from ..swallowed import hidden_as_largest
+from .element_walk import Descent, too_few_in
+from .explanation import Finding, Kind, found
+from .failing_input import Failing, Nature, failing_input
+from .growth import Magnitudes
 from .rounding import rounding_behind
-from .swallowed import hidden_as_largest
+from .true_result import true_result
 
 _NEARBY_OPS = 6
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import time
 from typing import Iterable, Iterator
 
-from ..core import traits
-from ..core.calls import Target
-from ..replay.graph import NotKept, Op, Pass, Value
-from ..replay.rerun import CannotRerun, rerun
-from .hops import Hop
-from .verdict import is_far
+from ...core import traits
+from ...core.calls import Target
+from ...replay.graph import NotKept, Op, Pass, Value
+from ...replay.rerun import CannotRerun, rerun
+from ..verdict import is_far
+from .propagation import Hop
 
 
 def lineage(values: Iterable[Value]) -> Iterator[Op]:

@@ -1,0 +1,1 @@
+"""Finds why the value became non-finite."""
