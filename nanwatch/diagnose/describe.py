@@ -13,7 +13,7 @@ from ..framework import tensors
 from ..messages import say
 from ..replay.graph import NAN, Op, Value
 from .blame.derivatives import Derivative
-from .blame.propagation import Hop
+from .blame.propagation import BadResult
 from .blame.walk import Culprit
 from .incident import Diagnosis, Harm, Incident
 from .verdict import judge
@@ -59,7 +59,7 @@ def _describe_call(op: Op, call: OpCall, target: Target, result: Array | None, i
     return Diagnosis(fault, op.layer, call, target)
 
 
-def describe_op(hop: Hop, incident: Incident, trail: list[Hop]) -> Diagnosis:
+def describe_op(hop: BadResult, incident: Incident, trail: list[BadResult]) -> Diagnosis:
     call = hop.op.as_call(hop.run)
     diagnosis = _describe_call(hop.op, call, hop.target, hop.result.array(), incident)
     fault = diagnosis.fault
@@ -106,7 +106,7 @@ def describe_datum(culprit: Culprit, incident: Incident) -> Diagnosis:
     return Diagnosis(fault, layer or (first.layer if first else None), datum=culprit.datum and culprit.datum.original)
 
 
-def describe_received(value: Value, ranks: Sequence[int], uses: Sequence[Hop], incident: Incident) -> Diagnosis:
+def describe_received(value: Value, ranks: Sequence[int], uses: Sequence[BadResult], incident: Incident) -> Diagnosis:
     """Without `ranks`, it is not known which of them sent it."""
     op = value.producer or (uses[0].op if uses else None)
     is_gradient = op is not None and (op.in_backward or (value.producer is None and uses[0].run is not None))

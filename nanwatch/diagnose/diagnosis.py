@@ -27,7 +27,7 @@ from ..replay.values import Keep
 from ..report.notices import report_internal_error, suppress_internal_errors
 from ..scan.choose import scan_now
 from .blame import cpu_comparison
-from .blame.propagation import Hop, worst
+from .blame.propagation import BadResult, worst
 from .blame.walk import Culprit, blame
 from .describe import (
     describe_datum,
@@ -38,7 +38,7 @@ from .describe import (
     locate,
     show_harm,
 )
-from .details import account_for
+from .details import add_details
 from .incident import Diagnosis, Harm, Incident
 from .state import describe_weights, explain_state
 from .trials import run_trials
@@ -277,7 +277,7 @@ def _is_part_of(view: Tensor, harm: Harm) -> bool:
 def _without_reproduction(incident: Incident, tracer: Tracer, failure: Failure | None) -> Diagnosis:
     """A kernel that returns stale memory is seldom non-finite twice, but it is always far from the CPU."""
     layer = failure and failure.layer
-    ops = list(cpu_comparison.lineage(failure.values))[::-1] if failure and layer else tracer.ops
+    ops = list(cpu_comparison.ancestor_ops(failure.values))[::-1] if failure and layer else tracer.ops
     if any(op.device != "cpu" for op in ops) and (failure is None or layer or failure.values):
         if tracer.keep is not Keep.ALL:
             raise NotKept
@@ -285,7 +285,7 @@ def _without_reproduction(incident: Incident, tracer: Tracer, failure: Failure |
         diagnosis = describe_op(hop, incident, []) if hop else None
         if diagnosis and diagnosis.fault.verdict == "device":
             diagnosis.fault.notes.append(say("note.far_from_cpu"))
-            account_for(Culprit([], hop), diagnosis, incident, tracer)
+            add_details(Culprit([], hop), diagnosis, incident, tracer)
             return diagnosis
     diagnosis = describe_unexplained(incident, failure.reason if failure else say("unknown.not_reproduced"), layer)
     diagnosis.is_finite_alone = failure is None
@@ -310,7 +310,7 @@ def _explain(incident: Incident, tracer: Tracer, reached: list[tuple[Harm, Value
         diagnosis.is_intended, diagnosis.fault.harm = culprit.is_intended, harm.description
         if not culprit.is_intended or harm.role in (TensorRole.LOSS, TensorRole.GRADIENT):
             with suppress_internal_errors("search for the cause"):
-                account_for(culprit, diagnosis, incident, tracer)
+                add_details(culprit, diagnosis, incident, tracer)
         if not culprit.is_intended:
             return diagnosis
         first = first or diagnosis
@@ -361,8 +361,8 @@ def _describe_older_value(culprit: Culprit, datum: Value, incident: Incident) ->
     return describe_datum(culprit, incident)
 
 
-def _look_upstream(hop: Hop, diagnosis: Diagnosis) -> None:
-    wrong = cpu_comparison.first_wrong(cpu_comparison.lineage(hop.op.inputs), _SECOND_LOOK_SECONDS)
+def _look_upstream(hop: BadResult, diagnosis: Diagnosis) -> None:
+    wrong = cpu_comparison.first_wrong(cpu_comparison.ancestor_ops(hop.op.inputs), _SECOND_LOOK_SECONDS)
     if wrong:
         diagnosis.fault.notes.append(say("note.wrong_upstream", op=wrong.op.at_site, device=wrong.op.device))
 

@@ -17,7 +17,7 @@ from ..framework.ops import find_op
 from ..replay.graph import NotKept, Op, Pass, Value
 from ..replay.indices import Precedent, index_positions, is_integer
 from ..replay.rerun import CannotRerun, rerun, rerun_wide
-from .blame.cpu_comparison import lineage
+from .blame.cpu_comparison import ancestor_ops
 
 _SECONDS_FOR_AN_ELEMENT = 3e-8  # of an op's inputs: copies, conversions and a kernel on one core
 Change = Callable[[Value, Array], Array]
@@ -27,7 +27,7 @@ class NoEvidence(Exception):
     """An experiment could not be made, or there is no time left for it."""
 
 
-class Bench:
+class Experiments:
     """Nothing here raises anything but NoEvidence."""
 
     def __init__(self, deadline: float) -> None:
@@ -203,7 +203,7 @@ def ops_behind(values: list[Value], elements: float) -> list[Op]:
     """The nearest ops that the values descend from and that a shadow can run, up to so many elements of input."""
     chosen: list[Op] = []
     wanted = set(values)
-    for op in lineage(values):
+    for op in ancestor_ops(values):
         is_usable = can_rerun(op) or op.name in traits.DROPOUTS or (op.inner and op.own_pass is None)
         size = sum(prod(value.shape) for value in op.inputs) + 2000  # a rerun's own cost, in elements
         if is_usable and op.inputs and size <= elements and not wanted.isdisjoint(op.outputs):

@@ -15,9 +15,9 @@ from ..framework import tensors
 from ..framework.tensors import Tensor
 from ..replay.graph import Op, Value
 from ..replay.tracer import bound_arguments
-from .experiments import Bench, can_rerun, is_float
+from .experiments import Experiments, can_rerun, is_float
 from .incident import Incident
-from .step_inputs import Role, Roles
+from .step_inputs import InputKind, StepInputs
 
 _MAX_SAMPLES, _MAX_LABELS, _MAX_LABEL_LENGTH = 64, 8, 300
 _MAX_HOPS, _DEPTH = 24, 4
@@ -31,27 +31,29 @@ class Rows(NamedTuple):
     in_start: Sequence[int] = ()
 
 
-def rows_of(bench: Bench, roles: Roles, value: Value, mask: np.ndarray, is_datum: bool = False) -> Rows | None:
+def rows_of(
+    experiments: Experiments, roles: StepInputs, value: Value, mask: np.ndarray, is_datum: bool = False
+) -> Rows | None:
     """None if the elements belong to no sample in particular: to a table, or to all of them."""
-    if not roles[value] & Role.BATCH and not is_datum:
+    if not roles[value] & InputKind.BATCH and not is_datum:
         return None
     for _ in range(_MAX_HOPS):
         if _has_samples(roles, value) or value.producer is None or not can_rerun(value.producer):
             break
-        supports = bench.supports(value, mask) if is_float(value) else {}
-        source = next((each for each in supports if roles[each] & Role.BATCH), None)
+        supports = experiments.supports(value, mask) if is_float(value) else {}
+        source = next((each for each in supports if roles[each] & InputKind.BATCH), None)
         if source is None:
             return None
         value, mask = source, supports[source]
     if not _has_samples(roles, value):
-        return _in_cut(bench, roles, value, mask) if value.producer is None else None
+        return _in_cut(experiments, roles, value, mask) if value.producer is None else None
     positions = _marked(mask)
     if not positions or (len(positions) == roles.batch_size != 1 and not is_datum):
         return None
-    return Rows(positions, *_in_start(bench, roles, positions))
+    return Rows(positions, *_in_start(experiments, roles, positions))
 
 
-def _has_samples(roles: Roles, value: Value) -> bool:
+def _has_samples(roles: StepInputs, value: Value) -> bool:
     return value.shape[:1] == [roles.batch_size]
 
 
@@ -59,10 +61,10 @@ def _marked(mask: np.ndarray) -> list[int]:
     return np.flatnonzero(mask.reshape(len(mask), -1).any(axis=1)).tolist() if mask.ndim and mask.size else []
 
 
-def _in_cut(bench: Bench, roles: Roles, start: Value, mask: np.ndarray) -> Rows | None:
+def _in_cut(experiments: Experiments, roles: StepInputs, start: Value, mask: np.ndarray) -> Rows | None:
     """The rows are known in a tensor that the batch was cut from."""
     size = roles.batch_size or 0
-    cut_from, rows = _in_start(bench, roles, list(range(min(size, 1024))))
+    cut_from, rows = _in_start(experiments, roles, list(range(min(size, 1024))))
     if cut_from is None or cut_from.shape[:1] != start.shape[:1]:
         return None
     marked = set(_marked(mask))
@@ -70,15 +72,18 @@ def _in_cut(bench: Bench, roles: Roles, start: Value, mask: np.ndarray) -> Rows 
     return Rows(positions, cut_from, [rows[position] for position in positions]) if positions else None
 
 
-def _in_start(bench: Bench, roles: Roles, positions: list[int]) -> tuple[Value | None, list[int]]:
+def _in_start(experiments: Experiments, roles: StepInputs, positions: list[int]) -> tuple[Value | None, list[int]]:
     """Follows a model's argument back through the ops that cut and reorder it, by running them on row numbers."""
-    value = next((each for each in roles.arguments if _has_samples(roles, each) and roles[each] & Role.BATCH), None)
+    value = next(
+        (each for each in roles.arguments if _has_samples(roles, each) and roles[each] & InputKind.BATCH), None
+    )
     cuts: list[tuple[Op, Value]] = []
     while value is not None and value.producer is not None:
         op = value.producer
         if op.name in traits.ELEMENTWISE:
             value = next(
-                (each for each in op.inputs if each.shape[:1] == value.shape[:1] and roles[each] & Role.BATCH), None
+                (each for each in op.inputs if each.shape[:1] == value.shape[:1] and roles[each] & InputKind.BATCH),
+                None,
             )
         elif op.name in traits.MOVERS | traits.PICKERS and op.inputs and op.name not in ("concat", "stack"):
             cuts.insert(0, (op, value))
@@ -89,14 +94,14 @@ def _in_start(bench: Bench, roles: Roles, positions: list[int]) -> tuple[Value |
         return None, []
     rows = np.arange(value.shape[0])
     for op, result in cuts:
-        later = bench.rows_after(op, result, rows)
+        later = experiments.rows_after(op, result, rows)
         if later is None:
             return None, []
         rows = later
     return value, rows[positions].tolist()
 
 
-def samples_at(rows: Rows, roles: Roles, incident: Incident) -> list[Sample]:
+def samples_at(rows: Rows, roles: StepInputs, incident: Incident) -> list[Sample]:
     """A data set that is one tensor gives the index itself. A loader knows it of the batch that it handed out."""
     start, loaded = rows.start, roles.loaded
     original = None if start is None else start.original

@@ -10,7 +10,7 @@ from ..fault import Fault
 from ..framework import tensors
 from ..messages import say
 from ..report.wording import short_path, short_site
-from .cause.explanation import Finding, Kind, found
+from .cause.explanation import CauseKind, Explanation, explain
 from .describe import locate, show_harm
 from .details import set_cause
 from .incident import Diagnosis, Harm, Incident
@@ -40,17 +40,17 @@ def describe_weights(incident: Incident, change: WeightWrite) -> Diagnosis:
         fault.verdict = "data"
         if change.kind in (WriteKind.BUILT, WriteKind.LOADED) or not incident.run_history.has_trained(harm):
             id = "loaded_moments" if harm.role is TensorRole.OPTIMIZER else "non_finite_table"
-            set_cause(fault, found(Kind.INITIAL, id, None, harm.name))
+            set_cause(fault, explain(CauseKind.INITIAL, id, None, harm.name))
         elif change.kind is WriteKind.UNSEEN:
             fault.notes.append(say("note.unseen_write"))
     return Diagnosis(fault, harm.slot and harm.slot.layer, datum=harm.slot and harm.slot.fetch())
 
 
-def _cause_in_update(harm: Harm, change: WeightWrite, gradient: float | None) -> Finding:
+def _cause_in_update(harm: Harm, change: WeightWrite, gradient: float | None) -> Explanation:
     """The gradients were finite, or the step would have been stopped before."""
     rate = change.learning_rate
     if change.optimizer is None:
-        return Finding(Kind.UNKNOWN, subject=harm.name)
+        return Explanation(CauseKind.UNKNOWN, subject=harm.name)
     if rate is not None and not math.isfinite(rate):
         id = "rate_not_finite"
     elif change.epsilon == 0:
@@ -60,7 +60,7 @@ def _cause_in_update(harm: Harm, change: WeightWrite, gradient: float | None) ->
     else:
         largest = FLOAT_TYPES[tensors.name_of_dtype(harm.tensor.dtype)][1]
         id = "step_overflows" if abs(rate or 0) * (gradient or 0) > largest else "update"
-    return found(Kind.OPTIMIZER, id, None, harm.name, optimizer=change.optimizer, rate=rate, gradient=gradient)
+    return explain(CauseKind.OPTIMIZER, id, None, harm.name, optimizer=change.optimizer, rate=rate, gradient=gradient)
 
 
 def explain_state(diagnosis: Diagnosis, incident: Incident) -> None:
@@ -70,16 +70,16 @@ def explain_state(diagnosis: Diagnosis, incident: Incident) -> None:
     fault, cause = diagnosis.fault, diagnosis.fault.cause
     is_overflow = getattr(cause.why, "id", None) in ("why.square_overflows", "why.step_overflows", "why.update")
     if is_overflow and past.is_growing_steadily:
-        set_cause(fault, found(Kind.DIVERGENCE, "diverging_update", None, cause.subject))
-    if cause.kind != Kind.INITIAL or diagnosis.datum is None:
+        set_cause(fault, explain(CauseKind.DIVERGENCE, "diverging_update", None, cause.subject))
+    if cause.kind != CauseKind.INITIAL or diagnosis.datum is None:
         return
     origin, slot = provenance.of(diagnosis.datum), registry.slot_of(diagnosis.datum)
     if origin is not None and origin.site is not None:
         id = "loaded_from" if origin.file else origin.way.value
         set_cause(
             fault,
-            found(
-                Kind.INITIAL,
+            explain(
+                CauseKind.INITIAL,
                 id,
                 None,
                 cause.subject,
@@ -90,10 +90,12 @@ def explain_state(diagnosis: Diagnosis, incident: Incident) -> None:
         fault.cause.file, fault.cause.line = origin.site.file, origin.site.line
     elif slot is not None and provenance.raw_write_at is not None:
         if provenance.raw_write_at > past.first_call_at:  # a call may have used it while it was still finite
-            set_cause(fault, Finding(Kind.UNKNOWN, subject=cause.subject))
+            set_cause(fault, Explanation(CauseKind.UNKNOWN, subject=cause.subject))
     elif slot is not None:
         is_built = slot.is_buffer and not slot.is_state  # a buffer that no checkpoint holds cannot have been loaded
-        set_cause(fault, found(Kind.INITIAL, "built_somewhere" if is_built else "built_or_loaded", None, cause.subject))
+        set_cause(
+            fault, explain(CauseKind.INITIAL, "built_somewhere" if is_built else "built_or_loaded", None, cause.subject)
+        )
 
 
 def _circumstances(change: WeightWrite, gradient: float | None) -> list[str]:

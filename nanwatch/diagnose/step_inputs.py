@@ -16,7 +16,7 @@ from ..replay.graph import Op, Value
 from .incident import Incident
 
 
-class Role(enum.Flag):
+class InputKind(enum.Flag):
     """Of a value that the step has made, the roles of all that it descends from."""
 
     CONSTANT = 0
@@ -28,12 +28,12 @@ class Role(enum.Flag):
     RANDOM = enum.auto()
 
 
-class Roles:
+class StepInputs:
     """Of the values in one trace."""
 
     def __init__(self, ops: Sequence[Op], incident: Incident) -> None:
         self._incident = incident
-        self._roles: dict[Value, Role] = defaultdict(lambda: Role.CONSTANT)
+        self._roles: dict[Value, InputKind] = defaultdict(lambda: InputKind.CONSTANT)
         values = list(dict.fromkeys(value for op in ops for value in op.inputs))
         self.arguments = [value for value in values if value.label and value.shape and not value.opaque]
         self._uncut_arguments = list(map(_uncut, self.arguments))
@@ -46,14 +46,14 @@ class Roles:
         for op in ops:
             self._pass_on(op)
 
-    def __getitem__(self, value: Value) -> Role:
+    def __getitem__(self, value: Value) -> InputKind:
         return self._roles[value]
 
     def starts_the_batch(self, value: Value) -> bool:
         """A leaf of the batch, or an argument of the model that ops have made from no data at all."""
-        if self._roles[value] != Role.BATCH:
+        if self._roles[value] != InputKind.BATCH:
             return False
-        return value.producer is None or not any(self._roles[each] & Role.BATCH for each in value.producer.inputs)
+        return value.producer is None or not any(self._roles[each] & InputKind.BATCH for each in value.producer.inputs)
 
     def is_surely_batch(self, leaf: Value) -> bool:
         """It went into the model, or came out of a loader. A target may as well be NumPy's work on an output."""
@@ -92,21 +92,21 @@ class Roles:
             return len(self.loaded.indices)
         return lengths.most_common(1)[0][0] if lengths else None
 
-    def _of_leaf(self, leaf: Value) -> Role:
+    def _of_leaf(self, leaf: Value) -> InputKind:
         original, incident = leaf.original, self._incident
         item = None if original is None else incident.registry.slot_of(original)
         if item is not None and item.is_buffer:
-            return Role.CARRIED if item.name in item.layer.inventory.written else Role.TABLE
+            return InputKind.CARRIED if item.name in item.layer.inventory.written else InputKind.TABLE
         if _is_weight(leaf):
-            return Role.WEIGHT
+            return InputKind.WEIGHT
         tape = incident.record.tape
         if leaf.opaque:
-            return Role.CARRIED
+            return InputKind.CARRIED
         if self._owner_of_gradient(leaf) is not None:
-            return Role.GRADIENT
+            return InputKind.GRADIENT
         if original is not None and (tape.sender_of(original) or _is_models_work(tape.taped_tensor_of(original))):
-            return Role.CARRIED
-        return Role.BATCH if self.is_surely_batch(leaf) or self._has_samples(leaf) else Role.TABLE
+            return InputKind.CARRIED
+        return InputKind.BATCH if self.is_surely_batch(leaf) or self._has_samples(leaf) else InputKind.TABLE
 
     def _has_samples(self, leaf: Value) -> bool:
         """By its length, which a table of classes, features or time steps may share by chance."""
@@ -120,13 +120,13 @@ class Roles:
         return not (inputs and are_new and run_history.was_in_first_step(leaf.original))
 
     def _pass_on(self, op: Op) -> None:
-        role = Role.RANDOM if op.name in traits.RANDOM and op.name != "rnn" else Role.CONSTANT
+        role = InputKind.RANDOM if op.name in traits.RANDOM and op.name != "rnn" else InputKind.CONSTANT
         for value in [*op.inputs, *op.inner.values()]:
             role |= self._roles[value]
         for value in op.outputs:
             if value.producer is op:
-                is_made_up = value.label and not op.in_model and not role & ~(Role.RANDOM | Role.TABLE)
-                self._roles[value] = Role.BATCH if is_made_up else role
+                is_made_up = value.label and not op.in_model and not role & ~(InputKind.RANDOM | InputKind.TABLE)
+                self._roles[value] = InputKind.BATCH if is_made_up else role
 
 
 def _gradient_owners(registry: Registry, leaves: Sequence[Value]) -> dict[int, Tensor]:

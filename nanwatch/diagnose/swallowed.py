@@ -9,9 +9,9 @@ from ..core.arrays import FLOAT_TYPES
 from ..messages import say
 from ..replay.graph import NAN, Op, Value
 from ..replay.tracer import Tracer
-from .cause.explanation import Finding, Kind, described, found
-from .experiments import Bench, is_real
-from .step_inputs import Roles
+from .cause.explanation import CauseKind, Explanation, described, explain
+from .experiments import Experiments, is_real
+from .step_inputs import StepInputs
 
 
 def _where(op: Op) -> str:
@@ -33,28 +33,30 @@ def swallowed_nans(trace: Tracer, step: int) -> dict[str, str]:
     return messages
 
 
-def hidden_as_largest(value: Value, roles: Roles, bench: Bench) -> Finding | None:
+def hidden_as_largest(value: Value, roles: StepInputs, experiments: Experiments) -> Explanation | None:
     """Some pooling makes the lowest number of NaN, and `nan_to_num` the largest of Inf. A later op then overflows."""
     while value.producer is not None and not value.bad and is_real(value):
         op, given = value.producer, list(filter(is_real, value.producer.inputs))
         tainted = [source for source in given if source.bad]
         if tainted and value.peak >= 0.999 * FLOAT_TYPES[value.dtype][1]:
-            data = bench.array(value).data.ravel()
-            return hidden_by(op, tainted[0], float(data[np.abs(data).argmax()]), roles, bench)
+            data = experiments.array(value).data.ravel()
+            return hidden_by(op, tainted[0], float(data[np.abs(data).argmax()]), roles, experiments)
         if not given:
             break
         value = max(given, key=lambda source: source.peak)
     return None
 
 
-def hidden_by(op: Op, source: Value, result: float, roles: Roles, bench: Bench) -> Finding:
+def hidden_by(op: Op, source: Value, result: float, roles: StepInputs, experiments: Experiments) -> Explanation:
     """`op` has made a number of a non-finite input, and a later op fails at that number."""
     origin, kind = source.source, "NaN" if source.bad & NAN else "Inf"
     if roles.starts_the_batch(origin):
-        finding = found(Kind.BATCH, "hidden_from_batch", op, roles.name_of(origin), kind_of_value=kind, result=result)
-        finding.value, finding.mask = origin, bench.array(origin).bad()
+        finding = explain(
+            CauseKind.BATCH, "hidden_from_batch", op, roles.name_of(origin), kind_of_value=kind, result=result
+        )
+        finding.value, finding.mask = origin, experiments.array(origin).bad()
         return finding
     if origin.producer is not None and not any(each.bad for each in origin.producer.inputs):
         maker = described(origin.producer)
-        return found(Kind.UNKNOWN, "hidden_from_op", op, kind_of_value=kind, result=result, maker=maker)
-    return found(Kind.UNKNOWN, "hidden", op, kind_of_value=kind, result=result)
+        return explain(CauseKind.UNKNOWN, "hidden_from_op", op, kind_of_value=kind, result=result, maker=maker)
+    return explain(CauseKind.UNKNOWN, "hidden", op, kind_of_value=kind, result=result)

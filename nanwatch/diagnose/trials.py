@@ -20,12 +20,12 @@ from ..replay.graph import Op
 from ..replay.playback import Playback, Unreplayable, replayed
 from ..replay.values import Keep
 from ..scan.choose import scan_now
-from .cause.explanation import Finding, Kind, described
-from .cause.failing_input import Failing, Nature
+from .cause.explanation import CauseKind, Explanation, described
+from .cause.failing_input import FailingInput, FailureMode
 from .incident import Incident
 
 _NEAR = 1e-4  # to the edge of a domain
-_NEED_NO_TRIAL = (Kind.WEIGHTS, Kind.KERNEL)  # their advice stands whatever the trials show
+_NEED_NO_TRIAL = (CauseKind.WEIGHTS, CauseKind.KERNEL)  # their advice stands whatever the trials show
 
 
 class Plan(NamedTuple):
@@ -36,24 +36,35 @@ class Plan(NamedTuple):
 
 
 def plans_for(
-    finding: Finding, culprit: Op | None, failing: Failing | None, without: Plan | None, ops: Sequence[Op]
+    finding: Explanation, culprit: Op | None, failing: FailingInput | None, without: Plan | None, ops: Sequence[Op]
 ) -> list[Plan]:
     """The best remedy first. A formula that leaves its op's domain gets none: each would hide the mistake."""
     plans: list[Plan | None] = []
-    if finding.kind is Kind.BATCH:
+    if finding.kind is CauseKind.BATCH:
         plans.append(without)
     if culprit is not None and failing is not None:
         region = [*filter(None, [finding.op]), *finding.path, culprit]
-        if finding.kind in (Kind.ROUNDING, Kind.BATCH, Kind.KERNEL):
+        if finding.kind in (CauseKind.ROUNDING, CauseKind.BATCH, CauseKind.KERNEL):
             plans.append(_stable_form(region))
-        is_half_overflow = failing.nature is Nature.HUGE and culprit.outputs[0].dtype == "float16"
-        if finding.kind in (Kind.ROUNDING, Kind.KERNEL) or (is_half_overflow and finding.kind is not Kind.DIVERGENCE):
+        is_half_overflow = failing.mode is FailureMode.HUGE and culprit.outputs[0].dtype == "float16"
+        if finding.kind in (CauseKind.ROUNDING, CauseKind.KERNEL) or (
+            is_half_overflow and finding.kind is not CauseKind.DIVERGENCE
+        ):
             plans.append(_wider_type(region, failing))
-        if finding.kind in (Kind.ROUNDING, Kind.BATCH, Kind.FORMULA, Kind.WEIGHTS, Kind.TOO_FEW):
+        if finding.kind in (
+            CauseKind.ROUNDING,
+            CauseKind.BATCH,
+            CauseKind.FORMULA,
+            CauseKind.WEIGHTS,
+            CauseKind.TOO_FEW,
+        ):
             plans.append(_off_the_edge(culprit, failing, finding))
-        if finding.kind in (Kind.KERNEL, Kind.BATCH, Kind.FORMULA) and np.isneginf(failing.elements).any():
+        if (
+            finding.kind in (CauseKind.KERNEL, CauseKind.BATCH, CauseKind.FORMULA)
+            and np.isneginf(failing.elements).any()
+        ):
             plans.append(_finite_masks(culprit, failing, ops))
-    if finding.kind is Kind.ROUNDING and without is not None:
+    if finding.kind is CauseKind.ROUNDING and without is not None:
         plans.append(without._replace(words=lambda change: (without.words(change)[0], None)))
     return list(filter(None, plans))
 
@@ -82,7 +93,7 @@ def _stable_form(region: list[Op]) -> Plan | None:
     return Plan([change], words) if sources else None
 
 
-def _wider_type(region: list[Op], failing: Failing) -> Plan | None:
+def _wider_type(region: list[Op], failing: FailingInput) -> Plan | None:
     culprit = region[-1]
     narrowest = min((value.dtype for op in region for value in op.outputs[:1]), key=lambda name: name not in HALF_TYPES)
     if narrowest == "float64":
@@ -102,7 +113,7 @@ def _wider_type(region: list[Op], failing: Failing) -> Plan | None:
     return Plan([change], lambda _: (say(id, first=first, last=last, dtype=change.dtype), advice))
 
 
-def _finite_masks(culprit: Op, failing: Failing, ops: Sequence[Op]) -> Plan:
+def _finite_masks(culprit: Op, failing: FailingInput, ops: Sequence[Op]) -> Plan:
     number = -1e4 if failing.value.dtype in HALF_TYPES else -1e9
     change = FiniteMasks({op.place for op in ops if op.site == culprit.site}, number)
     return Plan(
@@ -110,14 +121,14 @@ def _finite_masks(culprit: Op, failing: Failing, ops: Sequence[Op]) -> Plan:
     )
 
 
-def _off_the_edge(culprit: Op, failing: Failing, finding: Finding) -> Plan | None:
+def _off_the_edge(culprit: Op, failing: FailingInput, finding: Explanation) -> Plan | None:
     """Only for an op that the user calls: nobody can put an epsilon inside one of Paddle's functions."""
     edges = np.round(failing.elements)
-    is_near = failing.nature is Nature.EDGE or finding.kind is Kind.ROUNDING
+    is_near = failing.mode is FailureMode.EDGE or finding.kind is CauseKind.ROUNDING
     if not is_near or failing.value not in culprit.inputs or not culprit.is_called_directly:
         return None
     if not np.isfinite(edges).all() or (
-        finding.kind is not Kind.ROUNDING and np.abs(failing.elements - edges).max() > _NEAR
+        finding.kind is not CauseKind.ROUNDING and np.abs(failing.elements - edges).max() > _NEAR
     ):
         return None
     epsilon = 1e-3 if failing.value.dtype in HALF_TYPES else 1e-6
@@ -151,9 +162,9 @@ def run_trials(plans: Sequence[Plan], incident: Incident, fault: Fault) -> None:
                 fault.trials.append(Trial(name, is_finite))
                 advice += [remedy] if is_finite and remedy else []
                 break
-    if len(advice) > 1 and fault.cause.kind == Kind.BATCH:
+    if len(advice) > 1 and fault.cause.kind == CauseKind.BATCH:
         fault.advice = say("advice.either", first=advice[0], second=advice[1])
-    elif advice and fault.cause.kind == Kind.KERNEL:
+    elif advice and fault.cause.kind == CauseKind.KERNEL:
         fault.advice = say("advice.meanwhile", advice=advice[0])
     elif advice:
         fault.advice = advice[0]

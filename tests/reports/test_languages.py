@@ -42,7 +42,7 @@ def test_every_id_in_the_code_is_in_the_catalogue():
             name = getattr(getattr(node, "func", None), "id", None)
             if name == "say" and isinstance(node.args[0], ast.Constant):
                 used.add(node.args[0].value)
-            if name == "found" and isinstance(node.args[1], ast.Constant):
+            if name == "explain" and isinstance(node.args[1], ast.Constant):
                 used.update(f"{family}.{node.args[1].value}" for family in ("why", "advice"))
     assert (used - set(en.SENTENCES), len(used) > 300) == (set(), True)
 

@@ -10,10 +10,10 @@ from ...core.calls import Target
 from ...replay.graph import NotKept, Op, Pass, Value
 from ...replay.rerun import CannotRerun, rerun
 from ..verdict import is_far
-from .propagation import Hop
+from .propagation import BadResult
 
 
-def lineage(values: Iterable[Value]) -> Iterator[Op]:
+def ancestor_ops(values: Iterable[Value]) -> Iterator[Op]:
     """The ops that these values descend from, nearest first."""
     queue = list(values)
     seen = set()
@@ -25,7 +25,7 @@ def lineage(values: Iterable[Value]) -> Iterator[Op]:
             yield op
 
 
-def first_wrong(ops: Iterable[Op], seconds: float, run: Pass | None = None) -> Hop | None:
+def first_wrong(ops: Iterable[Op], seconds: float, run: Pass | None = None) -> BadResult | None:
     """The first of these ops whose result on its device is far from the CPU's; in `run`, its gradients too."""
     deadline = time.monotonic() + seconds
     for op in ops:
@@ -42,7 +42,7 @@ def first_wrong(ops: Iterable[Op], seconds: float, run: Pass | None = None) -> H
     return None
 
 
-def _wrong_result(op: Op, run: Pass | None) -> Hop | None:
+def _wrong_result(op: Op, run: Pass | None) -> BadResult | None:
     call = op.as_call(run)
     on_cpu, on_device = rerun(call, "cpu"), rerun(call, op.device)
     results = [(Target(False, 0), op.outputs[0])] if op.outputs else []
@@ -51,5 +51,5 @@ def _wrong_result(op: Op, run: Pass | None) -> Hop | None:
     ]
     for target, value in results:
         if is_far(target.of(on_device), target.of(on_cpu)):
-            return Hop(op, value, None)
+            return BadResult(op, value, None)
     return None

@@ -16,7 +16,7 @@ from ...core.arrays import Array
 from ...core.calls import OpCall, Target
 from ...replay.graph import Op, Value
 from ...replay.rerun import CannotRerun, rerun
-from .cpu_comparison import lineage
+from .cpu_comparison import ancestor_ops
 
 _SECONDS = 5.0
 
@@ -32,7 +32,7 @@ class Derivative(NamedTuple):
 
 def singular_derivative(grad: Op, value: Value) -> Derivative | None:
     """Differentiating the results of the `grad` call gave `value` a non-finite gradient."""
-    behind = list(lineage(grad.inputs))
+    behind = list(ancestor_ops(grad.inputs))
     passes = [op.own_pass for op in [grad, *behind] if op.own_pass]
     candidates = [op for op in behind if not op.spec.is_composite and any(op.upstream(run) for run in passes)]
     candidates.sort(key=lambda op: value not in op.inputs + op.outputs)

@@ -19,7 +19,7 @@ Mask = Optional[np.ndarray]  # the elements that did the harm; None stands for a
 
 
 @dataclass
-class Hop:
+class BadResult:
     """`op` gave `result`. With a `source` it only passed that value on; without one it is where the trail ends."""
 
     op: Op
@@ -45,7 +45,7 @@ class Hop:
     def harmful_elements(self) -> np.ndarray:
         return _array(self.result).bad() if self.mask is None else self.mask
 
-    def to(self, source: Value, mask: Mask = None) -> Hop:
+    def to(self, source: Value, mask: Mask = None) -> BadResult:
         return dataclasses.replace(self, source=source, source_mask=mask)
 
     def gives_bad(self, call: OpCall) -> bool:
@@ -95,7 +95,7 @@ def _cleaned(call: OpCall, spare: int | None = None) -> OpCall:
     return dataclasses.replace(call, inputs=inputs, seeds={index: seed.cleaned() for index, seed in call.seeds.items()})
 
 
-def _inputs_matter(hop: Hop, call: OpCall, cleaned: OpCall) -> bool:
+def _inputs_matter(hop: BadResult, call: OpCall, cleaned: OpCall) -> bool:
     """Whether the non-finite values that `cleaned` lacks are a cause of the result.
 
     The op may fail without them too, as a sum of huge numbers does. They are still the cause if they are enough.
@@ -114,27 +114,27 @@ def _levelled(call: OpCall) -> OpCall:
     )
 
 
-def _guilty_input(hop: Hop, call: OpCall, tainted: list[Value]) -> Value:
+def _guilty_input(hop: BadResult, call: OpCall, tainted: list[Value]) -> Value:
     if len(tainted) > 1:
         tainted = [value for value in tainted if hop.gives_bad(_cleaned(call, hop.op.inputs.index(value)))] or tainted
     return _likeliest(tainted)
 
 
-def collective_hop(value: Value, mask: Mask) -> Hop | None:
+def collective_hop(value: Value, mask: Mask) -> BadResult | None:
     """None if the value is from other ranks. Where each sent a non-finite one, each follows its own."""
     op = value.producer
     assert op is not None
     own = [each for each in op.sent or () if each.bad]
     others = op.bad_senders or {}
     if own and (kinds_of(own) & NAN or not any(kinds & NAN for kinds in others.values())):
-        return Hop(op, value, mask, _likeliest(own))
-    return Hop(op, value, mask) if op.bad_senders == {} else None
+        return BadResult(op, value, mask, _likeliest(own))
+    return BadResult(op, value, mask) if op.bad_senders == {} else None
 
 
-def forward_hop(value: Value, mask: Mask) -> Hop:
+def forward_hop(value: Value, mask: Mask) -> BadResult:
     op = value.producer
     assert op is not None
-    hop = Hop(op, value, mask)
+    hop = BadResult(op, value, mask)
     inner = op.inner.get(value)
     if inner is not None and inner.bad:
         return hop.to(inner, mask)
@@ -151,7 +151,7 @@ def forward_hop(value: Value, mask: Mask) -> Hop:
         return hop.to(likeliest, mask if likeliest.shape == value.shape else None)
 
 
-def _examine_forward(hop: Hop, tainted: list[Value]) -> Hop:
+def _examine_forward(hop: BadResult, tainted: list[Value]) -> BadResult:
     """Run the op again with its non-finite inputs replaced, to see whether they are what matters."""
     call = hop.op.as_call()
     if hop.result.kept is not None:
@@ -176,7 +176,7 @@ def _array(value: Value) -> Array:
     return array
 
 
-def _elements_feeding(hop: Hop, call: OpCall, index: int) -> Mask:
+def _elements_feeding(hop: BadResult, call: OpCall, index: int) -> Mask:
     """Which elements of an input the harmful elements depend on: those to which they pass a gradient."""
     try:
         harmful = hop.harmful_elements()
@@ -197,11 +197,11 @@ def backward_suspects(gradient: Value) -> list[Op]:
     return sorted(ops, key=lambda op: not any(seed.bad for seed in op.upstream(run).values()))
 
 
-def backward_hop(op: Op, gradient: Value, mask: Mask) -> Hop | None:
+def backward_hop(op: Op, gradient: Value, mask: Mask) -> BadResult | None:
     """None if this op's share of the gradient is finite. Raises NotKept or CannotRerun if that cannot be told."""
     assert gradient.gradient_of is not None
     value, run = gradient.gradient_of
-    hop = Hop(op, gradient, mask)
+    hop = BadResult(op, gradient, mask)
     if op.spec.attribute == intercept.PYLAYER and op.returned:
         returned = op.returned.get((value, run))
         return hop.to(returned, mask) if returned is not None and returned.bad else None
@@ -217,13 +217,13 @@ def backward_hop(op: Op, gradient: Value, mask: Mask) -> Hop | None:
         return hop.to(_likeliest(seeds))
 
 
-def untested_backward_hop(op: Op, gradient: Value, mask: Mask) -> Hop:
+def untested_backward_hop(op: Op, gradient: Value, mask: Mask) -> BadResult:
     """For an op that cannot run again. A non-finite input is a likelier cause than a fault of its own."""
     tainted = [source for source in op.inputs if source.bad and not _is_mask_like(source)]
-    return Hop(op, gradient, mask, _likeliest(tainted) if tainted else None)
+    return BadResult(op, gradient, mask, _likeliest(tainted) if tainted else None)
 
 
-def _examine_backward(hop: Hop, seeds: list[Value], tainted: list[Value]) -> Hop | None:
+def _examine_backward(hop: BadResult, seeds: list[Value], tainted: list[Value]) -> BadResult | None:
     call = hop.op.as_call(hop.run)
     if not hop.gives_bad(call):
         return None

@@ -18,25 +18,33 @@ from ...messages import say
 from ...replay.graph import NAN, NEGINF, POSINF, NotKept, Op, Value
 from ...replay.rerun import CannotRerun
 from .derivatives import Derivative, singular_derivative
-from .propagation import Hop, Mask, backward_hop, backward_suspects, collective_hop, forward_hop, untested_backward_hop
+from .propagation import (
+    BadResult,
+    Mask,
+    backward_hop,
+    backward_suspects,
+    collective_hop,
+    forward_hop,
+    untested_backward_hop,
+)
 
 
 @dataclass
 class Culprit:
     """An op (`hop` or `derivative`), a datum, another rank, or none, with the `reason` and `suspects` to test."""
 
-    trail: list[Hop]  # from the origin to the harm
-    hop: Hop | None = None
+    trail: list[BadResult]  # from the origin to the harm
+    hop: BadResult | None = None
     derivative: Derivative | None = None
     datum: Value | None = None
     received: Value | None = None  # the result of a collective
     reason: str | None = None
-    suspects: list[Hop] = field(default_factory=list)
+    suspects: list[BadResult] = field(default_factory=list)
     is_intended: bool = False  # an infinity that the program wrote on purpose, and that is still one
 
 
 def blame(sink: Value, mask: Mask, ops: list[Op], is_buffer: Callable[[Value], bool]) -> Culprit:
-    trail: list[Hop] = []
+    trail: list[BadResult] = []
     value = sink
     while True:
         if value.gradient_of:
@@ -62,7 +70,7 @@ def blame(sink: Value, mask: Mask, ops: list[Op], is_buffer: Callable[[Value], b
         value, mask = found.source, found.source_mask
 
 
-def _into_backward(gradient: Value, mask: Mask, ops: list[Op]) -> Hop | Culprit:
+def _into_backward(gradient: Value, mask: Mask, ops: list[Op]) -> BadResult | Culprit:
     assert gradient.gradient_of is not None
     value, run = gradient.gradient_of
     suspects, untested = backward_suspects(gradient), []
@@ -87,15 +95,15 @@ def _into_backward(gradient: Value, mask: Mask, ops: list[Op]) -> Hop | Culprit:
         if op.spec.attribute == intercept.GRAD and op.time > value.time and op.upstream(run):
             seeds = [seed for seed in op.upstream(run).values() if seed.bad]
             if seeds:
-                return Hop(op, gradient, mask, seeds[0])
+                return BadResult(op, gradient, mask, seeds[0])
             reason = say("unknown.derivative", op=op.at_site)
             return Culprit([], derivative=singular_derivative(op, value), reason=reason)
     may_be_a_sum = len(suspects) > 1 and not gradient.bad & NAN
     reason = say("unknown.sum_of_gradients" if may_be_a_sum else "unknown.no_backward_op")
-    return Culprit([], reason=reason, suspects=[Hop(op, gradient, mask) for op in suspects])
+    return Culprit([], reason=reason, suspects=[BadResult(op, gradient, mask) for op in suspects])
 
 
-def _out_of_branch(value: Value, ops: list[Op]) -> Hop | None:
+def _out_of_branch(value: Value, ops: list[Op]) -> BadResult | None:
     """Follow a NaN that a function of Paddle's returns because it has met a non-finite value, as `matrix_exp` does."""
     op = value.producer
     if op is None or op.inputs or op.is_called_directly or not value.bad & NAN:
@@ -105,11 +113,11 @@ def _out_of_branch(value: Value, ops: list[Op]) -> Hop | None:
             break
         tainted = [each for each in [*earlier.outputs, *earlier.inputs] if each.bad]
         if tainted:
-            return Hop(op, value, None, tainted[0])
+            return BadResult(op, value, None, tainted[0])
     return None
 
 
-def _out_of_pylayer(leaf: Value, trail: list[Hop]) -> Hop | None:
+def _out_of_pylayer(leaf: Value, trail: list[BadResult]) -> BadResult | None:
     """A value that a PyLayer made without Paddle's ops, in NumPy say, is the PyLayer's own work."""
     hop = next((hop for hop in trail if hop.op is leaf.inside), None)
     if hop is None:
@@ -117,10 +125,10 @@ def _out_of_pylayer(leaf: Value, trail: list[Hop]) -> Hop | None:
     del trail[: trail.index(hop) + 1]
     given = hop.op.inputs + (list(hop.op.upstream(hop.run).values()) if hop.run else [])
     tainted = [value for value in given if value.bad]
-    return Hop(hop.op, hop.result, hop.mask, tainted[0] if tainted else None)
+    return BadResult(hop.op, hop.result, hop.mask, tainted[0] if tainted else None)
 
 
-def _settle_leaf(leaf: Value, trail: list[Hop], is_buffer: bool) -> Culprit:
+def _settle_leaf(leaf: Value, trail: list[BadResult], is_buffer: bool) -> Culprit:
     if leaf.opaque:
         return Culprit(trail, reason=leaf.opaque)
     if not leaf.bad & NAN and (is_buffer or _used_as_mask(leaf, trail) or _is_only_stored(leaf, trail)):
@@ -128,7 +136,7 @@ def _settle_leaf(leaf: Value, trail: list[Hop], is_buffer: bool) -> Culprit:
     return Culprit(trail, datum=leaf)
 
 
-def _settle_op(hop: Hop, trail: list[Hop]) -> Culprit:
+def _settle_op(hop: BadResult, trail: list[BadResult]) -> Culprit:
     op, result = hop.op, hop.result
     if hop.run is not None or (result.bad & NAN and op.computes_with_infinity):
         return Culprit(trail, hop)
@@ -158,11 +166,11 @@ def is_written_on_purpose(value: Value) -> bool:
     return value.bad == NEGINF and (_is_log_of_mask(op) or _has_finite_mask(op))
 
 
-def _converter(trail: list[Hop]) -> Hop | None:
+def _converter(trail: list[BadResult]) -> BadResult | None:
     return next((hop for hop in trail if hop.turns_inf_into_nan), None)
 
 
-def _misuse_of_constant(trail: list[Hop]) -> Culprit | None:
+def _misuse_of_constant(trail: list[BadResult]) -> Culprit | None:
     """An infinity written on purpose is no cause. The culprit is the op that made NaN of it, or let it through."""
     converter = _converter(trail)
     if converter and converter.op.name not in traits.DENSE | traits.NORMS:
@@ -173,7 +181,7 @@ def _misuse_of_constant(trail: list[Hop]) -> Culprit | None:
     return Culprit(trail, user or converter, is_intended=converter is None)
 
 
-def _used_as_mask(value: Value, trail: list[Hop]) -> bool:
+def _used_as_mask(value: Value, trail: list[BadResult]) -> bool:
     converter = _converter(trail)
     if converter and converter.op.name in traits.SOFTMAXES and converter.source and converter.source.bad == NEGINF:
         return True
@@ -185,7 +193,7 @@ def _used_as_mask(value: Value, trail: list[Hop]) -> bool:
     return len(_finite_levels(value)) <= 1
 
 
-def _is_only_stored(leaf: Value, trail: list[Hop]) -> bool:
+def _is_only_stored(leaf: Value, trail: list[BadResult]) -> bool:
     """A constant such as `to_tensor([inf])`, which nothing computes with: a running minimum is being reset."""
     is_argument = leaf.label or any(hop.result.label for hop in trail)
     return not is_argument and all(hop.op.name in traits.MOVERS for hop in trail) and len(_finite_levels(leaf)) <= 1

@@ -13,7 +13,7 @@ from ...replay.graph import Op, Value
 from ...report.wording import short_path
 
 
-class Kind(str, enum.Enum):
+class CauseKind(str, enum.Enum):
     """docs/reports.md says what each means."""
 
     BATCH = "batch"
@@ -30,10 +30,10 @@ class Kind(str, enum.Enum):
 
 
 @dataclass
-class Finding:
+class Explanation:
     """`why` says what the evidence shows, and `advice` what to do unless a trial finds something better."""
 
-    kind: Kind
+    kind: CauseKind
     why: str = ""
     advice: str = ""
     op: Op | None = None
@@ -43,10 +43,10 @@ class Finding:
     path: list[Op] = field(default_factory=list)  # the ops from `op` to the culprit, both left out
 
 
-def found(kind: Kind, id: str, op: Op | None = None, subject: str | None = None, **fields: Any) -> Finding:
+def explain(kind: CauseKind, id: str, op: Op | None = None, subject: str | None = None, **fields: Any) -> Explanation:
     """The sentences are `why.<id>` and `advice.<id>`."""
     fields.update(op=op and described(op), subject=subject or say("a_tensor"))
-    return Finding(kind, say(f"why.{id}", **fields), say(f"advice.{id}", **fields), op, subject)
+    return Explanation(kind, say(f"why.{id}", **fields), say(f"advice.{id}", **fields), op, subject)
 
 
 def described(op: Op) -> str:

@@ -12,8 +12,8 @@ from ...core.api_calls import outermost
 from ...core.arrays import FLOAT_TYPES, Array
 from ...core.calls import OpCall
 from ...replay.graph import NAN, Op, Value
-from ..blame.propagation import Hop
-from ..experiments import Bench, can_rerun, is_real, narrowed
+from ..blame.propagation import BadResult
+from ..experiments import Experiments, can_rerun, is_real, narrowed
 
 _ORDINARY = 1e6  # beyond this, or below its inverse, the input is to blame and not the kernel
 _FAR = 1e30  # stands in for an infinity
@@ -21,7 +21,7 @@ _DIRECTIONS = 12
 _RELATIVE, _ABSOLUTE = 1e-2, 1e-4  # slopes this close agree
 
 
-def true_result(bench: Bench, hop: Hop, ops: Sequence[Op]) -> float | None:
+def true_result(experiments: Experiments, hop: BadResult, ops: Sequence[Op]) -> float | None:
     """At one of the elements where the op failed. None if it has none that its type could hold."""
     op = hop.op
     if hop.result.dtype not in ("float32", "float64") or op.execution_state.amp or op.in_backward or not can_rerun(op):
@@ -29,9 +29,9 @@ def true_result(bench: Bench, hop: Hop, ops: Sequence[Op]) -> float | None:
     if op.name in traits.REMAINDERS:
         return None
     if hop.run is not None:
-        result = None if op.name in traits.ARITHMETIC else _slope(bench, hop)
+        result = None if op.name in traits.ARITHMETIC else _slope(experiments, hop)
     else:
-        result = _value(bench, hop, _same_call(op, ops))
+        result = _value(experiments, hop, _same_call(op, ops))
     return result if result is not None and (np.isinf(result) or abs(result) < _ORDINARY) else None
 
 
@@ -40,11 +40,11 @@ def _is_ordinary(elements: np.ndarray) -> bool:
     return not sizes.size or 1 / _ORDINARY < sizes.max() < _ORDINARY
 
 
-def _slope(bench: Bench, hop: Hop) -> float | None:
+def _slope(experiments: Experiments, hop: BadResult) -> float | None:
     """At the first bad element, if the op is differentiable there."""
     op = hop.op
-    call, bad = bench.call(op, hop.run), hop.target.bad_in(bench.array(hop.result))
-    given = bench.array(op.inputs[hop.target.index]).data.astype("float64")
+    call, bad = experiments.call(op, hop.run), hop.target.bad_in(experiments.array(hop.result))
+    given = experiments.array(op.inputs[hop.target.index]).data.astype("float64")
     first = np.arange(bad.size).reshape(bad.shape) == bad.argmax()
     if any(value.bad or value.peak > _ORDINARY for value in op.inputs) or not _is_ordinary(given[first]):
         return None
@@ -52,7 +52,7 @@ def _slope(bench: Bench, hop: Hop) -> float | None:
         return None
 
     sizes = np.maximum(1.0, np.abs(given))
-    slopes = _Slopes(bench, call, hop.target.index, given)
+    slopes = _Slopes(experiments, call, hop.target.index, given)
     slope = slopes.along(first * sizes)
     if slope is None or not (op.name in traits.ELEMENTWISE or slopes.add_up(bad * sizes)):
         return None
@@ -62,8 +62,8 @@ def _slope(bench: Bench, hop: Hop) -> float | None:
 class _Slopes:
     """Finite differences in float64, as input `index` of a call moves away from `given`."""
 
-    def __init__(self, bench: Bench, call: OpCall, index: int, given: np.ndarray) -> None:
-        self._bench, self._index, self._given = bench, index, given
+    def __init__(self, experiments: Experiments, call: OpCall, index: int, given: np.ndarray) -> None:
+        self._experiments, self._index, self._given = experiments, index, given
         self._forward, self._seeds = dataclasses.replace(call, seeds={}), call.seeds
         self._here = self._results_at(given)
 
@@ -78,7 +78,7 @@ class _Slopes:
 
     def add_up(self, reach: np.ndarray) -> bool:
         """As a gradient's do. Equal eigenvalues have a slope along some axes, and no gradient."""
-        one, other = (reach * self._bench.random.uniform(-1, 1, reach.shape) for _ in range(2))
+        one, other = (reach * self._experiments.random.uniform(-1, 1, reach.shape) for _ in range(2))
         slopes = [slope for slope in map(self.along, (one, other, one + other)) if slope is not None]
         return len(slopes) == 3 and bool(np.isclose(slopes[0] + slopes[1], slopes[2], _RELATIVE, _ABSOLUTE))
 
@@ -89,7 +89,7 @@ class _Slopes:
 
     def _results_at(self, point: np.ndarray) -> np.ndarray:
         moved = self._forward.with_input(self._index, Array(np.array(point), "float64"))
-        outputs = self._bench.run(moved, is_wide=True).outputs
+        outputs = self._experiments.run(moved, is_wide=True).outputs
         return np.concatenate([(outputs[output] or Array.empty()).data.ravel() for output in self._seeds])
 
 
@@ -109,7 +109,7 @@ def _same_call(op: Op, ops: Sequence[Op]) -> list[Op]:
     return list(ops[first : last + 1])
 
 
-def _value(bench: Bench, hop: Hop, ops: list[Op]) -> float | None:
+def _value(experiments: Experiments, hop: BadResult, ops: list[Op]) -> float | None:
     """The limit, as the inputs approach their values from several directions. Every NaN must have one."""
     computing = [op for op in ops if op.inputs and op.name not in traits.MOVERS]
     results = [value for op in ops for value in op.outputs[:1]]
@@ -119,20 +119,20 @@ def _value(bench: Bench, hop: Hop, ops: list[Op]) -> float | None:
     inside = [op for op in ops if op.inputs]
     made = {value for op in ops for value in op.outputs if value.producer is op}
     given = {value for op in inside for value in op.inputs if value not in made and is_real(value)}
-    bad = bench.array(result).bad()
-    if any(value.bad & NAN or not _is_ordinary(bench.at(value, narrowed(bad, value.shape))) for value in given):
+    bad = experiments.array(result).bad()
+    if any(value.bad & NAN or not _is_ordinary(experiments.at(value, narrowed(bad, value.shape))) for value in given):
         return None
     where = np.unravel_index(
-        np.isnan(bench.array(result).data).argmax() if result.bad & NAN else bad.argmax(), bad.shape
+        np.isnan(experiments.array(result).data).argmax() if result.bad & NAN else bad.argmax(), bad.shape
     )
-    wide = float(bench.shadow([result], inside)[0].data[where])
+    wide = float(experiments.shadow([result], inside)[0].data[where])
     if np.isfinite(wide):
         return wide if len(computing) == 1 and abs(wide) < FLOAT_TYPES[result.dtype][1] else None
     if not result.bad & NAN:
         return None
-    nans = np.isnan(bench.array(result).data)
+    nans = np.isnan(experiments.array(result).data)
     tries = np.array(
-        [bench.shadow([result], inside, _approach(bench, given))[0].data[nans] for _ in range(_DIRECTIONS)]
+        [experiments.shadow([result], inside, _approach(experiments, given))[0].data[nans] for _ in range(_DIRECTIONS)]
     )
     limits = np.where(np.abs(tries) > _FAR / 100, np.sign(tries) * np.inf, tries)
     if np.isinf(limits).any() and not any(value.bad for value in given):  # finite inputs at a true singularity
@@ -140,13 +140,13 @@ def _value(bench: Bench, hop: Hop, ops: list[Op]) -> float | None:
     return float(np.round(limits[0, 0], 9)) if np.allclose(limits, limits[0], 1e-5, 1e-9) else None
 
 
-def _approach(bench: Bench, given: set[Value]) -> Callable[[Value, Array], Array]:
+def _approach(experiments: Experiments, given: set[Value]) -> Callable[[Value, Array], Array]:
     """Zeros become tiny and infinities huge, each by a factor of its own."""
 
     def change(value: Value, array: Array) -> Array:
         if value not in given:
             return array
-        factors, data = 10 ** bench.random.uniform(-1, 1, array.data.shape), array.data
+        factors, data = 10 ** experiments.random.uniform(-1, 1, array.data.shape), array.data
         moved = np.where(data == 0, factors / _FAR, data * (1 + 1e-12 * factors))
         return Array(np.where(np.isinf(data), np.sign(data) * _FAR * factors, moved), "float64")
 
