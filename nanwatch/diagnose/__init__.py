@@ -1,1 +1,1 @@
-"""From a harmful value to its cause: tape, replay, trace, blame, verdict. The result is plain data."""
+"""Finds the op behind a harmful value, and its cause. `diagnosis.py` gives the order. The result is plain data."""

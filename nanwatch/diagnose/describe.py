@@ -1,142 +1,206 @@
-"""Turns a culprit into a Fault."""
+"""Builds a diagnosis for each sort of culprit: an op, a derivative, a datum, another rank, or none."""
 
 from __future__ import annotations
 
 from typing import Sequence
 
 from ..capture.inventory import LayerInfo
+from ..capture.registry import Registry
 from ..core.arrays import Array
 from ..core.calls import OpCall, Target
 from ..core.sites import Site
-from ..fault import Fault, TensorSummary, summarise
+from ..fault import Fault, summarise
 from ..framework import tensors
+from ..framework.tensors import Tensor
 from ..messages import say
 from ..replay.graph import NAN, Op, Value
+from .blame.culprit import tensor_of_datum
 from .blame.derivatives import Derivative
+from .blame.infinities import first_to_make_nan
 from .blame.propagation import BadResult
-from .blame.walk import Culprit
 from .incident import Diagnosis, Harm, Incident
+from .variables import variable_holding
 from .verdict import judge
 
 _MAX_INPUTS = 12
 
 
-def kind_of(summary: TensorSummary | None) -> str:
-    return "NaN" if summary is None or summary.nan else "Inf"
-
-
-def locate(fault: Fault, site: Site | None, layer: LayerInfo | None) -> None:
-    fault.layer = None if layer is None else layer.name
-    if site:
-        fault.file, fault.line, fault.source = site.file, site.line, site.source or None
-
-
-def show_value(fault: Fault, array: Array | None, name: str = "") -> None:
-    fault.output = summarise(array or Array.empty(), name)
-    fault.kind = kind_of(fault.output)
-
-
-def weight_name(value: Value, incident: Incident) -> str | None:
-    """If it is a parameter or buffer. One that is not watched has only Paddle's own name."""
-    if value.original is None:
-        return None
-    item = incident.registry.slot_of(value.original)
-    if item is not None:
-        return item.name
-    return value.original.name if value.original.persistable else None
-
-
-def _describe_call(op: Op, call: OpCall, target: Target, result: Array | None, incident: Incident) -> Diagnosis:
-    fault = Fault(incident.step, "backward" if target.backward or op.in_backward else "forward", op=op.name)
-    locate(fault, op.site, op.layer)
-    fault.api = op.api
-    fault.device, fault.amp = op.device, op.execution_state.amp and str(op.execution_state.amp)
-    for value, array in list(zip(op.inputs, call.inputs))[:_MAX_INPUTS]:
-        if array is not None:
-            fault.inputs.append(summarise(array, weight_name(value, incident) or value.label or ""))
-    show_value(fault, result)
-    fault.verdict, fault.reruns, fault.reason = judge(call, target, op.device)
-    return Diagnosis(fault, op.layer, call, target)
-
-
-def describe_op(hop: BadResult, incident: Incident, trail: list[BadResult]) -> Diagnosis:
-    call = hop.op.as_call(hop.run)
-    diagnosis = _describe_call(hop.op, call, hop.target, hop.result.array(), incident)
-    fault = diagnosis.fault
-    fault.upstream = [summarise(seed) for seed in call.seeds.values()]
-    later = trail[trail.index(hop) + 1 :] if hop in trail else trail
-    converter = next((step for step in later if step.turns_inf_into_nan), None)
-    if converter and not hop.result.bad & NAN:
-        fault.notes.append(say("note.became_nan", op=converter.op.at_site))
-    if hop.source is not None:
-        fault.notes.append(say("note.intended_input"))
+def describe_op(result: BadResult, trail: Sequence[BadResult], incident: Incident) -> Diagnosis:
+    """Describe an op that gave a non-finite output or gradient."""
+    call = result.op.as_call(result.run)
+    diagnosis = _describe_call(result.op, call, result.target, result.value.array(), incident)
+    if result in trail:
+        trail = trail[trail.index(result) + 1 :]
+    to_nan = first_to_make_nan(trail)
+    if to_nan is not None and not result.value.bad & NAN:
+        diagnosis.fault.notes.append(say("note.became_nan", op=to_nan.op.at_site))
+    if result.source is not None:
+        diagnosis.fault.notes.append(say("note.intended_input"))
     return diagnosis
 
 
 def describe_derivative(derivative: Derivative, incident: Incident) -> Diagnosis:
-    diagnosis = _describe_call(*derivative, incident)
-    diagnosis.fault.upstream = [summarise(seed) for seed in derivative.call.seeds.values()]
+    """Describe an op whose second or higher derivative is not finite."""
+    diagnosis = _describe_call(derivative.op, derivative.call, derivative.target, derivative.result, incident)
     diagnosis.fault.notes.append(say("note.derivative", op=derivative.op.name, order=derivative.call.order))
     return diagnosis
 
 
-def describe_datum(culprit: Culprit, incident: Incident) -> Diagnosis:
-    datum, uses = culprit.datum, culprit.trail
-    assert datum is not None
-    fault = Fault(incident.step, "parameter", verdict="data", subject=weight_name(datum, incident))
-    item = incident.registry.slot_of(datum.original)
-    layer = item and item.layer
+def _describe_call(op: Op, call: OpCall, target: Target, result: Array | None, incident: Incident) -> Diagnosis:
+    """Summarise what an op was given and gave, and run it again for the verdict."""
+    fault = Fault(incident.step, _phase(target.backward or op.in_backward), op=op.name, api=op.api, device=op.device)
+    locate(fault, op.site, op.layer)
+    if op.execution_state.amp:
+        fault.amp = str(op.execution_state.amp)
+    for value, array in zip(op.inputs[:_MAX_INPUTS], call.inputs):
+        if array is not None:
+            name = _weight_name(value.original, incident.registry) or value.label or ""
+            fault.inputs.append(summarise(array, name))
+    fault.upstream = [summarise(seed) for seed in call.seeds.values()]
+    _show_value(fault, result)
+
+    verdict = judge(call, target, op.device)
+    fault.verdict = verdict.name
+    fault.reruns = verdict.reruns
+    fault.reason = verdict.reason
+    return Diagnosis(fault, op.layer, call, target)
+
+
+def describe_datum(datum: Value, trail: Sequence[BadResult], incident: Incident) -> Diagnosis:
+    """Describe a non-finite value that no op computed: a weight, a buffer or an input."""
+    tensor = tensor_of_datum(datum, incident.registry)
+    fault = Fault(incident.step, "parameter", verdict="data", subject=_weight_name(tensor, incident.registry))
+    shown = datum
+    uses = trail
     if fault.subject is None:
-        # The datum may be a whole data set. What the user needs is the batch that was cut from it.
-        values = [datum, *(hop.result for hop in uses)]
-        argument = next((index for index, value in enumerate(values) if value.label), 0)
-        variable = None if datum.original is None else incident.variable_holding(datum.original)
-        datum, uses = values[argument], uses[argument:]
-        fault.phase, fault.subject = "input", datum.label or variable
-    first = uses[0].op if uses else None
-    if first and not fault.subject:
-        layer = first.layer
-    locate(fault, first.site if first else None, layer)
-    show_value(fault, datum.array(), fault.subject or "")
-    fault.device = datum.device or "cpu"
-    if first:
-        fault.notes.append(say("note.first_used", op=first.name))
-    if fault.phase == "input" and any(hop.run for hop in culprit.trail):
+        shown, uses = _as_passed_to_model(datum, trail)
+        fault.phase = "input"
+        fault.subject = shown.label
+        if not shown.label and tensor is not None:
+            fault.subject = variable_holding(tensor, incident.frames)
+
+    layer = None
+    slot = incident.registry.slot_of(tensor)
+    if slot is not None:
+        layer = slot.layer
+    if uses:
+        first_use = uses[0].op
+        if not fault.subject:  # with no name, it can only be found by the layer that uses it
+            layer = first_use.layer
+        locate(fault, first_use.site, layer)
+        fault.notes.append(say("note.first_used", op=first_use.name))
+        if layer is None:
+            layer = first_use.layer
+    else:
+        locate(fault, None, layer)
+
+    _show_value(fault, shown.array(), fault.subject or "")
+    fault.device = shown.device or "cpu"
+    if fault.phase == "input" and any(result.run is not None for result in trail):
         fault.notes.append(say("note.masked_too_late"))
-    return Diagnosis(fault, layer or (first.layer if first else None), datum=culprit.datum and culprit.datum.original)
+    return Diagnosis(fault, layer, datum=tensor)
+
+
+def _as_passed_to_model(datum: Value, trail: Sequence[BadResult]) -> tuple[Value, Sequence[BadResult]]:
+    """Find the model's argument that a datum became, and the rest of the trail from there.
+
+    The datum may be a whole data set. What the user needs is the batch that was cut from it.
+    """
+    if not datum.label:
+        for index, result in enumerate(trail):
+            if result.value.label:
+                return result.value, trail[index + 1 :]
+    return datum, trail
 
 
 def describe_received(value: Value, ranks: Sequence[int], uses: Sequence[BadResult], incident: Incident) -> Diagnosis:
-    """Without `ranks`, it is not known which of them sent it."""
-    op = value.producer or (uses[0].op if uses else None)
-    is_gradient = op is not None and (op.in_backward or (value.producer is None and uses[0].run is not None))
-    fault = Fault(incident.step, "backward" if is_gradient else "forward", device=value.device or "cpu")
-    fault.reason = say("unknown.from_rank", rank=", ".join(map(str, ranks))) if ranks else say("unknown.from_ranks")
-    site, layer = (op.site, op.layer) if op else (None, None)
-    locate(fault, site, layer)
-    show_value(fault, value.array())
+    """Describe a value that came from another rank. With no `ranks`, it is not known which of them sent it."""
+    op = value.producer
+    is_gradient = False
+    if op is None and uses:
+        op = uses[0].op
+        is_gradient = uses[0].run is not None
+    if op is not None and op.in_backward:
+        is_gradient = True
+
+    fault = Fault(incident.step, _phase(is_gradient), device=value.device or "cpu")
+    if ranks:
+        fault.reason = say("unknown.from_rank", rank=", ".join(map(str, ranks)))
+    else:
+        fault.reason = say("unknown.from_ranks")
+    layer = None
+    if op is not None:
+        layer = op.layer
+        locate(fault, op.site, layer)
+    _show_value(fault, value.array())
     return Diagnosis(fault, layer, is_received=True)
 
 
 def describe_unexplained(incident: Incident, reason: str, layer: LayerInfo | None = None) -> Diagnosis:
-    """All that the real step's own checks can say. It never names an op."""
+    """Describe a fault from the scans of the real step alone. This never names an op."""
     harm = incident.harms[0]
-    layer = layer or incident.first_flagged()
-    fault = Fault(incident.step, "backward" if harm.is_from_backward and layer is None else "forward", reason=reason)
+    if layer is None:
+        layer = incident.first_flagged()
+    fault = Fault(incident.step, _phase(harm.is_from_backward and layer is None), reason=reason)
     if layer is not None:
         fault.notes.append(say("note.first_flagged"))
     elif harm.slot is not None:
         layer = harm.slot.layer
         fault.notes.append(say("note.last_harmed"))
-    locate(fault, next((entry.site for entry in reversed(incident.entries()) if entry.layer), None), layer)
+    locate(fault, _site_of_last_call(incident), layer)
     show_harm(fault, harm)
     return Diagnosis(fault, layer)
 
 
+def _site_of_last_call(incident: Incident) -> Site | None:
+    for entry in reversed(incident.entries()):
+        if entry.layer is not None:
+            return entry.site
+    return None
+
+
+def locate(fault: Fault, site: Site | None, layer: LayerInfo | None) -> None:
+    """Fill in the layer and the line of a new fault, as far as they are known."""
+    if layer is not None:
+        fault.layer = layer.name
+    if site is not None:
+        fault.file = site.file
+        fault.line = site.line
+        fault.source = site.source or None
+
+
 def show_harm(fault: Fault, harm: Harm) -> None:
-    fault.kind = "NaN" if harm.counts.nan else "Inf"
+    """Make the harmed tensor the value that the fault shows."""
+    fault.kind = _nan_or_inf(harm.counts.nan)
     try:
         fault.device = tensors.device_of(tensors.dense_part(harm.tensor))
         fault.output = summarise(tensors.to_host(harm.tensor), harm.description)
-    except Exception:  # out of memory, most likely: the stop must still come
+    except Exception:  # most likely there is no memory left, and the run must still be stopped
         fault.output = None
+
+
+def _show_value(fault: Fault, array: Array | None, name: str = "") -> None:
+    if array is None:
+        array = Array.empty()
+    fault.output = summarise(array, name)
+    fault.kind = _nan_or_inf(fault.output.nan)
+
+
+def _nan_or_inf(nan_count: int) -> str:
+    return "NaN" if nan_count else "Inf"
+
+
+def _phase(is_backward: bool) -> str:
+    return "backward" if is_backward else "forward"
+
+
+def _weight_name(tensor: Tensor | None, registry: Registry) -> str | None:
+    """Name a tensor if it is a parameter or a buffer. One that is not watched has only Paddle's own name."""
+    if tensor is None:
+        return None
+    slot = registry.slot_of(tensor)
+    if slot is not None:
+        return slot.name
+    if tensor.persistable:
+        return tensor.name
+    return None

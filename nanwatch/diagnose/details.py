@@ -1,94 +1,130 @@
-"""Adds to a diagnosis the cause, the samples, the chain from cause to harm, and the trials that are worth making."""
+"""Adds to a fault its cause, its samples, and the chain of ops from the cause to the harm."""
 
 from __future__ import annotations
 
 import contextlib
-
-import numpy as np
+from typing import Iterable
 
 from ..core import traits
-from ..fault import Cause, ChainLink, Fault
+from ..fault import ChainLink, Fault
 from ..replay.graph import Op, Value
 from ..replay.tracer import Tracer
-from .blame.walk import Culprit
-from .cause.explanation import CauseKind, Explanation
-from .cause.search import explain_datum, explain_op
+from .blame.culprit import Culprit, tensor_of_datum
+from .blame.propagation import BadResult
+from .cause.evidence import DatumEvidence, OpEvidence
+from .cause.explanation import CauseKind, Explanation, set_cause
+from .cause.failing_input import FailingInput
+from .cause.search import ask_detectors, explain_op
 from .experiments import Experiments, NoEvidence
-from .incident import Diagnosis, Incident
+from .incident import Incident
+from .remedies import Remedy, RemedyInputs, remedies_for
+from .replay_record import ReplayRecord
 from .samples import Rows, rows_of, samples_at
-from .step_inputs import InputKind, StepInputs
-from .trials import Plan, plans_for, without_samples
+from .step_inputs import StepInputs
 
-_MAX_LINKS = 3  # on either side of the culprit
+_MAX_LINKS = 3  # on each side of the culprit
+
+# These causes are not in the batch, but the op may still fail for only some of the samples.
+_MAY_HIT_SOME_SAMPLES = (CauseKind.ROUNDING, CauseKind.FORMULA, CauseKind.KERNEL, CauseKind.UNKNOWN)
 
 
-def add_details(culprit: Culprit, diagnosis: Diagnosis, incident: Incident, tracer: Tracer) -> None:
-    """It needs the trace's values, so it runs before the replay ends. The trials run after that."""
-    fault, hop, datum = diagnosis.fault, culprit.hop, culprit.datum
-    if (hop is None or fault.op is None) and (datum is None or fault.verdict != "data"):
-        return
-    incident.traced = tracer.ops
-    experiments, roles, failing = Experiments(incident.deadline), StepInputs(tracer.ops, incident), None
-    if hop is not None:
-        finding, failing = explain_op(experiments, roles, incident, hop, tracer.ops, fault)
+def add_details(
+    fault: Fault, culprit: Culprit, incident: Incident, tracer: Tracer, replay: ReplayRecord
+) -> list[Remedy]:
+    """Fill in the fault's cause, chain and samples, and return the remedies that are worth a trial.
+
+    This needs the trace's values, so it runs before the replay ends. The trials run after that.
+    """
+    has_op = culprit.result is not None and fault.op is not None
+    has_datum = culprit.datum is not None and fault.verdict == "data"
+    if not has_op and not has_datum:
+        return []
+    experiments = Experiments(incident.deadline(replay.seconds))
+    step_inputs = StepInputs(tracer.ops, incident)
+
+    op = None
+    failing = None
+    if culprit.result is not None:
+        op = culprit.result.op
+        evidence = OpEvidence(
+            incident, experiments, step_inputs, culprit.result, tracer.ops, fault.verdict, tuple(fault.reruns)
+        )
+        explanation, failing = explain_op(evidence)
     else:
-        assert datum is not None
-        finding = explain_datum(roles, incident, datum, _bad_elements(experiments, datum), fault.subject)
-        fault.subject = finding.subject if finding.kind is CauseKind.INITIAL else fault.subject
-    set_cause(fault, finding)
-    failed = None if hop is None else hop.op
-    fault.chain = _chain(finding, failed, [each.op for each in culprit.trail if each is not hop])
+        assert culprit.datum is not None
+        explanation = _explain_datum(culprit.datum, fault.subject, incident, experiments, step_inputs)
+        if explanation.kind is CauseKind.INITIAL:
+            fault.subject = explanation.subject
+    set_cause(fault, explanation)
+    fault.chain = _chain(explanation, op, culprit.trail)
 
     rows = None
     with contextlib.suppress(NoEvidence):
-        if finding.value is not None and finding.mask is not None:
-            rows = rows_of(experiments, roles, finding.value, finding.mask, is_datum=hop is None)
-        elif failing is not None and finding.kind in (
-            CauseKind.ROUNDING,
-            CauseKind.FORMULA,
-            CauseKind.KERNEL,
-            CauseKind.UNKNOWN,
-        ):
-            rows = rows_of(experiments, roles, failing.value, failing.mask)
-    fault.samples = samples_at(rows, roles, incident) if rows else []
-    without = _without(rows, roles, tracer) if rows else None
-    diagnosis.plans = plans_for(finding, failed, failing, without, tracer.ops)
+        rows = _affected_rows(explanation, failing, experiments, step_inputs, is_datum=op is None)
+    if rows is not None:
+        fault.samples = samples_at(rows, step_inputs, incident, replay.entries)
+    return remedies_for(RemedyInputs(explanation, op, failing, rows, step_inputs, tracer))
 
 
-def _bad_elements(experiments: Experiments, value: Value) -> np.ndarray | None:
-    with contextlib.suppress(NoEvidence):
-        return experiments.array(value).bad()
+def _explain_datum(
+    datum: Value, name: str | None, incident: Incident, experiments: Experiments, step_inputs: StepInputs
+) -> Explanation:
+    tensor = tensor_of_datum(datum, incident.registry)
+    explanation = ask_detectors(DatumEvidence(incident, experiments, step_inputs, datum, tensor, name))
+    if explanation is None:
+        return Explanation(CauseKind.UNKNOWN, subject=name)
+    return explanation
+
+
+def _affected_rows(
+    explanation: Explanation,
+    failing: FailingInput | None,
+    experiments: Experiments,
+    step_inputs: StepInputs,
+    is_datum: bool,
+) -> Rows | None:
+    """Find the rows of the batch that hold the cause, or else those at which the op failed."""
+    if explanation.value is not None and explanation.mask is not None:
+        return rows_of(experiments, step_inputs, explanation.value, explanation.mask, is_datum)
+    if failing is not None and explanation.kind in _MAY_HIT_SOME_SAMPLES:
+        return rows_of(experiments, step_inputs, failing.value, failing.mask)
     return None
 
 
-def set_cause(fault: Fault, finding: Explanation) -> None:
-    fault.cause, fault.advice = Cause(finding.kind.value, subject=finding.subject, why=finding.why), finding.advice
-    op = finding.op
-    if op is not None:
-        fault.cause.op, fault.cause.layer = op.name, None if op.layer is None else op.layer.name
-        fault.cause.file, fault.cause.line = (op.site.file, op.site.line) if op.site else (None, None)
+def _chain(explanation: Explanation, culprit: Op | None, trail: Iterable[BadResult]) -> list[ChainLink]:
+    """List the main stations of the value: its cause, the ops before the culprit, the culprit, and the ops after it."""
+    links = []
+    if explanation.subject and explanation.op is None:
+        links.append(ChainLink("cause", explanation.subject))
+
+    before = _distinct_ops([explanation.op, *explanation.path], culprit)
+    nearest = _computing_ops(before[1:])[-(_MAX_LINKS - 1) :]
+    for op in before[:1] + nearest:
+        if op is explanation.op:
+            links.append(_link("cause", op))
+        else:
+            links.append(_link("passed", op))
+
+    if culprit is not None:
+        links.append(_link("culprit", culprit))
+
+    after = _distinct_ops([result.op for result in trail], culprit)
+    for op in _computing_ops(after)[:_MAX_LINKS]:
+        links.append(_link("spread", op))
+    return links
 
 
-def _without(rows: Rows, roles: StepInputs, tracer: Tracer) -> Plan | None:
-    """Where the batch was cut from a larger tensor, the rows are left out of that."""
-    batch = {id(leaf.original) for leaf in tracer.values.leaves if roles[leaf] in (InputKind.BATCH, InputKind.CARRIED)}
-    is_cut = rows.start is not None and rows.start.shape[0] != roles.batch_size
-    if not is_cut:
-        return without_samples(rows.positions, roles.batch_size or 0, batch, tracer.ops)
-    assert rows.start is not None
-    plan = without_samples(list(rows.in_start), rows.start.shape[0], batch, tracer.ops)
-    return plan and plan._replace(ways=plan.ways[1:])
+def _distinct_ops(ops: Iterable[Op | None], left_out: Op | None) -> list[Op]:
+    return [op for op in dict.fromkeys(ops) if op is not None and op is not left_out]
 
 
-def _chain(finding: Explanation, culprit: Op | None, later: list[Op]) -> list[ChainLink]:
-    before = [op for op in dict.fromkeys([finding.op, *finding.path]) if op is not None and op is not culprit]
-    before = before[:1] + [op for op in before[1:] if op.name not in traits.MOVERS][-(_MAX_LINKS - 1) :]
-    after = [op for op in dict.fromkeys(later) if op.name not in traits.MOVERS and op is not culprit][:_MAX_LINKS]
-    links = [_link("cause" if op is finding.op else "passed", op) for op in before]
-    if finding.subject and finding.op is None:
-        links.insert(0, ChainLink("cause", finding.subject))
-    return links + ([_link("culprit", culprit)] if culprit else []) + [_link("spread", op) for op in after]
+def _computing_ops(ops: Iterable[Op]) -> list[Op]:
+    """Leave out the ops that only move elements."""
+    return [op for op in ops if op.name not in traits.MOVERS]
 
 
 def _link(role: str, op: Op) -> ChainLink:
-    return ChainLink(role, op.api or op.name, op.site and op.site.file, op.site and op.site.line)
+    name = op.api or op.name
+    if op.site is None:
+        return ChainLink(role, name)
+    return ChainLink(role, name, op.site.file, op.site.line)

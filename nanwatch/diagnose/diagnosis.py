@@ -1,75 +1,67 @@
-"""The order of a diagnosis: trace the step, find the harm in that trace, then walk back from it."""
+"""Gives the order of a diagnosis.
+
+1. Get a trace of the step: the live one if there is one, or else a replay.
+2. Find the harmed tensors in that trace (`harmed_values.py`).
+3. Walk back from them to the op or the datum that is to blame (`blame/`), and describe it (`confirm.py`).
+4. Find the cause (`cause/`), the samples and the chain from cause to harm (`details.py`).
+5. Replay the step with each change that the cause suggests (`trials.py`).
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import time
-from math import prod
-from typing import Iterator
+from typing import NamedTuple, Sequence
 
 from ..capture.record import TensorRole
-from ..capture.tape import Entry, ExternalTensor, TapedTensor, ancestors, tensor_of
-from ..core.arrays import Array
+from ..capture.tape import Entry, TapedTensor, ancestors
 from ..core.interruptions import defer_signals
 from ..core.sites import Site
 from ..errors import brief
 from ..fault import Fault
-from ..framework import execution_state, tensors
+from ..framework import execution_state
 from ..framework.observers import ReplayRefused, unobserved
-from ..framework.tensors import Tensor
 from ..messages import say
-from ..replay.graph import NAN, NotKept, Value
+from ..replay.graph import NotKept
 from ..replay.playback import Failure, Playback, Unreplayable, replayed
 from ..replay.sandbox import inventories_of, layers_of
 from ..replay.side_effects import SideEffects
-from ..replay.tracer import Tracer, named_arguments
+from ..replay.tracer import Tracer
 from ..replay.values import Keep
 from ..report.notices import report_internal_error, suppress_internal_errors
-from ..scan.choose import scan_now
-from .blame import cpu_comparison
-from .blame.propagation import BadResult, worst
-from .blame.walk import Culprit, blame
-from .describe import (
-    describe_datum,
-    describe_derivative,
-    describe_op,
-    describe_received,
-    describe_unexplained,
-    locate,
-    show_harm,
-)
+from .ancestry import ancestor_ops
+from .batch import copy_batch
+from .blame.cpu_comparison import first_wrong_result
+from .blame.culprit import Culprit
+from .blame.walk import blame
+from .confirm import MadeEarlier, confirm_culprit
+from .describe import describe_op, describe_unexplained, locate, show_harm
 from .details import add_details
-from .incident import Diagnosis, Harm, Incident
-from .state import describe_weights, explain_state
+from .harmed_values import HarmedValue, harmed_in_live_trace, harmed_in_replay
+from .incident import Diagnosis, Incident
+from .remedies import Remedy
+from .replay_record import ReplayRecord
+from .state import describe_state, explain_initial_value
 from .trials import run_trials
 from .weight_writes import WeightWrite
 
-_MAX_BATCH_ELEMENTS = 64 << 20  # a larger tensor is the data set, not the batch
-_MAX_BATCH_TENSORS = 64
 _MAX_HANDED_OVER = 3
-_MAX_NAMES = 6
-_SEARCH_SECONDS = 20.0  # for a wrong kernel, when nothing else explains the fault
-_SECOND_LOOK_SECONDS = 0.5  # for a wrong kernel upstream of an op that is only doing its sums
-
-
-class _MadeEarlier(Exception):
-    """What the trace took for data is the result of an entry that was not replayed."""
-
-    def __init__(self, link: TapedTensor) -> None:
-        self.link = link
+_MAX_SIDE_EFFECTS_NAMED = 6
+_SECONDS_FOR_WRONG_KERNEL = 20.0  # only when nothing else explains the fault
 
 
 def diagnose(incident: Incident) -> Diagnosis:
     """Find the op or the input behind the harm that a step did."""
-    diagnosis = _trace_and_blame(incident)
-    explain_state(diagnosis, incident)
+    with defer_signals(), unobserved():
+        diagnosis = _StepDiagnosis(incident).run()
+    explain_initial_value(diagnosis, incident)
     return diagnosis
 
 
 def diagnose_state(incident: Incident, write: WeightWrite) -> Diagnosis:
     """Describe non-finite weights or optimizer state that `write` has left, with no replay."""
-    diagnosis = describe_weights(incident, write)
-    explain_state(diagnosis, incident)
+    diagnosis = describe_state(incident, write)
+    explain_initial_value(diagnosis, incident)
     return diagnosis
 
 
@@ -87,17 +79,24 @@ def diagnose_edited_gradients(incident: Incident, update_site: Site | None) -> D
     """Diagnose gradients that were finite after backward, and are not when the update is about to read them."""
     diagnosis = _op_behind_write(incident)
     if diagnosis is None:
-        harm = incident.harms[0]
-        step = max(0, incident.step - 1)
-        fault = Fault(step, "backward", reason=say("unknown.gradient_edit"), harm=harm.description)
-        written = incident.record.last_write_to(harm.tensor)
-        site = written and written.entry.site
-        locate(fault, site or update_site, None)
-        show_harm(fault, harm)
-        diagnosis = Diagnosis(fault, is_finite_alone=site is None)
+        diagnosis = _describe_edited_gradient(incident, update_site)
     diagnosis.fault.phase = "backward"
     diagnosis.fault.notes.append(say("note.gradient_edit"))
     return diagnosis
+
+
+def _describe_edited_gradient(incident: Incident, update_site: Site | None) -> Diagnosis:
+    """Point at the line that wrote to the gradient, or else at the update."""
+    harm = incident.harms[0]
+    step = max(0, incident.step - 1)
+    fault = Fault(step, "backward", reason=say("unknown.gradient_edit"), harm=harm.description)
+    write_site = None
+    written = incident.record.last_write_to(harm.tensor)
+    if written is not None:
+        write_site = written.entry.site
+    locate(fault, write_site or update_site, None)
+    show_harm(fault, harm)
+    return Diagnosis(fault, is_finite_alone=write_site is None)
 
 
 def _op_behind_write(incident: Incident) -> Diagnosis | None:
@@ -110,288 +109,242 @@ def _op_behind_write(incident: Incident) -> Diagnosis | None:
     if not writes:
         return None
     _, first = min(writes, key=lambda pair: pair[0])
-    diagnosis = diagnose(dataclasses.replace(incident, harms=[first], disbelieved=set()))
+    diagnosis = diagnose(dataclasses.replace(incident, harms=[first]))
     if diagnosis.fault.op is None:
         return None
     diagnosis.fault.step = max(0, incident.step - 1)
     return diagnosis
 
 
-def _trace_and_blame(incident: Incident) -> Diagnosis:
-    """Where the diagnosis fails, the user still gets the stop and the layer."""
-    with defer_signals(), unobserved():
+class _Draft(NamedTuple):
+    """A diagnosis before its trials, with the remedies that they are to try."""
+
+    diagnosis: Diagnosis
+    remedies: Sequence[Remedy] = ()
+
+    @property
+    def has_culprit(self) -> bool:
+        """Whether it names an op or a datum."""
+        fault = self.diagnosis.fault
+        return fault.op is not None or fault.verdict == "data"
+
+
+class _StepDiagnosis:
+    """One diagnosis of a step, while it is being made. It remembers how it last replayed the step."""
+
+    def __init__(self, incident: Incident) -> None:
+        self._incident = incident
+        self._replay = ReplayRecord()
+        self._has_live_answer = False
+
+    def run(self) -> Diagnosis:
+        """Make the diagnosis. Where a part of it fails, the user still gets the stop and the layer."""
+        incident = self._incident
         side_effects = None
         with suppress_internal_errors("diagnosis"):
             side_effects = SideEffects(layers_of(inventories_of(incident.entries())))
-        is_from_trace = False
+
+        diagnosis, remedies = self._find_culprit()
+        fault = diagnosis.fault
+        if not fault.harm:
+            fault.harm = incident.harms[0].description
+        with suppress_internal_errors("diagnosis"):
+            diagnosis = dataclasses.replace(diagnosis, batch=copy_batch(incident))
+
+        if not incident.run_history.has_seen(fault):
+            with suppress_internal_errors("trials"):
+                run_trials(remedies, incident, self._replay, fault)
+
+        has_run_users_code = bool(fault.trials) or not self._has_live_answer
+        if side_effects is not None and has_run_users_code:
+            with suppress_internal_errors("diagnosis"):
+                names = side_effects.names()
+                if names:
+                    fault.notes.append(say("note.side_effects", names=names[:_MAX_SIDE_EFFECTS_NAMED]))
+        return diagnosis
+
+    def _find_culprit(self) -> _Draft:
         try:
-            found = _from_live_trace(incident)
-            is_from_trace = found is not None
-            diagnosis = found or _from_replays(incident)
+            draft = self._from_live_trace()
+            if draft is not None:
+                self._has_live_answer = True
+                return draft
+            if self._incident.partners is not None:
+                return self._from_joint_replay()
+            return self._from_replays()
         except ReplayRefused as refusal:
-            diagnosis = describe_unexplained(incident, refusal.args[0])
+            return self._unexplained(refusal.args[0])
         except Exception as error:
             if not isinstance(error, MemoryError):
                 report_internal_error("diagnosis", error)
-            diagnosis = describe_unexplained(incident, say("unknown.replay_failed", error=brief(error)))
-        diagnosis.fault.harm = diagnosis.fault.harm or incident.harms[0].description
-        with suppress_internal_errors("diagnosis"):
-            diagnosis.batch = _batch(incident)
-        if not incident.run_history.has_seen(diagnosis.fault):
-            incident.replayed = incident.replayed or incident.entries()
-            with suppress_internal_errors("trials"):
-                run_trials(diagnosis.plans, incident, diagnosis.fault)
-        diagnosis.plans, incident.traced = (), ()
-        with suppress_internal_errors("diagnosis"):
-            names = side_effects.names() if side_effects else []
-            if names and (diagnosis.fault.trials or not is_from_trace):
-                diagnosis.fault.notes.append(say("note.side_effects", names=names[:_MAX_NAMES]))
-    return diagnosis
+            return self._unexplained(say("unknown.replay_failed", error=brief(error)))
 
+    def _unexplained(self, reason: str) -> _Draft:
+        return _Draft(describe_unexplained(self._incident, reason))
 
-def _from_live_trace(incident: Incident) -> Diagnosis | None:
-    tracer: Tracer | None = incident.record.trace
-    if tracer is None or tracer.broken or tracer.is_closed or tracer.keep is Keep.NON_FINITE:
-        return None
-    if any(harm.source and harm.role is TensorRole.WEIGHT for harm in incident.harms):
-        return None
-    reached = [(harm, value) for harm in incident.harms for value in _live_values(harm, tracer)]
-    try:
-        with execution_state.random_state_kept():
-            diagnosis = _explain(incident, tracer, reached)
-    except (NotKept, _MadeEarlier):
-        return None
-    if diagnosis and (diagnosis.fault.op not in (None, "run_program") or diagnosis.fault.verdict == "data"):
-        return diagnosis
-    return None
-
-
-def _live_values(harm: Harm, tracer: Tracer) -> list[Value]:
-    if harm.is_from_backward:
-        return _gradients_of(harm, tracer)
-    value = tracer.values.of(harm.tensor)
-    return [value] if value.producer or harm.role is not TensorRole.GRADIENT else []
-
-
-def _gradients_of(harm: Harm, tracer: Tracer) -> list[Value]:
-    values = [] if harm.variable is None else tracer.values_of_parameter(harm.variable)
-    return [gradient for value in values for gradient in value.gradients.values()]
-
-
-def _from_replays(incident: Incident) -> Diagnosis:
-    """A replay may show that it needs more: values that it let go of, or entries that it left out."""
-    if incident.partners is not None:
-        return _from_joint_replay(incident)
-    entries, keep = incident.entries(), Keep.NEEDED
-    handed_over: list[TapedTensor] = []
-    while True:
-        incident.replayed, incident.handed_over = entries, handed_over
+    def _from_live_trace(self) -> _Draft | None:
+        """Diagnose from the trace of the real step. Return None if there is none, or if it does not show enough."""
+        harms = self._incident.harms
+        tracer: Tracer | None = self._incident.record.trace
+        if tracer is None or tracer.broken or tracer.is_closed or tracer.keep is Keep.NON_FINITE:
+            return None
+        if any(harm.source is not None and harm.role is TensorRole.WEIGHT for harm in harms):
+            return None
+        harmed = harmed_in_live_trace(harms, tracer)
         try:
-            with replayed(entries, incident.registry, keep, handed_over) as playback:
-                return _from_replay(incident, playback)
-        except NotKept:
-            if keep is Keep.ALL:
-                raise
-            keep = Keep.ALL
-        except _MadeEarlier as made:
-            if len(handed_over) == _MAX_HANDED_OVER or any(link is made.link for link in handed_over):
-                return describe_unexplained(incident, say("unknown.unseen"))
-            handed_over.append(made.link)
-            entries = incident.without_forbidden(ancestors([made.link], entries))
+            with execution_state.random_state_kept():
+                draft = self._from_harmed_values(harmed, tracer)
+        except (NotKept, MadeEarlier):
+            return None
+        if draft is None or not draft.has_culprit:
+            return None
+        if draft.diagnosis.fault.op == "run_program":  # a compiled function, whose ops only a replay can show
+            return None
+        return draft
 
+    def _from_replays(self) -> _Draft:
+        """Replay the step, and do so again if it needs values that it has freed or entries that it has left out."""
+        incident = self._incident
+        entries = incident.entries()
+        keep = Keep.NEEDED
+        handed_over: list[TapedTensor] = []
+        while True:
+            try:
+                return self._from_one_replay(entries, keep, handed_over)
+            except NotKept:
+                if keep is Keep.ALL:
+                    raise
+                keep = Keep.ALL
+            except MadeEarlier as made:
+                was_tried = any(taped is made.taped for taped in handed_over)
+                if was_tried or len(handed_over) == _MAX_HANDED_OVER:
+                    return self._unexplained(say("unknown.unseen"))
+                handed_over.append(made.taped)
+                entries = incident.without_forbidden(ancestors([made.taped], entries))
 
-def _from_joint_replay(incident: Incident) -> Diagnosis:
-    """There is no second one, so it keeps every value."""
-    incident.replayed = incident.entries()
-    try:
-        with replayed(incident.replayed, incident.registry, Keep.ALL, (), incident.partners) as playback:
-            return _from_replay(incident, playback)
-    except _MadeEarlier:
-        return describe_unexplained(incident, say("unknown.unseen"))
+    def _from_joint_replay(self) -> _Draft:
+        """Replay the step together with other ranks. That happens only once, so it keeps every value."""
+        try:
+            return self._from_one_replay(self._incident.entries(), Keep.ALL, ())
+        except MadeEarlier:
+            return self._unexplained(say("unknown.unseen"))
 
+    def _from_one_replay(self, entries: list[Entry], keep: Keep, handed_over: Sequence[TapedTensor]) -> _Draft:
+        incident = self._incident
+        self._replay = dataclasses.replace(self._replay, entries=entries, handed_over=handed_over)
+        with replayed(entries, incident.registry, keep, handed_over, incident.partners) as playback:
+            draft = self._from_playback(playback)
+            fault = draft.diagnosis.fault
+            if playback.tracer.saw_compiled and fault.op:
+                fault.notes.append(say("note.to_static"))
+            elif playback.tracer.saw_compiled:
+                fault.notes.append(say("note.to_static_unknown"))
+            return draft
 
-def _from_replay(incident: Incident, playback: Playback) -> Diagnosis:
-    tracer, partners = playback.tracer, incident.partners
-    failure = next(iter(reversed(playback.failures.values())), None)
-    try:
-        # A backward inside an unfinished call has run already.
-        has_run = bool(tracer.passes) and any(not entry.is_finished for entry in incident.record.calls)
-        is_needed = all(harm.is_from_backward for harm in incident.harms) and not has_run
-        if is_needed if partners is None else partners.runs_backward:
-            playback.backward(incident.record.roots, incident.record.seeds)
-    except Unreplayable as error:
-        diagnosis, failure = None, error.failure
-    else:
-        incident.replay_seconds, incident.disbelieved = time.monotonic() - playback.began, set(playback.failures)
-        if partners is not None:
-            partners.leave()
-        reached = [(harm, value) for harm in incident.harms for value in _replayed_values(harm, playback)]
-        if not any(value.bad for _, value in reached):  # a reduction leaves its result on one rank
-            reached = [(incident.harms[0], value) for op in tracer.ops for value in op.sent or () if value.bad & NAN]
-        diagnosis = _explain(incident, tracer, reached)
-    call_failure = next((each for each in playback.failures.values() if each.layer), None)
-    if diagnosis is None or (call_failure and diagnosis.fault.op is None and diagnosis.fault.verdict != "data"):
-        diagnosis = _without_reproduction(incident, tracer, call_failure or _first_of_a_call(playback) or failure)
-    if tracer.saw_compiled:
-        diagnosis.fault.notes.append(say("note.to_static" if diagnosis.fault.op else "note.to_static_unknown"))
-    return diagnosis
+    def _from_playback(self, playback: Playback) -> _Draft:
+        """Finish a replay whose forward has run, and diagnose from its trace."""
+        incident = self._incident
+        last_failure = None
+        if playback.failures:
+            last_failure = list(playback.failures.values())[-1]
 
-
-def _first_of_a_call(playback: Playback) -> Failure | None:
-    return next((failure for entry, failure in playback.failures.items() if entry.snapshots), None)
-
-
-def _replayed_values(harm: Harm, playback: Playback) -> list[Value]:
-    """The replay's counterparts of a harmed tensor, if they are what the scan read."""
-    tracer = playback.tracer
-    if harm.is_from_backward:
-        return _gradients_of(harm, tracer)
-    if harm.source is None and harm.slot is None:
-        # The call raised before it returned anything: take the last non-finite values that it computed.
-        return [value for op in reversed(tracer.ops) for value in op.outputs[:1] if value.bad][:8]
-    try:
-        if isinstance(harm.source, TapedTensor):
-            tensor = playback.output_of(harm.source)
-        elif harm.source is not None:
-            tensor = playback.resolve(harm.source)
+        draft = None
+        try:
+            if self._needs_backward(playback.tracer):
+                playback.backward(incident.record.roots, incident.record.seeds)
+        except Unreplayable as error:
+            last_failure = error.failure
         else:
-            tensor = harm.slot and harm.slot.fetch()
-    except Unreplayable:
-        return []
-    if tensor is None:
-        return []
-    value = tracer.values.of(tracer.stand_ins.get(id(tensor), tensor))
-    if value.agrees_with(harm.peak, harm.counts) or _is_part_of(tensor, harm):
-        return [value]
-    return []
+            seconds = time.monotonic() - playback.began
+            self._replay = dataclasses.replace(self._replay, seconds=seconds, mismatched=set(playback.failures))
+            if incident.partners is not None:
+                incident.partners.leave()
+            draft = self._from_harmed_values(harmed_in_replay(incident.harms, playback), playback.tracer)
 
+        has_mismatched_layer = any(failure.layer is not None for failure in playback.failures.values())
+        if draft is not None and (draft.has_culprit or not has_mismatched_layer):
+            return draft
+        return self._without_reproduction(playback.tracer, _failure_to_report(playback, last_failure))
 
-def _is_part_of(view: Tensor, harm: Harm) -> bool:
-    """Whether the replay wrote to the harmed tensor through this view, and left it just as the scan had read it."""
-    if harm.tensor is None or not tensors.storage(view) or tensors.storage(view) != tensors.storage(harm.tensor):
-        return False
-    readings = scan_now([harm.tensor])
-    return readings.bad.get(0) == harm.counts and readings.peaks[0] == harm.peak
+    def _needs_backward(self, tracer: Tracer) -> bool:
+        incident = self._incident
+        if incident.partners is not None:
+            return incident.partners.runs_backward
+        # A backward inside an unfinished call has already run, as a part of that call.
+        if tracer.passes and any(not entry.is_finished for entry in incident.record.calls):
+            return False
+        return all(harm.is_from_backward for harm in incident.harms)
 
+    def _from_harmed_values(self, harmed: list[HarmedValue], tracer: Tracer) -> _Draft | None:
+        """Diagnose the first harm that the program did not mean. If it meant them all, describe the first."""
+        if harmed and all(harm.is_from_backward for harm, _ in harmed):
+            harmed = [min(harmed, key=lambda each: each.value.time)]
+        first = None
+        for each in harmed:
+            draft = self._from_harmed_value(each, tracer)
+            if not draft.diagnosis.is_intended:
+                return draft
+            if first is None:
+                first = draft
+        return first
 
-def _without_reproduction(incident: Incident, tracer: Tracer, failure: Failure | None) -> Diagnosis:
-    """A kernel that returns stale memory is seldom non-finite twice, but it is always far from the CPU."""
-    layer = failure and failure.layer
-    ops = list(cpu_comparison.ancestor_ops(failure.values))[::-1] if failure and layer else tracer.ops
-    if any(op.device != "cpu" for op in ops) and (failure is None or layer or failure.values):
-        if tracer.keep is not Keep.ALL:
-            raise NotKept
-        hop = cpu_comparison.first_wrong(ops, _SEARCH_SECONDS, tracer.passes[0] if tracer.passes else None)
-        diagnosis = describe_op(hop, incident, []) if hop else None
-        if diagnosis and diagnosis.fault.verdict == "device":
-            diagnosis.fault.notes.append(say("note.far_from_cpu"))
-            add_details(Culprit([], hop), diagnosis, incident, tracer)
-            return diagnosis
-    diagnosis = describe_unexplained(incident, failure.reason if failure else say("unknown.not_reproduced"), layer)
-    diagnosis.is_finite_alone = failure is None
-    return diagnosis
+    def _from_harmed_value(self, harmed: HarmedValue, tracer: Tracer) -> _Draft:
+        incident = self._incident
+        harm = harmed.harm
+        culprit = blame(harmed.value, harm.mask, tracer.ops, incident.registry)
+        culprit, diagnosis = confirm_culprit(culprit, incident, tracer, self._replay)
+        diagnosis = dataclasses.replace(diagnosis, is_intended=culprit.is_intended)
+        diagnosis.fault.harm = harm.description
 
-
-def _explain(incident: Incident, tracer: Tracer, reached: list[tuple[Harm, Value]]) -> Diagnosis | None:
-    """Explain the first harm whose value is non-finite in the trace, passing over those that are so on purpose."""
-    reached = [(harm, value) for harm, value in reached if value.bad]
-    if all(harm.is_from_backward for harm, _ in reached):
-        reached = sorted(reached, key=lambda pair: pair[1].time)[:1]
-
-    def is_buffer(leaf: Value) -> bool:
-        item = incident.registry.slot_of(leaf.original)
-        return item is not None and item.is_buffer
-
-    first = None
-    for harm, value in reached:
-        mask = None if value.kept is None else worst(value.array() or Array.empty(), harm.mask)
-        culprit = blame(value, mask, tracer.ops, is_buffer)
-        diagnosis = _describe(culprit, incident, tracer)
-        diagnosis.is_intended, diagnosis.fault.harm = culprit.is_intended, harm.description
+        remedies: Sequence[Remedy] = ()
         if not culprit.is_intended or harm.role in (TensorRole.LOSS, TensorRole.GRADIENT):
             with suppress_internal_errors("search for the cause"):
-                add_details(culprit, diagnosis, incident, tracer)
-        if not culprit.is_intended:
-            return diagnosis
-        first = first or diagnosis
-    return first
+                remedies = add_details(diagnosis.fault, culprit, incident, tracer, self._replay)
+        return _Draft(diagnosis, remedies)
+
+    def _without_reproduction(self, tracer: Tracer, failure: Failure | None) -> _Draft:
+        """Diagnose a step whose replay did not give the harm again."""
+        draft = self._from_wrong_kernel(tracer, failure)
+        if draft is not None:
+            return draft
+        if failure is not None:
+            return _Draft(describe_unexplained(self._incident, failure.reason, failure.layer))
+        diagnosis = describe_unexplained(self._incident, say("unknown.not_reproduced"))
+        return _Draft(dataclasses.replace(diagnosis, is_finite_alone=True))
+
+    def _from_wrong_kernel(self, tracer: Tracer, failure: Failure | None) -> _Draft | None:
+        """Look for a kernel that returns stale memory. It is seldom non-finite twice, but always far from the CPU."""
+        ops = tracer.ops
+        if failure is not None and failure.layer is not None:
+            ops = list(ancestor_ops(failure.values))
+            ops.reverse()
+        elif failure is not None and not failure.values:
+            return None
+        if all(op.device == "cpu" for op in ops):
+            return None
+        if tracer.keep is not Keep.ALL:
+            raise NotKept
+
+        first_pass = None
+        if tracer.passes:
+            first_pass = tracer.passes[0]
+        wrong = first_wrong_result(ops, _SECONDS_FOR_WRONG_KERNEL, first_pass)
+        if wrong is None:
+            return None
+        diagnosis = describe_op(wrong, [], self._incident)
+        if diagnosis.fault.verdict != "device":
+            return None
+        diagnosis.fault.notes.append(say("note.far_from_cpu"))
+        remedies = add_details(diagnosis.fault, Culprit([], wrong), self._incident, tracer, self._replay)
+        return _Draft(diagnosis, remedies)
 
 
-def _describe(culprit: Culprit, incident: Incident, tracer: Tracer) -> Diagnosis:
-    if culprit.received is not None and culprit.received.producer is not None:
-        return describe_received(culprit.received, list(culprit.received.producer.bad_senders or ()), (), incident)
-    if culprit.datum is not None:
-        return _describe_older_value(culprit, culprit.datum, incident)
-    if culprit.derivative is not None:
-        return describe_derivative(culprit.derivative, incident)
-    if culprit.hop is not None:
-        diagnosis = describe_op(culprit.hop, incident, culprit.trail)
-        may_have_talked = any(value.is_distributed for value in culprit.hop.op.inputs)
-        if may_have_talked and diagnosis.fault.verdict in ("transient", "unknown"):
-            return describe_received(culprit.hop.result, (), [culprit.hop], incident)
-        if diagnosis.fault.verdict in ("math", "precision") and not culprit.is_intended:
-            _look_upstream(culprit.hop, diagnosis)
-        return diagnosis
-    for hop in culprit.suspects:
-        diagnosis = describe_op(hop, incident, culprit.trail)
-        is_alone = len(culprit.suspects) == 1 and tracer.is_live and not (tracer.saw_hooks or tracer.values.has_gaps)
-        if diagnosis.fault.verdict == "device" or is_alone:
-            culprit.hop = hop
-            return diagnosis
-    nearest = next(iter([*culprit.suspects, *culprit.trail]), None)
-    if nearest is None or nearest.run is None:
-        return describe_unexplained(incident, culprit.reason or "")
-    diagnosis = describe_unexplained(incident, culprit.reason or "", nearest.op.layer)
-    diagnosis.fault.phase, diagnosis.fault.notes = "backward", []
-    return diagnosis
-
-
-def _describe_older_value(culprit: Culprit, datum: Value, incident: Incident) -> Diagnosis:
-    original, record = datum.original, incident.record
-    target = None if datum.written_to is None else datum.written_to()
-    if incident.registry.slot_of(target) is not None:  # the program wrote it into the model, so it is no batch
-        datum.original = target
-    elif original is not None and not culprit.is_intended:
-        sender = None if original.persistable else record.tape.sender_of(original)
-        if sender is not None:
-            return describe_received(datum, [] if sender.rank is None else [sender.rank], culprit.trail, incident)
-        link = record.tape.taped_tensor_of(original) or record.last_write_to(original, incident.replayed)
-        if link is not None:
-            raise _MadeEarlier(link)
-    return describe_datum(culprit, incident)
-
-
-def _look_upstream(hop: BadResult, diagnosis: Diagnosis) -> None:
-    wrong = cpu_comparison.first_wrong(cpu_comparison.ancestor_ops(hop.op.inputs), _SECOND_LOOK_SECONDS)
-    if wrong:
-        diagnosis.fault.notes.append(say("note.wrong_upstream", op=wrong.op.at_site, device=wrong.op.device))
-
-
-def _batch(incident: Incident) -> dict[str, Array]:
-    """The models' arguments, and the other tensors that entered the step from outside."""
-    found: dict[int, tuple[str, Tensor]] = {}
-    for entry in incident.entries():
-        for name, tensor, content in _inputs_of(entry):
-            if tensor.is_leaf and not tensor.persistable and incident.registry.slot_of(tensor) is None:
-                found.setdefault(id(tensor), (name or incident.variable_holding(tensor) or "tensor", content))
-            if len(found) == _MAX_BATCH_TENSORS:
-                break
-    batch: dict[str, Array] = {}
-    for index, (name, content) in enumerate(list(found.values())[:_MAX_BATCH_TENSORS]):
-        if tensors.has_memory(content) and prod(content.shape) <= _MAX_BATCH_ELEMENTS:
-            batch[f"{name}#{index}" if name in batch else name] = tensors.to_host(content)
-    return batch
-
-
-def _inputs_of(entry: Entry) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """Each with its name as an argument, and its content when the entry met it."""
-    layer = entry.layer() if entry.layer else None
-    named = [] if layer is None else list(named_arguments(layer, *entry.arguments, kind=(ExternalTensor, TapedTensor)))
-    for name, source in [*named, *(("", source) for source in entry.sources if isinstance(source, ExternalTensor))]:
-        tensor = source.real_value() if isinstance(source, TapedTensor) else tensor_of(source)
-        if tensor is not None:
-            yield (
-                name,
-                tensor,
-                source.content if isinstance(source, ExternalTensor) and source.content is not None else tensor,
-            )
+def _failure_to_report(playback: Playback, last_failure: Failure | None) -> Failure | None:
+    """Pick the most useful failure of a replay: one that names a layer, else one of a call, else the last."""
+    for failure in playback.failures.values():
+        if failure.layer is not None:
+            return failure
+    for entry, failure in playback.failures.items():
+        if entry.snapshots:
+            return failure
+    return last_failure

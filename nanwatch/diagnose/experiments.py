@@ -1,8 +1,7 @@
-"""Experiments on a trace: runs its ops again on the CPU, on other inputs or in float64, within a time limit."""
+"""Runs the ops of a trace again on the CPU, on other inputs or in float64, within a time limit."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import time
 from math import prod
@@ -17,10 +16,21 @@ from ..framework.ops import find_op
 from ..replay.graph import NotKept, Op, Pass, Value
 from ..replay.indices import Precedent, index_positions, is_integer
 from ..replay.rerun import CannotRerun, rerun, rerun_wide
-from .blame.cpu_comparison import ancestor_ops
+from .ancestry import ancestor_ops
 
 _SECONDS_FOR_AN_ELEMENT = 3e-8  # of an op's inputs: copies, conversions and a kernel on one core
-Change = Callable[[Value, Array], Array]
+_ELEMENTS_FOR_A_RERUN = 2000  # the fixed cost of running one op again, counted in elements
+_JITTER_FLOOR = 0.1  # lets a jitter move zeros too
+
+# Numbers in this range lie inside the domain of every common op.
+_LOWEST_HARMLESS = 0.3
+_HARMLESS_WIDTH = 0.4
+
+# Factors for shrinking an input: from 1 down, each smaller by the square root of two.
+SHRINK_FACTORS = tuple(0.5 ** (power / 2) for power in range(40))
+
+# Given a value and its elements, returns the elements to use in their place.
+InputChange = Callable[[Value, Array], Array]
 
 
 class NoEvidence(Exception):
@@ -28,195 +38,314 @@ class NoEvidence(Exception):
 
 
 class Experiments:
-    """Nothing here raises anything but NoEvidence."""
+    """Makes experiments on the values of one trace. Its methods raise nothing but NoEvidence."""
 
     def __init__(self, deadline: float) -> None:
         self._deadline = deadline
         self._arrays: dict[Value, Array | None] = {}
         self.random = np.random.default_rng(0)
 
-    def _spend(self, elements: int) -> None:
+    def _check_time_for(self, elements: int) -> None:
         if time.monotonic() + elements * _SECONDS_FOR_AN_ELEMENT > self._deadline:
             raise NoEvidence
 
-    def _fetch(self, value: Value) -> Array | None:
+    def fetch(self, value: Value) -> Array | None:
+        """Copy a value to the host, or compute it again if the trace has freed it. None is an undefined tensor."""
         if value not in self._arrays:
-            self._spend(prod(value.shape))
+            self._check_time_for(prod(value.shape))
             try:
                 self._arrays[value] = value.array()
             except NotKept:
-                op = value.producer
-                if op is None or not can_rerun(op):
-                    raise NoEvidence from None
-                self._arrays[value] = self.run(self.call(op)).outputs[op.outputs.index(value)]
+                self._arrays[value] = self._compute_again(value)
         return self._arrays[value]
 
+    def _compute_again(self, value: Value) -> Array | None:
+        op = value.producer
+        if op is None or not can_rerun(op):
+            raise NoEvidence
+        return self.run(self.call(op)).outputs[op.outputs.index(value)]
+
     def array(self, value: Value) -> Array:
-        """One that the trace let go of is computed again."""
-        array = self._fetch(value)
+        """Return all the elements of a value."""
+        array = self.fetch(value)
         if array is None:
             raise NoEvidence
         return array
 
     def at(self, value: Value, mask: np.ndarray) -> np.ndarray:
+        """Return the masked elements of a value."""
         data = self.array(value).data
-        if data.shape != mask.shape:  # the shard of a distributed tensor
+        if data.shape != mask.shape:  # it is the shard of a distributed tensor
             raise NoEvidence
         return data[mask]
 
     def call(self, op: Op, run: Pass | None = None) -> OpCall:
-        return op.as_call(run, self._fetch)
+        """Return the op with its real inputs, and with its gradients in the backward pass `run`."""
+        return op.as_call(run, self.fetch)
 
     def run(self, call: OpCall, is_wide: bool = False) -> Outcome:
-        self._spend(sum(array.data.size for array in call.inputs if array is not None))
+        """Run a call on the CPU, in its own types or in the widest that the op has."""
+        self._check_time_for(sum(array.data.size for array in call.inputs if array is not None))
         if call.owner != "python" and not _only_computes(call.owner, call.attribute):
             raise NoEvidence
         try:
-            return rerun_wide(call) if is_wide else rerun(call, "cpu")
+            if is_wide:
+                return rerun_wide(call)
+            return rerun(call, "cpu")
         except CannotRerun:
             raise NoEvidence from None
 
     def harmless(self, array: Array) -> Array:
-        """Values of the same shape that lie inside the domain of every common op."""
-        return Array(0.3 + 0.4 * self.random.random(array.data.shape, "float32"), "float32").astype(array.dtype)
+        """Draw numbers of the same shape and type that lie inside the domain of every common op."""
+        data = _LOWEST_HARMLESS + _HARMLESS_WIDTH * self.random.random(array.data.shape, "float32")
+        return Array(data, "float32").astype(array.dtype)
 
-    def supports(self, value: Value, mask: np.ndarray, is_actual: bool = True) -> dict[Value, np.ndarray]:
-        """For each floating-point input of its op, the elements on which the masked ones depend, if any do."""
+    def supports(self, value: Value, mask: np.ndarray, use_real_inputs: bool = True) -> dict[Value, np.ndarray]:
+        """Find, in each floating-point input of the value's op, the elements that the masked ones depend on.
+
+        An element counts if a gradient reaches it. An input with no such elements is left out.
+        """
         op = value.producer
         assert op is not None
-        sources = [each for each in op.inputs[: 1 if op.name in traits.NORMS else None] if is_float(each)]
+        inputs = op.inputs
+        if op.name in traits.NORMS:
+            inputs = inputs[:1]
+        sources = [each for each in inputs if is_float(each)]
         if op.name in traits.ELEMENTWISE:
-            return {source: narrowed(mask, source.shape) for source in sources}
+            return {source: before_broadcast(mask, source.shape) for source in sources}
+
         call = self.call(op)
-        points = [[self.harmless(array) if array and array.is_float else array for array in call.inputs]]
-        if is_actual:  # a maximum or a sort picks by the real values
-            points.insert(0, [array and array.cleaned() for array in call.inputs])
-        seed = Array(np.asarray((0.5 + self.random.random(mask.shape, "float32")) * mask), "float32")
-        found: dict[Value, np.ndarray] = {}
-        for inputs in points:
-            if len(found) == len(sources):
+        variants = [_with_float_inputs_changed(call, self.harmless)]
+        if use_real_inputs:  # a maximum or a sort picks by the real values, so they come first
+            variants.insert(0, _with_float_inputs_changed(call, Array.cleaned))
+        weights = (0.5 + self.random.random(mask.shape, "float32")) * mask
+        seed = Array(np.asarray(weights), "float32")
+
+        reached: dict[Value, np.ndarray] = {}
+        for variant in variants:
+            if len(reached) == len(sources):
                 break
-            probe = dataclasses.replace(call, inputs=inputs).probing(op.outputs.index(value), seed)
+            probe = variant.probing(op.outputs.index(value), seed)
             for source, gradient in zip(op.inputs, self.run(probe).gradients):
                 if source in sources and gradient is not None and gradient.data.any() and not gradient.bad().any():
-                    found.setdefault(source, np.asarray(gradient.data != 0))
-        return {source: found[source] for source in sources if source in found}
+                    reached.setdefault(source, np.asarray(gradient.data != 0))
+        return {source: reached[source] for source in sources if source in reached}
 
     def rows_after(self, op: Op, result: Value, rows: np.ndarray) -> np.ndarray | None:
-        """Which of `rows` each row of the result of an op that cuts or reorders is. None if it mixes them."""
-        source = op.inputs[0]
-        column = rows.astype("float64").reshape(-1, *[1] * (len(source.shape) - 1))
-        checks_bounds = op.name in ("slice", "gather", "index_select")
-        for shape in (column.shape, source.shape)[not checks_bounds :]:  # the first spares a copy of a whole data set
-            self._spend(prod(shape))
-            numbered = Array(np.broadcast_to(column, shape), "float64")
-            with contextlib.suppress(NoEvidence):
-                call = op.as_call(None, lambda value, given=numbered: given if value is source else self._fetch(value))  # type: ignore[misc]
-                moved = (self.run(call, is_wide=True).outputs[op.outputs.index(result)] or Array.empty()).data
-                if moved.size and list(moved.shape[:1]) == result.shape[:1] != []:
-                    moved = moved.reshape(len(moved), -1)
-                    return moved[:, 0].astype(int) if (moved == moved[:, :1]).all() else None
+        """Pass row numbers through an op that cuts or reorders its first input. Return None if it mixes rows."""
+        source_shape = op.inputs[0].shape
+        other_axes = [1] * (len(source_shape) - 1)
+        column = rows.astype("float64").reshape(-1, *other_axes)
+        shapes = [source_shape]
+        if op.name in ("slice", "gather", "index_select"):
+            # These check their bounds, so it is safe to try one column first. That saves copying a whole data set.
+            shapes.insert(0, list(column.shape))
+
+        for shape in shapes:
+            self._check_time_for(prod(shape))
+            try:
+                moved = self._run_on(op, Array(np.broadcast_to(column, shape), "float64"), result)
+            except NoEvidence:
+                continue
+            if moved.size and result.shape and list(moved.shape[:1]) == result.shape[:1]:
+                by_row = moved.reshape(len(moved), -1)
+                if not (by_row == by_row[:, :1]).all():
+                    return None
+                return by_row[:, 0].astype(int)
         return None
 
-    def shadow(self, values: list[Value], ops: list[Op], change: Change | None = None) -> list[Array]:
-        """The values, had these ops run in float64. `change` alters each value that enters them from outside."""
-        known: dict[Value, Array | None] = {}
-        made_up: set[Value] = set()  # the integers that `change` has altered, and those computed from them
+    def _run_on(self, op: Op, first_input: Array, result: Value) -> np.ndarray:
+        """Compute one result of an op in float64, with another first input. The real one is never copied."""
 
         def fetch(value: Value) -> Array | None:
-            if value not in known:
-                array = self._fetch(value)
-                array = array.astype("float64") if array is not None and is_real(value) else array
-                known[value] = change(value, array) if change and array is not None else array
-                if known[value] is not array and is_integer(value):
-                    made_up.add(value)
-            return known[value]
+            if value is op.inputs[0]:
+                return first_input
+            return self.fetch(value)
 
-        for op in sorted(ops, key=lambda op: op.outputs[0].time if op.outputs else op.time):
-            if not op.inner and index_positions(op):
-                _check_indices(op, list(map(fetch, op.inputs)), made_up)
-            known.update(self._wide_results(op, fetch))
-            if not made_up.isdisjoint([*op.inputs, *op.inner.values()]):
-                made_up.update(filter(is_integer, op.outputs))
-        arrays = [array for array in map(fetch, values) if array is not None]
-        if [list(array.data.shape) for array in arrays] != [value.shape for value in values]:
+        outcome = self.run(op.as_call(None, fetch), is_wide=True)
+        return data_of(outcome.outputs[op.outputs.index(result)])
+
+    def in_float64(self, value: Value, ops: list[Op], change: InputChange | None = None) -> Array:
+        """Compute what a value would be if these ops had run in float64. `change` alters what enters them."""
+        run = _Float64Run(self, change)
+        for op in sorted(ops, key=_time_of_result):
+            run.compute(op)
+        array = run.fetch(value)
+        if array is None or list(array.data.shape) != value.shape:
             raise NoEvidence
-        return arrays
+        return array
 
     def jittered(self, result: Value, starts: set[Value], ops: list[Op], share: float) -> Array:
-        """Its shadow, had each number in `starts` been up to that share larger, and each integer been drawn anew."""
+        """Compute a result in float64, with each number in `starts` up to `share` larger and each integer redrawn."""
 
         def jitter(value: Value, array: Array) -> Array:
-            data = array.data
             if value not in starts:
                 return array
+            data = array.data
             if not is_float(value):
                 drawn = self.random.integers(int(data.min()), int(data.max()) + 1, data.shape)
                 return Array(drawn.astype(data.dtype), array.dtype)
-            return Array(np.asarray(data + share * (np.abs(data) + 0.1) * self.random.random(data.shape)), array.dtype)
+            noise = share * (np.abs(data) + _JITTER_FLOOR) * self.random.random(data.shape)
+            return Array(np.asarray(data + noise), array.dtype)
 
-        return self.shadow([result], ops, jitter)[0]
+        return self.in_float64(result, ops, jitter)
 
-    def _wide_results(self, op: Op, fetch: Callable[[Value], Array | None]) -> Iterator[tuple[Value, Array | None]]:
+
+class _Float64Run:
+    """Runs a part of a trace in float64, op by op."""
+
+    def __init__(self, experiments: Experiments, change: InputChange | None) -> None:
+        self._experiments = experiments
+        self._change = change
+        self._arrays: dict[Value, Array | None] = {}
+        self._changed_integers: set[Value] = set()  # those that `change` has altered, and those computed from them
+
+    def fetch(self, value: Value) -> Array | None:
+        """Return a value that this run has computed, or else take it from the trace."""
+        if value not in self._arrays:
+            self._arrays[value] = self._take_from_trace(value)
+        return self._arrays[value]
+
+    def _take_from_trace(self, value: Value) -> Array | None:
+        array = self._experiments.fetch(value)
+        if array is None:
+            return None
+        if is_real(value):
+            array = array.astype("float64")
+        if self._change is None:
+            return array
+        changed = self._change(value, array)
+        if changed is not array and is_integer(value):
+            self._changed_integers.add(value)
+        return changed
+
+    def compute(self, op: Op) -> None:
+        """Run one op. The ops that give its inputs must have run before."""
+        if not op.inner and index_positions(op):
+            self._check_indices(op)
+        for value, array in self._results_of(op):
+            self._arrays[value] = array
+        if not self._changed_integers.isdisjoint([*op.inputs, *op.inner.values()]):
+            self._changed_integers.update(value for value in op.outputs if is_integer(value))
+
+    def _results_of(self, op: Op) -> Iterator[tuple[Value, Array | None]]:
         if op.inner:
-            yield from ((outer, fetch(inner)) for outer, inner in op.inner.items())
-        elif op.name in traits.DROPOUTS:  # with the mask that it drew
-            given, dropped = self.array(op.inputs[0]).data, self.array(op.outputs[0]).data
-            changed = fetch(op.inputs[0]) or Array.empty()
-            scale = np.divide(dropped, given, out=np.ones(given.shape), where=given != 0)
-            yield op.outputs[0], Array(changed.data * scale, "float64")
+            for outer, inner in op.inner.items():
+                yield outer, self.fetch(inner)
+        elif op.name in traits.DROPOUTS:
+            yield op.outputs[0], self._same_dropout(op)
         else:
-            yield from zip(op.outputs, self.run(op.as_call(None, fetch), is_wide=True).outputs)
+            outcome = self._experiments.run(op.as_call(None, self.fetch), is_wide=True)
+            yield from zip(op.outputs, outcome.outputs)
+
+    def _same_dropout(self, op: Op) -> Array:
+        """Apply the mask that a dropout drew in the real step."""
+        given = self._experiments.array(op.inputs[0]).data
+        dropped = self._experiments.array(op.outputs[0]).data
+        wide = data_of(self.fetch(op.inputs[0]))
+        scale = np.divide(dropped, given, out=np.ones(given.shape), where=given != 0)
+        return Array(wide * scale, "float64")
+
+    def _check_indices(self, op: Op) -> None:
+        """Refuse indices that may be out of bounds. Many kernels do not check them, and would crash the process."""
+        shapes: list[list[int]] = []
+        changed = {}
+        for position, value in enumerate(op.inputs):
+            array = self.fetch(value)
+            if array is None:
+                shapes.append([])
+                continue
+            shapes.append(list(array.data.shape))
+            if value in self._changed_integers:
+                changed[position] = array.data
+        if not Precedent(op).covers(shapes, changed):
+            raise NoEvidence
 
 
-def _check_indices(op: Op, given: list[Array | None], made_up: set[Value]) -> None:
-    shapes = [[] if array is None else list(array.data.shape) for array in given]
-    integers = {
-        position: array.data for position, array in enumerate(given) if array and op.inputs[position] in made_up
-    }
-    if not Precedent(op).covers(shapes, integers):
-        raise NoEvidence
+def _time_of_result(op: Op) -> int:
+    """Return when an op ended. An op that runs other ops begins before them, and ends after them."""
+    if op.outputs:
+        return op.outputs[0].time
+    return op.time
+
+
+def _with_float_inputs_changed(call: OpCall, change: Callable[[Array], Array]) -> OpCall:
+    inputs = list(call.inputs)
+    for index, array in enumerate(call.inputs):
+        if array is not None and array.is_float:
+            inputs[index] = change(array)
+    return dataclasses.replace(call, inputs=inputs)
+
+
+def data_of(array: Array | None) -> np.ndarray:
+    """Return the elements of an array. An undefined tensor has none."""
+    if array is None:
+        return Array.empty().data
+    return array.data
+
+
+def rounded_to(data: np.ndarray, dtype: str) -> Array:
+    """Make an array of one of Paddle's types from the result of a computation in NumPy."""
+    return Array(np.asarray(data), "float64").astype(dtype)
 
 
 def is_float(value: Value) -> bool:
-    """Real or complex."""
+    """Return whether the value's type is a real or a complex floating-point type."""
     return value.dtype in FLOAT_TYPES
 
 
 def is_real(value: Value) -> bool:
+    """Return whether the value's type is a floating-point type that is not complex."""
     return value.dtype in ("float16", "bfloat16", "float32", "float64")
 
 
 def can_rerun(op: Op) -> bool:
-    """Whether it gives the same again, alone and on the CPU."""
-    is_drawn = op.name in traits.RANDOM and op.name != "rnn"
-    is_safe = _only_computes(op.spec.owner, op.spec.attribute)
-    return is_safe and op.sent is None and not is_drawn and op.name not in traits.UNINITIALISED
+    """Return whether the op gives the same result again, alone and on the CPU."""
+    is_random = op.name in traits.RANDOM and op.name != "rnn"
+    if is_random or op.sent is not None or op.name in traits.UNINITIALISED:
+        return False
+    return _only_computes(op.spec.owner, op.spec.attribute)
 
 
 def _only_computes(owner: str, attribute: str) -> bool:
-    """An experiment runs in the user's process. An op that works on hooks or raw memory could crash it."""
+    """Return whether an op is safe to run. One that works on hooks or raw memory could crash the user's process."""
     return attribute == "_run_custom_op" or find_op(owner, attribute) is not None
 
 
-def ops_behind(values: list[Value], elements: float) -> list[Op]:
-    """The nearest ops that the values descend from and that a shadow can run, up to so many elements of input."""
-    chosen: list[Op] = []
-    wanted = set(values)
-    for op in ancestor_ops(values):
-        is_usable = can_rerun(op) or op.name in traits.DROPOUTS or (op.inner and op.own_pass is None)
-        size = sum(prod(value.shape) for value in op.inputs) + 2000  # a rerun's own cost, in elements
-        if is_usable and op.inputs and size <= elements and not wanted.isdisjoint(op.outputs):
-            elements -= size
+def ops_behind(value: Value, max_elements: float) -> list[Op]:
+    """List the nearest ops behind a value that can run in float64, up to so many elements of input in all."""
+    chosen = []
+    wanted = {value}
+    elements_left = max_elements
+    for op in ancestor_ops([value]):
+        if not op.inputs or wanted.isdisjoint(op.outputs) or not _can_run_in_float64(op):
+            continue
+        size = sum(prod(each.shape) for each in op.inputs) + _ELEMENTS_FOR_A_RERUN
+        if size <= elements_left:
+            elements_left -= size
             chosen.append(op)
-            wanted.update([*op.inputs, *op.inner.values()])
+            wanted.update(op.inputs)
+            wanted.update(op.inner.values())
     return chosen
 
 
-def narrowed(mask: np.ndarray, shape: list[int]) -> np.ndarray:
-    """The elements of a broadcast operand that the masked ones were computed from; all, if it was not broadcast."""
-    extra = mask.ndim - len(shape)
-    if extra < 0 or any(size not in (1, whole) for size, whole in zip(shape, mask.shape[extra:])):
+def _can_run_in_float64(op: Op) -> bool:
+    only_wraps_other_ops = bool(op.inner) and op.own_pass is None
+    return can_rerun(op) or op.name in traits.DROPOUTS or only_wraps_other_ops
+
+
+def before_broadcast(mask: np.ndarray, shape: list[int]) -> np.ndarray:
+    """Mark the elements of an operand that the masked ones were computed from.
+
+    If the operand's shape does not broadcast to the mask's, mark them all.
+    """
+    added_axes = mask.ndim - len(shape)
+    if added_axes < 0:
         return np.ones(shape, bool)
-    axes = (*range(extra), *(extra + axis for axis, size in enumerate(shape) if size == 1))
-    return np.asarray(mask.any(axis=axes, keepdims=True)).reshape(shape)
+    broadcast_axes = list(range(added_axes))
+    for axis, size in enumerate(shape, start=added_axes):
+        if size == 1:
+            broadcast_axes.append(axis)
+        elif size != mask.shape[axis]:
+            return np.ones(shape, bool)
+    return np.asarray(mask.any(axis=tuple(broadcast_axes), keepdims=True)).reshape(shape)

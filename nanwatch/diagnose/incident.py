@@ -1,29 +1,28 @@
-"""What a diagnosis is given, and what it returns."""
+"""Defines what a diagnosis is given, and what it returns."""
 
 from __future__ import annotations
 
 import time
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, Protocol, Sequence
+from typing import Protocol, Sequence
 
 import numpy as np
 
 from ..capture.inventory import Inventory, LayerInfo, TensorSlot
 from ..capture.record import StepRecord, TensorRole
 from ..capture.registry import Registry
-from ..capture.tape import Entry, ExternalTensor, Source, TapedTensor, ancestors, external_tensors
+from ..capture.tape import Entry, ExternalTensor, Source, ancestors, external_tensors
 from ..core.arrays import Array, Counts
 from ..core.calls import OpCall, Target
-from ..core.trees import named_leaves
 from ..fault import Fault
-from ..framework.layers import Layer, buffers_of, own_attributes
 from ..framework.tensors import Tensor
 from ..messages import say
-from ..replay.graph import Op
 from ..replay.partners import Partners
 
-_STEPS_ALLOWED, _SECONDS_ALLOWED = 8, 1.4  # the rest is for the bundle and the report
+# A whole diagnosis may take the time of ten steps, and two seconds. The rest of that is for the bundle and the report.
+_STEPS_ALLOWED = 8
+_SECONDS_ALLOWED = 1.4
 _STEPS_FOR_A_REPLAY = 2
 
 
@@ -43,64 +42,84 @@ class Harm:
 
     @property
     def description(self) -> str:
+        """The tensor's name for a sentence."""
         if self.role is TensorRole.GRADIENT:
             return say("harm.gradient", name=self.name)
-        return say("harm.output", path=self.name) if self.role is TensorRole.OUTPUT else self.name
+        if self.role is TensorRole.OUTPUT:
+            return say("harm.output", path=self.name)
+        return self.name
 
     @property
     def is_in_state(self) -> bool:
-        """Whether its tensor is kept from step to step."""
+        """Whether the tensor is kept from step to step."""
         return self.role in (TensorRole.STATE, TensorRole.WEIGHT, TensorRole.OPTIMIZER)
 
     @property
     def is_from_backward(self) -> bool:
-        return self.role is TensorRole.SENT_BACK or (self.role is TensorRole.GRADIENT and self.source is None)
+        """Whether backward computed the tensor. A gradient with a source was written by the program instead."""
+        if self.role is TensorRole.GRADIENT:
+            return self.source is None
+        return self.role is TensorRole.SENT_BACK
 
     @property
     def variable(self) -> Tensor | None:
-        """What it is the gradient of."""
+        """The tensor that this one is the gradient of."""
         if isinstance(self.source, ExternalTensor):
             return self.source.tensor
-        return None if self.slot is None else self.slot.fetch()
+        if self.slot is None:
+            return None
+        return self.slot.fetch()
 
 
 class RunHistory(Protocol):
-    """What the steps before this one can tell."""
+    """What the steps before this one can tell. The guard implements it."""
 
     updates: int
     first_call_at: float
 
     @property
-    def is_growing(self) -> bool: ...
+    def is_growing(self) -> bool:
+        """Whether outputs, gradients or the loss had begun to grow before this step."""
 
     @property
-    def is_growing_steadily(self) -> bool: ...
+    def is_growing_steadily(self) -> bool:
+        """Whether they have grown step after step."""
 
     @property
-    def step_seconds(self) -> float | None: ...
+    def step_seconds(self) -> float | None:
+        """How long a healthy step takes, if that is known."""
 
-    def growth_of(self, weight: Tensor | None, peak: float) -> float: ...
+    def growth_of(self, weight: Tensor | None, peak: float) -> float:
+        """Return how many times larger `peak` is than the layer's first weights, or 0 if that is unknown."""
 
-    def is_new(self, tensor: Tensor | None) -> bool: ...
+    def is_new(self, tensor: Tensor | None) -> bool:
+        """Return whether the tensor was made for this step."""
 
-    def was_in_first_step(self, tensor: Tensor | None) -> bool: ...
+    def was_in_first_step(self, tensor: Tensor | None) -> bool:
+        """Return whether the first step used this same tensor."""
 
-    def was_bad_from_start(self, weight: Tensor | None) -> bool: ...
+    def was_bad_from_start(self, weight: Tensor | None) -> bool:
+        """Return whether the weight was non-finite before any training."""
 
-    def was_received(self, tensor: Tensor | None) -> bool: ...
+    def was_received(self, tensor: Tensor | None) -> bool:
+        """Return whether the tensor came from another rank."""
 
-    def has_seen(self, fault: Fault) -> bool: ...
+    def has_seen(self, fault: Fault) -> bool:
+        """Return whether an earlier fault was at the same place."""
 
-    def has_trained(self, harm: Harm) -> bool: ...
+    def has_trained(self, harm: Harm) -> bool:
+        """Return whether the harmed model has been trained under the watch."""
 
-    def last_gradient(self, harm: Harm) -> float | None: ...
+    def last_gradient(self, harm: Harm) -> float | None:
+        """Return the peak of the last gradient that the harmed weight was given, if that is known."""
 
-    def is_usually_non_finite(self, layer: LayerInfo) -> bool: ...
+    def is_usually_non_finite(self, layer: LayerInfo) -> bool:
+        """Return whether the layer's output is non-finite in healthy steps too."""
 
 
 @dataclass
 class Incident:
-    """A step that did harm."""
+    """A step that did harm. A diagnosis only reads it."""
 
     step: int
     harms: Sequence[Harm]
@@ -109,38 +128,47 @@ class Incident:
     frames: Sequence[FrameType]  # the user's, innermost first
     run_history: RunHistory
     began: float = field(default_factory=time.monotonic)
-    replay_seconds: float = 0.0
-    replayed: Sequence[Entry] = ()
-    handed_over: Sequence[TapedTensor] = ()
-    disbelieved: set[Entry] = field(default_factory=set)
-    traced: Sequence[Op] = ()
-    partners: Partners | None = None  # the ranks that replay it at the same time, and just once
+    partners: Partners | None = None  # the ranks that replay it at the same time, and only once
     may_be_healthy: bool = False  # then only ops run again, and none of the user's code
 
-    @property
-    def deadline(self) -> float:
-        """For the cause and the trials. A whole diagnosis is to take at most ten steps' time and two seconds."""
-        step = self.run_history.step_seconds or self.replay_seconds / _STEPS_FOR_A_REPLAY
-        return self.began + _STEPS_ALLOWED * min(step, self.replay_seconds or step) + _SECONDS_ALLOWED
+    def deadline(self, replay_seconds: float) -> float:
+        """Return the time by which the search for the cause and the trials must end.
+
+        `replay_seconds` is how long a replay of the step took, or 0 if there was none.
+        """
+        step_seconds = self.run_history.step_seconds
+        if not step_seconds:
+            step_seconds = replay_seconds / _STEPS_FOR_A_REPLAY
+        if replay_seconds:
+            step_seconds = min(step_seconds, replay_seconds)
+        return self.began + _STEPS_ALLOWED * step_seconds + _SECONDS_ALLOWED
 
     def first_flagged(self) -> LayerInfo | None:
-        """Find the first layer whose output was non-finite, as it is in no healthy step."""
-        flagged = [pair for entry in self.entries() if entry.readings for pair in entry.readings.flagged()]
-        unusual = [layer for layer, _ in flagged if not self.run_history.is_usually_non_finite(layer)]
-        return next(iter(unusual + [layer for layer, counts in flagged if counts.nan]), None)
-
-    def sources(self) -> list[Source]:
-        return [*self.record.roots, *(harm.source for harm in self.harms if harm.source is not None)]
+        """Find the first layer whose output was non-finite, and is not so in healthy steps. Else find the first NaN."""
+        flagged: list[tuple[LayerInfo, Counts]] = []
+        for entry in self.entries():
+            if entry.readings:
+                flagged.extend(entry.readings.flagged())
+        for layer, _ in flagged:
+            if not self.run_history.is_usually_non_finite(layer):
+                return layer
+        for layer, counts in flagged:
+            if counts.nan:
+                return layer
+        return None
 
     def entries(self) -> list[Entry]:
-        """What a replay must run. Other calls matter only if they may have harmed the state or handed on a result."""
-        own = ancestors(self.sources())
-        has_gaps = not all(tensor.is_leaf for tensor in external_tensors(own)) or not own
-        is_untaped = any(isinstance(harm.source, ExternalTensor) and not harm.is_from_backward for harm in self.harms)
-        if has_gaps or is_untaped or any(harm.role is TensorRole.STATE for harm in self.harms):
-            own = ancestors(self.sources(), self.record.calls)
-        writes = [entry for entry in self.record.writes if own and entry.time > own[0].time and self._counts(entry)]
-        return self.without_forbidden(ancestors([], [*own, *writes]))
+        """List the entries of the tape that a replay must run."""
+        sources: list[Source] = list(self.record.roots)
+        sources.extend(harm.source for harm in self.harms if harm.source is not None)
+        needed = ancestors(sources)
+        if self._needs_all_calls(needed):
+            needed = ancestors(sources, self.record.calls)
+        writes = []
+        if needed:
+            later_writes = [entry for entry in self.record.writes if entry.time > needed[0].time]
+            writes = [entry for entry in later_writes if self._is_part_of_step(entry)]
+        return self.without_forbidden(ancestors([], [*needed, *writes]))
 
     def without_forbidden(self, entries: list[Entry]) -> list[Entry]:
         """Leave out the calls, if they must not run again. A replay then goes on from their real results."""
@@ -148,58 +176,44 @@ class Incident:
             return [entry for entry in entries if not entry.is_call]
         return entries
 
-    def _counts(self, write: Entry) -> bool:
-        """An update by hand is no part of the step, unless it is what did the harm."""
-        copied = [each.tensor for each in write.copied_sources()]
-        if any(harm.source and harm.role in (TensorRole.WEIGHT, TensorRole.GRADIENT) for harm in self.harms):
-            return bool(copied)
-        return any(item.is_buffer or item.is_state for item in filter(None, map(self.registry.slot_of, copied)))
+    def _needs_all_calls(self, needed: list[Entry]) -> bool:
+        """Return whether the step's other calls may have harmed the state, or passed on a result unseen."""
+        if not needed:
+            return True
+        if not all(tensor.is_leaf for tensor in external_tensors(needed)):
+            return True
+        for harm in self.harms:
+            is_untaped = isinstance(harm.source, ExternalTensor) and not harm.is_from_backward
+            if is_untaped or harm.role is TensorRole.STATE:
+                return True
+        return False
 
-    def variable_holding(self, tensor: Tensor) -> str | None:
-        """Labels never pass through the model, so their only name is that of the user's variable."""
-        for frame in self.frames:
-            variables = {name: value for name, value in dict(frame.f_locals).items() if not name.startswith("__")}
-            paths = [path for name, value in variables.items() for path in _paths_to(tensor, name, value)]
-            if paths:
-                return min(paths, key=len)
-        return None
-
-    def containers_holding(self, tensor: Tensor | None) -> list[object]:
-        """The user's variable for the whole batch may hold names and ids that the model is not given."""
-        values = [value for frame in self.frames for value in list(frame.f_locals.values())]
-        containers: list[object] = [value for value in values if isinstance(value, (list, tuple, dict))]
-        return [value for value in containers if tensor is not None and _paths_to(tensor, "", value, depth=2)][:1]
-
-    def is_kept_by_a_layer(self, tensor: Tensor | None) -> bool:
-        """As the class weights of a loss are."""
-        values = [value for frame in self.frames for value in list(frame.f_locals.values()) if isinstance(value, Layer)]
-        layers = [each for value in values for each in value.sublayers(include_self=True)]
-        return any(each is tensor for layer in layers for each in buffers_of(layer).values())
-
-
-def _paths_to(tensor: Tensor, name: str, value: object, depth: int = 3) -> list[str]:
-    if isinstance(value, Layer):
-        held = {**own_attributes(value), **buffers_of(value), **dict(value.named_parameters())}
-        return [f"{name}.{key}" for key, each in held.items() if each is tensor]
-    if isinstance(value, Tensor) or (isinstance(value, (list, tuple, dict)) and len(value) <= 64):
-        return [path for path, found in named_leaves(value, Tensor, name, depth=depth) if found is tensor]
-    return []
+    def _is_part_of_step(self, write: Entry) -> bool:
+        """Return whether to replay a write. An update by hand is no part of the step, unless it did the harm."""
+        written = [source.tensor for source in write.copied_sources()]
+        for harm in self.harms:
+            if harm.source is not None and harm.role in (TensorRole.WEIGHT, TensorRole.GRADIENT):
+                return bool(written)
+        for tensor in written:
+            slot = self.registry.slot_of(tensor)
+            if slot is not None and (slot.is_buffer or slot.is_state):
+                return True
+        return False
 
 
 @dataclass
 class Diagnosis:
-    """A fault, and what its bundle and the policy need beside it."""
+    """A fault, with what its bundle and the policy need to know beside it."""
 
     fault: Fault
     layer: LayerInfo | None = None
     call: OpCall | None = None
     target: Target | None = None
     batch: dict[str, Array] = field(default_factory=dict)
-    is_intended: bool = False  # nothing but an infinity that the program wrote on purpose
+    is_intended: bool = False  # it is only an infinity that the program wrote on purpose
     is_finite_alone: bool = False  # run again by itself, the step is finite
-    is_received: bool = False  # from another rank
+    is_received: bool = False  # the value came from another rank
     datum: Tensor | None = None  # the tensor that held the value, if no op made it
-    plans: Sequence[Any] = ()  # the trials that its cause suggests
 
     def drop_tensors(self) -> None:
         """Free the op's inputs and the batch, once the bundle has been written."""

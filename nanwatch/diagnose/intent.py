@@ -6,42 +6,37 @@ import math
 
 from ..capture.registry import Registry
 from ..capture.tape import Tape
-from ..core.arrays import Array
 from ..framework import execution_state
-from ..replay.graph import NAN, NEGINF, POSINF, NotKept, Value
+from ..replay.graph import NAN, NEGINF, POSINF, NotKept
 from ..replay.tracer import Tracer
-from .blame.propagation import worst
-from .blame.walk import blame, is_written_on_purpose
+from .blame.infinities import is_written_on_purpose
+from .blame.walk import blame
 from .incident import Harm
 
 
 def is_meant(harm: Harm, trace: Tracer, tape: Tape, registry: Registry) -> bool | None:
-    """Whether the harm's infinities are the program's own. None if the trace does not show where they came from."""
+    """Return whether the program meant the harm's infinities, or None if the trace does not show their origin."""
     if trace.broken or trace.is_closed:
         return None
     value = trace.values.of(harm.tensor)
     if not value.bad or value.producer is None:
         return None
-
-    def is_buffer(leaf: Value) -> bool:
-        item = registry.slot_of(leaf.original)
-        return item is not None and item.is_buffer
-
     try:
         with execution_state.random_state_kept(), execution_state.fresh_names():
-            mask = None
-            if value.kept is not None:
-                mask = worst(value.array() or Array.empty(), harm.mask)
-            culprit = blame(value, mask, trace.ops, is_buffer)
+            culprit = blame(value, harm.mask, trace.ops, registry)
     except NotKept:
         return None
+
     if culprit.datum is not None and culprit.datum.original is not None:
-        link = tape.taped_tensor_of(culprit.datum.original)  # it was computed before the trace began
-        if link is not None and (link.entry.is_call or not culprit.is_intended):
+        # A datum that is on the tape was computed before the trace began.
+        taped = tape.taped_tensor_of(culprit.datum.original)
+        if taped is not None and (taped.entry.is_call or not culprit.is_intended):
             return None
     if culprit.is_intended:
         return True
-    if culprit.reason or (culprit.hop is not None and culprit.hop.op.spec.is_composite):
+    if culprit.reason:
+        return None
+    if culprit.result is not None and culprit.result.op.spec.is_composite:
         return None
     return False
 
@@ -49,10 +44,12 @@ def is_meant(harm: Harm, trace: Tracer, tape: Tape, registry: Registry) -> bool 
 def meant_infinities(trace: Tracer) -> set[float]:
     """Collect the signs of the infinities that the traced code wrote on purpose, wherever they went."""
     signs = set()
-    if trace.saw_compiled:  # its ops cannot be seen, and a mask is the usual thing
+    if trace.saw_compiled:  # its ops cannot be seen, and most infinities are masks
         signs.add(-math.inf)
-    outputs = [value for op in trace.ops for value in op.outputs]
-    for value in [*trace.values.leaves, *outputs]:
+    values = list(trace.values.leaves)
+    for op in trace.ops:
+        values.extend(op.outputs)
+    for value in values:
         if value.bad and not value.bad & NAN and is_written_on_purpose(value):
             if value.bad & POSINF:
                 signs.add(math.inf)

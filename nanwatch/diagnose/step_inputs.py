@@ -1,139 +1,229 @@
-"""What each value from before a traced step is to it: part of the batch, a weight, a gradient, state or a table."""
+"""Sorts the inputs of a traced step into kinds: the batch, weights, gradients, carried state and tables."""
 
 from __future__ import annotations
 
 import enum
-from collections import Counter, defaultdict
+from collections import Counter
 from typing import Sequence
 
 from ..capture.registry import Registry
-from ..capture.tape import TapedTensor, ancestors
+from ..capture.tape import Tape, ancestors
 from ..core import traits
 from ..framework import loaders, tensors
 from ..framework.tensors import Tensor
 from ..messages import say
 from ..replay.graph import Op, Value
+from .ancestry import ancestor_values
 from .incident import Incident
+from .variables import is_buffer_of_a_layer, variable_holding
 
 
 class InputKind(enum.Flag):
-    """Of a value that the step has made, the roles of all that it descends from."""
+    """What an input is to a step. A value that the step computes has the flags of all that it is computed from."""
 
     CONSTANT = 0
     BATCH = enum.auto()
     WEIGHT = enum.auto()
     CARRIED = enum.auto()  # an earlier step made it, or another rank
     GRADIENT = enum.auto()  # the program read it from `weight.grad`
-    TABLE = enum.auto()
+    TABLE = enum.auto()  # any other tensor that is older than the step
     RANDOM = enum.auto()
 
 
 class StepInputs:
-    """Of the values in one trace."""
+    """Knows the kind and the name of each value in one trace, and the size of its batch."""
 
     def __init__(self, ops: Sequence[Op], incident: Incident) -> None:
         self._incident = incident
-        self._roles: dict[Value, InputKind] = defaultdict(lambda: InputKind.CONSTANT)
-        values = list(dict.fromkeys(value for op in ops for value in op.inputs))
+        all_inputs: list[Value] = []
+        for op in ops:
+            all_inputs.extend(op.inputs)
+        values = list(dict.fromkeys(all_inputs))
+
+        # The tensors that the model was called with, and what each of them was cut from.
         self.arguments = [value for value in values if value.label and value.shape and not value.opaque]
-        self._uncut_arguments = list(map(_uncut, self.arguments))
+        self._uncut_arguments = [_before_cuts(argument) for argument in self.arguments]
         self._leaves = [value for value in values if value.producer is None and value.gradient_of is None]
         self._gradient_owners = _gradient_owners(incident.registry, self._leaves)
-        self.loaded = self._loaded_batch()
-        self.batch_size = self._batch_size()
-        self._lengths = {self.batch_size, *(value.shape[0] for value in self._uncut_arguments if value.shape)}
-        self._roles.update({leaf: self._of_leaf(leaf) for leaf in self._leaves})
-        for op in ops:
-            self._pass_on(op)
+        self.loaded = self._find_loaded_batch()
+        self.batch_size = self._find_batch_size()
+        self._sample_counts = {self.batch_size}
+        self._sample_counts.update(value.shape[0] for value in self._uncut_arguments if value.shape)
 
-    def __getitem__(self, value: Value) -> InputKind:
-        return self._roles[value]
+        self._kinds = {leaf: self._kind_of_leaf(leaf) for leaf in self._leaves}
+        for op in ops:
+            self._mark_outputs(op)
+
+    def kind_of(self, value: Value) -> InputKind:
+        return self._kinds.get(value, InputKind.CONSTANT)
+
+    def depends_on(self, value: Value, kinds: InputKind) -> bool:
+        """Return whether the value is computed from an input of any of these kinds."""
+        return bool(self.kind_of(value) & kinds)
+
+    def depends_only_on(self, value: Value, kind: InputKind) -> bool:
+        """Return whether the value is computed from inputs of this kind, and else only from tables and constants."""
+        return self.kind_of(value) & ~InputKind.TABLE == kind
+
+    def is_constant(self, value: Value) -> bool:
+        return self.kind_of(value) is InputKind.CONSTANT
+
+    def has_batch_length(self, value: Value) -> bool:
+        """Return whether the value's first axis is as long as the batch."""
+        return value.shape[:1] == [self.batch_size]
 
     def starts_the_batch(self, value: Value) -> bool:
-        """A leaf of the batch, or an argument of the model that ops have made from no data at all."""
-        if self._roles[value] != InputKind.BATCH:
+        """Return whether this is a leaf of the batch, or an argument of the model that ops made from no data."""
+        if self.kind_of(value) != InputKind.BATCH:
             return False
-        return value.producer is None or not any(self._roles[each] & InputKind.BATCH for each in value.producer.inputs)
+        if value.producer is None:
+            return True
+        return not any(self.depends_on(source, InputKind.BATCH) for source in value.producer.inputs)
 
     def is_surely_batch(self, leaf: Value) -> bool:
-        """It went into the model, or came out of a loader. A target may as well be NumPy's work on an output."""
-        if leaf.label or any(value is leaf for value in self._uncut_arguments):
+        """Return whether a leaf went into the model or came out of a loader.
+
+        Any other leaf that looks like a target may also have been computed from an output, with NumPy.
+        """
+        if leaf.label or leaf in self._uncut_arguments:
             return True
         return self.loaded is not None and self.loaded.holds_any({id(leaf.original)})
 
-    def _owner_of_gradient(self, leaf: Value) -> Tensor | None:
-        return None if leaf.original is None else self._gradient_owners.get(tensors.address(leaf.original))
-
     def name_of(self, value: Value) -> str | None:
-        """As the user's program has it."""
-        original, incident = value.original, self._incident
-        if original is None:
+        """Return the name that the user's program has for a value."""
+        tensor = value.original
+        if tensor is None:
             return value.label
-        item = incident.registry.slot_of(original)
-        if item is not None:
-            return item.name
+        slot = self._incident.registry.slot_of(tensor)
+        if slot is not None:
+            return slot.name
         owner = self._owner_of_gradient(value)
         if owner is not None:
-            item = incident.registry.slot_of(owner)
-            return say("harm.gradient", name=item.name if item else incident.variable_holding(owner) or say("a_tensor"))
-        link = incident.record.tape.taped_tensor_of(original)
-        if link is not None and link.state_name is not None:
-            return link.state_name
-        return value.label or incident.variable_holding(original) or (original.name if original.persistable else None)
+            return say("harm.gradient", name=self._name_of_variable(owner))
+        taped = self._incident.record.tape.taped_tensor_of(tensor)
+        if taped is not None and taped.state_name is not None:
+            return taped.state_name
+        name = value.label or variable_holding(tensor, self._incident.frames)
+        if not name and tensor.persistable:
+            return tensor.name
+        return name
 
-    def _loaded_batch(self) -> loaders.Batch | None:
+    def name_of_batch_behind(self, value: Value) -> str | None:
+        """Name the nearest part of the batch that a value is computed from."""
+        for ancestor in ancestor_values([value]):
+            if self.starts_the_batch(ancestor):
+                return self.name_of(ancestor)
+        return self.name_of(value)
+
+    def name_of_weight_behind(self, value: Value) -> str | None:
+        """Name the nearest weight that a value is computed from."""
+        for ancestor in ancestor_values([value]):
+            if ancestor.producer is None and self.kind_of(ancestor) is InputKind.WEIGHT:
+                return self.name_of(ancestor)
+        return self.name_of(value)
+
+    def _name_of_variable(self, tensor: Tensor) -> str:
+        slot = self._incident.registry.slot_of(tensor)
+        if slot is not None:
+            return slot.name
+        return variable_holding(tensor, self._incident.frames) or say("a_tensor")
+
+    def _owner_of_gradient(self, leaf: Value) -> Tensor | None:
+        """Return the tensor whose gradient this leaf is, if it is one."""
+        if leaf.original is None:
+            return None
+        return self._gradient_owners.get(tensors.address(leaf.original))
+
+    def _find_loaded_batch(self) -> loaders.Batch | None:
+        """Find the newest batch from a loader that this step has used."""
         ids = {id(leaf.original) for leaf in self._leaves}
-        return next((batch for batch in reversed(loaders.recent) if batch.holds_any(ids)), None)
+        for batch in reversed(loaders.recent):
+            if batch.holds_any(ids):
+                return batch
+        return None
 
-    def _batch_size(self) -> int | None:
-        data = [leaf for leaf in self._leaves if leaf.shape and not _is_weight(leaf) and not leaf.opaque]
-        lengths = Counter(value.shape[0] for value in self.arguments or data)
-        if self.loaded and self.loaded.indices and len(self.loaded.indices) in lengths:
+    def _find_batch_size(self) -> int | None:
+        """Take the loader's batch size if an input has that length, and else the most common length."""
+        inputs = self.arguments
+        if not inputs:
+            inputs = [leaf for leaf in self._leaves if leaf.shape and not _is_weight(leaf) and not leaf.opaque]
+        lengths = Counter(value.shape[0] for value in inputs)
+        if not lengths:
+            return None
+        if self.loaded is not None and self.loaded.indices and len(self.loaded.indices) in lengths:
             return len(self.loaded.indices)
-        return lengths.most_common(1)[0][0] if lengths else None
+        length, _ = lengths.most_common(1)[0]
+        return length
 
-    def _of_leaf(self, leaf: Value) -> InputKind:
-        original, incident = leaf.original, self._incident
-        item = None if original is None else incident.registry.slot_of(original)
-        if item is not None and item.is_buffer:
-            return InputKind.CARRIED if item.name in item.layer.inventory.written else InputKind.TABLE
+    def _kind_of_leaf(self, leaf: Value) -> InputKind:
+        tensor = leaf.original
+        if tensor is not None:
+            slot = self._incident.registry.slot_of(tensor)
+            if slot is not None and slot.is_buffer:
+                if slot.name in slot.layer.inventory.written:
+                    return InputKind.CARRIED
+                return InputKind.TABLE
         if _is_weight(leaf):
             return InputKind.WEIGHT
-        tape = incident.record.tape
         if leaf.opaque:
             return InputKind.CARRIED
         if self._owner_of_gradient(leaf) is not None:
             return InputKind.GRADIENT
-        if original is not None and (tape.sender_of(original) or _is_models_work(tape.taped_tensor_of(original))):
+        if tensor is not None and _is_carried(tensor, self._incident.record.tape):
             return InputKind.CARRIED
-        return InputKind.BATCH if self.is_surely_batch(leaf) or self._has_samples(leaf) else InputKind.TABLE
+        if self.is_surely_batch(leaf) or self._looks_like_batch(leaf):
+            return InputKind.BATCH
+        return InputKind.TABLE
 
-    def _has_samples(self, leaf: Value) -> bool:
-        """By its length, which a table of classes, features or time steps may share by chance."""
-        if not leaf.shape or leaf.shape[0] not in self._lengths or self._incident.is_kept_by_a_layer(leaf.original):
+    def _looks_like_batch(self, leaf: Value) -> bool:
+        """Go by the leaf's length. A table of classes, features or time steps may have the same length by chance."""
+        if not leaf.shape or leaf.shape[0] not in self._sample_counts:
             return False
-        if leaf.consumers and all(_spreads_over_samples(op, leaf) for op in leaf.consumers):
+        if is_buffer_of_a_layer(leaf.original, self._incident.frames):
             return False
-        run_history = self._incident.run_history
-        inputs = [each for each in self._uncut_arguments if each.shape[:1] == leaf.shape[:1]]
-        are_new = all(each.producer is None and not run_history.was_in_first_step(each.original) for each in inputs)
-        return not (inputs and are_new and run_history.was_in_first_step(leaf.original))
+        if leaf.consumers and all(_broadcasts_over_samples(op, leaf) for op in leaf.consumers):
+            return False
+        return not self._has_outlived_inputs(leaf)
 
-    def _pass_on(self, op: Op) -> None:
-        role = InputKind.RANDOM if op.name in traits.RANDOM and op.name != "rnn" else InputKind.CONSTANT
+    def _has_outlived_inputs(self, leaf: Value) -> bool:
+        """Return whether the first step used this leaf too, while the model's inputs of that length are all new."""
+        history = self._incident.run_history
+        inputs = [value for value in self._uncut_arguments if value.shape[:1] == leaf.shape[:1]]
+        if not inputs:
+            return False
+        are_new = all(value.producer is None and not history.was_in_first_step(value.original) for value in inputs)
+        return are_new and history.was_in_first_step(leaf.original)
+
+    def _mark_outputs(self, op: Op) -> None:
+        """Give an op's outputs the kinds of its inputs."""
+        kind = InputKind.CONSTANT
+        if op.name in traits.RANDOM and op.name != "rnn":
+            kind = InputKind.RANDOM
         for value in [*op.inputs, *op.inner.values()]:
-            role |= self._roles[value]
+            kind |= self.kind_of(value)
+
+        # An argument of the model that ops have made from no data, with `randn` for example, is the batch.
+        may_make_batch = not op.in_model and not kind & ~(InputKind.RANDOM | InputKind.TABLE)
         for value in op.outputs:
-            if value.producer is op:
-                is_made_up = value.label and not op.in_model and not role & ~(InputKind.RANDOM | InputKind.TABLE)
-                self._roles[value] = InputKind.BATCH if is_made_up else role
+            if value.producer is not op:
+                continue
+            if value.label and may_make_batch:
+                self._kinds[value] = InputKind.BATCH
+            else:
+                self._kinds[value] = kind
 
 
 def _gradient_owners(registry: Registry, leaves: Sequence[Value]) -> dict[int, Tensor]:
-    """Weights and inputs by the address of their gradient, since `weight.grad` is a new object each time."""
-    given = [leaf.original for leaf in leaves if leaf.original is not None and tensors.address(leaf.original)]
-    inputs = [tensor for tensor in given if tensor.is_leaf and not tensor.stop_gradient]
-    variables = [*inputs, *(weight for inventory in registry.inventories for weight in inventory.trainable()[1])]
+    """Map the address of each gradient to its weight or input. `weight.grad` is a new object each time."""
+    variables = []
+    for leaf in leaves:
+        tensor = leaf.original
+        if tensor is not None and tensors.address(tensor) and tensor.is_leaf and not tensor.stop_gradient:
+            variables.append(tensor)
+    for inventory in registry.inventories:
+        _, weights = inventory.trainable()
+        variables.extend(weights)
+
     owners = {}
     for variable, gradient in zip(variables, tensors.gradients_of(variables)):
         if gradient is not None and tensors.address(gradient):
@@ -141,27 +231,32 @@ def _gradient_owners(registry: Registry, leaves: Sequence[Value]) -> dict[int, T
     return owners
 
 
-def _spreads_over_samples(op: Op, value: Value) -> bool:
-    """Whether the op lines the value up with the last axes of a larger input, as `x / std` does."""
-    rank = len(value.shape)
-    is_behind = any(len(each.shape) > rank and each.shape[-rank:] == value.shape for each in op.inputs)
-    return is_behind and op.name in traits.ELEMENTWISE
+def _broadcasts_over_samples(op: Op, value: Value) -> bool:
+    """Return whether the op lines the value up with the last axes of a larger input, as `x / std` does."""
+    if op.name not in traits.ELEMENTWISE:
+        return False
+    axes = len(value.shape)
+    return any(len(other.shape) > axes and other.shape[-axes:] == value.shape for other in op.inputs)
 
 
-def _is_models_work(link: TapedTensor | None) -> bool:
-    """A batch may have been through ops before the trace began, but through no layer."""
-    behind = [] if link is None else ancestors([link])
-    return any(entry.is_call or entry.is_differentiable or entry.is_released for entry in behind)
+def _is_carried(tensor: Tensor, tape: Tape) -> bool:
+    """Return whether another rank or a model made the tensor. A batch may have been through ops, but no layer."""
+    if tape.sender_of(tensor) is not None:
+        return True
+    taped = tape.taped_tensor_of(tensor)
+    if taped is None:
+        return False
+    return any(entry.is_call or entry.is_differentiable or entry.is_released for entry in ancestors([taped]))
 
 
 def _is_weight(leaf: Value) -> bool:
     return leaf.original is not None and leaf.original.persistable
 
 
-def _uncut(value: Value) -> Value:
-    """What a model's argument was cut from."""
-    while (
-        value.producer is not None and value.producer.name in traits.MOVERS | traits.PICKERS and value.producer.inputs
-    ):
-        value = value.producer.inputs[0]
-    return value
+def _before_cuts(value: Value) -> Value:
+    """Follow a model's argument back to the tensor that it was cut from."""
+    while True:
+        op = value.producer
+        if op is None or not op.inputs or op.name not in traits.MOVERS | traits.PICKERS:
+            return value
+        value = op.inputs[0]

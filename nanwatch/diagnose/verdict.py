@@ -13,30 +13,70 @@ from ..fault import Rerun
 from ..messages import say
 from ..replay.rerun import CannotRerun, dtypes_of, rerun, rerun_wide
 
-_FAR = 0.05  # of the largest value: well beyond TF32 and 16-bit rounding
+# Two results are far apart if they differ by this share of the largest value. It is well beyond the rounding of TF32
+# and float16. For a type that is coarser still, the share is a number of its machine epsilons.
+_RELATIVE_TOLERANCE = 0.05
+_TOLERANCE_IN_EPSILONS = 32
+_ABSOLUTE_TOLERANCE = 1e-3
+_NARROW_TYPES = FLOAT_TYPES.keys() - {"float64", "complex128"}
 
 
 class Verdict(NamedTuple):
+    """What the reruns of an op show. If the name is "unknown", `reason` says why."""
+
     name: str
     reruns: list[Rerun]
     reason: str | None = None
 
 
-def is_far(found: Array | None, expected: Array | None) -> bool:
-    """Whether two results differ by more than any rounding explains."""
-    if found is None or expected is None or not found.is_float or found.data.shape != expected.data.shape:
-        return False
-    good = ~expected.bad()
-    if (found.bad() & good).any():
-        return True
-    wide = np.result_type(found.data, np.float64)
-    ours, theirs = found.data[good].astype(wide), expected.data[good].astype(wide)
-    tolerance = max(_FAR, 32 * FLOAT_TYPES[found.dtype][0])
-    with np.errstate(over="ignore"):
-        return bool(np.abs(ours - theirs).max(initial=0) > tolerance * np.abs(theirs).max(initial=0) + 1e-3)
+def judge(call: OpCall, target: Target, device: str) -> Verdict:
+    """Run an op again, and say whether its mathematics, its precision or its device made the target non-finite."""
+    on_cpu, cpu_result = _attempt("cpu", lambda: rerun(call, "cpu"), target)
+    reruns = [on_cpu]
+
+    on_device = on_cpu
+    if device != "cpu":
+        on_device, device_result = _attempt(device, lambda: rerun(call, device), target)
+        are_finite = on_device.outcome == "finite" and on_cpu.outcome == "finite"
+        if are_finite and call.name not in traits.RANDOM and is_far(device_result, cpu_result):
+            on_device.outcome = "differs"
+        reruns.insert(0, on_device)
+
+    wide = on_cpu
+    if _NARROW_TYPES.intersection(dtypes_of(call)):
+        wide, wide_result = _attempt("cpu float64", lambda: rerun_wide(call), target)
+        if wide_result is not None and wide_result.dtype == "float32":
+            wide.where = "cpu float32"
+        reruns.append(wide)
+    if call.attribute == "_run_custom_op" and wide.outcome == "failed":  # it is often written for one type alone
+        wide = on_cpu
+
+    return _verdict_from(on_cpu, on_device, wide, reruns)
+
+
+def _verdict_from(on_cpu: Rerun, on_device: Rerun, wide: Rerun, reruns: list[Rerun]) -> Verdict:
+    """Decide by the rerun on the device if the CPU's is finite, and else by the one in a wider type."""
+    if on_cpu.outcome == "failed":
+        return _unknown(on_cpu, reruns)
+    if on_cpu.outcome == "finite":
+        if on_device.outcome == "failed":
+            return _unknown(on_device, reruns)
+        if on_device.outcome == "finite":
+            return Verdict("transient", reruns)
+        return Verdict("device", reruns)
+    if wide.outcome == "failed":
+        return _unknown(wide, reruns)
+    if wide.outcome == "finite":
+        return Verdict("precision", reruns)
+    return Verdict("math", reruns)
+
+
+def _unknown(failed: Rerun, reruns: list[Rerun]) -> Verdict:
+    return Verdict("unknown", reruns, say("unknown.no_rerun", where=failed.where, error=failed.detail))
 
 
 def _attempt(where: str, run: Callable[[], Outcome], target: Target) -> tuple[Rerun, Array | None]:
+    """Make one rerun, and return its record and its result."""
     try:
         result = target.of(run())
     except CannotRerun as error:
@@ -46,30 +86,27 @@ def _attempt(where: str, run: Callable[[], Outcome], target: Target) -> tuple[Re
     bad = target.bad_in(result)
     if not bad.any():
         return Rerun(where, "finite"), result
-    return Rerun(where, "NaN" if np.isnan(result.data[bad]).any() else "Inf"), result
+    if np.isnan(result.data[bad]).any():
+        return Rerun(where, "NaN"), result
+    return Rerun(where, "Inf"), result
 
 
-def judge(call: OpCall, target: Target, device: str) -> Verdict:
-    cpu, cpu_result = _attempt("cpu", lambda: rerun(call, "cpu"), target)
-    own = cpu
-    if device != "cpu":
-        own, result = _attempt(device, lambda: rerun(call, device), target)
-        if own.outcome == cpu.outcome == "finite" and call.name not in traits.RANDOM and is_far(result, cpu_result):
-            own.outcome = "differs"
-    reruns = [cpu] if own is cpu else [own, cpu]
-    wide = cpu
-    if {dtype for dtype in dtypes_of(call) if dtype in FLOAT_TYPES} - {"float64", "complex128"}:
-        wide, wide_result = _attempt("cpu float64", lambda: rerun_wide(call), target)
-        if wide_result is not None and wide_result.dtype == "float32":
-            wide.where = "cpu float32"
-        reruns.append(wide)
+def is_far(found: Array | None, expected: Array | None) -> bool:
+    """Return whether two results differ by more than any rounding explains."""
+    if found is None or expected is None:
+        return False
+    if not found.is_float or found.data.shape != expected.data.shape:
+        return False
+    finite = ~expected.bad()
+    if (found.bad() & finite).any():
+        return True
 
-    if call.attribute == "_run_custom_op" and wide.outcome == "failed":  # it is often written for one type alone
-        wide = cpu
-    deciding = own if cpu.outcome == "finite" else wide
-    for run in (cpu, deciding):
-        if run.outcome == "failed":
-            return Verdict("unknown", reruns, say("unknown.no_rerun", where=run.where, error=run.detail))
-    if cpu.outcome == "finite":
-        return Verdict("transient" if own.outcome == "finite" else "device", reruns)
-    return Verdict("precision" if wide.outcome == "finite" else "math", reruns)
+    wide_type = np.result_type(found.data, np.float64)
+    found_numbers = found.data[finite].astype(wide_type)
+    expected_numbers = expected.data[finite].astype(wide_type)
+    epsilon, _ = FLOAT_TYPES[found.dtype]
+    tolerance = max(_RELATIVE_TOLERANCE, _TOLERANCE_IN_EPSILONS * epsilon)
+    with np.errstate(over="ignore"):
+        difference = np.abs(found_numbers - expected_numbers).max(initial=0)
+        peak = np.abs(expected_numbers).max(initial=0)
+        return bool(difference > tolerance * peak + _ABSOLUTE_TOLERANCE)

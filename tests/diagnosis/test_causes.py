@@ -361,7 +361,7 @@ def test_trials_change_no_state():
 
 
 def test_with_no_time_left_the_op_is_named_and_no_cause(monkeypatch):
-    monkeypatch.setattr(Incident, "deadline", 0.0)
+    monkeypatch.setattr(Incident, "deadline", lambda self, replay_seconds: 0.0)
     fault = fault_in(faulty_losses.log_of_a_saturated_sigmoid)
     assert (fault.op, fault.cause.kind, fault.trials) == ("log", "unknown", [])
 

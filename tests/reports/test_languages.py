@@ -15,6 +15,7 @@ from tests.corpora import faulty_losses
 
 CHINESE = re.compile("[\u4e00-\u9fff]")
 ENGLISH_WORDS = re.compile(r"\b(the|of|was|is|and|at|step|Next|Why)\b")
+FAMILIES = {id.partition(".")[0] for id in en.SENTENCES if "." in id}
 
 
 def fields_of(sentence):
@@ -27,24 +28,41 @@ def test_the_catalogues_have_the_same_sentences_and_fields():
     }
 
 
+def looks_like_an_id(text):
+    if not re.fullmatch(r"\w+\.\w+", text) or text.endswith((".json", "_")):
+        return False
+    family, _, _ = text.partition(".")
+    return family in FAMILIES
+
+
+def name_of_function(call):
+    if isinstance(call.func, ast.Attribute):
+        return call.func.attr
+    return getattr(call.func, "id", None)
+
+
+def ids_in(node):
+    """List the ids that one node of the source uses: as a string, in `say(id)`, or in `explain(kind, id)`."""
+    if isinstance(node, ast.Constant) and isinstance(node.value, str) and looks_like_an_id(node.value):
+        return [node.value]
+    if not isinstance(node, ast.Call):
+        return []
+    name = name_of_function(node)
+    if name == "say" and isinstance(node.args[0], ast.Constant):
+        return [node.args[0].value]
+    if name == "explain" and len(node.args) > 1 and isinstance(node.args[1], ast.Constant):
+        return [f"why.{node.args[1].value}", f"advice.{node.args[1].value}"]
+    return []
+
+
 def test_every_id_in_the_code_is_in_the_catalogue():
-    families = {id.partition(".")[0] for id in en.SENTENCES if "." in id}
     used = set()
     for path in Path(nanwatch.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            text = node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
-            if (
-                re.fullmatch(r"\w+\.\w+", text)
-                and text.partition(".")[0] in families
-                and not text.endswith((".json", "_"))
-            ):
-                used.add(text)
-            name = getattr(getattr(node, "func", None), "id", None)
-            if name == "say" and isinstance(node.args[0], ast.Constant):
-                used.add(node.args[0].value)
-            if name == "explain" and isinstance(node.args[1], ast.Constant):
-                used.update(f"{family}.{node.args[1].value}" for family in ("why", "advice"))
-    assert (used - set(en.SENTENCES), len(used) > 300) == (set(), True)
+            used.update(ids_in(node))
+    assert used - set(en.SENTENCES) == set()
+    assert len(used) > 300
+    assert {"why.outlier", "why.drawn"} <= used  # from the function `explain`, and from the method
 
 
 @pytest.mark.parametrize(

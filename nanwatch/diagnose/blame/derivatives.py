@@ -16,13 +16,14 @@ from ...core.arrays import Array
 from ...core.calls import OpCall, Target
 from ...replay.graph import Op, Value
 from ...replay.rerun import CannotRerun, rerun
-from .cpu_comparison import ancestor_ops
+from ..ancestry import ancestor_ops
 
-_SECONDS = 5.0
+_SECONDS_ALLOWED = 5.0
+_HIGHEST_ORDER = 4
 
 
 class Derivative(NamedTuple):
-    """An op whose derivative of `call.order` is not finite at its inputs."""
+    """An op whose derivative of order `call.order` is not finite at its inputs."""
 
     op: Op
     call: OpCall
@@ -30,26 +31,37 @@ class Derivative(NamedTuple):
     result: Array
 
 
-def singular_derivative(grad: Op, value: Value) -> Derivative | None:
-    """Differentiating the results of the `grad` call gave `value` a non-finite gradient."""
-    behind = list(ancestor_ops(grad.inputs))
-    passes = [op.own_pass for op in [grad, *behind] if op.own_pass]
-    candidates = [op for op in behind if not op.spec.is_composite and any(op.upstream(run) for run in passes)]
+def singular_derivative(grad_op: Op, value: Value) -> Derivative | None:
+    """Find the op that gave `value` a non-finite gradient when the results of a `paddle.grad` were differentiated."""
+    ancestors = list(ancestor_ops(grad_op.inputs))
+    passes = [op.own_pass for op in [grad_op, *ancestors] if op.own_pass is not None]
+    candidates = []
+    for op in ancestors:
+        was_differentiated = any(op.upstream(run) for run in passes)
+        if was_differentiated and not op.spec.is_composite:
+            candidates.append(op)
+    # The ops that take or give the value are the most likely ones, so they come first.
     candidates.sort(key=lambda op: value not in op.inputs + op.outputs)
-    deadline = time.monotonic() + _SECONDS
-    for order in range(2, min(len(passes), 3) + 2):
+
+    deadline = time.monotonic() + _SECONDS_ALLOWED
+    highest_order = min(len(passes) + 1, _HIGHEST_ORDER)
+    for order in range(2, highest_order + 1):
         for op in candidates:
-            found = _differentiate(op, order) if time.monotonic() < deadline else None
-            if found:
-                return found
+            if time.monotonic() >= deadline:
+                return None
+            derivative = _non_finite_derivative(op, order)
+            if derivative is not None:
+                return derivative
     return None
 
 
-def _differentiate(op: Op, order: int) -> Derivative | None:
+def _non_finite_derivative(op: Op, order: int) -> Derivative | None:
+    """Differentiate one op with finite inputs `order` times, and return the derivative if it is not finite."""
     if any(value.bad for value in op.inputs) or not op.outputs:
         return None
-    weights = np.random.RandomState(0).uniform(0.5, 1.5, op.outputs[0].shape)
-    seed = Array(np.asarray(weights), "float64").astype(op.outputs[0].dtype)
+    output = op.outputs[0]
+    weights = np.random.RandomState(0).uniform(0.5, 1.5, output.shape)
+    seed = Array(np.asarray(weights), "float64").astype(output.dtype)
     call = dataclasses.replace(op.as_call(), seeds={0: seed}, order=order)
     try:
         gradients = rerun(call, op.device).gradients
@@ -57,5 +69,5 @@ def _differentiate(op: Op, order: int) -> Derivative | None:
         return None
     for index, gradient in enumerate(gradients):
         if gradient is not None and gradient.bad().any():
-            return Derivative(op, call, Target(True, index), gradient)
+            return Derivative(op, call, Target(backward=True, index=index), gradient)
     return None

@@ -1,0 +1,1 @@
+"""Holds one file for each cause. Its `detect` takes evidence, and returns an Explanation or None."""

@@ -1,0 +1,20 @@
+"""Detects divergence from weaker signs than `divergence.py` asks for: weights that have grown, but not steadily."""
+
+from __future__ import annotations
+
+from ..evidence import SizeEvidence
+from ..explanation import Explanation
+from .divergence import GROWN, SURELY_GROWN, explain_growth
+
+
+def detect(evidence: SizeEvidence) -> Explanation | None:
+    growth = evidence.most_grown
+    if growth is None or not evidence.is_sensitive_to_size:
+        return None
+    if evidence.incident.run_history.is_growing:
+        has_diverged = growth.factor >= GROWN
+    else:
+        has_diverged = growth.factor >= SURELY_GROWN and evidence.is_overflow
+    if has_diverged:
+        return explain_growth(evidence, growth)
+    return None
