@@ -1,10 +1,13 @@
-"""Planted faults in real models: how many are stopped, and at which op. tests/diagnosis/planting.py has the method."""
+"""Plants faults in real models, and counts how many are stopped and at which op.
+
+tests/diagnosis/planting.py has the method.
+"""
 
 import collections
 import multiprocessing
 import os
-import re
 import sys
+from typing import NamedTuple
 
 import paddle
 
@@ -12,47 +15,81 @@ from tests.corpora import real_models
 from tests.diagnosis import planting
 
 TRIALS = 18
+PROCESSES = 2
+
+# How the child process that runs under Paddle's flag ends.
+EXIT_SILENT = 0
+EXIT_AT_FAULT = 1
+EXIT_ELSEWHERE = 2
 
 
-def under_the_flag(subject, planted):
-    """In a fork, since the flag slows with every op. The planter spoils values by `subtract`, so that is right."""
+class Row(NamedTuple):
+    """What both tools made of one planted fault."""
+
+    is_harmful: bool
+    with_nanwatch: str
+    with_flag: str
+
+
+def outcome_with_flag(trial):
+    """Run the step under FLAGS_check_nan_inf. That happens in a fork, since the flag gets slower with every op."""
     child = os.fork()
-    if child:
-        return ["silent", "stopped at the fault", "stopped elsewhere"][min(2, os.waitpid(child, 0)[1] >> 8)]
+    if child == 0:
+        os._exit(run_with_flag(trial))
+    _, status = os.waitpid(child, 0)
+    exit_code = status >> 8
+    if exit_code == EXIT_SILENT:
+        return "silent"
+    if exit_code == EXIT_AT_FAULT:
+        return "stopped at the fault"
+    return "stopped elsewhere"
+
+
+def run_with_flag(trial):
+    """Run the step with no output, and return the exit code."""
     for stream in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     try:
-        with planted():
+        with trial.planted():
             paddle.set_flags({"FLAGS_check_nan_inf": True})
-            subject.step()
+            trial.subject.step()
     except Exception as error:
-        os._exit(1 if re.search(r"op=subtract,", str(error)) else 2)
-    os._exit(0)
+        if "op=subtract," in str(error):  # the fault is planted with `subtract`, so that is the right op
+            return EXIT_AT_FAULT
+        return EXIT_ELSEWHERE
+    return EXIT_SILENT
 
 
 def study(name):
+    """Make the trials for one model, and print those that nanwatch got wrong."""
     rows = []
-    for subject, site, planted, harmful, outcome, fault in planting.trials(name, TRIALS):
-        rows.append((harmful, outcome, under_the_flag(subject, planted)))
-        if outcome not in ("exact", "harmless"):
-            print(
-                name,
-                outcome,
-                site[1:],
-                fault and (fault.phase, fault.op, fault.layer, fault.line, fault.reason),
-                file=sys.stderr,
-            )
+    for trial in planting.trials(name, TRIALS):
+        rows.append(Row(trial.is_harmful, trial.outcome, outcome_with_flag(trial)))
+        if trial.outcome in ("exact", "harmless"):
+            continue
+        fault = trial.fault
+        reported = None
+        if fault is not None:
+            reported = (fault.phase, fault.op, fault.layer, fault.line, fault.reason)
+        print(name, trial.outcome, trial.site.place, reported, file=sys.stderr)
     return rows
+
+
+def print_counts(title, rows):
+    with_nanwatch = collections.Counter(row.with_nanwatch for row in rows)
+    with_flag = collections.Counter(row.with_flag for row in rows)
+    print(f"{title}, nanwatch: {dict(with_nanwatch)}")
+    print(f"{title}, FLAGS_check_nan_inf: {dict(with_flag)}")
 
 
 def main():
     paddle.set_device("cpu")
-    with multiprocessing.get_context("fork").Pool(2) as pool:
-        rows = [row for rows in pool.imap_unordered(study, real_models.REAL_MODELS) for row in rows]
+    rows = []
+    with multiprocessing.get_context("fork").Pool(PROCESSES) as pool:
+        for rows_of_model in pool.imap_unordered(study, real_models.REAL_MODELS):
+            rows.extend(rows_of_model)
         pool.close()
         pool.join()  # or Paddle reports the signal that ends each worker
     print(f"Paddle {paddle.__version__}, {len(real_models.REAL_MODELS)} models, {len(rows)} planted faults")
-    for harmful in (True, False):
-        for column, tool in ((1, "nanwatch"), (2, "FLAGS_check_nan_inf")):
-            counts = collections.Counter(row[column] for row in rows if row[0] == harmful)
-            print(f"{'harmful' if harmful else 'harmless'}, {tool}: {dict(counts)}")
+    print_counts("harmful", [row for row in rows if row.is_harmful])
+    print_counts("harmless", [row for row in rows if not row.is_harmful])

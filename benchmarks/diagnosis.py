@@ -1,4 +1,4 @@
-"""From the fault to the report: on ResNet-50, and as a model grows tenfold."""
+"""Measures the time from a fault to its report: on ResNet-50, and as a model grows tenfold."""
 
 import contextlib
 import io
@@ -13,6 +13,8 @@ from benchmarks import memory, workloads
 from benchmarks.timing import in_fresh_process, interleave, spread
 
 FAULTS = {"forward": lambda x: paddle.log(x - 1e9), "backward": lambda x: x + paddle.sqrt(x - x.detach())}
+ROUNDS_ON_CPU = 15
+ROUNDS_ON_GPU = 5
 
 
 def timed(step):
@@ -22,6 +24,7 @@ def timed(step):
 
 
 def until_report(step):
+    """Run a faulty step, and return the seconds until it was stopped and the op that was blamed."""
     start = time.perf_counter()
     try:
         with contextlib.redirect_stderr(io.StringIO()):
@@ -32,34 +35,44 @@ def until_report(step):
 
 
 def resnet(phase):
-    """The worst places: all of forward comes after the stem, and all of backward after the last block."""
+    """Measure a fault in the worst place for its phase.
+
+    All of forward comes after the stem, and all of backward after the last block.
+    """
     model, optimizer, step = workloads.build("ResNet-50")
-    seconds, step_peak = min(timed(step) for _ in range(2)), memory.peak()
+    seconds = min(timed(step) for _ in range(2))
+    step_peak = memory.peak()
     nanwatch.attach(model, optimizer)
-    layer = model.conv1 if phase == "forward" else model.layer4
+    layer = {"forward": model.conv1, "backward": model.layer4}[phase]
     layer.register_forward_post_hook(lambda layer, inputs, output: FAULTS[phase](output))
     elapsed, op = until_report(step)
     return seconds, elapsed - seconds, memory.peak() / step_peak, op
 
 
 class Chain(nn.Layer):
+    """So many layers in a row, and then so many ops. While it is `broken`, it makes NaN before the first."""
+
     def __init__(self, layers, ops):
         super().__init__()
         self.stack = nn.Sequential(*(nn.Linear(8, 8, bias_attr=False) for _ in range(layers)))
-        self.ops, self.broken = ops, False
+        self.ops = ops
+        self.broken = False
 
     def forward(self, x):
-        x = self.stack(FAULTS["forward"](x) if self.broken else x)
+        if self.broken:
+            x = FAULTS["forward"](x)
+        x = self.stack(x)
         for _ in range(self.ops):
             x = paddle.tanh(x)
         return x
 
 
-class Growth:
-    """A chain's added cost in a healthy step, and the time to its report."""
+class TimedChain:
+    """A chain with its input, ready to be timed."""
 
     def __init__(self, layers, ops):
-        self.model, self.x = Chain(layers, ops), paddle.randn([4, 8])
+        self.model = Chain(layers, ops)
+        self.x = paddle.randn([4, 8])
         self.parameters = self.model.parameters()
         for weight in self.parameters:
             weight.set_value(np.eye(8, dtype="float32"))
@@ -70,21 +83,24 @@ class Growth:
         self.model(self.x).sum().backward()
 
     def measure(self):
+        """Return the seconds of a plain step, of a watched one, and of a faulty one until its report."""
         variants = {"plain": contextlib.nullcontext, "layer": lambda: nanwatch.attach(self.model)}
         seconds = interleave(variants, self.step, 3, 3, 3)
         with nanwatch.attach(self.model):
             self.model.broken = True
-            diagnosis = until_report(self.step)[0]
+            diagnosis, _ = until_report(self.step)
             self.model.broken = False
         return [np.median(seconds["plain"]), np.median(seconds["layer"]), diagnosis]
 
 
 def many_calls(count):
-    """The time that a watch adds to a step of so many outermost calls, each with an op and a logged value after it."""
-    cell, x = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1D(8)), paddle.randn([4, 8])
+    """Measure what a watch adds to a step of so many outermost calls, each followed by an op and a logged value."""
+    cell = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1D(8))
+    x = paddle.randn([4, 8])
 
     def step():
-        hidden, logged = x, []
+        hidden = x
+        logged = []
         for _ in range(count):
             hidden = 0.5 * hidden + cell(x)
             logged.append(hidden.detach().mean())
@@ -94,24 +110,41 @@ def many_calls(count):
     return np.median(seconds["layer"] - seconds["plain"])
 
 
-def main():
+def report_resnet(phase):
+    step, diagnosis, peak, op = in_fresh_process(__name__, "resnet", phase)
     print(
-        f"Eight times the outermost calls: the time that the watch adds {many_calls(4000) / many_calls(500):.1f} times"
+        f"ResNet-50, {phase} fault in {op}: step {step:.2f} s, fault to report {diagnosis:.2f} s"
+        f" ({diagnosis / step:.1f} steps), peak memory {peak:.2f} times a step's"
     )
+
+
+def report_growth(what, small_chain, large_chain):
+    """Print how the times grow from one chain to another that is ten times its size."""
+    rounds = ROUNDS_ON_CPU
+    if memory.on_gpu():
+        rounds = ROUNDS_ON_GPU
+    small_rounds = []
+    large_rounds = []
+    for _ in range(rounds):
+        small_rounds.append(small_chain.measure())
+        large_rounds.append(large_chain.measure())
+    small_plain, small_watched, small_diagnosis = np.array(small_rounds).T
+    large_plain, large_watched, large_diagnosis = np.array(large_rounds).T
+
+    plain = spread(large_plain / small_plain, " times")
+    watched = spread(large_watched / small_watched, " times")
+    diagnosis = spread(large_diagnosis / small_diagnosis, " times")
+    added = np.median(large_watched - large_plain) / np.median(small_watched - small_plain)
+    print(
+        f"Ten times the {what}: a plain step {plain}, a watched one {watched},"
+        f" the time that the watch adds {added:.1f} times, a diagnosis {diagnosis}"
+    )
+
+
+def main():
+    ratio = many_calls(4000) / many_calls(500)
+    print(f"Eight times the outermost calls: the time that the watch adds {ratio:.1f} times")
     for phase in FAULTS:
-        step, diagnosis, peak, op = in_fresh_process(__name__, "resnet", phase)
-        print(
-            f"ResNet-50, {phase} fault in {op}: step {step:.2f} s, fault to report {diagnosis:.2f} s"
-            f" ({diagnosis / step:.1f} steps), peak memory {peak:.2f} times a step's"
-        )
-    for what, *sizes in (("layers", (200, 0), (2000, 0)), ("ops", (1, 500), (1, 5000))):
-        chains = [Growth(*size) for size in sizes]
-        small, large = np.array(
-            [[chain.measure() for chain in chains] for _ in range(5 if memory.on_gpu() else 15)]
-        ).transpose(1, 2, 0)
-        plain, watched, diagnosis = (spread(ratios, " times") for ratios in large / small)
-        added = np.median(large[1] - large[0]) / np.median(small[1] - small[0])
-        print(
-            f"Ten times the {what}: a plain step {plain}, a watched one {watched},"
-            f" the time that the watch adds {added:.1f} times, a diagnosis {diagnosis}"
-        )
+        report_resnet(phase)
+    report_growth("layers", TimedChain(layers=200, ops=0), TimedChain(layers=2000, ops=0))
+    report_growth("ops", TimedChain(layers=1, ops=500), TimedChain(layers=1, ops=5000))

@@ -13,14 +13,15 @@ from tests.support import CASES, is_finite
 
 
 def leave_out(line, rows, *names):
-    """After the line that spoils them, these rows are dropped from the batch."""
+    """Return an edit that drops these rows from the batch, after the line that spoils them."""
     kept = ", ".join(f"np.delete({name}, {rows}, 0)" for name in names)
     return "leave out such samples", line, f"{line}; {', '.join(names)} = {kept}"
 
 
-def replace_by_first(line, row, name):
-    """For a batch whose other parts are drawn in the call."""
-    return "leave out such samples", line, f"{line}; {name}[{row}] = {name}[0 if {row} else 1]"
+def replace_row(line, row, name):
+    """Return an edit that puts another row in place of this one, for a batch whose other parts are drawn later."""
+    other_row = 0 if row else 1
+    return "leave out such samples", line, f"{line}; {name}[{row}] = {name}[{other_row}]"
 
 
 OUTLIERS = "x[:2] = [[900] * 4, [-900] * 4]"
@@ -38,7 +39,7 @@ NAMED = {
     "dropout_empties_row_before_divide": ("to the divisor", "gate / total", "gate / (total + 1e-6)"),
     "float16_cast_overflow": leave_out("x[3] *= 1e6", 3, "x", "y"),
     "gru_summed_loss_divergence": ("lower the learning rate", "SGD(0.01", "SGD(0.001"),
-    "inf_in_nested_dict_input": replace_by_first("ratio[0] = np.inf", 0, "ratio"),
+    "inf_in_nested_dict_input": replace_row("ratio[0] = np.inf", 0, "ratio"),
     "inf_swallowed_by_clip": leave_out(OUTLIERS, [0, 1], "x", "y"),
     "inplace_rsqrt_of_zero_degree": ("add 1e-06", "keepdim=True)", "keepdim=True) + 1e-6"),
     "intended_mask_then_real_fault": ("add 1e-06", "log(seconds)", "log(seconds + 1e-6)"),
@@ -53,21 +54,21 @@ NAMED = {
         "self.variance + paddle.log(self.variance)",
         "(positive := nn.Softplus()(self.variance)) + paddle.log(positive)",
     ),
-    "log_of_zero_box_size": replace_by_first("boxes[2, 2] = boxes[2, 0]", 2, "boxes"),
+    "log_of_zero_box_size": replace_row("boxes[2, 2] = boxes[2, 0]", 2, "boxes"),
     "mean_of_empty_selection": ("empty selection", "matched.mean()", "matched.mean() if matched.shape[0] else 0"),
     "moe_gate_renormalised_after_underflow": leave_out("x[6] = -300", 6, "x"),
     "nan_in_one_label_batch": leave_out("y[3] = np.nan", 3, "x", "y"),
     "nan_swallowed_by_relu": leave_out("x[2] = 0", 2, "x", "y"),
     "ppo_last_minibatch_of_one": ("drop_last", "range(0, 25, 8)", "range(0, 24, 8)"),
     "pylayer_backward_overflow": leave_out(OUTLIERS, [0, 1], "x", "y"),
-    "shared_layer_fails_on_second_call": replace_by_first("right[2, 1] = -999", 2, "right"),
+    "shared_layer_fails_on_second_call": replace_row("right[2, 1] = -999", 2, "right"),
     "softmax_of_fully_masked_row": ("-1e+09", "-np.inf", "-1e9"),
     "sqrt_at_zero_backward": ("add 1e-06", "sqrt(squared)", "sqrt(squared + 1e-6)"),
     "stateful_relu_rnn_never_reset": ("bound that state", "state.detach()", "state.detach().clip(max=10)"),
     "where_unselected_log_backward": leave_out("x[5] = 0", 5, "x", "y"),
 }
 
-# These reports point at the code to mend, and leave the change to their reader.
+# These reports point at the code to fix, and leave the change to their reader.
 POINTED_AT = {
     "class_weights_with_an_empty_class": ("criterion.weight", "0.999**counts", "0.999 ** np.maximum(counts, 1)"),
     "ddpm_schedule_nan_at_init": ("signal_scale", "1 - betas", "1 - betas.clip(max=0.999)"),
@@ -80,12 +81,14 @@ POINTED_AT = {
 
 
 def advice_for(path):
-    """None if the case trains to its end."""
+    """Run a case, and return the advice of its report, or None if it trains to its end."""
     case = runpy.run_path(str(path))
     model, optimizer = case["build"]()
-    given = optimizer if "optimizer" in case["EXPECT"]["phase"] else None
+    watched_optimizer = None
+    if "optimizer" in case["EXPECT"]["phase"]:
+        watched_optimizer = optimizer
     try:
-        with contextlib.redirect_stderr(io.StringIO()), nanwatch.attach(model, given):
+        with contextlib.redirect_stderr(io.StringIO()), nanwatch.attach(model, watched_optimizer):
             case["train"](model, optimizer)
     except nanwatch.NonFiniteError as stop:
         return stop.fault.advice
@@ -93,9 +96,11 @@ def advice_for(path):
     return None
 
 
-def is_mended(path, words, old, new):
+def is_fixed(path, words, old, new):
+    """Check that the report has these words, and return whether the edited case trains to its end."""
     source = path.read_text()
-    assert words in advice_for(path) and old in source, path.stem
+    assert words in advice_for(path), path.stem
+    assert old in source, path.stem
     with tempfile.TemporaryDirectory() as folder:
         edited = Path(folder, path.name)
         edited.write_text(source.replace(old, new))
@@ -106,6 +111,6 @@ def main():
     faulty = {path.stem: path for path in CASES if not path.name.startswith("healthy")}
     print(f"Paddle {paddle.__version__}, {len(faulty)} faulty cases")
     for title, edits in (("name a change", NAMED), ("point at the code to mend", POINTED_AT)):
-        failed = [name for name, edit in edits.items() if not is_mended(faulty[name], *edit)]
+        failed = [name for name, edit in edits.items() if not is_fixed(faulty[name], *edit)]
         print(f"{len(edits)} reports {title}: {len(edits) - len(failed)} then train to the end", *failed)
     print("No cause found:", *(faulty.keys() - NAMED.keys() - POINTED_AT.keys()))

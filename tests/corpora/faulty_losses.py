@@ -14,6 +14,8 @@ BAD_STEP = 3
 
 
 def faulty_loss(*kinds):
+    """Add a loss to the corpus, with the kinds of cause that are right for it."""
+
     def register(function):
         FAULTY_LOSSES[function.__name__] = function, kinds
         return function
@@ -22,6 +24,7 @@ def faulty_loss(*kinds):
 
 
 def train(function, watching):
+    """Train a small model with that loss up to the bad step, inside the context `watching(model)`."""
     paddle.seed(0)
     random = np.random.RandomState(0)
     model = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 4))

@@ -15,6 +15,8 @@ ZEROS = nn.initializer.Constant(0.0)
 
 
 def faulty_model(*kinds, optimizer=lambda weights: paddle.optimizer.SGD(0.01, parameters=weights)):
+    """Add a model to the corpus, with the kinds of cause that are right for it."""
+
     def register(build):
         FAULTY_MODELS[build.__name__] = build, kinds, optimizer
         return build
@@ -23,6 +25,7 @@ def faulty_model(*kinds, optimizer=lambda weights: paddle.optimizer.SGD(0.01, pa
 
 
 def train(name, watching):
+    """Train a model of the corpus inside the context `watching(model, optimizer)`."""
     build, _, make_optimizer = FAULTY_MODELS[name]
     paddle.seed(0)
     random = np.random.RandomState(0)
@@ -36,7 +39,10 @@ def train(name, watching):
 
 
 def mlp(width=4, last=None, **head):
-    return nn.Sequential(nn.Linear(6, 16), nn.ReLU(), nn.Linear(16, width, **head), *([last] if last else []))
+    layers = [nn.Linear(6, 16), nn.ReLU(), nn.Linear(16, width, **head)]
+    if last is not None:
+        layers.append(last)
+    return nn.Sequential(*layers)
 
 
 def sgd(rate):

@@ -72,4 +72,6 @@ def build(name):
 
 def loss_of(model, inputs):
     output = model(*inputs)
-    return (output if paddle.is_tensor(output) else output[0]).square().mean()
+    if not paddle.is_tensor(output):
+        output = output[0]
+    return output.square().mean()

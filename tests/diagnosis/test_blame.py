@@ -16,7 +16,8 @@ import nanwatch
 from nanwatch.replay.rerun import CannotRerun
 from tests.support import Apply, Net, adam, assert_blames, batch, fault_of, state, tensor
 
-INF, NAN = float("inf"), float("nan")
+INF = float("inf")
+NAN = float("nan")
 
 
 @pytest.fixture(params=["step", "layer", "op"])
@@ -210,7 +211,8 @@ class TestAround:
         assert_blames(fault_of(model, level=level), op, phase=phase)
 
     def test_recompute_of_the_whole_model(self, function, op, phase, level):
-        model, x = Net(function), batch()
+        model = Net(function)
+        x = batch()
         x.stop_gradient = False
         assert_blames(fault_of(model, lambda: recompute(model, x).sum().backward(), level=level), op, phase=phase)
 
@@ -234,7 +236,8 @@ class TestAround:
         assert_blames(fault_of(model, run, level=level), op, phase=phase)
 
     def test_graph_older_than_the_last_backward(self, function, op, phase, level):
-        generator, critic = Net(function), nn.Linear(2, 1)
+        generator = Net(function)
+        critic = nn.Linear(2, 1)
 
         def run():
             with nanwatch.attach(critic, level=level):
@@ -265,9 +268,12 @@ class TestAround:
             def forward(self, x):
                 self.calls += 1
                 draws[self.calls].append((np.random.randn(), random.random()))
-                return function(x) if self.calls == 5 else x
+                if self.calls == 5:
+                    return function(x)
+                return x
 
-        draws, model = collections.defaultdict(list), nn.Sequential(nn.Linear(4, 4), Moody())
+        draws = collections.defaultdict(list)
+        model = nn.Sequential(nn.Linear(4, 4), Moody())
         fault = fault_of(model, lambda: [model(batch()).sum().backward() for _ in range(9)], level=level)
         assert_blames(fault, op, "1", phase)
         assert (len(set(draws[5])), model[1].calls) == (1, 5)
@@ -279,7 +285,9 @@ def test_preprocessing_before_the_model(level):
 
 
 def test_an_unwatched_model_in_the_graph_is_left_as_the_step_left_it():
-    model, other, twin = Net(), Net(log, norm=True), Net(log, norm=True)
+    model = Net()
+    other = Net(log, norm=True)
+    twin = Net(log, norm=True)
     twin(batch())
     assert_blames(fault_of(model, lambda: (model(batch()) + other(batch())).sum().backward()), "log", None)
     assert state(other) == state(twin)
@@ -311,7 +319,8 @@ def test_a_layer_added_after_attach():
 
 
 def test_the_watch_that_owns_the_layer_gets_the_fault():
-    first, second = Net(), nn.Sequential(nn.Linear(2, 2), Apply(log))
+    first = Net()
+    second = nn.Sequential(nn.Linear(2, 2), Apply(log))
     with nanwatch.attach(first) as one, nanwatch.attach(second) as two, pytest.raises(nanwatch.NonFiniteError):
         second(first(batch())).sum().backward()
     assert (one.faults, [fault.layer for fault in two.faults]) == ([], ["1"])
@@ -368,7 +377,8 @@ def test_a_label_masked_too_late_is_named_by_its_variable():
 @pytest.mark.parametrize("how", ["set_state_dict", "set_value", "unseen"])
 def test_a_weight_spoiled_between_steps_is_not_laid_on_the_optimizer(how):
     model = Net()
-    optimizer, spoiled = adam(model), np.full((4, 2), NAN, "float32")
+    optimizer = adam(model)
+    spoiled = np.full((4, 2), NAN, "float32")
 
     def run():
         model(batch()).sum().backward()
@@ -438,7 +448,14 @@ def test_evaluation(mode, function, level):
 def once(function):
     """Goes wrong on its first call only, by way of state that no replay can rewind."""
     calls = []
-    return lambda x: x if calls else calls.append(1) or function(x)
+
+    def first_time_only(x):
+        if calls:
+            return x
+        calls.append(1)
+        return function(x)
+
+    return first_time_only
 
 
 def test_a_fault_that_does_not_replay_names_the_layer_and_no_op():
@@ -460,7 +477,8 @@ def test_level_op_needs_no_replay(function, op, phase):
 
 
 def test_transient(monkeypatch):
-    real, spoil = paddle._C_ops.sin, once(lambda y: tensor(y.numpy() * NAN))
+    real = paddle._C_ops.sin
+    spoil = once(lambda y: tensor(y.numpy() * NAN))
     monkeypatch.setattr(paddle._C_ops, "sin", lambda x: spoil(real(x)))
     fault = fault_of(Net(lambda x: x + paddle.sin(x)), level="op")  # culprit
     assert_blames(fault, "sin")
@@ -488,7 +506,8 @@ def test_a_diagnosis_that_fails_still_stops_and_names_the_layer(error):
 def test_ranges_and_verdict():
     model = nn.Sequential(Apply(lambda x: paddle.exp(x)), nn.Linear(3, 1))  # culprit
     fault = fault_of(model, lambda: model(tensor([[1, -0.25, 3], [2, 100, -7]])).sum().backward())
-    (given,), output = fault.inputs, fault.output
+    (given,) = fault.inputs
+    output = fault.output
     assert (given.shape, given.dtype, given.min, given.max, given.abs_min, given.first_bad) == (
         [2, 3],
         "float32",
@@ -502,7 +521,8 @@ def test_ranges_and_verdict():
 
 
 def test_a_batch_cut_from_a_larger_tensor_is_described_as_the_batch():
-    model, rows = Net(), np.ones((60, 4))
+    model = Net()
+    rows = np.ones((60, 4))
     rows[[16, 50], 1] = NAN
     data = tensor(rows)
     fault = fault_of(model, lambda: [model(data[start : start + 6]).sum().backward() for start in range(0, 60, 6)])
@@ -572,7 +592,8 @@ def test_a_layer_that_hands_on_a_sublayers_output_beside_another_tensor():
     inner = Apply(log)
     pair = Apply(lambda x: (inner(x), x * 2))
     model = Net(lambda x: pair(x)[0])
-    model.middle.inner, model.middle.pair = inner, pair
+    model.middle.inner = inner
+    model.middle.pair = pair
     assert_blames(fault_of(model), "log", "middle.inner")
 
 

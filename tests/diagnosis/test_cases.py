@@ -16,11 +16,16 @@ FAULTY = [path for path in CASES if path not in HEALTHY]
 levels = pytest.mark.parametrize("level", ["step", "layer", "op"])
 
 
+def attach(model, optimizer, with_optimizer, **options):
+    if with_optimizer:
+        return nanwatch.attach(model, optimizer, **options)
+    return nanwatch.attach(model, **options)
+
+
 def stop(case, with_optimizer, **options):
+    """Train a faulty case until it is stopped, and return its model and the fault."""
     model, optimizer = case["build"]()
-    with pytest.raises(nanwatch.NonFiniteError) as caught, nanwatch.attach(
-        model, optimizer if with_optimizer else None, **options
-    ):
+    with pytest.raises(nanwatch.NonFiniteError) as caught, attach(model, optimizer, with_optimizer, **options):
         case["train"](model, optimizer)
     return model, caught.value.fault
 
@@ -36,7 +41,7 @@ def test_healthy(path, level, capfd):
     capfd.readouterr()
     for with_optimizer in (False, True):
         model, optimizer = case["build"]()
-        with nanwatch.attach(model, optimizer if with_optimizer else None, level=level) as watch:
+        with attach(model, optimizer, with_optimizer, level=level) as watch:
             losses = case["train"](model, optimizer)
         assert (losses, state(model, optimizer), paddle.rand([2]).tolist(), np.random.rand()) == expected
         assert (watch.faults, watch.step) == ([], case.get("STEPS", 8))

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import json
+import pkgutil
 import random
 from pathlib import Path
 
@@ -13,6 +14,8 @@ import pytest
 from paddle import nn
 
 import nanwatch
+from nanwatch.diagnose.cause import detectors
+from nanwatch.diagnose.cause.order import DETECTORS
 from nanwatch.diagnose.incident import Incident
 from tests.corpora import faulty_losses, faulty_models
 from tests.diagnosis.test_cases import stop
@@ -58,7 +61,8 @@ def test_the_kind_of_cause_in_a_whole_model(name, warned):
     with pytest.raises(nanwatch.NonFiniteError) as stopped:
         faulty_models.train(name, nanwatch.attach)
     warned()
-    fault, (build, kinds, _) = stopped.value.fault, faulty_models.FAULTY_MODELS[name]
+    fault = stopped.value.fault
+    (build, kinds, _) = faulty_models.FAULTY_MODELS[name]
     assert fault.cause.kind in kinds, stopped.value
     assert ("# culprit" in inspect.getsource(build)) == ("# culprit" in (fault.source or ""))
 
@@ -68,7 +72,10 @@ def test_the_cause_of_each_case(path, warned):
     case = load_case(path)
     _, fault = stop(case, "optimizer" in case["EXPECT"]["phase"])
     warned()
-    assert fault.cause.kind in ([*case["CAUSE"], "unknown"] if "adversarial" in path.name else case["CAUSE"])
+    kinds = list(case["CAUSE"])
+    if "adversarial" in path.name:
+        kinds.append("unknown")
+    assert fault.cause.kind in kinds
 
 
 def test_a_saturated_sigmoid_gets_the_stable_form():
@@ -105,7 +112,8 @@ def test_a_formula_that_fails_for_every_sample_is_not_blamed_on_the_one_that_was
 
 @pytest.mark.parametrize("split", [lambda x: paddle.unstack(x)[2], lambda x: paddle.meshgrid(x[2], x[0])[0]])
 def test_a_value_is_followed_through_one_result_of_many(split):
-    model, x = Net(), tensor(batch().numpy() * [[1], [1], [0], [1], [1], [1]])
+    model = Net()
+    x = tensor(batch().numpy() * [[1], [1], [0], [1], [1], [1]])
     fault = fault_of(model, lambda: (model(x).sum() + paddle.log(split(x).abs()).sum()).backward())
     assert (fault.op, fault.cause.kind) == ("log", "batch")
 
@@ -267,7 +275,8 @@ def test_a_gradient_is_neither_the_batch_nor_a_constant(edit):
 
 
 def test_the_gradient_of_an_input_is_not_the_batch():
-    model, inputs = nn.Linear(4, 1), batch()
+    model = nn.Linear(4, 1)
+    inputs = batch()
     inputs.stop_gradient = False
 
     def attack():
@@ -287,7 +296,8 @@ def test_the_gradient_of_an_input_is_not_the_batch():
     ids=["by_feature", "picked_by_step"],
 )
 def test_a_table_as_long_as_the_batch_holds_no_samples(divisor, step):
-    model, table = nn.Linear(3, 4), paddle.to_tensor([1.0, 2.0, 0.0, 3.0])
+    model = nn.Linear(3, 4)
+    table = paddle.to_tensor([1.0, 2.0, 0.0, 3.0])
 
     def run():
         for number in range(3):
@@ -356,7 +366,8 @@ def test_trials_change_no_state():
             model(batch()).sum().backward()
         return watch.faults, state(model) == before, paddle.rand([2]).tolist()
 
-    ([fault], is_intact, drawn), (_, _, drawn_by_twin) = run(True), run(False)
+    ([fault], is_intact, drawn) = run(True)
+    (_, _, drawn_by_twin) = run(False)
     assert (len(fault.trials) > 1, is_intact, drawn) == (True, True, drawn_by_twin)
 
 
@@ -403,7 +414,8 @@ LOADERS = {
 
 @pytest.mark.parametrize("loader", LOADERS)
 def test_a_black_image_among_a_thousand_is_named_by_path(loader, capfd):
-    model, images = Normalising(), Images(1000, black=[617])
+    model = Normalising()
+    images = Images(1000, black=[617])
     fault = fault_of(model, lambda: read_all(model, LOADERS[loader](images)))
     assert [(each.index, each.labels) for each in fault.samples] == [(617, {"file": "image_0617.npy", "id": 7617})]
     assert (fault.cause.kind, fault.trials[0]) == ("batch", nanwatch.Trial("without that sample", True))
@@ -416,7 +428,8 @@ def test_the_order_of_a_shuffled_loader_is_unchanged():
         random.seed(0)
         return [each["file"] for each in LOADERS["shuffled"](images)]
 
-    images, model = Images(40, black=[]), Net()
+    images = Images(40, black=[])
+    model = Net()
     with nanwatch.attach(model):
         watched = order()
     assert watched == order()
@@ -424,7 +437,8 @@ def test_the_order_of_a_shuffled_loader_is_unchanged():
 
 @pytest.mark.parametrize("bundle_data", [True, False])
 def test_a_run_that_skips_lists_its_bad_samples(bundle_data, warned):
-    model, images = Normalising(), Images(64, black=[3, 30, 60])
+    model = Normalising()
+    images = Images(64, black=[3, 30, 60])
     with nanwatch.attach(model, on_fault="skip", bundle_data=bundle_data) as watch:
         read_all(model, paddle.io.DataLoader(images, batch_size=8))
     warned()
@@ -432,7 +446,10 @@ def test_a_run_that_skips_lists_its_bad_samples(bundle_data, warned):
     assert len({fault.advice for fault in watch.faults}) == 1
     (ledger,) = Path().glob("nanwatch_runs/*/*.faults.jsonl")
     lines = [json.loads(line) for line in ledger.read_text().splitlines()[1:]]
-    assert [line["samples"][0]["index"] for line in lines] == ([3, 30, 60] if bundle_data else [None] * 3)
+    expected = [None] * 3
+    if bundle_data:
+        expected = [3, 30, 60]
+    assert [line["samples"][0]["index"] for line in lines] == expected
     files = [path for path in Path("nanwatch_runs").rglob("*") if path.is_file()]
     assert any(b"image_00" in path.read_bytes() for path in files) == bundle_data
 
@@ -449,13 +466,15 @@ def test_an_id_that_the_model_is_given_has_the_name_of_its_argument():
 
 
 def test_a_table_is_not_called_a_sample():
-    model, weights = Net(), paddle.to_tensor([1.0, np.nan])
+    model = Net()
+    weights = paddle.to_tensor([1.0, np.nan])
     fault = fault_of(model, lambda: (model(batch()) * weights).sum().backward())
     assert (fault.cause.kind, fault.samples) == ("initial", [])
 
 
 def test_a_loaded_weight_names_its_file():
-    ruined, model = Net(), Net()
+    ruined = Net()
+    model = Net()
     ruined.last.bias.set_value(np.array([np.nan, 0], "float32"))
     paddle.save(ruined.state_dict(), "old.pdparams")
 
@@ -513,3 +532,9 @@ def test_a_custom_op_gets_its_name_and_a_verdict():
     """)
     run = python(script)
     assert run.stdout.splitlines()[-1:] == ["my_invert math 6"], run.stderr[-2000:]
+
+
+def test_every_detector_is_in_the_list_once():
+    files = [module.name for module in pkgutil.iter_modules(detectors.__path__)]
+    listed = [inspect.getmodulename(inspect.getfile(detector.detect)) for detector in DETECTORS]
+    assert sorted(listed) == sorted(files)

@@ -21,7 +21,8 @@ def unsafe_calls(monkeypatch):
     """Lists the calls of an op whose arguments break a rule, and keeps them from the kernel."""
 
     def watch_op(name, is_safe):
-        op, found = getattr(paddle._C_ops, name), []
+        op = getattr(paddle._C_ops, name)
+        found = []
 
         def checked(*args):
             if not is_safe(*args):
@@ -80,7 +81,8 @@ def test_ids_and_labels_do_not_stand_in_the_way_of_a_smaller_batch():
     def loss(x, ids, labels):
         return F.cross_entropy(x + embedding(ids[:, 1:]).sum(1), labels)
 
-    ids, labels = tensor(np.arange(18).reshape(6, 3) % 9, "int64"), tensor([0, 3, 1, -100, 2, 0], "int64")
+    ids = tensor(np.arange(18).reshape(6, 3) % 9, "int64")
+    labels = tensor([0, 3, 1, -100, 2, 0], "int64")
     assert trials_of(loss, ids, labels) == [("without that sample", True)]
 
 

@@ -1,3 +1,5 @@
+"""Real models: healthy training is unchanged, and a planted fault is found at its op."""
+
 import os
 
 import paddle
@@ -15,7 +17,9 @@ def test_training_is_silent_and_bit_identical(name, capfd):
         model, inputs = real_models.build(name)
         optimizer = paddle.optimizer.SGD(1e-4, parameters=model.parameters())
         capfd.readouterr()
-        watch = nanwatch.attach(model, optimizer) if watched else None
+        watch = None
+        if watched:
+            watch = nanwatch.attach(model, optimizer)
         for _ in range(3):
             real_models.loss_of(model, inputs).backward()
             optimizer.step()
@@ -32,20 +36,25 @@ def test_training_is_silent_and_bit_identical(name, capfd):
 def test_a_gan_with_two_optimizers(level):
     def trained(watched):
         (generator, critic), (noise,) = real_models.build("GAN")
-        forger, judge = adam(generator), adam(critic)
-        watches = [nanwatch.attach(*pair, level=level) for pair in [(generator, forger), (critic, judge)] if watched]
+        generator_optimizer = adam(generator)
+        critic_optimizer = adam(critic)
+        watches = [
+            nanwatch.attach(*pair, level=level)
+            for pair in [(generator, generator_optimizer), (critic, critic_optimizer)]
+            if watched
+        ]
         for _ in range(3):
             fake = generator(noise)
-            judge.clear_grad()
+            critic_optimizer.clear_grad()
             (critic(fake.detach()).mean() - critic(paddle.rand([4, 1, 8, 8])).mean()).backward()
-            judge.step()
-            forger.clear_grad()
+            critic_optimizer.step()
+            generator_optimizer.clear_grad()
             (-critic(fake).mean()).backward()
-            forger.step()
+            generator_optimizer.step()
         for watch in watches:
             watch.detach()
             assert (watch.faults, watch.step) == ([], 6)
-        return state(generator, forger), state(critic, judge)
+        return state(generator, generator_optimizer), state(critic, critic_optimizer)
 
     assert trained(False) == trained(True)
 
@@ -59,6 +68,6 @@ def test_a_gan_with_two_optimizers(level):
     ],
 )
 def test_planted_faults(name):
-    outcomes = [outcome for *_, outcome, _ in planting.trials(name, 6)]
+    outcomes = [trial.outcome for trial in planting.trials(name, 6)]
     assert set(outcomes) <= {"exact", "harmless"}
     assert "exact" in outcomes

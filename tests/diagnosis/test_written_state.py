@@ -14,7 +14,9 @@ class Centred(nn.Layer):
     def __init__(self):
         super().__init__()
         paddle.seed(0)
-        self.first, self.norm, self.dropout = nn.Linear(4, 4), nn.BatchNorm1D(4), nn.Dropout(0.5)
+        self.first = nn.Linear(4, 4)
+        self.norm = nn.BatchNorm1D(4)
+        self.dropout = nn.Dropout(0.5)
         self.register_buffer("centre", paddle.zeros([4]))
 
     def forward(self, x):
