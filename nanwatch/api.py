@@ -1,22 +1,36 @@
-"""The public functions. Paddle is imported only when one is called, so that reports open without it."""
+"""Defines the public functions. Paddle is imported only when one is called, so that reports open without it."""
 
 from __future__ import annotations
 
-import functools
 import importlib
+import inspect
 import os
-from typing import Any, Callable, Sequence, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Protocol
 
 from . import settings
 from .comparison.result import Comparison
 from .errors import GPU_WHEELS
-from .options import Options, Policy
+from .options import ATTACH_DEFAULTS, DECLARATIONS, Options, suggestion
 from .watch import Watch
 
-F = TypeVar("F", bound=Callable[..., Watch])
+if TYPE_CHECKING:
+    from typing_extensions import ParamSpec
+
+    Keywords = ParamSpec("Keywords")
+
+    class _Attach(Protocol[Keywords]):
+        """Shows the keywords of `attach` to type checkers and editors, which do not read `__signature__`."""
+
+        def __call__(
+            self, model: Any, optimizer: Any = None, *args: Keywords.args, **keywords: Keywords.kwargs
+        ) -> Watch: ...
+
+
+_RECORDING_LIMIT = 2 * 1024 * 1024 * 1024  # bytes
 
 
 def require_paddle() -> None:
+    """Import Paddle. If it is not installed, raise an error that says how to install it."""
     try:
         importlib.import_module("paddle")
     except ModuleNotFoundError as error:
@@ -30,60 +44,76 @@ def require_paddle() -> None:
         ) from None
 
 
-def _with_settings(attach: F) -> F:
-    """Gives a keyword that the caller left out the value that the environment or a toolkit's YAML has for it."""
+def _shows_keywords_of(options: Callable[Keywords, Options]) -> Callable[[Any], _Attach[Keywords]]:
+    """Return a decorator that lists each option in place of `**keywords`, in the signature and in the docstring.
 
-    @functools.wraps(attach)
-    def with_settings(model: Any, optimizer: Any = None, **given: Any) -> Watch:
-        __tracebackhide__ = True
-        keywords = settings.keywords_for(given, settings.config_of(model))
-        return Watch(Options(**given)) if keywords is None else attach(model, optimizer, **keywords)
+    Only type checkers use the argument.
+    """
 
-    return cast(F, with_settings)
+    def decorate(function: Any) -> Any:
+        function.__signature__ = _signature_with_options(inspect.signature(function))
+        if function.__doc__ is not None:  # `python -OO` drops docstrings
+            function.__doc__ = _docstring_with_options(function.__doc__)
+        return function
+
+    return decorate
 
 
-@_with_settings
-def attach(
-    model: Any,
-    optimizer: Any = None,
-    *,
-    level: str = "layer",
-    on_fault: Policy = "raise",
-    out_dir: str | os.PathLike | None = None,
-    max_skips: int = Options.max_skips,
-    bundle_data: bool = True,
-    bundle_limit: int = Options.bundle_limit,
-    allow: Sequence[str] = (),
-    stop_at: str = "backward",
-    on_eval_fault: Policy | None = None,
-    rescue: bool = True,
-    writer: Any = None,
-) -> Watch:
+def _signature_with_options(signature: inspect.Signature) -> inspect.Signature:
+    parameters = list(signature.parameters.values())
+    parameters.remove(signature.parameters["keywords"])
+    for declaration in DECLARATIONS:
+        parameter = inspect.Parameter(
+            declaration.name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=ATTACH_DEFAULTS.get(declaration.name, declaration.default),
+            annotation=declaration.annotation,
+        )
+        parameters.append(parameter)
+    return signature.replace(parameters=parameters)
+
+
+def _docstring_with_options(docstring: str) -> str:
+    lines = []
+    for line in docstring.split("\n"):
+        indent, marker, _ = line.partition("**keywords:")
+        if marker:
+            lines += [f"{indent}{declaration.name}: {declaration.help}" for declaration in DECLARATIONS]
+        else:
+            lines.append(line)
+    return "\n".join(lines)
+
+
+def _reject_unknown_keywords(names: Iterable[str]) -> None:
+    """Raise the TypeError that Python raises for an unknown keyword, and add the nearest known one."""
+    known = inspect.signature(attach).parameters
+    for name in names:
+        if name not in known:
+            raise TypeError(f"attach() got an unexpected keyword argument {name!r}{suggestion(name, known)}")
+
+
+@_shows_keywords_of(Options)
+def attach(model: Any, optimizer: Any = None, **keywords: Any) -> Watch:
     """Watch `model`, and stop at the first NaN or Inf that does harm, before the weights are touched.
 
     Args:
         model: A `paddle.nn.Layer`, a `paddle.Model`, or a toolkit's model, Trainer, Engine or Solver.
         optimizer: One optimizer or several. On the CPU, a bad update of theirs is then reported at once.
-        level: "step" checks the loss, gradients and state; "layer" also each layer's outputs; "op" records every op.
-        on_fault: "raise", "warn", "skip", or a callable that is given the Fault and returns one of them.
-        out_dir: Where files go; `$NANWATCH_DIR` or `./nanwatch_runs` by default. A healthy run leaves none.
-        max_skips: How many steps in a row may be skipped before the run is stopped after all.
-        bundle_data: False keeps the batch and the op's real inputs out of bundles.
-        bundle_limit: The most bytes of tensors that one bundle holds.
-        allow: Patterns for the buffers, layers and keys of the model's output that may hold NaN or Inf.
-        stop_at: "update" raises from `optimizer.step()`, with the state just as intact, and keeps a GPU busy meanwhile.
-        on_eval_fault: The policy in evaluation: "raise", "warn" or a callable. None follows `on_fault`.
-        rescue: When a stop or a crash ends the process, save the finite state in the run's folder.
-        writer: Anything with `add_scalar(tag, value, step)`. It gets the loss scale, the peaks and the skips.
+        **keywords: The fields of `nanwatch.options.Options`. `help(nanwatch.attach)` describes each of them.
 
     `NANWATCH_<KEYWORD>` sets a keyword's default, and `NANWATCH_OFF=1` makes the watch inert.
     """
-    options = Options(
-        level, on_fault, out_dir, max_skips, bundle_data, bundle_limit, allow, stop_at, on_eval_fault, rescue, writer
-    )
+    __tracebackhide__ = True
+    _reject_unknown_keywords(keywords)
+    merged_keywords = settings.keywords_for(keywords, settings.config_of(model))
+    if merged_keywords is None:  # nanwatch is switched off
+        return Watch(Options(**keywords))
+    options = Options(**{**ATTACH_DEFAULTS, **merged_keywords})
+
     require_paddle()
     from .framework.needed import check_paddle
 
+    # This comes before the next import, which can fail on a Paddle that lacks what nanwatch needs.
     if not check_paddle():
         return Watch(options)
     from .integrations.dispatch import attach_to
@@ -92,7 +122,9 @@ def attach(
 
 
 def compare(model: Any, *inputs: Any, loss: Callable[[Any], Any] | None = None, against: str = "cpu") -> Comparison:
-    """Run one step on the model's device and on a reference, and find the op where they part. The model is unchanged.
+    """Run one step on the model's device and on a reference, and find the op where their results begin to differ.
+
+    The model is unchanged.
 
     Args:
         loss: Turns the model's output into a scalar. By default, a fixed random weighting of all its outputs.
@@ -102,16 +134,22 @@ def compare(model: Any, *inputs: Any, loss: Callable[[Any], Any] | None = None, 
     from .comparison.analysis import analyse, checked_reference
     from .comparison.capture import capture
 
-    against = checked_reference(against)
-    return analyse(capture(model, inputs, loss), against)
+    reference = checked_reference(against)
+    step = capture(model, inputs, loss)
+    return analyse(step, reference)
 
 
 def record(
-    path: str | os.PathLike, model: Any, *inputs: Any, loss: Callable[[Any], Any] | None = None, limit: int = 2 << 30
+    path: str | os.PathLike,
+    model: Any,
+    *inputs: Any,
+    loss: Callable[[Any], Any] | None = None,
+    limit: int = _RECORDING_LIMIT,
 ) -> None:
     """Save one step, for `nanwatch compare PATH` on another machine. `limit` is the most bytes that it may take."""
     require_paddle()
     from .comparison.capture import capture
     from .comparison.recording import save_recording
 
-    save_recording(path, capture(model, inputs, loss, limit))
+    step = capture(model, inputs, loss, limit)
+    save_recording(path, step)

@@ -1,145 +1,186 @@
-"""Options from outside the program. A flag wins over a keyword, that over YAML, and that over the environment."""
+"""Reads the options that are set outside the program, and merges them with its keywords.
+
+A flag of `nanwatch run` wins over a keyword, a keyword over a toolkit's YAML, and the YAML over the environment.
+"""
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import os
-import re
 from typing import Any, Mapping
 
 from .core import switches
 from .messages import say
-from .options import Options, nearest, suggestion
+from .options import TEXT_OPTIONS, Options, nearest, parse_switch, suggestion
 from .report.notices import warn
-from .storage.folder import START_VARIABLE, from_start
+from .storage.folder import START_VARIABLE
+
+FLAGS_VARIABLE = "NANWATCH_OPTIONS"  # holds the flags of `nanwatch run`, as JSON
 
 _PREFIX = "NANWATCH_"
-_KEYS = [field.name for field in dataclasses.fields(Options) if field.name != "writer"]
+_OPTION_OF_VARIABLE = {_PREFIX + name.upper(): name for name in TEXT_OPTIONS}
+# The variables that set no option, without the prefix.
 _OTHER_VARIABLES = ("OFF", "DIR", "JOB", "DEBUG", "CORE", "LANG", "NOTIFY", "OPTIONS", "START")
-_SWITCHES = ("NANWATCH_OFF", "NANWATCH_DEBUG")
-FLAGS_VARIABLE = "NANWATCH_OPTIONS"  # the flags of `nanwatch run`, as JSON
-# Brackets around all the patterns. Those inside one, as in "block[01].best", come in pairs.
-_WHOLE_LIST = re.compile(r"\[([^][]|\[[^][]*\])*\]|\(.*\)|\{.*\}", re.DOTALL)
-_complained_of: set[str] = set()
+_SWITCH_VARIABLES = ("NANWATCH_OFF", "NANWATCH_DEBUG")
+_LANGUAGE_PREFIXES = ("en", "zh", "chinese")
 
-
-def is_off() -> bool:
-    for variable in _SWITCHES:
-        if os.environ.get(variable, "").strip():
-            _truth(variable, os.environ[variable])
-    return switches.is_set("NANWATCH_OFF")
+_warnings_given: set[str] = set()
 
 
 def keywords_for(given: Mapping[str, Any], config: Any = None) -> dict[str, Any] | None:
-    """Those that are set anywhere. None if nanwatch is switched off. `config` is a toolkit's whole configuration."""
-    if is_off():
+    """Return the keywords that are set anywhere, or None if nanwatch is switched off.
+
+    `given` has the keywords that the program passed. `config` is a toolkit's whole configuration.
+    """
+    _check_switch_variables()
+    if switches.is_set("NANWATCH_OFF"):
         return None
-    section = _section_of(config)
-    if section is None:
+    from_config = _keywords_from_config(config)
+    if from_config is None:
         return None
-    keywords = {**_from_environment(), **section, **given}
-    for name, value in json.loads(os.environ.get(FLAGS_VARIABLE, "{}")).items():
-        if name == "allow" and isinstance(given.get(name), (str, list, tuple, set, frozenset)):
-            value = [*value, *Options(allow=given[name]).allow]
-        elif name in given and given[name] != value:
-            _complain(say("settings.flag_wins", keyword=name, value=repr(value)))
-        keywords[name] = value
-    return keywords
+    from_environment = _keywords_from_environment()
+    _check_language()
+    from_flags = _keywords_from_flags(given)
+    return {**from_environment, **from_config, **given, **from_flags}
 
 
 def config_of(owner: Any) -> Any:
-    """Of a toolkit's Trainer, Engine or Solver."""
-    configs = (getattr(owner, name, None) for name in ("cfg", "config"))
-    return next((config for config in configs if isinstance(config, Mapping)), None)
+    """Return the configuration of a toolkit's Trainer, Engine or Solver, or None if `owner` has none."""
+    for attribute in ("cfg", "config"):
+        config = getattr(owner, attribute, None)
+        if isinstance(config, Mapping):
+            return config
+    return None
 
 
-def _from_environment() -> dict[str, Any]:
-    """Under `nanwatch run`, the command has already complained of unknown variables."""
-    keywords = {}
-    known = [_PREFIX + name.upper() for name in (*_KEYS, *_OTHER_VARIABLES)]
-    for variable, text in os.environ.items():
-        key = variable[len(_PREFIX) :].lower()
-        if variable in known and key in _KEYS and text.strip():
-            keywords[key] = _checked(variable, key, text)
-        elif variable.upper().startswith(_PREFIX) and variable not in known and START_VARIABLE not in os.environ:
-            name = nearest(key, (name[len(_PREFIX) :] for name in known))
-            id = "settings.misspelt_variable" if name else "settings.unknown_variable"
-            _complain(say(id, variable=variable, nearest=f"{_PREFIX}{name}"))
-    language = os.environ.get("NANWATCH_LANG", "").strip()
-    if language and not language.lower().startswith(("en", "zh", "chinese")):
-        _complain(say("settings.unknown_language", value=repr(language)))
+def _keywords_from_flags(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keywords that `nanwatch run` sets, and warn of each keyword of the program that they replace.
+
+    `--allow` replaces nothing: it adds to the program's patterns.
+    """
+    flags = json.loads(os.environ.get(FLAGS_VARIABLE, "{}"))
+    keywords = dict(flags)
+    for name, value in flags.items():
+        if name not in given:
+            continue
+        if name == "allow" and isinstance(given[name], (str, list, tuple, set, frozenset)):
+            given_patterns = Options(allow=given[name]).allow
+            keywords[name] = [*value, *given_patterns]
+        elif given[name] != value:
+            _warn_once(say("settings.flag_wins", keyword=name, value=repr(value)))
     return keywords
 
 
-def _complain(message: str) -> None:
-    """Once, and with no error: the variable may be meant for another release."""
-    if message not in _complained_of:
-        _complained_of.add(message)
-        warn(message)
+def _keywords_from_environment() -> dict[str, Any]:
+    """Return the keywords that variables set. An empty variable sets nothing."""
+    keywords = {}
+    for variable, text in os.environ.items():
+        name = _OPTION_OF_VARIABLE.get(variable)
+        if name is None:
+            _warn_if_unknown(variable)
+        elif text.strip():
+            keywords[name] = _parse(name, text, source=variable)
+    return keywords
 
 
-def _section_of(config: Any) -> dict[str, Any] | None:
-    """None for `NanWatch: false`."""
-    names = [name for name in config if _normal(name).replace("_", "") == "nanwatch"] if config else []
-    if len(names) > 1:
-        raise ValueError(f"the configuration has two sections for nanwatch, {names[0]} and {names[1]}: keep one")
-    for name in config if config and not names else ():
-        if _normal(name).startswith("nan") and nearest(_normal(name)[3:], ["watch"]):
-            _complain(say("settings.unknown_section", name=name))
-    section = config[names[0]] if names else None
+def _warn_if_unknown(variable: str) -> None:
+    """Warn of a variable that has nanwatch's prefix and no meaning. It is no error: another release may know it."""
+    if not variable.upper().startswith(_PREFIX):
+        return
+    if START_VARIABLE in os.environ:
+        return  # this process is under `nanwatch run`, which has already warned
+    suffix = variable[len(_PREFIX) :]
+    if variable.startswith(_PREFIX) and suffix in _OTHER_VARIABLES:
+        return
+    match = nearest(suffix, [*TEXT_OPTIONS, *_OTHER_VARIABLES])
+    if match is None:
+        _warn_once(say("settings.unknown_variable", variable=variable))
+    else:
+        _warn_once(say("settings.misspelt_variable", variable=variable, nearest=_PREFIX + match.upper()))
+
+
+def _check_switch_variables() -> None:
+    """Raise ValueError for a variable that must be on or off, and is neither."""
+    for variable in _SWITCH_VARIABLES:
+        text = os.environ.get(variable, "")
+        if text.strip():
+            parse_switch(variable, text)
+
+
+def _check_language() -> None:
+    """Warn if NANWATCH_LANG names a language that has no catalogue."""
+    language = os.environ.get("NANWATCH_LANG", "").strip()
+    if language and not language.lower().startswith(_LANGUAGE_PREFIXES):
+        _warn_once(say("settings.unknown_language", value=repr(language)))
+
+
+def _keywords_from_config(config: Any) -> dict[str, Any] | None:
+    """Return the keywords in the NanWatch section of a toolkit's configuration, or None for `NanWatch: false`."""
+    if not config:
+        return {}
+    title = _find_section(config)
+    if title is None:
+        _warn_of_misspelt_sections(config)
+        return {}
+    section = config[title]
     if section is None:
         return {}
-    if not isinstance(section, Mapping):
-        return {} if _truth(f"the {names[0]} section, if it has no options,", section) else None
-    where, keywords = f"the {names[0]} section of the configuration", {}
-    for name, value in section.items():
-        key = _normal(name)
-        if key not in _KEYS or key in keywords:
-            problem = f"sets {key} twice" if key in keywords else f"has no option {name!r}{suggestion(key, _KEYS)}"
-            raise ValueError(f"{where} is wrong: it {problem}")
+    if isinstance(section, Mapping):
+        return _keywords_from_section(section, source=f"the {title} section of the configuration")
+    is_on = parse_switch(f"the {title} section, if it has no options,", section)
+    if is_on:
+        return {}
+    return None
+
+
+def _find_section(config: Any) -> Any:
+    """Return the key of nanwatch's section as the user spelt it, or None if there is no such section."""
+    titles = [title for title in config if _normalize(title).replace("_", "") == "nanwatch"]
+    if not titles:
+        return None
+    if len(titles) > 1:
+        raise ValueError(f"the configuration has two sections for nanwatch, {titles[0]} and {titles[1]}: keep one")
+    return titles[0]
+
+
+def _warn_of_misspelt_sections(config: Any) -> None:
+    for title in config:
+        word = _normalize(title)
+        if word.startswith("nan") and nearest(word[len("nan") :], ["watch"]):
+            _warn_once(say("settings.unknown_section", name=title))
+
+
+def _keywords_from_section(section: Mapping[Any, Any], source: str) -> dict[str, Any]:
+    """Return the keywords that a section sets. A key with no value sets nothing."""
+    keywords = {}
+    for key, value in section.items():
+        name = _normalize(key)
+        if name not in TEXT_OPTIONS:
+            raise ValueError(f"{source} is wrong: it has no option {key!r}{suggestion(name, TEXT_OPTIONS)}")
+        if name in keywords:
+            raise ValueError(f"{source} is wrong: it sets {name} twice")
         if value is not None:
-            keywords[key] = _checked(where, key, value)
+            keywords[name] = _parse(name, value, source)
     return keywords
 
 
-def _normal(name: object) -> str:
-    return str(name).strip().lower().replace("-", "_")
+def _normalize(key: object) -> str:
+    """Spell a YAML key as a keyword is spelt: "On-Fault" becomes "on_fault"."""
+    return str(key).strip().lower().replace("-", "_")
 
 
-def _checked(where: str, key: str, value: Any) -> Any:
+def _parse(name: str, value: Any, source: str) -> Any:
+    """Convert and check the value of one option. The error for a wrong value names `source`, where it was set."""
+    kind = TEXT_OPTIONS[name].kind
     try:
-        parsed = _parsed(key, value)
-        Options(**{key: parsed})
+        parsed = kind.parse(name, value)
+        kind.check(name, parsed)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{where} is wrong: {error}") from None
+        raise ValueError(f"{source} is wrong: {error}") from None
     return parsed
 
 
-def _parsed(key: str, value: Any) -> Any:
-    """What people type: any letter case, spaces around, a list with commas."""
-    if key in ("bundle_data", "rescue"):
-        return _truth(key, value)
-    if not isinstance(value, str):
-        return list(value) if key == "allow" else value
-    text = value.strip()
-    if key == "allow":
-        return patterns_in(text)
-    if key == "out_dir":
-        return from_start(text)
-    return int(text) if text.isdecimal() else text.lower()
-
-
-def patterns_in(text: str) -> list[str]:
-    """Split a list as people type one: with commas, semicolons or spaces, and with or without quotes and brackets."""
-    words = re.sub(r"""["',;，；、]""", " ", text).strip()
-    if _WHOLE_LIST.fullmatch(words):
-        words = words[1:-1]
-    return words.split()
-
-
-def _truth(name: str, value: Any) -> bool:
-    meaning = switches.meaning_of(value)
-    if meaning is None:
-        raise ValueError(f"{name} must be true or false, not {value!r}{suggestion(value, ('true', 'false'))}")
-    return meaning
+def _warn_once(message: str) -> None:
+    if message not in _warnings_given:
+        _warnings_given.add(message)
+        warn(message)

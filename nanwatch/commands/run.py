@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import ctypes
-import dataclasses
 import json
 import os
 import signal
@@ -19,7 +18,7 @@ from typing import NamedTuple
 from .. import settings
 from ..errors import UnreadableFile
 from ..messages import say
-from ..options import ACTIONS, EVAL_ACTIONS, LEVELS, STOPS, Options
+from ..options import TEXT_OPTIONS, Declaration, Options, Switch
 from ..report.notices import tell
 from ..report.postmortem import EXIT_SUFFIX
 from ..report.postmortem_console import announce_postmortem
@@ -39,36 +38,25 @@ class _Notice(NamedTuple):
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    for flag, choices in {
-        "level": LEVELS,
-        "on-fault": ACTIONS,
-        "on-eval-fault": EVAL_ACTIONS,
-        "stop-at": STOPS,
-    }.items():
-        parser.add_argument(f"--{flag}", type=str.lower, metavar="|".join(choices))
-    parser.add_argument(
-        "--no-rescue", dest="rescue", action="store_false", default=None, help="save no state at a stop"
-    )
-    parser.add_argument("--out-dir", type=os.path.abspath)
-    parser.add_argument("--max-skips", type=int, metavar="N")
-    parser.add_argument(
-        "--no-bundle-data", dest="bundle_data", action="store_false", default=None, help="keep your data out of bundles"
-    )
-    parser.add_argument("--bundle-limit", type=int, metavar="BYTES")
-    parser.add_argument(
-        "--allow",
-        action="extend",
-        type=settings.patterns_in,
-        metavar="PATTERN",
-        help="a buffer, layer or output that may hold NaN",
-    )
+    for declaration in TEXT_OPTIONS.values():
+        _add_flag(parser, declaration)
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
 
 
+def _add_flag(parser: argparse.ArgumentParser, declaration: Declaration) -> None:
+    """Add the flag for an option. A flag that is left out has the value None, and sets nothing."""
+    words = declaration.name.replace("_", "-")
+    if isinstance(declaration.kind, Switch):
+        flag = f"--no-{words}"
+    else:
+        flag = f"--{words}"
+    arguments = declaration.kind.flag_arguments()
+    parser.add_argument(flag, dest=declaration.name, default=None, help=declaration.flag_help, **arguments)
+
+
 def main(args: argparse.Namespace) -> int:
-    names = [field.name for field in dataclasses.fields(Options)]
-    keywords = {name: getattr(args, name) for name in names if getattr(args, name, None) is not None}
+    keywords = {name: getattr(args, name) for name in TEXT_OPTIONS if getattr(args, name) is not None}
     Options(**keywords)
     script = args.script[1:] if args.script[:1] == ["--"] and not args.module else args.script
     if not args.module and not script:
