@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import ctypes
 import json
 import os
 import signal
@@ -12,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from types import FrameType
 from typing import NamedTuple
 
 from .. import settings
@@ -24,11 +22,7 @@ from ..report.postmortem import EXIT_SUFFIX
 from ..report.postmortem_console import announce_postmortem
 from ..storage import folder
 from ..storage.journal import read_journal
-
-_FORWARDED = [
-    getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)
-]
-_PR_SET_PDEATHSIG = 1
+from .supervisor import exit_like, supervise
 
 
 class _Notice(NamedTuple):
@@ -65,7 +59,7 @@ def main(args: argparse.Namespace) -> int:
         raise UnreadableFile(f"{script[0]}: no such file")
     command = [sys.executable, *(["-m", *args.module] if args.module else []), *script]
     if settings.keywords_for({}) is None:
-        return _exit_like(_supervise(command, dict(os.environ)).returncode)
+        return exit_like(supervise(command, dict(os.environ)).returncode)
 
     with tempfile.TemporaryDirectory(prefix="nanwatch-") as scratch:
         notify = Path(scratch, "journals")
@@ -74,38 +68,11 @@ def main(args: argparse.Namespace) -> int:
         env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), settings.FLAGS_VARIABLE: json.dumps(keywords)}
         env.update({folder.NOTIFY_VARIABLE: str(notify), folder.JOB_VARIABLE: folder.job_name() or ""})
         env[folder.START_VARIABLE] = os.getcwd()
-        child = _supervise(command, env)
+        child = supervise(command, env)
         notices = [_Notice(*json.loads(line)) for line in notify.read_text(encoding="ascii").split("\n")[:-1]]
     _report_deaths(notices, child)
     _say_what_was_not_watched({notice.event for notice in notices}, child)
-    return _exit_like(child.returncode)
-
-
-def _supervise(command: list[str], env: dict[str, str]) -> subprocess.Popen:
-    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
-    # If this process is killed outright, the training must not live on as an orphan.
-    die_with_parent = prctl and (lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL)))
-    child = subprocess.Popen(command, env=env, close_fds=False, preexec_fn=die_with_parent)
-
-    def forward(number: int, frame: FrameType | None) -> None:
-        if number != signal.SIGINT or not _terminal_sends_interrupts():
-            child.send_signal(number)
-
-    earlier = {number: signal.signal(number, forward) for number in _FORWARDED}
-    try:
-        child.wait()
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
-    return child
-
-
-def _terminal_sends_interrupts() -> bool:
-    """Ctrl-C goes to the whole foreground group, so the child has it already."""
-    try:
-        return sys.platform == "win32" or os.tcgetpgrp(0) == os.getpgrp()
-    except OSError:
-        return False
+    return exit_like(child.returncode)
 
 
 def _report_deaths(notices: list[_Notice], child: subprocess.Popen) -> None:
@@ -129,14 +96,3 @@ def _say_what_was_not_watched(events: set[str], child: subprocess.Popen) -> None
         tell(say("run.static"))
     elif not events & {"watch", "off"} and child.returncode >= 0:
         tell(say("run.nothing"))
-
-
-def _exit_like(status: int) -> int:
-    if status < 0:
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the child's core dump is the one worth keeping
-        with contextlib.suppress(OSError):
-            signal.signal(-status, signal.SIG_DFL)
-        os.kill(os.getpid(), -status)
-    return status if status >= 0 else 128 - status
