@@ -10,14 +10,14 @@ from .watch import Watch
 
 __all__ = [
     "Cause",
-    "Sample",
-    "Trial",
     "ComparedOp",
     "Comparison",
     "Fault",
     "NanWatchWarning",
     "NonFiniteError",
+    "Sample",
     "TensorSummary",
+    "Trial",
     "UnreadableFile",
     "Watch",
     "__version__",

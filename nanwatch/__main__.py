@@ -1,3 +1,5 @@
+"""Runs the command line for `python -m nanwatch`."""
+
 import sys
 
 from .cli import main

@@ -1,4 +1,4 @@
-"""The `nanwatch` command."""
+"""Parses the `nanwatch` command line, and runs the command that it names."""
 
 from __future__ import annotations
 
@@ -6,24 +6,49 @@ import argparse
 import io
 import os
 import sys
-from typing import Sequence
+from types import ModuleType
+from typing import NamedTuple, Sequence
 
 from .commands import compare, doctor, replay, report, run, scan
-from .commands.output import UNUSABLE
+from .commands.output import INTERRUPTED, UNUSABLE
 from .report.wording import inert
 from .version import __version__
 
+
+class _Command(NamedTuple):
+    module: ModuleType  # has `configure(parser)` and `main(args)`
+    summary: str
+
+
 _COMMANDS = {
-    "run": (run, "run a training script under watch, with no edit to it"),
-    "report": (report, "the post-mortem of the newest run"),
-    "replay": (replay, "run a bundle's op again on this machine"),
-    "scan": (scan, "find poisoned checkpoints, and the newest clean one"),
-    "compare": (compare, "compare a recorded step with this machine"),
-    "doctor": (doctor, "check the installation and its kernels"),
+    "run": _Command(run, "run a training script under watch, with no edit to it"),
+    "report": _Command(report, "the post-mortem of the newest run"),
+    "replay": _Command(replay, "run a bundle's op again on this machine"),
+    "scan": _Command(scan, "find poisoned checkpoints, and the newest clean one"),
+    "compare": _Command(compare, "compare a recorded step with this machine"),
+    "doctor": _Command(doctor, "check the installation and its kernels"),
 }
 
 
-def _parser() -> argparse.ArgumentParser:
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
+    args = _build_parser().parse_args(argv)
+    command = _COMMANDS[args.command]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # its encoding may lack a character of the report
+    try:
+        return command.module.main(args)
+    except BrokenPipeError:  # the reader has gone, as with `| head`
+        _discard_stdout()
+        return UNUSABLE
+    except (ValueError, OSError) as error:
+        print(f"nanwatch {args.command}: {inert(error)}", file=sys.stderr)
+        return UNUSABLE
+    except KeyboardInterrupt:
+        return INTERRUPTED
+
+
+def _build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="nanwatch",
         description="A NaN/Inf sentinel for PaddlePaddle training.",
@@ -31,23 +56,14 @@ def _parser() -> argparse.ArgumentParser:
         " run exits as its script does.",
     )
     parser.add_argument("--version", action="version", version=f"nanwatch {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, (module, summary) in _COMMANDS.items():
-        module.configure(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in _COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=command.summary, description=command.summary, allow_abbrev=False)
+        command.module.configure(subparser)
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        return int(_COMMANDS[args.command][0].main(args))
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return UNUSABLE
-    except (ValueError, OSError) as error:
-        print(f"nanwatch {args.command}: {inert(error)}", file=sys.stderr)
-        return UNUSABLE
-    except KeyboardInterrupt:
-        return 130
+def _discard_stdout() -> None:
+    """Send stdout to the null device, so that Python's flush at exit does not fail on a broken pipe."""
+    null_device = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(null_device, sys.stdout.fileno())

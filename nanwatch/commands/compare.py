@@ -1,9 +1,10 @@
-"""`nanwatch compare`: a recorded step against this machine."""
+"""`nanwatch compare` compares a recorded step with the same step on this machine."""
 
 from __future__ import annotations
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from ..comparison.recording import check_recording
 from ..comparison.result import Comparison
@@ -16,26 +17,35 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", type=Path, help="a file that nanwatch.record wrote")
     parser.add_argument("--against", default="cpu", help="a device of this machine, or float64 (default: cpu)")
     parser.add_argument("--out-dir", help="where the origin's repro.py goes")
-    output.add_json(parser)
-    output.add_html(parser)
+    output.add_json_flag(parser)
+    output.add_html_flag(parser)
 
 
 def main(args: argparse.Namespace) -> int:
     with output.reading(args.path):
         check_recording(args.path)
-        answer = worker.ask(
-            "comparison.analysis:compare_file", str(args.path), args.against, args.out_dir, progress=True
-        )
-        if not answer.messages:
-            raise UnreadableFile(
-                f"Paddle {answer.death} while running its ops: the recording may not suit this version"
-            )
-    result = from_plain(Comparison, answer.messages[0])
+        message = _compare_in_worker(args.path, args.against, args.out_dir)
+    comparison = from_plain(Comparison, message)
     if args.html:
-        result.to_html(args.html)
+        comparison.to_html(args.html)
     if args.json:
-        output.print_json(result.to_dict())
+        output.print_json(comparison.to_dict())
     else:
-        result.show()
-    judged = any(op.skipped is None for op in result.ops)
-    return output.FOUND if result.origin else output.NOTHING_WRONG if judged else output.UNUSABLE
+        comparison.show()
+    return _exit_status(comparison)
+
+
+def _compare_in_worker(path: Path, against: str, out_dir: str | None) -> Any:
+    """Run the recorded ops in a worker process, and return the Comparison as JSON data."""
+    answer = worker.ask("comparison.analysis:compare_file", str(path), against, out_dir, shows_progress=True)
+    if not answer.messages:
+        raise UnreadableFile(f"Paddle {answer.failure} while running its ops: the recording may not suit this version")
+    return answer.messages[0]
+
+
+def _exit_status(comparison: Comparison) -> int:
+    if comparison.origin:
+        return output.FOUND
+    if all(op.skipped is not None for op in comparison.ops):
+        return output.UNUSABLE  # nothing was compared
+    return output.NOTHING_WRONG

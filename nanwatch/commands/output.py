@@ -1,4 +1,4 @@
-"""What the commands share."""
+"""Provides the exit statuses, output flags and error messages that the commands share."""
 
 from __future__ import annotations
 
@@ -11,24 +11,29 @@ from typing import Any, Iterator
 from ..core.plain import to_plain
 from ..errors import UnreadableFile
 
-NOTHING_WRONG, FOUND, UNUSABLE = 0, 1, 2
+# Exit statuses
+NOTHING_WRONG = 0
+FOUND = 1
+UNUSABLE = 2  # bad usage, or input that cannot be read
+INTERRUPTED = 130  # what a shell reports after Ctrl-C
 
 
-def add_json(parser: argparse.ArgumentParser) -> None:
+def add_json_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, for programs")
 
 
-def add_html(parser: argparse.ArgumentParser) -> None:
+def add_html_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write one self-contained page")
 
 
 def print_json(data: Any) -> None:
+    """Print data, which may hold dataclasses and NaN, as strict JSON."""
     print(json.dumps(to_plain(data), indent=1))
 
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Puts the file's name before the reason why it cannot be read."""
+    """Put `path` at the start of the message of an UnreadableFile that the block raises."""
     try:
         yield
     except UnreadableFile as error:

@@ -1,4 +1,4 @@
-"""`nanwatch report`: the post-mortem of the newest run."""
+"""`nanwatch report` shows the post-mortem of the newest run."""
 
 from __future__ import annotations
 
@@ -17,12 +17,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "dir", nargs="?", type=Path, help="an out_dir, a run or a bundle (default: $NANWATCH_DIR or ./nanwatch_runs)"
     )
-    output.add_json(parser)
-    output.add_html(parser)
+    output.add_json_flag(parser)
+    output.add_html_flag(parser)
 
 
 def main(args: argparse.Namespace) -> int:
-    path = args.dir or default_out_dir()
+    path = args.dir
+    if path is None:
+        path = default_out_dir()
     with output.reading(path):
         run = read_run(find_run(path))
     if args.html:
@@ -31,4 +33,9 @@ def main(args: argparse.Namespace) -> int:
         output.print_json(run.to_dict())
     else:
         show_postmortem(Screen(), run)
-    return output.FOUND if run.found_something else output.UNUSABLE if run.unreadable else output.NOTHING_WRONG
+
+    if run.found_something:
+        return output.FOUND
+    if run.unreadable:
+        return output.UNUSABLE
+    return output.NOTHING_WRONG

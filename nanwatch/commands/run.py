@@ -1,4 +1,4 @@
-"""`nanwatch run`: runs a script under watch, and reports if it dies."""
+"""`nanwatch run` runs a script under watch, and reports if it dies."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .. import settings
 from ..errors import UnreadableFile
@@ -24,11 +24,15 @@ from ..storage import folder
 from ..storage.journal import read_journal
 from .supervisor import exit_like, supervise
 
+_BOOTSTRAP_FOLDER = Path(__file__).with_name("bootstrap")
+
 
 class _Notice(NamedTuple):
+    """Holds what a process under this command has sent with `folder.notify`."""
+
     pid: int
-    event: str
-    detail: str
+    event: str  # "watch", "off", "static" or "journal"
+    detail: str  # the path, for "journal"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -50,49 +54,112 @@ def _add_flag(parser: argparse.ArgumentParser, declaration: Declaration) -> None
 
 
 def main(args: argparse.Namespace) -> int:
-    keywords = {name: getattr(args, name) for name in TEXT_OPTIONS if getattr(args, name) is not None}
-    Options(**keywords)
-    script = args.script[1:] if args.script[:1] == ["--"] and not args.module else args.script
-    if not args.module and not script:
-        raise ValueError("name the script to run")
-    if not args.module and not os.path.exists(script[0]):
-        raise UnreadableFile(f"{script[0]}: no such file")
-    command = [sys.executable, *(["-m", *args.module] if args.module else []), *script]
-    if settings.keywords_for({}) is None:
-        return exit_like(supervise(command, dict(os.environ)).returncode)
+    keywords = _keywords_in(args)
+    command = _python_command(args.module, args.script)
+    if settings.keywords_for({}) is None:  # nanwatch is switched off
+        child = supervise(command, dict(os.environ))
+        return exit_like(child)
 
     with tempfile.TemporaryDirectory(prefix="nanwatch-") as scratch:
-        notify = Path(scratch, "journals")
-        notify.touch()
-        paths = [str(Path(__file__).with_name("bootstrap")), *filter(None, [os.environ.get("PYTHONPATH")])]
-        env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), settings.FLAGS_VARIABLE: json.dumps(keywords)}
-        env.update({folder.NOTIFY_VARIABLE: str(notify), folder.JOB_VARIABLE: folder.job_name() or ""})
-        env[folder.START_VARIABLE] = os.getcwd()
-        child = supervise(command, env)
-        notices = [_Notice(*json.loads(line)) for line in notify.read_text(encoding="ascii").split("\n")[:-1]]
+        notice_file = Path(scratch, "journals")
+        notice_file.touch()
+        child = supervise(command, _child_environment(keywords, notice_file))
+        notices = _read_notices(notice_file)
     _report_deaths(notices, child)
-    _say_what_was_not_watched({notice.event for notice in notices}, child)
-    return exit_like(child.returncode)
+    _report_if_unwatched(notices, child)
+    return exit_like(child)
+
+
+def _keywords_in(args: argparse.Namespace) -> dict[str, Any]:
+    """Return the keywords that the flags set."""
+    keywords = {}
+    for name in TEXT_OPTIONS:
+        value = getattr(args, name)
+        if value is not None:
+            keywords[name] = value
+    Options(**keywords)  # raises for a wrong value, before the script has started
+    return keywords
+
+
+def _python_command(module_args: list[str] | None, script_args: list[str]) -> list[str]:
+    """Return the command that runs the user's module or script."""
+    if module_args:
+        # If a module's arguments include "--", argparse puts those from there on into `script_args`.
+        return [sys.executable, "-m", *module_args, *script_args]
+    if script_args and script_args[0] == "--":
+        script_args = script_args[1:]
+    if not script_args:
+        raise ValueError("name the script to run")
+    if not os.path.exists(script_args[0]):
+        raise UnreadableFile(f"{script_args[0]}: no such file")
+    return [sys.executable, *script_args]
+
+
+def _child_environment(keywords: dict[str, Any], notice_file: Path) -> dict[str, str]:
+    """Return the environment in which every Python process starts nanwatch, with these keywords."""
+    python_path = [str(_BOOTSTRAP_FOLDER)]
+    if os.environ.get("PYTHONPATH"):
+        python_path.append(os.environ["PYTHONPATH"])
+    job_name = folder.job_name()
+    if job_name is None:
+        job_name = ""
+    return {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(python_path),
+        settings.FLAGS_VARIABLE: json.dumps(keywords),
+        folder.NOTIFY_VARIABLE: str(notice_file),
+        folder.JOB_VARIABLE: job_name,
+        folder.START_VARIABLE: os.getcwd(),
+    }
+
+
+def _read_notices(notice_file: Path) -> list[_Notice]:
+    """Return the complete notices in the file. A process that died may have left half a line at the end."""
+    complete_lines = notice_file.read_text(encoding="ascii").split("\n")[:-1]
+    return [_Notice(*json.loads(line)) for line in complete_lines]
 
 
 def _report_deaths(notices: list[_Notice], child: subprocess.Popen) -> None:
-    """A process that ended through Python has printed its own report."""
-    runs: dict[Path, None] = {}
-    for pid, path in [(notice.pid, Path(notice.detail)) for notice in notices if notice.event == "journal"]:
-        with contextlib.suppress(UnreadableFile, OSError, ValueError):
-            if read_journal(path).note.ended is not None:
-                continue
-            if child.returncode:
-                runs[path.parent] = None
-            if child.returncode < 0 and pid == child.pid:
-                path.with_suffix(EXIT_SUFFIX).write_text(signal.Signals(-child.returncode).name)
-    for run in runs:
-        announce_postmortem(run)
+    """If the child failed, print the post-mortem of each run in which a process died.
+
+    A process that ended through Python has printed its own report, and its journal says that it ended.
+    """
+    if child.returncode == 0:
+        return
+    run_folders = []
+    for notice in notices:
+        if notice.event != "journal":
+            continue
+        journal = Path(notice.detail)
+        if not _is_unfinished(journal):
+            continue
+        if journal.parent not in run_folders:
+            run_folders.append(journal.parent)
+        if notice.pid == child.pid and child.returncode < 0:
+            _record_signal(journal, -child.returncode)
+    for run_folder in run_folders:
+        announce_postmortem(run_folder)
 
 
-def _say_what_was_not_watched(events: set[str], child: subprocess.Popen) -> None:
-    """A silent end must mean a healthy run, and not one that nobody looked at."""
+def _is_unfinished(journal: Path) -> bool:
+    """Return whether a journal can be read, and does not say how its process ended."""
+    try:
+        return read_journal(journal).note.ended is None
+    except (UnreadableFile, OSError, ValueError):
+        return False
+
+
+def _record_signal(journal: Path, signal_number: int) -> None:
+    """Write the name of the signal that killed a process next to its journal, for the post-mortem."""
+    with contextlib.suppress(OSError, ValueError):
+        signal_name = signal.Signals(signal_number).name
+        journal.with_suffix(EXIT_SUFFIX).write_text(signal_name)
+
+
+def _report_if_unwatched(notices: list[_Notice], child: subprocess.Popen) -> None:
+    """Tell the user if the training was not watched. No output must mean a healthy run, not an unchecked one."""
+    events = {notice.event for notice in notices}
     if "static" in events:
         tell(say("run.static"))
-    elif not events & {"watch", "off"} and child.returncode >= 0:
+    elif events.isdisjoint({"watch", "off"}) and child.returncode >= 0:
         tell(say("run.nothing"))

@@ -1,4 +1,4 @@
-"""`nanwatch scan`: which saved checkpoints are poisoned, and which is the newest that is not."""
+"""`nanwatch scan` finds the saved checkpoints that hold NaN or Inf, and the newest one that does not."""
 
 from __future__ import annotations
 
@@ -7,70 +7,89 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UnreadableFile
+from ..fault import TensorSummary
 from ..report.console import Screen, progress
 from ..storage.checkpoints import discovery, parts
 from ..storage.checkpoints.contents import Scanned, scan_file
 from ..storage.checkpoints.survey import Survey, survey
 from . import output
 
-_SHOWN = 6
-_INDENT = 14
+_MAX_SHOWN = 6  # items of one list: files, tensors or masks
+_TENSOR_INDENT = 14
+_JSON_FILE_FIELDS = ("path", "modified", "tensors", "bad", "masks", "error")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "paths", nargs="+", type=Path, metavar="PATH", help="checkpoints, or folders to search for them"
     )
-    output.add_json(parser)
+    output.add_json_flag(parser)
 
 
 def main(args: argparse.Namespace) -> int:
-    asked = discovery.files_in(args.paths)
-    with_tensors = [path for path in asked if not parts.is_metadata(path)]
-    scanned = {path: scan_file(path) for path in progress(with_tensors, "Scanning")}
-    files = list(scanned.values())
-    if not args.json and not any(file.tensors for file in files):
-        reasons = [f"{file.path}: {file.error or 'it holds no floating-point tensor'}" for file in files[:_SHOWN]]
-        raise UnreadableFile("; ".join(reasons))
+    paths = discovery.files_in(args.paths)
+    tensor_paths = [path for path in paths if not parts.is_metadata(path)]
+    scanned = {path: scan_file(path) for path in progress(tensor_paths, "Scanning")}
+    if not args.json:
+        _require_tensors(list(scanned.values()))
 
-    found = survey(asked, scanned)
+    result = survey(paths, scanned)
     if args.json:
-        output.print_json(_as_json(found))
+        output.print_json(_as_json(result))
     else:
-        _show(found)
-    return _exit_status(found)
+        _show(result)
+    return _exit_status(result)
 
 
-def _exit_status(found: Survey) -> int:
-    if any(file.bad for file in found.files):
+def _require_tensors(files: list[Scanned]) -> None:
+    """Raise UnreadableFile, with the reasons, if no tensor could be read from any of the files."""
+    if any(file.tensors for file in files):
+        return
+    reasons = []
+    for file in files[:_MAX_SHOWN]:
+        if file.error:
+            reasons.append(f"{file.path}: {file.error}")
+        else:
+            reasons.append(f"{file.path}: it holds no floating-point tensor")
+    raise UnreadableFile("; ".join(reasons))
+
+
+def _exit_status(result: Survey) -> int:
+    if any(file.bad for file in result.files):
         return output.FOUND
-    if not any(file.tensors for file in found.files):
+    if not any(file.tensors for file in result.files):
         return output.UNUSABLE
-    if any(file.error for file in found.files) or any(checkpoint.missing for checkpoint in found.checkpoints):
+    if any(file.error for file in result.files):
+        return output.UNUSABLE
+    if any(checkpoint.missing for checkpoint in result.checkpoints):
         return output.UNUSABLE
     return output.NOTHING_WRONG
 
 
-def _as_json(found: Survey) -> dict[str, Any]:
-    fields = ("path", "modified", "tensors", "bad", "masks", "error")
+def _as_json(result: Survey) -> dict[str, Any]:
+    files = []
+    for file in result.files:
+        files.append({field: getattr(file, field) for field in _JSON_FILE_FIELDS})
     return {
         "format": "nanwatch-scan",
         "version": 1,
-        "files": [{field: getattr(file, field) for field in fields} for file in found.files],
-        "checkpoints": found.checkpoints,
-        "newest_clean": found.newest_clean,
+        "files": files,
+        "checkpoints": result.checkpoints,
+        "newest_clean": result.newest_clean,
     }
 
 
-def _show(found: Survey) -> None:
+def _show(result: Survey) -> None:
     screen = Screen()
-    for file in found.files:
+    for file in result.files:
         _show_file(screen, file)
-    for checkpoint in found.checkpoints:
-        if checkpoint.flaw and (checkpoint.missing or len(checkpoint.files) > 1):
+    for checkpoint in result.checkpoints:
+        # If a checkpoint is one file and lacks nothing, the line for that file has already said what is wrong.
+        needs_own_line = checkpoint.missing or len(checkpoint.files) > 1
+        if checkpoint.flaw and needs_own_line:
             screen.title(f"Not clean: {checkpoint.path}, since {checkpoint.flaw}.", "yellow")
-    if found.newest_clean:
-        screen.title(f"Newest clean checkpoint: {found.newest_clean}")
+    if result.newest_clean:
+        screen.title(f"Newest clean checkpoint: {result.newest_clean}")
     else:
         screen.title("No checkpoint is clean.")
 
@@ -79,17 +98,22 @@ def _show_file(screen: Screen, file: Scanned) -> None:
     bad = file.bad
     if bad:
         screen.title(f"POISONED    {file.path}: {len(bad)} of {file.tensors} tensors", "bold red")
+        _show_bad_tensors(screen, bad)
     elif file.error:
         screen.title(f"unreadable  {file.path}: {file.error}", "yellow")
     elif not file.tensors:
         screen.title(f"no tensors  {file.path}", "dim")
     elif file.masks:
-        masks = ", ".join(file.masks[:_SHOWN])
+        masks = ", ".join(file.masks[:_MAX_SHOWN])
         screen.title(f"clean       {file.path}: {file.tensors} tensors (Inf that may be meant in {masks})", "")
     else:
         screen.title(f"clean       {file.path}: {file.tensors} tensors", "")
-    for tensor in bad[:_SHOWN]:
+
+
+def _show_bad_tensors(screen: Screen, bad: list[TensorSummary]) -> None:
+    for tensor in bad[:_MAX_SHOWN]:
         counts = f"{tensor.nan} NaN, {tensor.posinf + tensor.neginf} Inf"
-        screen.line(f"{tensor.name} {tensor.shape} {tensor.dtype}: {counts}", indent=_INDENT)
-    if len(bad) > _SHOWN:
-        screen.line(f"... and {len(bad) - _SHOWN} more", indent=_INDENT)
+        screen.line(f"{tensor.name} {tensor.shape} {tensor.dtype}: {counts}", indent=_TENSOR_INDENT)
+    hidden_count = len(bad) - _MAX_SHOWN
+    if hidden_count > 0:
+        screen.line(f"... and {hidden_count} more", indent=_TENSOR_INDENT)

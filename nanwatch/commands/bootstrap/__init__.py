@@ -1,1 +1,1 @@
-"""`nanwatch run` puts this folder on PYTHONPATH."""
+"""Holds the `sitecustomize` module that starts nanwatch. `nanwatch run` puts this folder on PYTHONPATH."""
