@@ -78,18 +78,22 @@ def test_a_mistake_in_the_environment_is_named(monkeypatch, warned):
 
 def test_off_makes_attach_and_the_callbacks_inert(monkeypatch):
     monkeypatch.setenv("NANWATCH_OFF", "1")
-    model, callback = Net(), NanWatchCallback()
+    model = Net()
+    callback = NanWatchCallback()
     with nanwatch.attach(model) as watch:
         callback.start(model)
         train(model, adam(model), [batch(poison=np.nan)])
-    assert (watch.faults, callback.faults, is_finite(model)) == ([], [], False)
+    assert watch.faults == []
+    assert callback.faults == []
+    assert not is_finite(model)
     assert not hasattr(paddle.save, "__wrapped__")
 
 
 def test_off_makes_nanwatch_run_a_plain_run():
     script = write_script("import os; print('NANWATCH_OPTIONS' in os.environ)")
     run = command("run", script, env={"NANWATCH_OFF": "true"})
-    assert (run.stdout, run.stderr) == ("False\n", "")
+    assert run.stdout == "False\n"
+    assert run.stderr == ""
 
 
 @pytest.mark.parametrize(("text", "is_on"), [("true", True), (" YES ", True), ("on", True), ("off", False)])
@@ -97,9 +101,15 @@ def test_debug_takes_the_same_words_as_any_other_switch(text, is_on, monkeypatch
     monkeypatch.setenv("NANWATCH_DEBUG", text)
     monkeypatch.setattr(History, "end_row", lambda *args: 1 / 0)
     model = Net()
-    with pytest.raises(ZeroDivisionError) if is_on else contextlib.nullcontext(), nanwatch.attach(model):
+    if is_on:
+        expectation = pytest.raises(ZeroDivisionError)
+        warning_count = 0
+    else:
+        expectation = contextlib.nullcontext()
+        warning_count = 1
+    with expectation, nanwatch.attach(model):
         train(model, adam(model), [batch()])
-    assert len(warned()) == (not is_on)
+    assert len(warned()) == warning_count
 
 
 def test_a_switch_that_is_neither_on_nor_off_is_named(monkeypatch):

@@ -10,21 +10,52 @@ import nanwatch
 from tests.support import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+LOCAL_LINK = re.compile(r"\]\((?!http)([^)#]*)#?([^)]*)\)")  # its groups are the file and the anchor
 
 
-def test_every_public_name_field_and_keyword_is_described():
-    reference, attach = ((ROOT / "docs" / name).read_text("utf-8") for name in ("reference.md", "attach.md"))
-    classes = [each for each in map(vars(nanwatch).get, nanwatch.__all__) if dataclasses.is_dataclass(each)]
-    fields = [field.name for each in classes for field in dataclasses.fields(each)]
-    assert [name for name in [*nanwatch.__all__, *fields] if not re.search(rf"(`|## ){name}\b", reference)] == []
-    assert [name for name in inspect.signature(nanwatch.attach).parameters if f"| `{name}` |" not in attach] == []
+def read_page(name):
+    return (ROOT / "docs" / name).read_text("utf-8")
+
+
+def public_names_and_fields():
+    """List the names that nanwatch exports, and the fields of the dataclasses among them."""
+    names = list(nanwatch.__all__)
+    for name in nanwatch.__all__:
+        exported = getattr(nanwatch, name)
+        if dataclasses.is_dataclass(exported):
+            names += [field.name for field in dataclasses.fields(exported)]
+    return names
+
+
+def anchors_in(page):
+    """List the anchors that GitHub makes of a page's headings."""
+    anchors = []
+    for heading in re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE):
+        words = re.sub(r"[^\w -]", "", heading.lower())
+        anchors.append(words.replace(" ", "-"))
+    return anchors
+
+
+def test_every_public_name_and_field_is_described():
+    reference = read_page("reference.md")
+    missing = [name for name in public_names_and_fields() if not re.search(rf"(`|## ){name}\b", reference)]
+    assert missing == []
+
+
+def test_every_keyword_of_attach_has_a_row():
+    page = read_page("attach.md")
+    keywords = inspect.signature(nanwatch.attach).parameters
+    missing = [name for name in keywords if f"| `{name}` |" not in page]
+    assert missing == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-        target = page.parent / file if file else page
+    for file, anchor in LOCAL_LINK.findall(page.read_text("utf-8")):
+        if file:
+            target = page.parent / file
+        else:
+            target = page
         assert target.exists()
         if anchor:
-            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+            assert anchor in anchors_in(target)
