@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from nanwatch.storage.folder import create_private
-from nanwatch.storage.journal import MEASURED, Journal, Meta
+from nanwatch.storage.journal import MEASURED, Journal, RunInfo
 
 RANKS, LAYERS = 1000, 200
 
@@ -18,7 +18,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         peaks, flags = np.random.RandomState(0).rand(256, 2 * LAYERS), bytearray([MEASURED] * 2 * LAYERS)
         for rank in range(RANKS):
-            journal = Journal(Meta(["", *map(str, range(1, LAYERS))], "Net", rank, RANKS, host="elsewhere"))
+            journal = Journal(RunInfo(["", *map(str, range(1, LAYERS))], "Net", rank, RANKS, host="elsewhere"))
             for step, row in enumerate(peaks):
                 journal.peaks[:], journal.flags[:] = row.astype("float32"), flags
                 journal.append(step, 1.0, 0.1, np.nan)

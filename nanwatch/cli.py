@@ -11,7 +11,7 @@ from typing import NamedTuple, Sequence
 
 from .commands import compare, doctor, replay, report, run, scan
 from .commands.output import INTERRUPTED, UNUSABLE
-from .report.wording import inert
+from .report.wording import escape_controls
 from .version import __version__
 
 
@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         _discard_stdout()
         return UNUSABLE
     except (ValueError, OSError) as error:
-        print(f"nanwatch {args.command}: {inert(error)}", file=sys.stderr)
+        print(f"nanwatch {args.command}: {escape_controls(error)}", file=sys.stderr)
         return UNUSABLE
     except KeyboardInterrupt:
         return INTERRUPTED

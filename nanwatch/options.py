@@ -66,7 +66,7 @@ def _one_of(alternatives: Sequence[str]) -> str:
     return f"{', '.join(alternatives[:-1])} or {alternatives[-1]}"
 
 
-class Kind:
+class ValueKind:
     """Describes the values that an option takes: how they are checked, and how they are read from text."""
 
     def check(self, name: str, value: Any) -> Any:
@@ -87,7 +87,7 @@ class Kind:
         raise NotImplementedError
 
 
-class Choice(Kind):
+class Choice(ValueKind):
     """Takes one of a few words."""
 
     def __init__(self, *words: str, may_be_callable: bool = False) -> None:
@@ -108,7 +108,7 @@ class Choice(Kind):
         return {"type": str.lower, "metavar": "|".join(self._words)}
 
 
-class Count(Kind):
+class Count(ValueKind):
     """Takes a whole number, 0 or more. `metavar` stands for the number in `nanwatch run --help`."""
 
     def __init__(self, metavar: str = "N") -> None:
@@ -123,7 +123,7 @@ class Count(Kind):
         return {"type": int, "metavar": self._metavar}
 
 
-class Switch(Kind):
+class Switch(ValueKind):
     """Takes True or False. The option is on by default, and its flag `--no-<name>` turns it off."""
 
     def check(self, name: str, value: Any) -> Any:
@@ -138,7 +138,7 @@ class Switch(Kind):
         return {"action": "store_false"}
 
 
-class Folder(Kind):
+class Folder(ValueKind):
     """Takes the path of a folder."""
 
     def check(self, name: str, value: Any) -> Any:
@@ -155,7 +155,7 @@ class Folder(Kind):
         return {"type": os.path.abspath}
 
 
-class Patterns(Kind):
+class Patterns(ValueKind):
     """Takes one `fnmatch` pattern or a list of them, and stores a tuple."""
 
     def check(self, name: str, value: Any) -> Any:
@@ -176,7 +176,7 @@ class Patterns(Kind):
         return {"action": "extend", "type": split_patterns, "metavar": "PATTERN"}
 
 
-class ScalarWriter(Kind):
+class ScalarWriter(ValueKind):
     """Takes an object that logs numbers, such as VisualDL's `LogWriter`."""
 
     def check(self, name: str, value: Any) -> Any:
@@ -192,13 +192,15 @@ class Declaration:
     name: str
     annotation: str
     default: Any
-    kind: Kind
+    kind: ValueKind
     help: str
     flag_help: str | None
     in_code_only: bool
 
 
-def option(*, default: Any, kind: Kind, help: str, flag_help: str | None = None, in_code_only: bool = False) -> Any:
+def option(
+    *, default: Any, kind: ValueKind, help: str, flag_help: str | None = None, in_code_only: bool = False
+) -> Any:
     """Declare a field of `Options`.
 
     Args:

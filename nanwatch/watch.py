@@ -13,7 +13,7 @@ from .options import Options
 Closer = Callable[["BaseException | None"], None]
 
 
-class Counter:
+class StepCounter:
     """Counts the backward calls of a process."""
 
     def __init__(self) -> None:
@@ -29,7 +29,7 @@ class Watch:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.faults: list[Fault] = []
-        self._counter = Counter()
+        self._counter = StepCounter()
         self._offset = 0
         self._closers: list[Closer] = []
         self._settlers: list[Callable[[], None]] = []
@@ -43,10 +43,10 @@ class Watch:
     def step(self, number: int) -> None:
         self._offset = number - self._counter.count
 
-    def count_with(self, counter: Counter | None) -> None:
+    def count_with(self, counter: StepCounter | None) -> None:
         """Go on from the present step with this counter. With None, stand still."""
         step = self.step
-        self._counter = counter or Counter()
+        self._counter = counter or StepCounter()
         self.step = step
 
     def add_fault(self, fault: Fault, replaces_last: bool) -> None:

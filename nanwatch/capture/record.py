@@ -7,7 +7,6 @@ import weakref
 from itertools import chain
 from typing import Any, Container, NamedTuple, Sequence
 
-from ..core.arrays import Counts
 from ..framework.observers import unobserved
 from ..framework.tensors import Tensor, address
 from ..report.notices import suppress_internal_errors
@@ -15,6 +14,7 @@ from ..scan.choose import scan_copies, scanner_for_any
 from ..scan.readings import Readings
 from ..scan.scanner import Restore, Scanner
 from .inventory import Inventory, LayerInfo, TensorSlot
+from .layer_readings import LayerReadings
 from .tape import Entry, Source, Tape, TapedTensor, new_taped_tensor
 
 
@@ -62,17 +62,6 @@ class ScanGroup(NamedTuple):
             if slot is not None:
                 return slot.name
         return self.names[index]
-
-
-class LayerReadings(NamedTuple):
-    """Holds the results for the outputs of the layers in one call, in the order in which they returned."""
-
-    layers: Sequence[LayerInfo]
-    readings: Readings
-
-    def flagged(self) -> list[tuple[LayerInfo, Counts]]:
-        """List the layers whose outputs were non-finite, in order, with their counts."""
-        return [(self.layers[index], counts) for index, counts in sorted(self.readings.bad.items())]
 
 
 class Span(NamedTuple):

@@ -27,10 +27,10 @@ from .outputs import OutputScans
 from .record import ScanGroup, Scans, Span, StepRecord, Trigger
 from .registry import Registry
 from .sent import SentScans
-from .snapshot import CopyBudget, Saved, SavedTensor, Snapshot
+from .snapshot import CopyBudget, Saved, Snapshot
 from .tape import OBJECT_LEVELS, Entry, Scaling, Source, Tape, TapedTensor
 from .unwatched import UnwatchedLayers, UnwatchedState
-from .writes import WRITE_BYTES, WriteLog
+from .writes import WRITE_BYTES, SavedTensor, WriteLog
 
 # In one step, so much is copied of large buffers, such as a queue of keys, and of the weights that a call writes to.
 _STATE_WRITE_BYTES = 512 << 20

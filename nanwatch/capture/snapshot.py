@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, Hashable, Sequence
+from typing import Hashable, Sequence
 
 from ..framework import layers, tensors
 from ..framework.layers import Layer
@@ -55,41 +55,6 @@ class Saved:
     def targets(self) -> list[Tensor]:
         """List the tensors that `restore` writes to."""
         raise NotImplementedError
-
-
-class SavedTensor(Saved):
-    """Holds one buffer or statistic from before a write, or a rebinding, outside any layer call.
-
-    `sources` are the tape's sources of the values that were written.
-    """
-
-    def __init__(
-        self, slot: TensorSlot, time: int, content: Tensor | None, sources: list[Any], is_rebinding: bool = False
-    ) -> None:
-        super().__init__(slot.layer.inventory, slot.name, time)
-        self.slot = slot
-        self.tensor = slot.fetch()
-        self.sources = sources
-        self._content = content
-        self._memory = None  # the write may give the tensor other memory
-        if content is not None:
-            self._memory = tensors.detach(self.tensor)
-        elif not is_rebinding:
-            self.uncopied = [slot]
-
-    def holds(self, slot: TensorSlot) -> bool:
-        return slot is self.slot and not self.uncopied
-
-    def restore(self) -> None:
-        self.slot.bind(self.tensor)
-        if self._content is not None:
-            tensors.restore_memory(self.tensor, self._memory)
-            tensors.overwrite(self.tensor, self._content)
-
-    def targets(self) -> list[Tensor]:
-        if self._content is None:
-            return []
-        return [self.tensor]
 
 
 class Snapshot(Saved):

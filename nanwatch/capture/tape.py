@@ -27,6 +27,7 @@ from ..framework.ops import OpSpec
 from ..framework.tensors import DTYPE_CLASSES, PLACE_CLASSES, Tensor, size_of
 from .clock import clock
 from .inventory import Inventory
+from .layer_readings import LayerReadings
 from .snapshot import Snapshot
 from .unwatched import UnwatchedState
 
@@ -215,7 +216,7 @@ class Entry:
         self.layer: weakref.ref | None = None
         self.is_training = False
         self.snapshots: Sequence[Snapshot] = ()  # the watched models' state from just before the call
-        self.readings: Any = None  # a LayerReadings, once the scans of its layers' outputs have been read
+        self.readings: LayerReadings | None = None  # once the scans of its layers' outputs have been read
         self.first_output = 0  # from this index of the readings on, they are of the call's own outputs
         self.output_paths: Sequence[str] = ()  # where each of those outputs is in the call's result
         self.infinities: frozenset[float] = frozenset()  # those that it gave its ops as numbers to write
@@ -286,8 +287,8 @@ class Entry:
         self.first_output = first_index
         self.output_paths = paths
 
-    def note_readings(self, readings: Any) -> None:
-        """Keep the `LayerReadings` of this call."""
+    def note_readings(self, readings: LayerReadings) -> None:
+        """Keep the scan results of the layer outputs in this call."""
         self.readings = readings
 
     def note_scaling(self, scaling: Scaling) -> None:

@@ -9,12 +9,47 @@ from ..framework import intercept, tensors
 from ..framework.tensors import Tensor, size_of
 from .inventory import TensorSlot
 from .registry import Registry
-from .snapshot import CopyBudget, Saved, SavedTensor
+from .snapshot import CopyBudget, Saved
 from .tape import Entry, ExternalTensor, Source, Tape, Written
 
 WRITE_BYTES = 64 << 20  # of the tensors that one step overwrites, so much is copied first
 _WEIGHT_WRITE_BYTES = 4 << 20  # the same for weights, which a hand-written update overwrites in every step
 _MAX_ENTRIES = 4096
+
+
+class SavedTensor(Saved):
+    """Holds one buffer or statistic from before a write, or a rebinding, outside any layer call.
+
+    `sources` are the tape's sources of the values that were written.
+    """
+
+    def __init__(
+        self, slot: TensorSlot, time: int, content: Tensor | None, sources: list[Source], is_rebinding: bool = False
+    ) -> None:
+        super().__init__(slot.layer.inventory, slot.name, time)
+        self.slot = slot
+        self.tensor = slot.fetch()
+        self.sources = sources
+        self._content = content
+        self._memory = None  # the write may give the tensor other memory
+        if content is not None:
+            self._memory = tensors.detach(self.tensor)
+        elif not is_rebinding:
+            self.uncopied = [slot]
+
+    def holds(self, slot: TensorSlot) -> bool:
+        return slot is self.slot and not self.uncopied
+
+    def restore(self) -> None:
+        self.slot.bind(self.tensor)
+        if self._content is not None:
+            tensors.restore_memory(self.tensor, self._memory)
+            tensors.overwrite(self.tensor, self._content)
+
+    def targets(self) -> list[Tensor]:
+        if self._content is None:
+            return []
+        return [self.tensor]
 
 
 class WriteLog:

@@ -6,7 +6,7 @@ import argparse
 from typing import NamedTuple
 
 from ..core.plain import from_plain
-from ..doctor.findings import Finding
+from ..doctor.findings import InstallationFinding
 from ..report.console import Screen
 from . import output, worker
 
@@ -18,7 +18,7 @@ _REINSTALL = "Install a Paddle build made for this device; if it persists, repor
 
 class _Examination(NamedTuple):
     environment: dict[str, str]
-    findings: list[Finding]
+    findings: list[InstallationFinding]
     op_results: dict[str, str]  # "ok", or what went wrong, for each op that was started
 
 
@@ -62,7 +62,7 @@ def _examine(device: str | None) -> _Examination:
         op_results.update(_op_results_in(answer))
 
     environment = installation["environment"]
-    findings = [from_plain(Finding, data) for data in installation["findings"]]
+    findings = [from_plain(InstallationFinding, data) for data in installation["findings"]]
     findings += _op_findings(op_results, installation["ops"], environment["device"])
     return _Examination(environment, findings, op_results)
 
@@ -93,7 +93,7 @@ def _crashed_in_an_op(answer: worker.Answer) -> bool:
     return len(answer.messages) > 1
 
 
-def _op_findings(op_results: dict[str, str], all_ops: list[str], device: str) -> list[Finding]:
+def _op_findings(op_results: dict[str, str], all_ops: list[str], device: str) -> list[InstallationFinding]:
     """Return a problem for each way in which ops failed, and notes on the ops that passed or did not run."""
     ops_by_result: dict[str, list[str]] = {}
     for op, result in op_results.items():
@@ -116,12 +116,12 @@ def _op_findings(op_results: dict[str, str], all_ops: list[str], device: str) ->
     return findings
 
 
-def _problem(topic: str, text: str) -> Finding:
-    return Finding(topic, is_problem=True, text=text, advice=_REINSTALL)
+def _problem(topic: str, text: str) -> InstallationFinding:
+    return InstallationFinding(topic, is_problem=True, text=text, advice=_REINSTALL)
 
 
-def _note(topic: str, text: str) -> Finding:
-    return Finding(topic, is_problem=False, text=text)
+def _note(topic: str, text: str) -> InstallationFinding:
+    return InstallationFinding(topic, is_problem=False, text=text)
 
 
 def _show(examination: _Examination) -> None:

@@ -74,13 +74,13 @@ def _replay_in_worker(folder: Path, device: str | None) -> Fault:
 
 def replay_bundle(folder: str, requested_device: str | None) -> Iterator[Any]:
     """Run the bundle's op, and yield one message: the fault with this machine's verdict."""
-    from ..diagnose.verdict import judge
-    from ..doctor.installation import instant_findings
+    from ..diagnose.verdict import find_verdict
+    from ..doctor.installation import installation_problems
 
     recorded, manifest, call, target = read_bundle(Path(folder))
     assert call is not None
     device = _choose_device(requested_device, recorded.device)
-    verdict, reruns, reason = judge(call, target, device)
+    verdict, reruns, reason = find_verdict(call, target, device)
 
     version = manifest.environment.get("paddle")
     notes = [say("note.recorded", verdict=recorded.verdict, device=recorded.device, version=version)]
@@ -91,7 +91,7 @@ def replay_bundle(folder: str, requested_device: str | None) -> Iterator[Any]:
 
     findings = []
     if verdict == "device":
-        findings = instant_findings(device)
+        findings = installation_problems(device)
 
     fault = dataclasses.replace(
         recorded,

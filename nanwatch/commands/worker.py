@@ -53,7 +53,7 @@ def ask(function: str, *args: Any, patience: float | None = None, shows_progress
         command = [sys.executable, "-m", __name__, function, str(channel), json.dumps(args)]
         with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=stderr) as process:
             try:
-                failure = _await(process, channel, patience)
+                failure = wait_for(process, channel, patience)
             finally:
                 process.kill()
         messages = _read_messages(channel)
@@ -67,7 +67,7 @@ def ask(function: str, *args: Any, patience: float | None = None, shows_progress
     return Answer(messages, failure)
 
 
-def _await(process: subprocess.Popen, channel: Path, patience: float | None) -> str | None:
+def wait_for(process: subprocess.Popen, channel: Path, patience: float | None) -> str | None:
     """Wait until the worker ends, or sends nothing for `patience` seconds. Return how it failed, or None."""
     previous_size = None
     while process.returncode is None:

@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from ..core.arrays import Array
-from ..core.calls import OpCall, Outcome, Target
+from ..core.calls import OpCall, RerunResult, Target
 from ..replay.rerun import CannotRerun
 from . import rounding
 from .data import ComparedOp
@@ -96,7 +96,7 @@ def _inherited_difference(reference_call: OpCall, call: OpCall) -> float:
 
 
 def _measure_result(
-    evidence: Evidence, meter: ErrorMeter, reference_outcome: Outcome, inherited: float
+    evidence: Evidence, meter: ErrorMeter, reference_outcome: RerunResult, inherited: float
 ) -> _ResultErrors:
     """Measure one output or gradient of an op, whose inputs differ from the reference's by `inherited`."""
     call, target, actual = evidence

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..core import traits
 from ..core.arrays import Array
-from ..core.calls import OpCall, Outcome, Target
+from ..core.calls import OpCall, RerunResult, Target
 from ..replay.rerun import CannotRerun, rerun, rerun_wide
 from . import rounding
 from .reference import FLOAT64
@@ -41,7 +41,7 @@ class ErrorMeter:
         self._call = call
         self._device = device
         self._against = against
-        self._jittered_outcomes: dict[float, Outcome | None] = {}  # by epsilon
+        self._jittered_outcomes: dict[float, RerunResult | None] = {}  # by epsilon
 
     def measure(self, target: Target, actual: Array) -> OpError:
         """Return the error in `actual`, which is what the device gave for `target`."""
@@ -81,7 +81,7 @@ class ErrorMeter:
             return 0.0
         return change
 
-    def _run_jittered(self, epsilon: float) -> Outcome | None:
+    def _run_jittered(self, epsilon: float) -> RerunResult | None:
         try:
             return rerun_wide(rounding.jittered(self._call, epsilon))
         except CannotRerun:
@@ -118,7 +118,7 @@ class ErrorMeter:
         return "kernel"
 
     @functools.cached_property
-    def _reference_outcome(self) -> Outcome | None:
+    def _reference_outcome(self) -> RerunResult | None:
         """What the reference device gives on the same inputs, or None if the op cannot run on one."""
         if self._against == FLOAT64:
             return None

@@ -7,7 +7,7 @@ import dataclasses
 import numpy as np
 
 from ..core.arrays import Array
-from ..core.calls import OpCall, Outcome
+from ..core.calls import OpCall, RerunResult
 from ..replay.rerun import rerun, rerun_wide
 from .recording import RecordedOp
 from .rounding import comparable, wide
@@ -39,7 +39,7 @@ class Reference:
         seeds = {index: self._own_gradient(op.node.outputs[index], seed) for index, seed in recorded.seeds.items()}
         return dataclasses.replace(recorded, inputs=inputs, seeds=seeds)
 
-    def run(self, op: RecordedOp, own_call: OpCall, backward: bool) -> Outcome:
+    def run(self, op: RecordedOp, own_call: OpCall, backward: bool) -> RerunResult:
         """Run one pass of an op, and remember its results for the ops that follow. May raise CannotRerun."""
         if self._against == FLOAT64:
             outcome = rerun_wide(own_call)
@@ -62,12 +62,12 @@ class Reference:
             return gradient
         return gradient.astype(recorded.dtype)
 
-    def _remember_outputs(self, op: RecordedOp, outcome: Outcome) -> None:
+    def _remember_outputs(self, op: RecordedOp, outcome: RerunResult) -> None:
         for number, own, recorded in zip(op.node.outputs, outcome.outputs, op.outputs):
             if own is not None and recorded is not None:
                 self._values[number] = own
 
-    def _remember_gradients(self, op: RecordedOp, outcome: Outcome) -> None:
+    def _remember_gradients(self, op: RecordedOp, outcome: RerunResult) -> None:
         """Add up the differences in each input's gradient. Several ops may each give a value a part of its gradient."""
         for number, own, recorded in zip(op.node.inputs, outcome.gradients, op.gradients):
             if own is None or recorded is None or not comparable(own, recorded):

@@ -82,7 +82,7 @@ def writes_first_argument(attribute: str) -> bool:
     return attribute.endswith("_") and not attribute.endswith("__")
 
 
-class Outcome(NamedTuple):
+class RerunResult(NamedTuple):
     """What a call gave when it ran."""
 
     outputs: list[Array | None]
@@ -97,7 +97,7 @@ class Target:
     index: int
     mask: np.ndarray | None = None  # the elements that did the harm, where only some did
 
-    def of(self, outcome: Outcome) -> Array | None:
+    def of(self, outcome: RerunResult) -> Array | None:
         """Return this result from an outcome, or None if the outcome lacks it."""
         if self.backward:
             results = outcome.gradients

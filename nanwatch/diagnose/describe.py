@@ -20,7 +20,7 @@ from .blame.infinities import first_to_make_nan
 from .blame.propagation import BadResult
 from .incident import Diagnosis, Harm, Incident
 from .variables import variable_holding
-from .verdict import judge
+from .verdict import find_verdict
 
 _MAX_INPUTS = 12
 
@@ -59,7 +59,7 @@ def _describe_call(op: Op, call: OpCall, target: Target, result: Array | None, i
     fault.upstream = [summarise(seed) for seed in call.seeds.values()]
     _show_value(fault, result)
 
-    verdict = judge(call, target, op.device)
+    verdict = find_verdict(call, target, op.device)
     fault.verdict = verdict.name
     fault.reruns = verdict.reruns
     fault.reason = verdict.reason

@@ -23,7 +23,7 @@ from ..framework import execution_state
 from ..framework.observers import ReplayRefused, unobserved
 from ..messages import say
 from ..replay.graph import NotKept
-from ..replay.playback import Failure, Playback, Unreplayable, replayed
+from ..replay.playback import Playback, ReplayFailure, Unreplayable, replayed
 from ..replay.sandbox import inventories_of, layers_of
 from ..replay.side_effects import SideEffects
 from ..replay.tracer import Tracer
@@ -302,7 +302,7 @@ class _StepDiagnosis:
                 remedies = add_details(diagnosis.fault, culprit, incident, tracer, self._replay)
         return _Draft(diagnosis, remedies)
 
-    def _without_reproduction(self, tracer: Tracer, failure: Failure | None) -> _Draft:
+    def _without_reproduction(self, tracer: Tracer, failure: ReplayFailure | None) -> _Draft:
         """Diagnose a step whose replay did not give the harm again."""
         draft = self._from_wrong_kernel(tracer, failure)
         if draft is not None:
@@ -312,7 +312,7 @@ class _StepDiagnosis:
         diagnosis = describe_unexplained(self._incident, say("unknown.not_reproduced"))
         return _Draft(dataclasses.replace(diagnosis, is_finite_alone=True))
 
-    def _from_wrong_kernel(self, tracer: Tracer, failure: Failure | None) -> _Draft | None:
+    def _from_wrong_kernel(self, tracer: Tracer, failure: ReplayFailure | None) -> _Draft | None:
         """Look for a kernel that returns stale memory. It is seldom non-finite twice, but always far from the CPU."""
         ops = tracer.ops
         if failure is not None and failure.layer is not None:
@@ -339,7 +339,7 @@ class _StepDiagnosis:
         return _Draft(diagnosis, remedies)
 
 
-def _failure_to_report(playback: Playback, last_failure: Failure | None) -> Failure | None:
+def _failure_to_report(playback: Playback, last_failure: ReplayFailure | None) -> ReplayFailure | None:
     """Pick the most useful failure of a replay: one that names a layer, else one of a call, else the last."""
     for failure in playback.failures.values():
         if failure.layer is not None:

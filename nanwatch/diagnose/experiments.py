@@ -11,7 +11,7 @@ import numpy as np
 
 from ..core import traits
 from ..core.arrays import FLOAT_TYPES, Array
-from ..core.calls import OpCall, Outcome
+from ..core.calls import OpCall, RerunResult
 from ..framework.ops import find_op
 from ..replay.graph import NotKept, Op, Pass, Value
 from ..replay.indices import Precedent, index_positions, is_integer
@@ -83,7 +83,7 @@ class Experiments:
         """Return the op with its real inputs, and with its gradients in the backward pass `run`."""
         return op.as_call(run, self.fetch)
 
-    def run(self, call: OpCall, is_wide: bool = False) -> Outcome:
+    def run(self, call: OpCall, is_wide: bool = False) -> RerunResult:
         """Run a call on the CPU, in its own types or in the widest that the op has."""
         self._check_time_for(sum(array.data.size for array in call.inputs if array is not None))
         if call.owner != "python" and not _only_computes(call.owner, call.attribute):

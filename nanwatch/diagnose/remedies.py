@@ -10,7 +10,7 @@ from ..core import traits
 from ..core.arrays import HALF_TYPES
 from ..framework.tensors import Tensor
 from ..messages import say
-from ..replay.changes import Change, FiniteMasks, Nudge, StableForm, WiderType, WithoutSamples
+from ..replay.changes import FiniteMasks, Nudge, StableForm, StepChange, WiderType, WithoutSamples
 from ..replay.graph import Op
 from ..replay.tracer import Tracer
 from .cause.explanation import CauseKind, Explanation, name_with_place
@@ -36,8 +36,8 @@ class Wording(NamedTuple):
 class Remedy(NamedTuple):
     """One trial. Its `changes` are tried in turn until one can run, and `word` then describes that one."""
 
-    changes: Sequence[Change]
-    word: Callable[[Change], Wording]
+    changes: Sequence[StepChange]
+    word: Callable[[StepChange], Wording]
 
 
 class RemedyInputs(NamedTuple):
@@ -88,7 +88,7 @@ def _without_samples(known: RemedyInputs) -> Remedy | None:
             batch_ids.add(id(leaf.original))
     changes = [WithoutSamples(positions, size, batch_ids, keeps, known.tracer.ops) for keeps in keeps_size_choices]
 
-    def word(change: Change) -> Wording:
+    def word(change: StepChange) -> Wording:
         is_replaced = change is changes[-1]
         return Wording(_name_of_sample_trial(len(positions), is_replaced), say("advice.samples"))
 
@@ -123,7 +123,7 @@ def _stable_form(known: RemedyInputs) -> Remedy | None:
         return None
     change = StableForm(places)
 
-    def word(_: Change) -> Wording:
+    def word(_: StepChange) -> Wording:
         forms = list(change.forms)  # known only after the trial has run
         form = forms[0]
         if "log_sigmoid_of_minus" in forms:
@@ -242,7 +242,7 @@ def _choose_move(culprit: Op, failing: FailingInput, epsilon: float) -> tuple[st
     return None
 
 
-def _simple_remedy(change: Change, name: str, advice: str) -> Remedy:
+def _simple_remedy(change: StepChange, name: str, advice: str) -> Remedy:
     return Remedy([change], lambda _: Wording(name, advice))
 
 

@@ -13,7 +13,7 @@ from ..framework import tensors
 from ..framework.observers import ReplayRefused
 from ..framework.tensors import Tensor
 from ..messages import say
-from ..replay.changes import Change
+from ..replay.changes import StepChange
 from ..replay.playback import Playback, Unreplayable, replayed
 from ..replay.values import Keep
 from ..scan.choose import scan_now
@@ -67,7 +67,7 @@ def _best_advice(fault: Fault, proven_advice: list[str]) -> str:
     return fault.advice
 
 
-def _try_change(change: Change, incident: Incident, replay: ReplayRecord) -> bool | None:
+def _try_change(change: StepChange, incident: Incident, replay: ReplayRecord) -> bool | None:
     """Return whether the step is finite with the change, or None if it could not run or nothing was changed."""
     try:
         with replayed(replay.entries, incident.registry, Keep.NEEDED, replay.handed_over, change=change) as playback:

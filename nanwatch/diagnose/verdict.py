@@ -8,7 +8,7 @@ import numpy as np
 
 from ..core import traits
 from ..core.arrays import FLOAT_TYPES, Array
-from ..core.calls import OpCall, Outcome, Target
+from ..core.calls import OpCall, RerunResult, Target
 from ..fault import Rerun
 from ..messages import say
 from ..replay.rerun import CannotRerun, dtypes_of, rerun, rerun_wide
@@ -29,7 +29,7 @@ class Verdict(NamedTuple):
     reason: str | None = None
 
 
-def judge(call: OpCall, target: Target, device: str) -> Verdict:
+def find_verdict(call: OpCall, target: Target, device: str) -> Verdict:
     """Run an op again, and say whether its mathematics, its precision or its device made the target non-finite."""
     on_cpu, cpu_result = _attempt("cpu", lambda: rerun(call, "cpu"), target)
     reruns = [on_cpu]
@@ -75,7 +75,7 @@ def _unknown(failed: Rerun, reruns: list[Rerun]) -> Verdict:
     return Verdict("unknown", reruns, say("unknown.no_rerun", where=failed.where, error=failed.detail))
 
 
-def _attempt(where: str, run: Callable[[], Outcome], target: Target) -> tuple[Rerun, Array | None]:
+def _attempt(where: str, run: Callable[[], RerunResult], target: Target) -> tuple[Rerun, Array | None]:
     """Make one rerun, and return its record and its result."""
     try:
         result = target.of(run())

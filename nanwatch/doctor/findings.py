@@ -19,7 +19,7 @@ _FIRST_TOLERANT_CUDNN = 9
 
 
 @dataclass
-class Finding:
+class InstallationFinding:
     """Holds one problem or note of `nanwatch doctor`. The names of the fields are the keys in its JSON."""
 
     topic: str
@@ -64,40 +64,42 @@ class Machine:
         return {name: str(value) for name, value in facts.items() if value}
 
 
-def assess(machine: Machine) -> list[Finding]:
+def assess(machine: Machine) -> list[InstallationFinding]:
     """Run every check on the facts. To add a check, write a function like those below and list it here."""
-    findings: list[Finding] = []
+    findings: list[InstallationFinding] = []
     for check in (_check_wheels, _check_device, _check_architecture, _check_tf32, _check_driver, _check_cudnn):
         findings.extend(check(machine))
     return findings
 
 
-def _check_wheels(machine: Machine) -> Iterator[Finding]:
+def _check_wheels(machine: Machine) -> Iterator[InstallationFinding]:
     names = {wheel.split()[0] for wheel in machine.wheels}
     if len(names) > 1:
         text = f"Two Paddle wheels share one environment and overwrite each other's files: {', '.join(machine.wheels)}."
         advice = "Run `pip uninstall paddlepaddle paddlepaddle-gpu`, then install one of them."
-        yield Finding("wheels", is_problem=True, text=text, advice=advice)
+        yield InstallationFinding("wheels", is_problem=True, text=text, advice=advice)
 
 
-def _check_device(machine: Machine) -> Iterator[Finding]:
+def _check_device(machine: Machine) -> Iterator[InstallationFinding]:
     if machine.built_cuda and machine.device == "cpu":
         text = "This is the GPU wheel, but the CPU was checked."
         advice = "If a GPU should be in use, try nvidia-smi."
-        yield Finding("device", is_problem=False, text=text, advice=advice)
+        yield InstallationFinding("device", is_problem=False, text=text, advice=advice)
 
 
-def _check_architecture(machine: Machine) -> Iterator[Finding]:
+def _check_architecture(machine: Machine) -> Iterator[InstallationFinding]:
     """Check that the wheel has code for the card."""
     card = machine.card_architecture
     in_wheel = machine.architectures
     if card is None:
         return
     if in_wheel is None:
-        yield Finding("architecture", is_problem=False, text="The wheel's GPU architectures could not be read.")
+        yield InstallationFinding(
+            "architecture", is_problem=False, text="The wheel's GPU architectures could not be read."
+        )
     elif in_wheel.can_drive(card):
         text = f"The wheel has kernels for the {machine.card} (sm_{card})."
-        yield Finding("architecture", is_problem=False, text=text)
+        yield InstallationFinding("architecture", is_problem=False, text=text)
     else:
         text = f"This Paddle wheel has no kernels for the {machine.card} (sm_{card}): it holds {in_wheel}."
         advice = f"Install a build for sm_{card} from {GPU_WHEELS}"
@@ -105,7 +107,7 @@ def _check_architecture(machine: Machine) -> Iterator[Finding]:
         is_newer_than_wheel = card > max(in_wheel.machine_code, default=0)
         if cuda is not None and is_newer_than_wheel:
             advice += f", which takes CUDA {cuda} or later"
-        yield Finding("architecture", is_problem=True, text=text, advice=f"{advice}.")
+        yield InstallationFinding("architecture", is_problem=True, text=text, advice=f"{advice}.")
 
 
 def _first_cuda_for(card: int) -> str | None:
@@ -116,17 +118,17 @@ def _first_cuda_for(card: int) -> str | None:
     return None
 
 
-def _check_tf32(machine: Machine) -> Iterator[Finding]:
+def _check_tf32(machine: Machine) -> Iterator[InstallationFinding]:
     card = machine.card_architecture
     if card is None or card < _FIRST_TF32_ARCHITECTURE:
         return
     if machine.tf32_override != "0" and machine.tf32_ops:
         text = f"TF32 is allowed: float32 {' and '.join(machine.tf32_ops)} may keep only 10 bits of each input."
         advice = "Set NVIDIA_TF32_OVERRIDE=0 to match older cards and the CPU."
-        yield Finding("tf32", is_problem=False, text=text, advice=advice)
+        yield InstallationFinding("tf32", is_problem=False, text=text, advice=advice)
 
 
-def _check_driver(machine: Machine) -> Iterator[Finding]:
+def _check_driver(machine: Machine) -> Iterator[InstallationFinding]:
     """Check that the driver supports the CUDA release that the wheel was built for."""
     built = machine.built_cuda
     supported = machine.driver_cuda
@@ -135,10 +137,10 @@ def _check_driver(machine: Machine) -> Iterator[Finding]:
     text = f"The wheel was built for CUDA {_dotted(built)}, and the driver supports up to {_dotted(supported)}."
     advice = "Update the NVIDIA driver, or install a wheel for an older CUDA."
     is_older_major = supported[0] < built[0]  # within a major release, an older driver mostly works
-    yield Finding("driver", is_problem=is_older_major, text=text, advice=advice)
+    yield InstallationFinding("driver", is_problem=is_older_major, text=text, advice=advice)
 
 
-def _check_cudnn(machine: Machine) -> Iterator[Finding]:
+def _check_cudnn(machine: Machine) -> Iterator[InstallationFinding]:
     """Check the loaded cuDNN against the one that the wheel was built with."""
     built = machine.built_cudnn
     loaded = machine.cudnn
@@ -150,11 +152,11 @@ def _check_cudnn(machine: Machine) -> Iterator[Finding]:
         return
     text = f"The wheel was built with cuDNN {_dotted(built)}, and cuDNN {_dotted(loaded)} is loaded."
     if is_same_major and built[0] >= _FIRST_TOLERANT_CUDNN:
-        yield Finding("cudnn", is_problem=False, text=text)
+        yield InstallationFinding("cudnn", is_problem=False, text=text)
     else:
         variable = "PATH" if sys.platform == "win32" else "LD_LIBRARY_PATH"
         advice = f"Put cuDNN {_dotted(built)} first on {variable}."
-        yield Finding("cudnn", is_problem=is_older, text=text, advice=advice)
+        yield InstallationFinding("cudnn", is_problem=is_older, text=text, advice=advice)
 
 
 def _dotted(version: Version | None) -> str | None:

@@ -17,7 +17,7 @@ from ..messages import say
 from ..native import core_in_use
 from ..report.notices import warn
 from ..version import __version__
-from .findings import Finding, assess
+from .findings import InstallationFinding, assess
 from .machine import is_gpu, read_machine
 
 # Only these environment variables are reported. Any other could hold a secret.
@@ -48,12 +48,12 @@ def environment(device: str) -> dict[str, str]:
     return {**variables, **facts}
 
 
-def findings_for(device: str) -> list[Finding]:
+def findings_for(device: str) -> list[InstallationFinding]:
     """Return the problems and notes that can be found without running an op."""
     return assess(read_machine(device))
 
 
-def instant_findings(device: str) -> list[str]:
+def installation_problems(device: str) -> list[str]:
     """Return the problems that can be found without running an op, each as text with its advice."""
     return [f"{finding.text} {finding.advice}" for finding in findings_for(device) if finding.is_problem]
 
@@ -68,7 +68,7 @@ def warn_if_card_unusable(device: str) -> None:
 
 
 @functools.lru_cache(maxsize=None)
-def _card_problem(device: str) -> Finding | None:
+def _card_problem(device: str) -> InstallationFinding | None:
     """Return the finding that the wheel has no kernels for the card, but only if a small op confirms it."""
     for finding in findings_for(device):
         if finding.topic == "architecture" and finding.is_problem and not _can_run_kernels(device):

@@ -11,7 +11,7 @@ import paddle
 import paddle.nn.functional as F
 
 from ..core.arrays import Array
-from ..core.calls import Input, OpCall, Outcome
+from ..core.calls import Input, OpCall, RerunResult
 from ..diagnose.verdict import is_far
 from ..framework import tensors
 from ..framework.tensors import Tensor
@@ -156,7 +156,7 @@ def _make_call(name: str) -> OpCall:
     return dataclasses.replace(call, seeds={0: draw(output.data.shape)})
 
 
-def _run_on_dirty_memory(call: OpCall, device: str, expected: Outcome) -> Outcome:
+def _run_on_dirty_memory(call: OpCall, device: str, expected: RerunResult) -> RerunResult:
     """Run an op so that its results get memory which is full of NaN. This shows a kernel that does not run at all."""
 
     def dirty_memory_and_run(*inputs: Tensor) -> Any:
@@ -166,7 +166,7 @@ def _run_on_dirty_memory(call: OpCall, device: str, expected: Outcome) -> Outcom
     return rerun(dataclasses.replace(call, function=dirty_memory_and_run), device)
 
 
-def _fill_free_memory_with_nan(device: str, expected: Outcome) -> None:
+def _fill_free_memory_with_nan(device: str, expected: RerunResult) -> None:
     """Allocate NaN tensors with the sizes of the expected results, and free them all at once."""
     result_sizes = [array.data.size for array in (*expected.outputs, *expected.gradients) if array is not None]
     sizes = result_sizes * _NAN_BUFFERS_PER_RESULT + [_LARGE_NAN_BUFFER]

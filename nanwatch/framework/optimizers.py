@@ -162,14 +162,14 @@ def overflows_per_decrease(scaler: Any) -> int:
     return scaler._decr_every_n_nan_or_inf
 
 
-class Written(NamedTuple):
+class WrittenState(NamedTuple):
     """All that an update changes besides the weights."""
 
     moments: list[Tensor]  # and master weights
     powers: list[Tensor]  # of beta: single numbers, which Adam keeps on the CPU
 
 
-def written_by_update(optimizer: Optimizer, parameters: int) -> Written | None:
+def written_by_update(optimizer: Optimizer, parameters: int) -> WrittenState | None:
     """Return what an update of so many parameters writes. None if that is not known, or does not exist yet."""
     if not _has_known_update(optimizer):
         return None
@@ -185,7 +185,7 @@ def written_by_update(optimizer: Optimizer, parameters: int) -> Written | None:
             powers.extend(by_owner.values())
         else:
             moments.extend(by_owner.values())
-    return Written(moments, powers)
+    return WrittenState(moments, powers)
 
 
 def _has_known_update(optimizer: Optimizer) -> bool:

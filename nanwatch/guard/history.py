@@ -12,15 +12,15 @@ from typing import Any, Sequence
 import numpy as np
 
 from ..capture.inventory import Inventory, LayerInfo, TensorSlot
-from ..capture.record import LayerReadings
+from ..capture.layer_readings import LayerReadings
 from ..core.arrays import F32
 from ..core.sites import Site
 from ..report import growth
-from ..report.board import Board
 from ..report.notices import suppress_internal_errors, warn
+from ..report.scalar_log import ScalarLog
 from ..scan.readings import WIDTHS, Readings
 from ..storage import folder
-from ..storage.journal import HAS_INF, HAS_NAN, KIND_SHIFT, MEASURED, Journal, Meta
+from ..storage.journal import HAS_INF, HAS_NAN, KIND_SHIFT, MEASURED, Journal, RunInfo
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _LARGE_BY_KIND = tuple(growth.WORTH_A_LOOK.tolist())
@@ -37,7 +37,7 @@ class History:
 
     def __init__(self, inventory: Inventory, model: str, environment: dict[str, str], writer: Any) -> None:
         self.journal = Journal(_describe_run(list(inventory.columns), model, environment))
-        self._board = Board(writer)
+        self._scalar_log = ScalarLog(writer)
         self._inventory = inventory
         self._layer_count = len(inventory.columns)
         self._learning_rate = math.nan
@@ -66,7 +66,7 @@ class History:
         self._has_scaler = True
 
     def note_skips(self, count: int, step: int) -> None:
-        self._board.add("skips", count, step)
+        self._scalar_log.add("skips", count, step)
 
     def add_outputs(self, outputs: LayerReadings, is_alone: bool) -> None:
         """Add a call's layer outputs to the row. Unless this model was alone in the call, some are other models'."""
@@ -102,19 +102,19 @@ class History:
         is_large = self._row_has_large_peak or abs(loss) > _LARGE_LOSS
         self._row_has_large_peak = False
         self.journal.append(step, loss, self._learning_rate, scale or math.nan)
-        if self._board.writer is not None:
-            self._add_to_board(step, scale)
+        if self._scalar_log.writer is not None:
+            self._log_scalars(step, scale)
         if is_large and not self._has_warned:
             # A GradScaler pushes the gradients towards overflow on purpose.
             self._warn_of_coming_overflow(with_gradients=not (scale or self._has_scaler))
 
-    def _add_to_board(self, step: int, scale: float | None) -> None:
+    def _log_scalars(self, step: int, scale: float | None) -> None:
         (row,) = self.journal.rows(last=1)
-        self._board.add("loss_scale", scale, step)
+        self._scalar_log.add("loss_scale", scale, step)
         halves = {"largest_output": slice(self._layer_count), "largest_gradient": slice(self._layer_count, None)}
         for name, cells in halves.items():
             if row["flags"][cells].any():
-                self._board.add(name, float(row["peaks"][cells].max()), step)
+                self._scalar_log.add(name, float(row["peaks"][cells].max()), step)
 
     def _warn_of_coming_overflow(self, with_gradients: bool) -> None:
         cells = self._rising_cells(with_gradients)
@@ -160,11 +160,11 @@ class History:
         return float(gradients[layer.column])
 
 
-def _describe_run(layers: list[str], model: str, environment: dict[str, str]) -> Meta:
+def _describe_run(layers: list[str], model: str, environment: dict[str, str]) -> RunInfo:
     script = ""
     if sys.argv:
         script = sys.argv[0]
-    return Meta(
+    return RunInfo(
         layers=layers,
         model=model,
         rank=folder.rank(),

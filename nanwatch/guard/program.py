@@ -12,7 +12,7 @@ from ..framework import gpu
 from ..framework.layers import Layer
 from ..messages import say
 from ..report.notices import warn
-from ..watch import Counter
+from ..watch import StepCounter
 from .discovery import Discovery
 from .gradients import GradientTracker
 from .model import WatchedModel
@@ -44,7 +44,7 @@ class Program:
         self.tracing = Tracing(self.registry)
         self.discovery = Discovery()
         self.local = _Local()
-        self.steps = Counter()  # of backward calls, which all watches share
+        self.steps = StepCounter()  # of backward calls, which all watches share
         self.updates = 0  # of any optimizer
         self.thread_error: BaseException | None = None  # that ended a training thread, if no step has come since
         self._threads: weakref.WeakSet[ThreadState] = weakref.WeakSet()

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Sequence
 
 from ..diagnose.incident import Diagnosis
-from ..doctor.installation import instant_findings
+from ..doctor.installation import installation_problems
 from ..errors import NonFiniteError
 from ..fault import Fault
 from ..framework import fleet
@@ -18,7 +18,7 @@ from ..report import console, repro, wording
 from ..report.notices import log, suppress_internal_errors
 from ..storage import folder
 from ..storage.bundle import Contents, samples_for_a_file, write_bundle, write_report
-from ..storage.ledger import Line
+from ..storage.fault_list import ListedFault
 from .checks.check import CheckResult, Sync
 from .exit.files import Files
 from .model import WatchedModel
@@ -53,7 +53,7 @@ class Publisher:
                 _add_place_in_job(fault, result.check.sync)
             fault.lead_up = model.history.lead_up()
             if fault.verdict == "device":
-                fault.findings = instant_findings(fault.device)
+                fault.findings = installation_problems(fault.device)
         if model.fault_log.admits_bundle(fault):
             self._write_bundle(result.diagnosis, model)
         result.diagnosis.drop_tensors()
@@ -106,7 +106,7 @@ class Publisher:
             with contextlib.suppress(OSError):
                 write_report(fault, with_data)
         if not outcome.action.stops:
-            model.fault_counts.note_list(self._files.list_fault(model.out_dir, _line_for(fault, with_data)))
+            model.fault_counts.note_list(self._files.list_fault(model.out_dir, _listed_fault(fault, with_data)))
 
     def error_for(self, fault: Fault) -> NonFiniteError:
         """Make the exception of a stop."""
@@ -124,7 +124,7 @@ def _add_place_in_job(fault: Fault, sync: Sync) -> None:
     fault.micro_batch = sync.micro_batch
 
 
-def _line_for(fault: Fault, with_data: bool) -> Line:
+def _listed_fault(fault: Fault, with_data: bool) -> ListedFault:
     samples = samples_for_a_file(fault, with_data)
     where = (fault.op, fault.file, fault.line)
-    return Line(fault.step, fault.action, fault.rank, fault.training, fault.position, *where, samples)
+    return ListedFault(fault.step, fault.action, fault.rank, fault.training, fault.position, *where, samples)

@@ -77,7 +77,7 @@ static int increment_counter(PyObject* key) {
 // Brings `self->target` up to date. It asks the launcher again if the launcher's target has changed or is too small.
 static int find_target(Queue* self) {
   const Py_ssize_t count = PyList_GET_SIZE(self->kinds) + 1;
-  Target* target = &self->target;
+  LaunchTarget* target = &self->target;
   PyObject* current = PyObject_GetAttr(self->launcher, name.target);
   if (!current) {
     return -1;
@@ -188,7 +188,7 @@ static PyObject* request(Queue* self, PyObject* argument) {
     return NULL;
   }
 
-  const Target target = self->target;
+  const LaunchTarget target = self->target;
   self->requested = PyList_GET_SIZE(self->kinds);
   uint64_t finish[] = {target.results, target.mirror, self->requested, flag_from, self->cuda.flag};
   if (launch(self, self->cuda.finish, 1, finish) < 0) {

@@ -28,13 +28,13 @@ typedef struct {
   TableEntry entries[MANY];
 } Table;
 
-// Says where launches go. It mirrors `Target` in scan/launcher.py.
+// Says where launches go. It mirrors `LaunchTarget` in scan/launcher.py.
 typedef struct {
   unsigned long long results;
   unsigned long long capacity;
   unsigned long long stream;
   unsigned long long mirror;
-} Target;
+} LaunchTarget;
 
 // Holds what Launcher.entry_points returns, in that order.
 typedef struct {
@@ -74,8 +74,8 @@ typedef struct {
   Py_ssize_t deferred_index;
   int is_covered;  // whether the next tensor covers the deferred one
   EntryPoints cuda;
-  PyObject* target_tuple;  // the launcher's `Target`, from which `target` was filled in
-  Target target;
+  PyObject* target_tuple;  // the launcher's `LaunchTarget`, from which `target` was filled in
+  LaunchTarget target;
   Py_ssize_t requested;  // how many results the last request asked for
   Table table;           // the scans that wait for a launch
 } Queue;

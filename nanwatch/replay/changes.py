@@ -19,7 +19,7 @@ from .graph import Op, Value
 from .indices import Precedent, index_positions, is_integer
 
 
-class Change:
+class StepChange:
     """Describes how a replay differs from the real step. This base class changes nothing.
 
     A `place` is an `Op.place`: an op's name, and where the program calls it.
@@ -40,7 +40,7 @@ class Change:
         return spec.function(*args, **kwargs)
 
 
-class WithoutSamples(Change):
+class WithoutSamples(StepChange):
     """Leaves some samples out of the batch.
 
     Args:
@@ -104,7 +104,7 @@ def _rows_without(positions: Sequence[int], size: int, keeps_size: bool) -> list
     return rows
 
 
-class Nudge(Change):
+class Nudge(StepChange):
     """Moves input `index` of one op away from the edge of the op's domain."""
 
     def __init__(self, place: Hashable, index: int, move: Callable[[Tensor], Tensor]) -> None:
@@ -131,7 +131,7 @@ def _with_tensors_replaced(args: tuple, kwargs: dict, replacements: dict[int, Te
     return substitute((args, kwargs), Tensor, lambda tensor: replacements.get(id(tensor), tensor))
 
 
-class FiniteMasks(Change):
+class FiniteMasks(StepChange):
     """Gives the ops at some places a very negative finite number in place of each -Inf."""
 
     def __init__(self, places: Collection[Hashable], number: float) -> None:
@@ -169,7 +169,7 @@ class _SecondForms:
         return second_form
 
 
-class WiderType(Change):
+class WiderType(StepChange):
     """Runs the ops at some places in a type that is wider than `dtype`.
 
     The ops after them run in it too, for as long as their input overflows the narrow type.
@@ -241,7 +241,7 @@ class _Logarithm(NamedTuple):
     of_complement: Tensor | None = None  # `log(1 - p)`, where that is known
 
 
-class StableForm(Change):
+class StableForm(StepChange):
     """Replaces a formula such as `log(sigmoid(x))` with its numerically stable form.
 
     It computes the logarithm of each sigmoid, softmax or exp at some places. It carries that through the following ops,

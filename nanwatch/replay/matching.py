@@ -8,7 +8,7 @@ from typing import NamedTuple, Sequence
 import numpy as np
 
 from ..capture.inventory import LayerInfo
-from ..capture.record import LayerReadings
+from ..capture.layer_readings import LayerReadings
 from ..core.arrays import Counts
 from ..framework import tensors
 from ..framework.tensors import Tensor

@@ -29,7 +29,7 @@ from ..framework.observers import ReplayRefused, observing, unobserved
 from ..framework.ops import outs_in
 from ..framework.tensors import Tensor
 from ..messages import say
-from .changes import Change
+from .changes import StepChange
 from .graph import Value
 from .matching import are_equal, first_mismatch
 from .partners import Partners
@@ -38,7 +38,7 @@ from .tracer import Tracer
 from .values import Keep
 
 
-class Failure(NamedTuple):
+class ReplayFailure(NamedTuple):
     """Says why an entry is not believed."""
 
     reason: str
@@ -49,7 +49,7 @@ class Failure(NamedTuple):
 class Unreplayable(Exception):
     """A part of the step could not be run again, or gave a different result."""
 
-    def __init__(self, failure: Failure) -> None:
+    def __init__(self, failure: ReplayFailure) -> None:
         self.failure = failure
 
 
@@ -60,7 +60,7 @@ def replayed(
     keep: Keep,
     handed_over: Sequence[TapedTensor] = (),
     partners: Partners | None = None,
-    change: Change | None = None,
+    change: StepChange | None = None,
 ) -> Iterator[Playback]:
     """Run the forward work of the entries again, and yield the replay. After the block, the program is as it was.
 
@@ -101,7 +101,7 @@ class Playback:
     def __init__(self, tracer: Tracer, registry: Registry, handed_over: Sequence[TapedTensor]) -> None:
         self.tracer = tracer
         self.began = time.monotonic()
-        self.failures: dict[Entry, Failure] = {}  # the entries that are not believed, oldest first
+        self.failures: dict[Entry, ReplayFailure] = {}  # the entries that are not believed, oldest first
 
         self._registry = registry
         self._handed_over = handed_over
@@ -218,10 +218,10 @@ class Playback:
 
     # Entries
 
-    def _replay_entry(self, entry: Entry) -> Failure | None:
+    def _replay_entry(self, entry: Entry) -> ReplayFailure | None:
         """Run one entry and check it. Return why it is not believed, or None if it is."""
         if entry.is_released:
-            return Failure(say("unknown.released", place=_place_of(entry)))
+            return ReplayFailure(say("unknown.released", place=_place_of(entry)))
         if entry.is_load:
             self._repeat_load(entry)
             return None
@@ -239,7 +239,7 @@ class Playback:
         if entry.readings and self.tracer.change is None:  # rule 2
             mismatch = first_mismatch(entry.readings, self.tracer.layer_outputs[first_output:])
             if mismatch is not None:
-                return Failure(say("unknown.not_reproduced"), mismatch.layer, mismatch.values)
+                return ReplayFailure(say("unknown.not_reproduced"), mismatch.layer, mismatch.values)
 
         self._outputs[entry] = outputs
         for taped in self._handed_over:
@@ -262,7 +262,7 @@ class Playback:
             else:
                 layer = _layer_of(entry)
                 if layer is None:
-                    raise Unreplayable(Failure(say("unknown.model_gone")))
+                    raise Unreplayable(ReplayFailure(say("unknown.model_gone")))
                 result = layer(*args, **kwargs)
                 self._results.append(result)
         if entry.spec is not None and not entry.is_call:
@@ -293,7 +293,7 @@ class Playback:
         if isinstance(source, ExternalArray):
             array = source.as_it_was()
             if array is None:
-                raise Unreplayable(Failure(say("unknown.array_changed")))
+                raise Unreplayable(ReplayFailure(say("unknown.array_changed")))
             return array
         key = self._key_of(source)
         if key not in self._resolved:
@@ -310,9 +310,9 @@ class Playback:
         if outputs is None:
             if taped.entry in self.failures:
                 raise Unreplayable(self.failures[taped.entry])
-            raise Unreplayable(Failure(say("unknown.unseen")))
+            raise Unreplayable(ReplayFailure(say("unknown.unseen")))
         if taped.index >= len(outputs):
-            raise Unreplayable(Failure(say("unknown.not_reproduced")))
+            raise Unreplayable(ReplayFailure(say("unknown.not_reproduced")))
         return outputs[taped.index]
 
     def _key_of(self, source: Source) -> Hashable:
@@ -349,7 +349,7 @@ class Playback:
         output = self.output_of(taped)
         if real is None or self.tracer.change is not None or are_equal(output, real):
             return output
-        failure = self.failures.setdefault(taped.entry, Failure(say("unknown.not_reproduced")))
+        failure = self.failures.setdefault(taped.entry, ReplayFailure(say("unknown.not_reproduced")))
         raise Unreplayable(failure)
 
     def _resolve_external(self, external: ExternalTensor) -> Tensor:
@@ -397,11 +397,11 @@ def _mesh_ranks_of(entries: Sequence[Entry]) -> list[int]:
     return sorted(fleet.mesh_ranks(used))
 
 
-def _failure_from(error: BaseException) -> Failure:
+def _failure_from(error: BaseException) -> ReplayFailure:
     """Describe an exception that the replay raised."""
     if isinstance(error, ReplayRefused):
-        return Failure(error.args[0])
-    return Failure(say("unknown.replay_failed", error=brief(error)))
+        return ReplayFailure(error.args[0])
+    return ReplayFailure(say("unknown.replay_failed", error=brief(error)))
 
 
 def _layer_of(entry: Entry) -> Layer | None:

@@ -10,7 +10,7 @@ import paddle
 
 from ..core import traits
 from ..core.arrays import FLOAT_TYPES, HALF_TYPES, Array
-from ..core.calls import GROUP, DType, Here, Input, OpCall, Outcome
+from ..core.calls import GROUP, DType, Here, Input, OpCall, RerunResult
 from ..core.trees import leaves, substitute
 from ..errors import brief
 from ..framework import execution_state, tensors
@@ -29,7 +29,7 @@ class CannotRerun(Exception):
     """The op cannot run again here. The message says why."""
 
 
-def rerun(call: OpCall, device: str) -> Outcome:
+def rerun(call: OpCall, device: str) -> RerunResult:
     """Run the op in its own types, and its backward too if the call has seeds.
 
     Where the device has no 16-bit kernel, compute in float32 and round. Otherwise every float16 overflow would look
@@ -49,7 +49,7 @@ def rerun(call: OpCall, device: str) -> Outcome:
         return _emulate_half(call, device, half_dtype)
 
 
-def rerun_wide(call: OpCall) -> Outcome:
+def rerun_wide(call: OpCall) -> RerunResult:
     """Run the op on the CPU in float64, or in float32 for a 16-bit op that has no float64 kernel."""
     try:
         return _run(call, call.inputs, "cpu", _DOUBLE_TYPES)
@@ -77,7 +77,7 @@ def _half_dtype_of(call: OpCall) -> str | None:
     return None
 
 
-def _emulate_half(call: OpCall, device: str, half_dtype: str) -> Outcome:
+def _emulate_half(call: OpCall, device: str, half_dtype: str) -> RerunResult:
     """Run a 16-bit op in float32, and round its results to the types that they would have had."""
     inputs = call.inputs
     if call.compute_dtype:  # mixed precision rounds the inputs first
@@ -96,7 +96,7 @@ def _emulate_half(call: OpCall, device: str, half_dtype: str) -> Outcome:
             gradients.append(None)
         else:
             gradients.append(_narrowed(gradient, array.dtype))
-    return Outcome(outputs, gradients)
+    return RerunResult(outputs, gradients)
 
 
 def _narrowed(array: Array | None, dtype: str) -> Array | None:
@@ -106,7 +106,7 @@ def _narrowed(array: Array | None, dtype: str) -> Array | None:
     return array
 
 
-def _run(call: OpCall, arrays: Sequence[Array | None], device: str, new_types: Mapping[str, str]) -> Outcome:
+def _run(call: OpCall, arrays: Sequence[Array | None], device: str, new_types: Mapping[str, str]) -> RerunResult:
     """Run the op on `arrays`, with each type in `new_types` replaced. Raise CannotRerun if anything fails."""
     function = _function_of(call)
     with _isolated(call, device, may_auto_cast=not new_types and device != "cpu"):
@@ -119,7 +119,7 @@ def _run(call: OpCall, arrays: Sequence[Array | None], device: str, new_types: M
             result = args[0]
         outputs = leaves(result, Tensor)
         output_arrays = [_download(output) for output in outputs]
-        return Outcome(output_arrays, _backward(call, inputs, outputs, device))
+        return RerunResult(output_arrays, _backward(call, inputs, outputs, device))
 
 
 def _function_of(call: OpCall) -> Callable[..., Any]:

@@ -25,7 +25,7 @@ from ..framework.observers import MAX_LAYER_DEPTH, Observer, ReplayRefused, laye
 from ..framework.ops import OpSpec, outs_in
 from ..framework.tensors import Tensor
 from ..messages import say
-from .changes import Change
+from .changes import StepChange
 from .gradient_hooks import GradientHooks
 from .graph import Op, Pass, Value, kinds_of
 from .partners import Partners
@@ -86,7 +86,7 @@ class Tracer:
         keep: Keep = Keep.NEEDED,
         site: Site | None = None,
         partners: Partners | None = None,
-        change: Change | None = None,
+        change: StepChange | None = None,
     ) -> None:
         self._names = names
         self.is_live = is_live

@@ -19,7 +19,7 @@ from ..core.interruptions import is_interruption
 from ..core.sites import user_site
 from ..errors import NanWatchWarning, NonFiniteError, brief
 from ..messages import say
-from .wording import inert, printable
+from .wording import escape_controls, printable
 
 _EVENTS_ALWAYS_PRINTED = 5
 _QUIET_SECONDS = 60.0
@@ -67,7 +67,7 @@ def _issue_warning(message: str) -> None:
 
 def tell(message: str, level: int = logging.WARNING, is_printed: bool = True) -> None:
     """Log one line in English, and print it on stderr in the reader's language."""
-    log(level, inert(message))
+    log(level, escape_controls(message))
     if is_printed and sys.stderr is not None:
         with contextlib.suppress(OSError, ValueError):
             print(f"nanwatch: {printable(message)}", file=sys.stderr, flush=True)

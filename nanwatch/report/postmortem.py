@@ -13,7 +13,7 @@ from ..core import plain
 from ..core.processes import is_running
 from ..errors import UnreadableFile
 from ..fault import Fault
-from ..storage import ledger, rescue
+from ..storage import fault_list, rescue
 from ..storage.bundle import REPORT, read_report
 from ..storage.journal import SavedJournal, read_journal
 from . import stack_file
@@ -122,8 +122,8 @@ class _RunFiles:
         """Count the faults that the run went on after: the skipped steps, and the others."""
         skipped = 0
         passed = 0
-        for path in sorted(self._folder.glob(f"*{ledger.SUFFIX}")):
-            listed = self._read(path, ledger.read_fault_list)
+        for path in sorted(self._folder.glob(f"*{fault_list.SUFFIX}")):
+            listed = self._read(path, fault_list.read_fault_list)
             if listed is None:
                 continue
             for fault in listed:

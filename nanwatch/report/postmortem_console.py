@@ -44,7 +44,7 @@ def announce_postmortem(folder: Path, is_own: bool = False) -> None:
         if run.main_fault is not None:
             log(logging.ERROR, wording.message(run.main_fault))
         else:
-            log(logging.ERROR, wording.inert(run.ranks[0].headline(run.has_many_ranks)))
+            log(logging.ERROR, wording.escape_controls(run.ranks[0].headline(run.has_many_ranks)))
 
 
 def show_postmortem(screen: Screen, run: SavedRun) -> None:

@@ -69,7 +69,7 @@ def script(call: OpCall | None, target: Target | None, fault: Fault, gap: float 
     lines += _call_lines(call)
     lines += _result_lines(call, target)
     body = "\n".join(f"    {line}" for line in lines)
-    origin = wording.inert(wording.headline(fault))
+    origin = wording.escape_controls(wording.headline(fault))
     return _TEMPLATE.format(origin=origin, device=fault.device, gap=gap, body=body)
 
 

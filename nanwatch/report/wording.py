@@ -22,7 +22,7 @@ _SAMPLES_SHOWN = 3
 _INPUTS_IN_MESSAGE = 3
 
 
-def inert(text: object) -> str:
+def escape_controls(text: object) -> str:
     """Return text with its control characters escaped, so that the user's names cannot control a terminal."""
     return _CONTROL_CHARACTER.sub(_escape, str(text))
 
@@ -33,7 +33,7 @@ def _escape(match: re.Match[str]) -> str:
 
 def printable(text: object) -> str:
     """Return text as a terminal or a page shows it: in the reader's language, with control characters escaped."""
-    return inert(localised(text))
+    return escape_controls(localised(text))
 
 
 def number(value: float | None) -> str:
@@ -323,7 +323,7 @@ def message(fault: Fault, ranks: bool = False) -> str:
     lines.append(next_step(fault))
     if fault.path:
         lines.append(say("report_at", path=short_path(fault.path)))
-    return "\n  ".join(inert(line) for line in lines if line)
+    return "\n  ".join(escape_controls(line) for line in lines if line)
 
 
 def _describe_range(tensor: TensorSummary) -> str:

@@ -122,7 +122,7 @@ def pack_copies(sizes: Sequence[int]) -> np.ndarray:
     return _pack(sizes, blocks, offsets)
 
 
-class Target(NamedTuple):
+class LaunchTarget(NamedTuple):
     """Says where launches go. The compiled core reads the fields by position."""
 
     results: int  # their address on the device
@@ -139,7 +139,7 @@ class Launcher:
     """
 
     def __init__(self, device: int, stream: Callable[[], int], may_remember: Callable[[], bool] = bool) -> None:
-        self.target: Target | None = None  # None if it must be looked up again
+        self.target: LaunchTarget | None = None  # None if it must be looked up again
         self.other_stream_events: list[c_void_p] = []  # each marks the end of the scans on a stream that was left
         self._device = device
         self._current_stream = stream
@@ -184,7 +184,7 @@ class Launcher:
         addresses = [_number_in(pointer) for pointer in pointers]
         return (self._device, *addresses, self._flag)
 
-    def retarget(self, count: int = 0) -> Target:
+    def retarget(self, count: int = 0) -> LaunchTarget:
         """Make room for `count` results, and look up the current stream."""
         if count + 1 >= self._capacity:
             self._grow(2 * (count + 1))
@@ -192,7 +192,7 @@ class Launcher:
         if stream != self._last_stream:  # the results may have been cleared on the last stream
             self._call("cuStreamWaitEvent", c_void_p(stream), self._finished, 0)
             self._last_stream = stream
-        target = Target(self._results, self._capacity, stream, self._mirror)
+        target = LaunchTarget(self._results, self._capacity, stream, self._mirror)
         if self._may_remember():
             self.target = target
         else:

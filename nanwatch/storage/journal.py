@@ -1,6 +1,6 @@
 """Keeps a ring of recent steps in a memory-mapped file, which the kernel preserves when the process is killed.
 
-The file holds, in this order: a header, the words of `Journal.now`, the `Note`, the `Meta`, and the rows.
+The file holds, in this order: a header, the words of `Journal.now`, the `Note`, the `RunInfo`, and the rows.
 docs/formats.md describes the layout.
 """
 
@@ -23,7 +23,7 @@ VERSION = 1
 # The indices of the words in `Journal.now`.
 STEP = 0
 PASS = 1  # an index into `PASSES`
-LAYER = 2  # an index into `Meta.layers`, or -1 outside the model
+LAYER = 2  # an index into `RunInfo.layers`, or -1 outside the model
 WRITTEN = 3  # the number of rows that were ever written
 
 # The values of the word PASS, and their names.
@@ -42,7 +42,7 @@ MEASURED = 4
 KIND_SHIFT = 3  # bits 3 and 4 hold the element type, numbered as in the scan
 
 _MAGIC = b"NWJOURNL"
-_HEADER = struct.Struct("<8s4I")  # magic, version, bytes of Meta, layers, capacity in rows
+_HEADER = struct.Struct("<8s4I")  # magic, version, bytes of RunInfo, layers, capacity in rows
 _NOW = struct.Struct("<4q")
 _SCALARS = struct.Struct("<q4d")  # the start of a row, as in `row_type`
 _NOW_OFFSET = 24
@@ -65,7 +65,7 @@ _MAX_WRITTEN = 1 << 62
 
 
 @dataclass
-class Meta:
+class RunInfo:
     """Holds what is known when the watch begins. It is written once."""
 
     layers: List[str]
@@ -100,7 +100,7 @@ class Note:
 class SavedJournal:
     """Holds a journal that was read from its file. `step`, `running` and `layer` say where the process was last."""
 
-    meta: Meta
+    meta: RunInfo
     note: Note
     step: int
     running: str  # one of `PASSES`
@@ -134,7 +134,7 @@ class Journal:
     next row, which `append` completes.
     """
 
-    def __init__(self, meta: Meta) -> None:
+    def __init__(self, meta: RunInfo) -> None:
         self.meta = meta
         self.note = Note()
         self._row_type = row_type(len(meta.layers))
@@ -231,7 +231,7 @@ def read_journal(path: Path) -> SavedJournal:
     if not capacity or len(content) != rows_offset + capacity * row_bytes:
         raise UnreadableFile("the journal is truncated or damaged")
 
-    meta = plain.from_plain(Meta, plain.parse_json(content[_META_OFFSET:rows_offset]))
+    meta = plain.from_plain(RunInfo, plain.parse_json(content[_META_OFFSET:rows_offset]))
     step, pass_index, layer_index, written = _NOW.unpack_from(content, _NOW_OFFSET)
     is_in_range = 0 <= pass_index < len(PASSES) and layer_index < layer_count and 0 <= written < _MAX_WRITTEN
     if len(meta.layers) != layer_count or not is_in_range:

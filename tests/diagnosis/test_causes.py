@@ -444,8 +444,8 @@ def test_a_run_that_skips_lists_its_bad_samples(bundle_data, warned):
     warned()
     assert [bool(fault.trials) for fault in watch.faults] == [True, False, False]
     assert len({fault.advice for fault in watch.faults}) == 1
-    (ledger,) = Path().glob("nanwatch_runs/*/*.faults.jsonl")
-    lines = [json.loads(line) for line in ledger.read_text().splitlines()[1:]]
+    (fault_list,) = Path().glob("nanwatch_runs/*/*.faults.jsonl")
+    lines = [json.loads(line) for line in fault_list.read_text().splitlines()[1:]]
     expected = [None] * 3
     if bundle_data:
         expected = [3, 30, 60]

@@ -14,7 +14,7 @@ from nanwatch.cli import main
 from nanwatch.commands.worker import describe_status
 from nanwatch.doctor.fatbin import architectures_in
 from nanwatch.storage.folder import create_private
-from nanwatch.storage.journal import Journal, Meta
+from nanwatch.storage.journal import Journal, RunInfo
 from tests.support import ROOT, Net, adam, batch, train
 
 
@@ -35,7 +35,7 @@ def test_no_file_is_open_or_mapped_when_it_is_deleted(monkeypatch):
 
 
 def test_a_native_crash_is_called_one(capsys):
-    journal = Journal(Meta([""], "Net"))
+    journal = Journal(RunInfo([""], "Net"))
     journal.note.stack_file = "rank0-1.stack"
     journal.save_note()
     journal.move_to(create_private(Path("rank0-0.journal")))

@@ -16,7 +16,7 @@ from paddle import nn
 import nanwatch
 from nanwatch.cli import main
 from nanwatch.report.console import Screen
-from nanwatch.storage.journal import FORWARD, LAYER, MEASURED, PASS, STEP, Journal, Meta, read_journal
+from nanwatch.storage.journal import FORWARD, LAYER, MEASURED, PASS, STEP, Journal, RunInfo, read_journal
 from tests.support import Apply, Net, adam, batch, fault_of, python, train
 
 HOSTILE = "[bold red]<img src=x onerror=alert(1)>\x1b[2J'''\"\"\"\nprint('injected')#卷积"
@@ -121,7 +121,7 @@ def test_the_journal_holds_the_steps_numbers_and_keeps_its_size():
 def test_a_thousand_ranks_are_merged_with_the_first_death_first(capsys):
     Path("run").mkdir()
     for rank in range(1000):
-        journal = Journal(Meta(["", "a"], "Net", rank, 1000, host="elsewhere"))
+        journal = Journal(RunInfo(["", "a"], "Net", rank, 1000, host="elsewhere"))
         journal.update_note(stack_file=f"rank{rank}.stack")
         journal.peaks[:] = np.ones(4, "float32")
         journal.flags[:] = bytes([MEASURED] * 4)

@@ -99,7 +99,7 @@ def test_a_crash_is_a_finding_and_so_is_a_second_wheel():
 def test_a_worker_is_given_up_only_when_it_falls_silent():
     talker = "import sys, time; [(print(flush=True), time.sleep(0.1)) for _ in range(25)]; time.sleep(60)"
     with open("channel", "w") as channel, subprocess.Popen([sys.executable, "-c", talker], stdout=channel) as process:
-        death = worker._await(process, Path("channel"), patience=2)
+        death = worker.wait_for(process, Path("channel"), patience=2)
         process.kill()
     assert death == "gave no answer for 2 s"
     assert Path("channel").read_text() == "\n" * 25

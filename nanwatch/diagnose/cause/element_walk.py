@@ -8,7 +8,7 @@ from ...core import traits
 from ...replay.graph import Op, Value
 from ..experiments import NoEvidence, can_rerun, is_float, rounded_to
 from ..step_inputs import InputKind
-from .evidence import EdgeEvidence, OpEvidence, OutsideEvidence, Stop
+from .evidence import EdgeEvidence, OpEvidence, OutsideEvidence, WalkEnd
 from .failing_input import FailingInput
 
 # To see whether an op is flat, each element is moved by up to this share. The floor lets zeros move too.
@@ -67,7 +67,7 @@ class ElementWalk:
             if op is None or self._step_inputs.starts_the_batch(self._value):
                 if self._step_inputs.kind_of(self._value) is InputKind.CARRIED:
                     raise NoEvidence  # an earlier step made them
-                return self._stop(Stop.START)
+                return self._stop(WalkEnd.START)
             if self._value in op.inner and op.own_pass is None:
                 self._value = op.inner[self._value]
                 continue
@@ -81,18 +81,18 @@ class ElementWalk:
             self._move_to(op.inputs[0], self._mask)  # they were zeros before the dropout
             return None
         if op.name in traits.RANDOM - traits.DRAWS_ON_THE_SIDE:
-            return self._stop(Stop.RANDOM)
+            return self._stop(WalkEnd.RANDOM)
         if not can_rerun(op):
             raise NoEvidence
         if any(0 in value.shape for value in op.inputs):
-            return self._stop(Stop.EMPTY)
+            return self._stop(WalkEnd.EMPTY)
 
         supports = self._experiments.supports(self._value, self._mask)
         if not supports:
             return self._stop_at_constant(op)
         for source, support in supports.items():
             if np.isnan(self._experiments.at(source, support)).any():
-                return self._stop(Stop.HIDDEN_NAN, source, support)
+                return self._stop(WalkEnd.HIDDEN_NAN, source, support)
 
         carriers = [source for source, support in supports.items() if self._already_has_them(source, support)]
         if carriers:
@@ -113,14 +113,14 @@ class ElementWalk:
         if len(varying) > 1:
             round_sources = [each for each in varying if is_round(self._experiments.at(each, supports[each]))]
             if len(round_sources) < len(varying) and op.name not in traits.MOVERS:
-                return self._stop(Stop.CANCELLED)
+                return self._stop(WalkEnd.CANCELLED)
 
         if round_sources:
             source = min(round_sources, key=self._unlikeliness)
         else:
             source = min(varying, key=self._unlikeliness)
             if op.name not in traits.MOVERS | traits.PICKERS and self._is_flat(op, source, supports[source]):
-                return self._stop(Stop.FLAT, source, supports[source])
+                return self._stop(WalkEnd.FLAT, source, supports[source])
         self._move_to(source, supports[source])
         return None
 
@@ -133,9 +133,9 @@ class ElementWalk:
         for value in op.inputs:
             if op.name in traits.SELECTORS or not is_float(value):
                 self._selectors.append(value)
-        return self._stop(Stop.CONSTANT)
+        return self._stop(WalkEnd.CONSTANT)
 
-    def _stop(self, stop: Stop, source: Value | None = None, source_mask: np.ndarray | None = None) -> EdgeEvidence:
+    def _stop(self, stop: WalkEnd, source: Value | None = None, source_mask: np.ndarray | None = None) -> EdgeEvidence:
         return EdgeEvidence(
             incident=self._start.incident,
             experiments=self._experiments,

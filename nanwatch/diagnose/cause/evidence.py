@@ -122,7 +122,7 @@ class WalkEvidence(TraceEvidence):
         return explanation
 
 
-class Stop(enum.Enum):
+class WalkEnd(enum.Enum):
     """Why a walk from the edge of a domain went no further."""
 
     START = "the value is an input of the step"
@@ -138,7 +138,7 @@ class Stop(enum.Enum):
 class EdgeEvidence(WalkEvidence):
     """Asks why some elements are exactly on the edge of an op's domain: 0, or 1, or equal to each other."""
 
-    stop: Stop
+    stop: WalkEnd
     selectors: Sequence[Value]  # the conditions and indices that picked the elements on the way
     source: Value | None = None  # the input of the op that matters, for the stops that name one
     source_mask: np.ndarray | None = None
@@ -152,7 +152,7 @@ class EdgeEvidence(WalkEvidence):
     @property
     def constant_op(self) -> Op | None:
         """The op that wrote a constant, if the walk stopped at one."""
-        if self.stop is Stop.CONSTANT:
+        if self.stop is WalkEnd.CONSTANT:
             return self.op
         return None
 
@@ -163,7 +163,7 @@ class EdgeEvidence(WalkEvidence):
 
     def starts_at(self, kind: InputKind) -> bool:
         """Return whether the walk stopped at an input of the step of this kind."""
-        return self.stop is Stop.START and self.step_inputs.kind_of(self.value) == kind
+        return self.stop is WalkEnd.START and self.step_inputs.kind_of(self.value) == kind
 
     def selector_from_batch(self) -> Value | None:
         """Find the ids, lengths or masks of the batch that picked the elements, if any did."""

@@ -7,9 +7,10 @@ import math
 from dataclasses import dataclass
 from typing import Any, Sequence
 
+from ...capture.clock import clock
 from ...capture.record import ScanGroup, Scans, TensorRole, Trigger
 from ...capture.recorder import Recorder
-from ...capture.tape import ExternalTensor, ancestors, clock
+from ...capture.tape import ExternalTensor, ancestors
 from ...diagnose.diagnosis import diagnose
 from ...diagnose.incident import Harm
 from ...framework import optimizers, tensors

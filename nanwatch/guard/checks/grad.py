@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Sequence
 
+from ...capture.clock import clock
 from ...capture.record import ScanGroup, TensorRole, Trigger
-from ...capture.tape import Entry, clock
+from ...capture.tape import Entry
 from ...diagnose.incident import Harm
 from ...framework.tensors import Tensor
 from .. import scan_groups

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from ...messages import say
 from ...report.notices import warn
+from ...storage.fault_list import FaultList, ListedFault
 from ...storage.folder import RunFolder, notify
 from ...storage.journal import Journal
-from ...storage.ledger import Ledger, Line
 from .signals import StackFile
 
 
@@ -25,7 +25,7 @@ class Files:
     def __init__(self) -> None:
         self._folders: dict[Path, RunFolder] = {}
         self._journals: dict[Journal, JournalFile] = {}
-        self._ledgers: dict[Path, Ledger] = {}
+        self._fault_lists: dict[Path, FaultList] = {}
         self._stack: StackFile | None = None
         self._has_complained = False
         self._shared_notes: dict[str, str] = {}
@@ -41,14 +41,14 @@ class Files:
             self._has_complained = True
             warn(say("cannot_write", folder=out_dir, error=error.strerror or error))
 
-    def list_fault(self, out_dir: Path, line: Line) -> Path | None:
+    def list_fault(self, out_dir: Path, line: ListedFault) -> Path | None:
         """Add a line to the list of faults, and return the path of that list."""
-        ledger = self._ledgers.setdefault(out_dir, Ledger(self.folder(out_dir)))
+        fault_list = self._fault_lists.setdefault(out_dir, FaultList(self.folder(out_dir)))
         try:
-            ledger.add(line)
+            fault_list.add(line)
         except OSError as error:
             self.complain(out_dir, error)
-        return ledger.path
+        return fault_list.path
 
     def note_in_all(self, **fields: str) -> None:
         """Set fields of each journal's note, also in later ones: a loader runs ahead of the first automatic watch."""

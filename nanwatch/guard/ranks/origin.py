@@ -28,7 +28,7 @@ NO_OFFER = (1 << 63) - 1
 _STEPS = 1 << 32  # an offer to replay is a suspicion times this, plus the step's number since the last vote
 
 
-class Evidence(enum.IntEnum):
+class Certainty(enum.IntEnum):
     """How well a diagnosis shows that its rank is the origin. The lowest is the best."""
 
     PROOF = 0  # an op that fails again by itself, or the rank's own data or weights
@@ -39,20 +39,20 @@ class Evidence(enum.IntEnum):
     FINITE_ALONE = 5
 
 
-def evidence_of(result: CheckResult) -> Evidence:
+def certainty_of(result: CheckResult) -> Certainty:
     assert result.diagnosis is not None
     fault = result.fault
     if result.diagnosis.is_received:
-        return Evidence.RECEIVED
+        return Certainty.RECEIVED
     if result.diagnosis.is_finite_alone:
-        return Evidence.FINITE_ALONE
+        return Certainty.FINITE_ALONE
     if fault.verdict not in ("unknown", "transient") or fault.phase == "optimizer":
-        return Evidence.PROOF
+        return Certainty.PROOF
     if fault.op is not None:
-        return Evidence.OP
+        return Certainty.OP
     if fault.phase == "backward":
-        return Evidence.BACKWARD
-    return Evidence.FORWARD
+        return Certainty.BACKWARD
+    return Certainty.FORWARD
 
 
 def search(harmed: Sequence[CheckResult], micro_batches: MicroBatches, group: Any) -> list[CheckResult]:
@@ -71,8 +71,8 @@ def search(harmed: Sequence[CheckResult], micro_batches: MicroBatches, group: An
     found += _replay_together(offer, steps, group)
 
     unsettled = [result for result in found if not is_settled(result)]
-    best_evidence = distributed.smallest(min(map(evidence_of, unsettled), default=NO_OFFER), group)
-    if best_evidence != Evidence.PROOF:
+    best_certainty = distributed.smallest(min(map(certainty_of, unsettled), default=NO_OFFER), group)
+    if best_certainty != Certainty.PROOF:
         found += _replay_first_harmed(needing_replay, unsettled, steps, group)
         if all(map(is_settled, found)):
             undiagnosed = [result for result in harmed if result not in local]
@@ -137,7 +137,7 @@ def _replay(step: CheckResult, partners: Partners | None) -> list[CheckResult]:
     replayed = dataclasses.replace(step, harms=harms, diagnosis=None, partners=partners).diagnose()
     if replayed is None:
         return []
-    if not seen and evidence_of(replayed) > Evidence.OP:
+    if not seen and certainty_of(replayed) > Certainty.OP:
         return []
     return [replayed.with_harms(step.harms or replayed.harms)]
 

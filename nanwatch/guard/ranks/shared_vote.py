@@ -20,7 +20,7 @@ from ..outcome import Outcome, is_settled, is_stop
 from ..policy import ALL_ACTIONS, SKIP, STOP, Decision
 from .barriers import SharedStop
 from .micro_batches import MicroBatches
-from .origin import NO_OFFER, Evidence, evidence_of, search
+from .origin import NO_OFFER, Certainty, certainty_of, search
 from .vote import Choose, Vote
 
 _FIELD = 1 << 18  # above any rank, age in steps, and number of layer outputs that matters
@@ -56,7 +56,7 @@ class SharedVote(Vote):
         if own is None or offer != best:
             return self.result
         self._is_origin = True
-        if evidence_of(own) > Evidence.OP and not is_settled(own):
+        if certainty_of(own) > Certainty.OP and not is_settled(own):
             own.fault.notes.append(say("note.rank_unsure"))
         return own
 
@@ -108,9 +108,9 @@ def _always_answering(choose: Choose) -> Choose:
 def _priority(result: CheckResult) -> int:
     """Pack into one integer how well a result suits as the origin. The lowest over all ranks wins."""
     age = result.owner.step - result.fault.step
-    priority = int(evidence_of(result))
+    priority = int(certainty_of(result))
     if needs_no_action(result):
-        priority += len(Evidence)
+        priority += len(Certainty)
     # Ties go to the oldest fault, then to the one that was seen first within its step, then to the lowest rank.
     for field in (_FIELD - 1 - age, _first_flagged_output(result.check), dist.get_rank()):
         priority = priority * _FIELD + max(0, min(field, _FIELD - 1))

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 from typing import Callable, Hashable, Iterator, Sequence
 
+from ...capture.clock import clock
 from ...capture.inventory import Inventory, bound_tensors
-from ...capture.snapshot import Saved, SavedTensor, Snapshot
-from ...capture.tape import Entry, ExternalTensor, ancestors, clock, external_tensors
+from ...capture.snapshot import Saved, Snapshot
+from ...capture.tape import Entry, ExternalTensor, ancestors, external_tensors
+from ...capture.writes import SavedTensor
 from ...framework import tensors
 from ...replay.sandbox import sandbox
 from .undone import Undone

@@ -11,9 +11,9 @@ from pathlib import Path
 from ...errors import UnreadableFile
 from ...fault import TensorSummary
 from . import infinities, parts, reader, tensor_kinds
-from .infinities import Evidence, NonFinite
+from .infinities import NonFinite, SignOfIntent
 from .stored import TYPES, StoredTensor
-from .tensor_kinds import Kind, Label
+from .tensor_kinds import Label, TensorKind
 
 _EMA = re.compile(r"(?<![a-z])(ema|shadow|swa)(?![a-z])")
 _SAMPLED_BYTES = 4096
@@ -26,7 +26,7 @@ class Scanned:
     path: str
     modified: float = 0.0
     error: str | None = None
-    kinds: set[Kind] = field(default_factory=set)
+    kinds: set[TensorKind] = field(default_factory=set)
     fingerprint: int = 0  # a checksum of the start of each tensor
     finite: list[str] = field(default_factory=list)  # the keys of the finite tensors
     non_finite: list[NonFinite] = field(default_factory=list)
@@ -49,7 +49,7 @@ class Scanned:
 
     @property
     def has_weights(self) -> bool:
-        return bool(self.kinds - {Kind.OPTIMIZER, Kind.MASTER_WEIGHT})
+        return bool(self.kinds - {TensorKind.OPTIMIZER, TensorKind.MASTER_WEIGHT})
 
 
 def scan_file(path: Path) -> Scanned:
@@ -84,7 +84,7 @@ def scan_file(path: Path) -> Scanned:
         is_ema = part.is_ema or _EMA.search(label.key.lower()) is not None
         found = NonFinite(label, kinds[index], summary, positions, is_ema)
         result.non_finite.append(found)
-        if infinities.evidence_in_file(found) is not Evidence.NONE:
+        if infinities.evidence_in_file(found) is not SignOfIntent.NONE:
             result.intended.add(found)
     return result
 

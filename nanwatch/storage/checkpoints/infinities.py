@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from typing import Hashable, Iterable, Iterator, NamedTuple, Sequence
 
 from ...fault import TensorSummary
-from .tensor_kinds import Kind, Label
+from .tensor_kinds import Label, TensorKind
 
 _MINIMUM_WORDS = frozenset({"min", "minimum", "lowest", "smallest", "best"})
 _MAXIMUM_WORDS = frozenset({"max", "maximum", "highest", "largest", "best"})
 
 
-class Evidence(enum.Enum):
+class SignOfIntent(enum.Enum):
     """Says how well a file shows that the Inf in a tensor is intended."""
 
     NONE = "nothing shows that it is intended"
@@ -28,14 +28,14 @@ class NonFinite:
     """Describes a saved tensor that holds NaN or Inf."""
 
     label: Label
-    kind: Kind
+    kind: TensorKind
     summary: TensorSummary
     positions: bytes  # a digest of where those values are
     is_ema: bool
 
     @property
     def may_be_intended(self) -> bool:
-        return not self.summary.nan and self.kind not in (Kind.OPTIMIZER, Kind.STATISTIC)
+        return not self.summary.nan and self.kind not in (TensorKind.OPTIMIZER, TensorKind.STATISTIC)
 
     @property
     def is_all_inf(self) -> bool:
@@ -71,15 +71,15 @@ class SavedFile(NamedTuple):
     non_finite: Sequence[NonFinite]
 
 
-def evidence_in_file(tensor: NonFinite) -> Evidence:
+def evidence_in_file(tensor: NonFinite) -> SignOfIntent:
     """Return how well the tensor's own file shows that its Inf is intended."""
-    if not tensor.may_be_intended or tensor.kind is Kind.MASTER_WEIGHT:
-        return Evidence.NONE
+    if not tensor.may_be_intended or tensor.kind is TensorKind.MASTER_WEIGHT:
+        return SignOfIntent.NONE
     if _name_explains(tensor):
-        return Evidence.STRONG
-    if tensor.kind is Kind.BUFFER:
+        return SignOfIntent.STRONG
+    if tensor.kind is TensorKind.BUFFER:
         return _evidence_for_buffer(tensor)
-    if tensor.kind is Kind.PARAMETER:
+    if tensor.kind is TensorKind.PARAMETER:
         return _evidence_for_parameter(tensor)
     return _evidence_for_unknown(tensor)
 
@@ -89,7 +89,7 @@ def _name_explains(tensor: NonFinite) -> bool:
 
     A mask holds -Inf, a running minimum starts at +Inf, and a running maximum at -Inf.
     """
-    if tensor.kind is Kind.PARAMETER or tensor.label.may_be_trained:
+    if tensor.kind is TensorKind.PARAMETER or tensor.label.may_be_trained:
         return False
     words = tensor.label.words
     is_named_mask = tensor.label.attribute.endswith("mask")
@@ -100,32 +100,32 @@ def _name_explains(tensor: NonFinite) -> bool:
     return False
 
 
-def _evidence_for_buffer(tensor: NonFinite) -> Evidence:
+def _evidence_for_buffer(tensor: NonFinite) -> SignOfIntent:
     if tensor.looks_like_mask:
-        return Evidence.STRONG
+        return SignOfIntent.STRONG
     if tensor.label.is_narrow and not tensor.is_all_inf:
-        return Evidence.NONE
+        return SignOfIntent.NONE
     if tensor.is_ema and tensor.label.may_be_trained:  # some EMA classes register their averages as buffers
-        return Evidence.NONE
-    return Evidence.WEAK
+        return SignOfIntent.NONE
+    return SignOfIntent.WEAK
 
 
-def _evidence_for_parameter(tensor: NonFinite) -> Evidence:
+def _evidence_for_parameter(tensor: NonFinite) -> SignOfIntent:
     """Accept -Inf that may be added to scores, to forbid a choice. In a factor it makes every result non-finite."""
     if tensor.looks_like_mask:
-        return Evidence.WEAK
+        return SignOfIntent.WEAK
     if tensor.forbids_some and not (tensor.label.is_factor or tensor.label.is_narrow or tensor.is_ema):
-        return Evidence.WEAK
-    return Evidence.NONE
+        return SignOfIntent.WEAK
+    return SignOfIntent.NONE
 
 
-def _evidence_for_unknown(tensor: NonFinite) -> Evidence:
+def _evidence_for_unknown(tensor: NonFinite) -> SignOfIntent:
     label = tensor.label
     if not tensor.looks_like_mask or label.is_factor:
-        return Evidence.NONE
+        return SignOfIntent.NONE
     if label.is_narrow and label.may_be_trained and len(label.shape) < 2:  # a bias starts at 0, and may overflow
-        return Evidence.NONE
-    return Evidence.WEAK
+        return SignOfIntent.NONE
+    return SignOfIntent.WEAK
 
 
 def intended_in(runs: Iterable[Sequence[SavedFile]]) -> set[NonFinite]:
@@ -141,7 +141,7 @@ def intended_in(runs: Iterable[Sequence[SavedFile]]) -> set[NonFinite]:
 
     originals: set[tuple[str | None, Hashable]] = set()
     for tensor in intended:
-        if tensor.kind in (Kind.PARAMETER, Kind.BUFFER):
+        if tensor.kind in (TensorKind.PARAMETER, TensorKind.BUFFER):
             originals.add((tensor.label.attribute, tensor.pattern))
             originals.add((tensor.label.paddle_name, tensor.pattern))
     intended += [tensor for tensor in doubtful if _is_copy_of(tensor, originals)]
@@ -152,9 +152,9 @@ def _is_copy_of(tensor: NonFinite, originals: set[tuple[str | None, Hashable]]) 
     """Tell whether it is an export, an EMA or a master weight that inherits an intended Inf from the model itself."""
     if not tensor.may_be_intended:
         return False
-    if tensor.kind is Kind.MASTER_WEIGHT:
+    if tensor.kind is TensorKind.MASTER_WEIGHT:
         return (tensor.label.key.rpartition("/")[2], tensor.pattern) in originals
-    if tensor.kind is Kind.UNKNOWN or tensor.is_ema:
+    if tensor.kind is TensorKind.UNKNOWN or tensor.is_ema:
         return (tensor.label.attribute, tensor.pattern) in originals
     return False
 
@@ -179,9 +179,9 @@ def _classify_run(run: Sequence[SavedFile]) -> Iterator[tuple[NonFinite, bool]]:
         for tensor in file.non_finite:
             identity = (file.counterpart_key, tensor.label.key)
             evidence = evidence_in_file(tensor)
-            if evidence is Evidence.STRONG:
+            if evidence is SignOfIntent.STRONG:
                 yield tensor, True
-            elif evidence is Evidence.WEAK:
+            elif evidence is SignOfIntent.WEAK:
                 was_finite_earlier = identity in first_finite and first_finite[identity] < index
                 yield tensor, not was_finite_earlier
             else:
@@ -195,8 +195,8 @@ def _constancy_counts(tensor: NonFinite) -> bool:
 
     An overflow also stays where it is: in an average, in each new cast, and in a weight that diverged.
     """
-    if not tensor.may_be_intended or tensor.kind is Kind.MASTER_WEIGHT or tensor.is_ema or tensor.label.is_narrow:
+    if not tensor.may_be_intended or tensor.kind is TensorKind.MASTER_WEIGHT or tensor.is_ema or tensor.label.is_narrow:
         return False
-    if tensor.kind is Kind.PARAMETER or tensor.label.may_be_trained:
+    if tensor.kind is TensorKind.PARAMETER or tensor.label.may_be_trained:
         return tensor.forbids_some
     return True

@@ -14,7 +14,7 @@ from ...core import plain
 from ...errors import UnreadableFile
 from . import names, parts, pickles, reader
 from .grouping import Group
-from .parts import Part, Rank
+from .parts import Part, RankInName
 
 _MAX_NAMED = 10_000  # a name may claim any number of parts
 
@@ -186,9 +186,9 @@ def _missing_ranks(role: str, files: list[Part], previous: list[Part], has_metad
                 yield f"the {role} of {word} {number}"
 
 
-def _ranks_by_words(files: list[Part]) -> dict[tuple[str, ...], set[tuple[Rank, ...]]]:
+def _ranks_by_words(files: list[Part]) -> dict[tuple[str, ...], set[tuple[RankInName, ...]]]:
     """Group the files' ranks by their words, such as ("tp", "pp")."""
-    result: dict[tuple[str, ...], set[tuple[Rank, ...]]] = defaultdict(set)
+    result: dict[tuple[str, ...], set[tuple[RankInName, ...]]] = defaultdict(set)
     for part in files:
         if part.ranks:
             words = tuple(rank.word for rank in part.ranks)
@@ -196,7 +196,7 @@ def _ranks_by_words(files: list[Part]) -> dict[tuple[str, ...], set[tuple[Rank, 
     return result
 
 
-def _grid(found: set[tuple[Rank, ...]]) -> set[tuple[Rank, ...]]:
+def _grid(found: set[tuple[RankInName, ...]]) -> set[tuple[RankInName, ...]]:
     """Return every combination, such as each `tp` with each `pp`, if most of them are there."""
     axes = [set(axis) for axis in zip(*found)]
     combinations = math.prod(len(axis) for axis in axes)

@@ -25,7 +25,7 @@ _METADATA = re.compile(r"\d+\.metadata")
 _RESCUE = re.compile(r"(?P<name>rescue(-incomplete)?(-rank\d+)?)(-\d)?(\.\d)?(\.optimizer_weights)?")
 
 
-class Rank(NamedTuple):
+class RankInName(NamedTuple):
     """Holds a number that tells the parts of one checkpoint apart, such as the 1 of `tp01`."""
 
     word: str
@@ -38,7 +38,7 @@ class Part(NamedTuple):
     path: Path
     home: tuple[str, ...]  # the checkpoint's folder, without the folders of ranks and roles
     name: Name  # without ranks and shards
-    ranks: tuple[Rank, ...]
+    ranks: tuple[RankInName, ...]
     roles: frozenset[str]  # from its name and its folders
     is_distributed: bool  # written by `paddle.distributed.save_state_dict`
 
@@ -111,14 +111,14 @@ def first_number(word: str) -> int:
 
 def read(file: Path, rank_words: Collection[str] = _RANK_WORDS, is_beside_metadata: bool = False) -> Part:
     """Read one path. Only the numbers after `rank_words` are taken for ranks."""
-    ranks: list[Rank] = []
+    ranks: list[RankInName] = []
 
     def take_rank(match: re.Match[str]) -> str:
         """Move a rank out of a name and into `ranks`."""
         word = match[1].lower()
         if word not in rank_words:
             return match[0]
-        ranks.append(Rank(word, int(match[2])))
+        ranks.append(RankInName(word, int(match[2])))
         return "_"
 
     folders = []
@@ -130,7 +130,7 @@ def read(file: Path, rank_words: Collection[str] = _RANK_WORDS, is_beside_metada
 
     process = _process_of(file, is_beside_metadata)
     if process is not None:
-        ranks.append(Rank("rank", process))
+        ranks.append(RankInName("rank", process))
     is_distributed = process is not None or is_metadata(file)
     if is_distributed:
         name = Name()

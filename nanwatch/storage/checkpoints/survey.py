@@ -13,7 +13,7 @@ from .contents import Scanned, scan_file
 from .grouping import Group
 from .missing import MissingParts
 from .parts import Part
-from .tensor_kinds import Kind
+from .tensor_kinds import TensorKind
 
 _MISSING_SHOWN = 6
 _INCOMPLETE_RESCUE = "rescue-incomplete"
@@ -57,7 +57,7 @@ class _Files:
         """Tell by its name whether a file holds weights. Look into one such as `master.pdparams`: it may be a model."""
         if not part.is_named_as_state:
             return True
-        return part.path.suffix.lower() == ".pdparams" and Kind.PARAMETER in self.get(part.path).kinds
+        return part.path.suffix.lower() == ".pdparams" and TensorKind.PARAMETER in self.get(part.path).kinds
 
     def reclassify_infinities(self, groups: list[Group]) -> None:
         """Decide again which infinities are intended, now with the other files as evidence."""

@@ -21,7 +21,7 @@ _FACTOR = re.compile(r"weights?(_[a-z]+)?$|^(w|kernel|gamma)(_?\d+)?$")
 _BIAS = re.compile(r"bias$|^(b|beta)(_?\d+)?$")
 
 
-class Kind(enum.Enum):
+class TensorKind(enum.Enum):
     """Says what a saved tensor is."""
 
     PARAMETER = "has a name that Paddle gives only to a parameter"
@@ -75,10 +75,10 @@ class Label(NamedTuple):
         return self.dtype in ("float16", "float8_e5m2")
 
 
-def kinds_of(labels: Sequence[Label], is_named_as_state: bool) -> list[Kind]:
+def kinds_of(labels: Sequence[Label], is_named_as_state: bool) -> list[TensorKind]:
     """Classify all tensors of one file."""
     kinds = [_kind_alone(label) for label in labels]
-    parameters = [label for label, kind in zip(labels, kinds) if kind is Kind.PARAMETER]
+    parameters = [label for label, kind in zip(labels, kinds) if kind is TensorKind.PARAMETER]
     if is_named_as_state and all(label.is_keyed_by_paddle_name for label in parameters):
         return [_kind_in_state(kind) for kind in kinds]
 
@@ -86,35 +86,35 @@ def kinds_of(labels: Sequence[Label], is_named_as_state: bool) -> list[Kind]:
     types = {(label.container, label.dtype) for label in parameters}
     originals = {(label.attribute, label.shape) for label in parameters}
     for index, label in enumerate(labels):
-        if kinds[index] is not Kind.UNKNOWN or label.paddle_name is None or label.container not in state_dicts:
+        if kinds[index] is not TensorKind.UNKNOWN or label.paddle_name is None or label.container not in state_dicts:
             continue
         is_layer_bias = label.attribute == "bias" and len(label.shape) == 1
         is_copy = label.is_factor or is_layer_bias or (label.attribute, label.shape) in originals
         is_cast = label.is_narrow and (label.container, label.dtype) not in types
         if not is_copy and not is_cast:
-            kinds[index] = Kind.BUFFER
+            kinds[index] = TensorKind.BUFFER
     return kinds
 
 
-def _kind_in_state(kind: Kind) -> Kind:
+def _kind_in_state(kind: TensorKind) -> TensorKind:
     """Classify a tensor in a file that holds only an optimizer's state."""
-    if kind is Kind.MASTER_WEIGHT:
+    if kind is TensorKind.MASTER_WEIGHT:
         return kind
-    return Kind.OPTIMIZER
+    return TensorKind.OPTIMIZER
 
 
-def _kind_alone(label: Label) -> Kind:
+def _kind_alone(label: Label) -> TensorKind:
     """Classify a tensor by its own names, without looking at the others in its file."""
     key = label.key.lower()
     paddle_name = label.paddle_name or ""
     if _MASTER_WEIGHT.search(key):
-        return Kind.MASTER_WEIGHT
+        return TensorKind.MASTER_WEIGHT
     if _ACCUMULATOR.search(key) or _ACCUMULATOR.search(paddle_name):
-        return Kind.OPTIMIZER
+        return TensorKind.OPTIMIZER
     if label.words & _STATISTIC_WORDS or _BATCH_NORM.search(paddle_name) or _BATCH_NORM.search(key):
-        return Kind.STATISTIC
+        return TensorKind.STATISTIC
     if _IN_OPTIMIZER.search(key):
-        return Kind.OPTIMIZER
+        return TensorKind.OPTIMIZER
     if _GENERATED.match(paddle_name):
-        return Kind.UNKNOWN
-    return Kind.PARAMETER
+        return TensorKind.UNKNOWN
+    return TensorKind.PARAMETER

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...experiments import is_real
 from ...step_inputs import InputKind
-from ..evidence import EdgeEvidence, Stop
+from ..evidence import EdgeEvidence, WalkEnd
 from ..explanation import CauseKind, Explanation
 from .too_few_elements import nearby_ops, too_few_in
 
@@ -12,7 +12,7 @@ _LARGE_CHANGE = 1.0  # as a share of each element
 
 
 def detect(evidence: EdgeEvidence) -> Explanation | None:
-    if evidence.stop is not Stop.CANCELLED:
+    if evidence.stop is not WalkEnd.CANCELLED:
         return None
     cancellation = evidence.cancellation
     for value in cancellation.starts:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from ...step_inputs import InputKind
-from ..evidence import EdgeEvidence, Stop
+from ..evidence import EdgeEvidence, WalkEnd
 from ..explanation import CauseKind, Explanation
 
 
 def detect(evidence: EdgeEvidence) -> Explanation | None:
-    if evidence.stop is not Stop.FLAT:
+    if evidence.stop is not WalkEnd.FLAT:
         return None
     step_inputs = evidence.step_inputs
     source = evidence.source

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from ...step_inputs import InputKind
-from ..evidence import EdgeEvidence, Stop
+from ..evidence import EdgeEvidence, WalkEnd
 from ..explanation import CauseKind, Explanation
 from .too_few_elements import nearby_ops, too_few_in
 
 
 def detect(evidence: EdgeEvidence) -> Explanation | None:
-    if evidence.stop not in (Stop.START, Stop.CONSTANT):
+    if evidence.stop not in (WalkEnd.START, WalkEnd.CONSTANT):
         return None
     number = evidence.number
     culprit = evidence.culprit.op

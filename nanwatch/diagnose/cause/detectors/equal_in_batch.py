@@ -7,7 +7,7 @@ from ...experiments import NoEvidence, is_real
 from ...step_inputs import InputKind
 from ..cancellation import SMALL_CHANGE, ops_from_batch_to
 from ..element_walk import is_round
-from ..evidence import EdgeEvidence, Stop
+from ..evidence import EdgeEvidence, WalkEnd
 from ..explanation import CauseKind, Explanation
 from ..failing_input import still_fails
 
@@ -15,7 +15,7 @@ _MAX_INPUTS_TRIED = 6
 
 
 def detect(evidence: EdgeEvidence) -> Explanation | None:
-    if evidence.stop is not Stop.CANCELLED:
+    if evidence.stop is not WalkEnd.CANCELLED:
         return None
     cancellation = evidence.cancellation
     floats_first = sorted(cancellation.batch, key=lambda value: (not is_real(value), value.time))

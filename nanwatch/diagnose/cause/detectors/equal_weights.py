@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from ..evidence import EdgeEvidence, Stop
+from ..evidence import EdgeEvidence, WalkEnd
 from ..explanation import CauseKind, Explanation
 
 
 def detect(evidence: EdgeEvidence) -> Explanation | None:
-    if evidence.stop is not Stop.CANCELLED:
+    if evidence.stop is not WalkEnd.CANCELLED:
         return None
     weights = evidence.cancellation.weights
     if not weights or not evidence.cancellation.ends_with_change_of(set(weights)):

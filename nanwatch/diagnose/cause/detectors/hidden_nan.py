@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from ....replay.graph import NAN, Op, Value
-from ..evidence import EdgeEvidence, Stop, TraceEvidence
+from ..evidence import EdgeEvidence, TraceEvidence, WalkEnd
 from ..explanation import CauseKind, Explanation, explain, name_with_place
 
 
 def detect(evidence: EdgeEvidence) -> Explanation | None:
-    if evidence.stop is not Stop.HIDDEN_NAN:
+    if evidence.stop is not WalkEnd.HIDDEN_NAN:
         return None
     assert evidence.source is not None
     return explain_hidden(evidence, evidence.op, evidence.source, evidence.number).through(evidence.path)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from ...ancestry import ancestor_ops
-from ..evidence import EdgeEvidence, Stop
+from ..evidence import EdgeEvidence, WalkEnd
 from ..explanation import CauseKind, Explanation
 
 
 def detect(evidence: EdgeEvidence) -> Explanation | None:
-    if evidence.stop not in (Stop.START, Stop.CONSTANT):
+    if evidence.stop not in (WalkEnd.START, WalkEnd.CONSTANT):
         return None
     selector = evidence.selector_from_batch()
     if selector is None or _is_by_design(evidence):

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ..evidence import EdgeEvidence, Stop
+from ..evidence import EdgeEvidence, WalkEnd
 from ..explanation import CauseKind, Explanation
 
 
 def detect(evidence: EdgeEvidence) -> Explanation | None:
-    if evidence.stop is not Stop.RANDOM:
+    if evidence.stop is not WalkEnd.RANDOM:
         return None
     return evidence.explain(CauseKind.FORMULA, "drawn", evidence.op)

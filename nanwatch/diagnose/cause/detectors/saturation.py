@@ -6,12 +6,12 @@ import numpy as np
 
 from ....replay.graph import Value
 from ...experiments import SHRINK_FACTORS, Experiments, data_of, rounded_to
-from ..evidence import EdgeEvidence, Stop
+from ..evidence import EdgeEvidence, WalkEnd
 from ..explanation import CauseKind, Explanation, explain
 
 
 def detect(evidence: EdgeEvidence) -> Explanation | None:
-    if evidence.stop is not Stop.FLAT:
+    if evidence.stop is not WalkEnd.FLAT:
         return None
     source = evidence.source
     assert source is not None and evidence.source_mask is not None

@@ -11,7 +11,7 @@ from ..messages import say
 from .notices import warn
 
 
-class Board:
+class ScalarLog:
     """Writes scalars to the user's `writer`, if there is one. A writer that fails is dropped, and the run goes on."""
 
     def __init__(self, writer: Any) -> None:

@@ -16,7 +16,7 @@ _MAX_BYTES = 1 << 30
 
 
 @dataclass
-class Line:
+class ListedFault:
     """Describes one fault in the list, with its samples."""
 
     step: int
@@ -30,14 +30,14 @@ class Line:
     samples: List[Sample] = field(default_factory=list)
 
 
-class Ledger:
+class FaultList:
     """Appends to one rank's list of faults. The file is made for the first, and is open only while one is written."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self.path: Optional[Path] = None
 
-    def add(self, line: Line) -> None:
+    def add(self, line: ListedFault) -> None:
         """Append one fault to the list."""
         if self.path is None:
             header = json.dumps({"format": "nanwatch-faults", "version": VERSION})
@@ -48,9 +48,9 @@ class Ledger:
             file.write(json.dumps(plain.to_plain(line)) + "\n")
 
 
-def read_fault_list(path: Path) -> List[Line]:
+def read_fault_list(path: Path) -> List[ListedFault]:
     """Read a list of faults, or raise UnreadableFile. A last line that a kill has cut short is left out."""
     header, _, rest = plain.read_bytes(path, _MAX_BYTES).partition(b"\n")
     plain.loads("faults", VERSION, dict, header)  # checks the format and the version
     whole_lines = rest.split(b"\n")[:-1]
-    return [plain.from_plain(Line, plain.parse_json(line)) for line in whole_lines]
+    return [plain.from_plain(ListedFault, plain.parse_json(line)) for line in whole_lines]
