@@ -85,10 +85,17 @@ def describe_status(status: int) -> str | None:
     if status == 0:
         return None
     if status < 0:
-        return f"died of {signal.Signals(-status).name}"
+        return f"died of {_name_of_signal(-status)}"
     if status >= _FIRST_WINDOWS_CRASH_STATUS:
         return f"crashed with status {status:#x}"
     return f"exited with status {status}"
+
+
+def _name_of_signal(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:  # most real-time signals have no name
+        return f"signal {number}"
 
 
 def _read_messages(channel: Path) -> list[Any]:

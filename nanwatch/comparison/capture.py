@@ -57,11 +57,11 @@ def _run_step(tracer: Tracer, model: Any, inputs: tuple, loss: Loss | None) -> N
     with observing(tracer.observer, is_replay=True), execution_state.fresh_names(), paddle.set_grad_enabled(True):
         output = model(*inputs)
         result = output
-        if loss:
+        if loss is not None:
             result = loss(output)
         roots = [tensor for tensor in leaves(result, Tensor) if not tensor.stop_gradient]
         if roots:
-            tensors.backward_from(roots, _seeds_for(roots, is_loss=bool(loss)))
+            tensors.backward_from(roots, _seeds_for(roots, is_loss=loss is not None))
     if tracer.broken:
         raise tracer.broken
 

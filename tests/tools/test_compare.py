@@ -61,6 +61,14 @@ def test_the_model_is_left_as_it_was():
     assert watch.step == 0
 
 
+def test_a_loss_that_is_an_empty_container_of_layers_is_still_the_loss():
+    model = nn.Linear(2, 1)
+    x = tensor([[0.1, 0.7], [0.3, -0.2]])
+    with_container = nanwatch.compare(model, x, loss=nn.Sequential(), against="float64")
+    with_function = nanwatch.compare(model, x, loss=lambda output: output, against="float64")
+    assert with_container.layers == with_function.layers
+
+
 def test_reciprocal_is_named_as_the_amplifier():
     example = runpy.run_path(str(ROOT / "examples" / "compare_reciprocal.py"))
     model, x = example["build"]()

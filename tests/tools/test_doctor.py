@@ -96,6 +96,10 @@ def test_a_crash_is_a_finding_and_so_is_a_second_wheel():
     assert [finding["topic"] for finding in result["findings"] if finding["is_problem"]] == ["wheels", "ops"]
 
 
+def test_a_worker_that_dies_of_a_signal_with_no_name_is_described_by_its_number():
+    assert worker.describe_status(-40) == "died of signal 40"
+
+
 def test_a_worker_is_given_up_only_when_it_falls_silent():
     talker = "import sys, time; [(print(flush=True), time.sleep(0.1)) for _ in range(25)]; time.sleep(60)"
     with open("channel", "w") as channel, subprocess.Popen([sys.executable, "-c", talker], stdout=channel) as process:
