@@ -44,6 +44,13 @@ def require_paddle() -> None:
         ) from None
 
 
+def _require_supported_paddle() -> None:
+    require_paddle()
+    from .framework.needed import require_needed_names
+
+    require_needed_names()
+
+
 def _shows_keywords_of(options: Callable[Keywords, Options]) -> Callable[[Any], _Attach[Keywords]]:
     """Return a decorator that lists each option in place of `**keywords`, in the signature and in the docstring.
 
@@ -130,7 +137,7 @@ def compare(model: Any, *inputs: Any, loss: Callable[[Any], Any] | None = None, 
         loss: Turns the model's output into a scalar. By default, a fixed random weighting of all its outputs.
         against: A device such as "cpu", or "float64" for the CPU in double precision.
     """
-    require_paddle()
+    _require_supported_paddle()
     from .comparison.analysis import analyse, checked_reference
     from .comparison.capture import capture
 
@@ -147,7 +154,7 @@ def record(
     limit: int = _RECORDING_LIMIT,
 ) -> None:
     """Save one step, for `nanwatch compare PATH` on another machine. `limit` is the most bytes that it may take."""
-    require_paddle()
+    _require_supported_paddle()
     from .comparison.capture import capture
     from .comparison.recording import save_recording
 

@@ -128,6 +128,13 @@ def check_paddle() -> bool:
     return not missing
 
 
+def require_needed_names() -> None:
+    """Raise RuntimeError if this Paddle lacks a name. This is for work that cannot just be left out, as a watch can."""
+    missing = _missing_names()
+    if missing:
+        raise RuntimeError(f"Paddle {paddle.__version__} lacks what nanwatch needs: {', '.join(missing)}")
+
+
 def _missing_names() -> list[str]:
     """List what this Paddle lacks. A missing module or class is named once, in place of all its members."""
     missing = []

@@ -6,6 +6,7 @@ from types import FrameType
 from typing import Any, Callable, Iterable, Sequence, TypeVar
 
 from ..fault import Fault
+from ..framework.needed import check_paddle
 from ..framework.patches import Patches
 from ..guard.handle import Attachment, Handle, Loop
 from ..options import Options
@@ -74,7 +75,7 @@ class ToolkitCallback:
         self.options = Options(**(keywords or self._keywords))
         self.watch = Watch(self.options)
         self._handle = None
-        if keywords is None:  # nanwatch is switched off
+        if keywords is None or not check_paddle():  # None: nanwatch is switched off
             return
         attachment = Attachment(self.loop, adopts_optimizers=True, after_stop=self.finish)
         self._handle = Handle(self.watch, network, self._optimizer, attachment)

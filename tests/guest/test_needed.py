@@ -103,6 +103,30 @@ def test_one_warning_has_all_the_missing_names_and_training_goes_on():
     assert "needs: paddle.Tensor._remove_grad_hook, paddle.base.core.Tracer._use_promote\n" in run.stderr
 
 
+LACKING_PADDLE = """
+    import paddle, nanwatch
+    from tests.support import *
+    del paddle.base.core.Tracer._use_promote
+"""
+
+
+def test_a_callback_warns_and_lets_the_toolkit_train():
+    fit = """
+    model = paddle.Model(Net())
+    model.prepare(adam(model.network), nn.MSELoss())
+    callback = nanwatch.integrations.hapi.NanWatchCallback()
+    model.fit([(batch(), paddle.zeros([6, 2]))], verbose=0, callbacks=[callback])
+    print(callback.watch.step)
+    """
+    run = python(write_script(LACKING_PADDLE + fit))
+    assert (run.stdout, run.stderr.count("Nothing is watched")) == ("0\n", 1), run.stderr
+
+
+def test_compare_names_what_is_missing():
+    run = python(write_script(LACKING_PADDLE + "    nanwatch.compare(Net(), batch())"))
+    assert run.stderr.endswith("lacks what nanwatch needs: paddle.base.core.Tracer._use_promote\n")
+
+
 # What `framework` uses and the list leaves out, with all the members of each.
 NOT_NEEDED = (
     # Only some wheels have these, and the code asks before it uses one.

@@ -14,11 +14,12 @@ from typing import Any, Optional
 
 def _start_watching() -> None:
     try:
-        script = importlib.import_module("nanwatch.integrations.script")
-    except (ImportError, AttributeError) as error:
+        needed = importlib.import_module("nanwatch.framework.needed")
+    except ImportError as error:  # the script may start a Python that has no nanwatch
         print(f"nanwatch: this process is not watched: {error}", file=sys.stderr)
-    else:
-        script.watch_everything()
+        return
+    if needed.check_paddle():
+        importlib.import_module("nanwatch.integrations.script").watch_everything()
 
 
 class _PaddleImportHook:
