@@ -19,7 +19,7 @@ from .rounding import comparable, distance, magnitude
 NOTICEABLE = 1e-3  # a smaller difference is not worth explaining
 
 
-class Evidence(NamedTuple):
+class WorstResult(NamedTuple):
     """Holds the result of an op with the worst error of its own, and the call that gave it."""
 
     call: OpCall
@@ -31,13 +31,13 @@ class Measurement(NamedTuple):
     """Holds the row of the report for one op in one pass. It has no evidence if no result could be compared."""
 
     row: ComparedOp
-    evidence: Evidence | None = None
+    evidence: WorstResult | None = None
 
 
 class _ResultErrors(NamedTuple):
     """Holds the figures of one output or gradient. They are described in ComparedOp."""
 
-    evidence: Evidence
+    evidence: WorstResult
     own: OpError
     absolute: float
     relative: float
@@ -76,7 +76,7 @@ class OpComparer:
         for index, actual in enumerate(actual_results):
             target = Target(backward, index)
             if actual is not None and comparable(actual, target.of(reference_outcome)):
-                evidence = Evidence(call, target, actual)
+                evidence = WorstResult(call, target, actual)
                 results.append(_measure_result(evidence, meter, reference_outcome, row.inherited))
         return _summarize(row, results)
 
@@ -96,7 +96,7 @@ def _inherited_difference(reference_call: OpCall, call: OpCall) -> float:
 
 
 def _measure_result(
-    evidence: Evidence, meter: ErrorMeter, reference_outcome: RerunResult, inherited: float
+    evidence: WorstResult, meter: ErrorMeter, reference_outcome: RerunResult, inherited: float
 ) -> _ResultErrors:
     """Measure one output or gradient of an op, whose inputs differ from the reference's by `inherited`."""
     call, target, actual = evidence

@@ -12,14 +12,14 @@ from ..report import repro
 from ..report.notices import warn
 from ..storage.bundle import Contents, write_bundle
 from .data import ComparedOp
-from .measurement import Evidence
+from .measurement import WorstResult
 from .recording import Recording
 from .rounding import magnitude
 
 _MAX_INPUTS_SUMMARISED = 12
 
 
-def write_origin(origin: ComparedOp, evidence: Evidence, recording: Recording, out_dir: str | None) -> str | None:
+def write_origin(origin: ComparedOp, evidence: WorstResult, recording: Recording, out_dir: str | None) -> str | None:
     """Write the bundle of an op that is wrong, and return its folder. If it cannot be written, only warn."""
     call, target, actual = evidence
     fault = _fault_for(origin, evidence, recording.device)
@@ -39,7 +39,7 @@ def write_origin(origin: ComparedOp, evidence: Evidence, recording: Recording, o
     return fault.path
 
 
-def _fault_for(origin: ComparedOp, evidence: Evidence, device: str) -> Fault:
+def _fault_for(origin: ComparedOp, evidence: WorstResult, device: str) -> Fault:
     """Describe a wrong result as a Fault, which is what a bundle holds."""
     inputs = evidence.call.inputs[:_MAX_INPUTS_SUMMARISED]
     return Fault(

@@ -26,7 +26,7 @@ _SECONDS_ALLOWED = 1.4
 _STEPS_FOR_A_REPLAY = 2
 
 
-@dataclass
+@dataclass(frozen=True)
 class Harm:
     """A non-finite value in a tensor that must hold none."""
 
@@ -117,7 +117,7 @@ class RunHistory(Protocol):
         """Return whether the layer's output is non-finite in healthy steps too."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Incident:
     """A step that did harm. A diagnosis only reads it."""
 

@@ -9,7 +9,7 @@ from ..errors import NonFiniteError, brief
 from ..framework import intercept
 from ..framework.events import Events
 from ..framework.observers import SILENT, Observer, set_default_observer
-from ..report import notices
+from ..report.notices import forget_reported_errors
 from . import method_output
 from .exit.rescues import Rescues
 from .listeners.backward import BackwardListener
@@ -25,7 +25,7 @@ class Installation:
     """A session, with its listeners and patches. `remove` is given a detached model once it may leave the session."""
 
     def __init__(self, rescues: Rescues, remove: Callable[[WatchedModel], None]) -> None:
-        notices.reported_errors.clear()
+        forget_reported_errors()
         self._rescues = rescues
         self._remove = remove
         self.session = Session(self._on_inner_backward, self._on_stop)

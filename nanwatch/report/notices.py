@@ -27,7 +27,7 @@ _QUIET_SECONDS = 60.0
 logger = logging.getLogger("nanwatch")
 
 # The part and the type of each internal error so far. One that came in every step would otherwise flood the log.
-reported_errors: set[tuple[str, type]] = set()
+_reported_errors: set[tuple[str, type]] = set()
 
 
 def warn(message: str, is_printed: bool = True) -> None:
@@ -130,11 +130,16 @@ def report_internal_error(part: str, error: BaseException) -> None:
     if is_interruption(error) or switches.is_set("NANWATCH_DEBUG"):
         raise error
     key = (part, type(error))
-    if key in reported_errors:
+    if key in _reported_errors:
         return
-    reported_errors.add(key)
+    _reported_errors.add(key)
     logger.error("nanwatch failed in its %s", part, exc_info=error)
     warn(say("own_failure", part=part, error=brief(error)))
+
+
+def forget_reported_errors() -> None:
+    """Have each internal error reported again, as is right for a new session."""
+    _reported_errors.clear()
 
 
 class suppress_internal_errors:

@@ -154,7 +154,7 @@ class Journal:
         content[_META_OFFSET : self._rows_offset] = meta_text
         self._use_memory(content)
         self.now[LAYER] = _NO_LAYER
-        self.save_note()
+        self._save_note()
 
     def _use_memory(self, content: Any) -> None:
         """Keep the journal in this buffer from now on. `now` becomes a new view."""
@@ -179,9 +179,9 @@ class Journal:
     def update_note(self, **fields: Any) -> None:
         """Set these fields of the note, and write it."""
         self.note = replace(self.note, **fields)
-        self.save_note()
+        self._save_note()
 
-    def save_note(self) -> None:
+    def _save_note(self) -> None:
         """Write the note as JSON. Its room is fixed, so long texts are cut short."""
         fields = dict(vars(self.note))
         for name, value in fields.items():

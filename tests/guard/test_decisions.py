@@ -2,10 +2,11 @@
 
 import pytest
 
+from nanwatch import options
 from nanwatch.capture.record import ScanGroup, TensorRole, Trigger
 from nanwatch.core.arrays import F32, Counts, is_accepted_start
 from nanwatch.guard.harm import find_harm
-from nanwatch.guard.policy import SKIP, STOP, UNDO_AND_WARN, WARN, Circumstances, decide
+from nanwatch.guard.policy import ACTIONS, SKIP, STOP, UNDO_AND_WARN, WARN, Circumstances, decide
 from nanwatch.scan.readings import Readings
 
 NAN, POSINF, NEGINF = Counts(nan=1), Counts(posinf=1), Counts(neginf=1)
@@ -54,3 +55,7 @@ def test_the_policy(requests, circumstances, action, has_note):
 )
 def test_the_infinities_that_a_tensor_may_start_with(counts, in_a_weight, in_a_buffer):
     assert (is_accepted_start(counts, 4, False), is_accepted_start(counts, 4, True)) == (in_a_weight, in_a_buffer)
+
+
+def test_each_policy_that_the_options_take_has_its_action():
+    assert set(options.ACTIONS) == set(ACTIONS)

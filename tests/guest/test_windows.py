@@ -36,8 +36,7 @@ def test_no_file_is_open_or_mapped_when_it_is_deleted(monkeypatch):
 
 def test_a_native_crash_is_called_one(capsys):
     journal = Journal(RunInfo([""], "Net"))
-    journal.note.stack_file = "rank0-1.stack"
-    journal.save_note()
+    journal.update_note(stack_file="rank0-1.stack")
     journal.move_to(create_private(Path("rank0-0.journal")))
     frames = [r"C:\Python311\Lib\site-packages\paddle\nn\layer\conv.py", r"C:\Python311\Lib\runpy.py", r"D:\train.py"]
     stack = "".join(f'  File "{file}", line 9 in forward\r\n' for file in frames)

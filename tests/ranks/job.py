@@ -17,6 +17,7 @@ import paddle
 import paddle.distributed as dist
 
 import nanwatch
+from nanwatch.capture.record import Scans
 from nanwatch.guard import lifecycle
 from nanwatch.guard.ranks import barriers, membership
 from tests.support import Net, adam, batch, is_finite, state, tensor
@@ -88,6 +89,16 @@ def job(
         "weights": weights.tolist(),
         "state": str(state(model, optimizer)),
     }
+
+
+def with_flags_on_the_device(run):
+    """Take the first vote as an accelerator does: from a tensor that says whether the scans found anything."""
+
+    def flag(scans):
+        return tensor([any(readings.bad for readings in scans.read())], "int64")
+
+    with mock.patch.object(Scans, "flag", flag):
+        return run()
 
 
 def collectives_per_step():
@@ -256,6 +267,7 @@ SCENARIOS = {
     "backward": lambda: job("backward"),
     "skip": lambda: job("backward", on_fault="skip"),
     "skip after raising": lambda: job("raising", on_fault="skip"),
+    "skip after raising, with flags": lambda: with_flags_on_the_device(SCENARIOS["skip after raising"]),
     "without that batch": lambda: job(leave_out=2, ranks=()),
     "no_sync": lambda: job("forward", at=3, window=3),
     "skip under no_sync": lambda: job("forward", at=3, window=3, on_fault="skip"),

@@ -43,6 +43,11 @@ def test_a_healthy_job_is_unchanged(seen, name):
     assert seen[name] == seen["plain"]
 
 
+def test_a_vote_from_the_flags_of_the_scans_counts_a_call_that_raised(seen):
+    """The call that replaces it has finite results, so its flags are clean."""
+    assert seen["skip after raising, with flags"] == seen["skip after raising"]
+
+
 def test_a_healthy_step_adds_one_small_collective(seen):
     assert seen["collectives"] == [[[1]] * 6] * 2
 
@@ -72,7 +77,7 @@ def test_another_model_of_the_same_class_does_not_split_the_ranks(seen, name):
 
 
 @pytest.mark.parametrize("name", ["a slow rank", "two models in opposite orders", "a model that one rank never calls"])
-def test_the_ranks_find_each_other_at_their_first_meeting(seen, name):
+def test_the_ranks_find_each_other_at_their_first_vote(seen, name):
     assert seen[name] == [1, 1]
 
 

@@ -7,8 +7,8 @@ import pytest
 from paddle import nn
 
 import nanwatch
-from nanwatch.commands.scan import scan_file
 from nanwatch.integrations.hapi import NanWatchCallback
+from nanwatch.storage.checkpoints.contents import scan_file
 from tests.support import Net, is_finite, state
 
 PLAIN_CALL = nn.Layer.__call__
