@@ -25,7 +25,7 @@ class Trigger(enum.Enum):
     GRAD = "paddle.grad has given the gradients of weights"
     EVALUATION = "a call that no backward need follow has returned"
     CALLS = "calls have piled up, or the program is saving or ending, with no backward"
-    UPDATE = "an optimizer is about to use gradients that backward did not leave so"
+    UPDATE = "an update is about to read the gradients, the weights and the optimizer's state"
     WEIGHTS = "weights or optimizer state have been loaded, written or updated"
     SAVE = "state is about to be written to a file"
     CRASH = "an exception has ended the watch"

@@ -59,3 +59,9 @@ def test_links_lead_somewhere(page):
         assert target.exists()
         if anchor:
             assert anchor in anchors_in(target)
+
+
+def test_the_files_that_the_guide_for_contributors_names_exist():
+    paths = re.findall(r"`([\w/]+(?:/|\.(?:py|md|h|cu|sh)))`", (ROOT / "CONTRIBUTING.md").read_text("utf-8"))
+    missing = [path for path in paths if not (ROOT / path).exists() and not (ROOT / "nanwatch" / path).exists()]
+    assert (missing, len(paths) > 50) == ([], True)
