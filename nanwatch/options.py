@@ -124,7 +124,7 @@ class Count(ValueKind):
 
 
 class Switch(ValueKind):
-    """Takes True or False. The option is on by default, and its flag `--no-<name>` turns it off."""
+    """Takes True or False. Its flag is `--no-<name>` if the option is on by default, and `--<name>` if it is off."""
 
     def check(self, name: str, value: Any) -> Any:
         if not isinstance(value, bool):
@@ -135,7 +135,7 @@ class Switch(ValueKind):
         return parse_switch(name, value)
 
     def flag_arguments(self) -> dict[str, Any]:
-        return {"action": "store_false"}
+        return {"action": "store_const"}
 
 
 class Folder(ValueKind):
@@ -292,7 +292,7 @@ class Options:
     @property
     def may_skip(self) -> bool:
         """Whether a fault in training can end in a skipped step."""
-        return self.on_fault == "skip" or callable(self.on_fault)
+        return self.on_fault not in ("raise", "warn")
 
     @property
     def may_pass_evaluation(self) -> bool:

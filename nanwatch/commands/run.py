@@ -45,11 +45,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _add_flag(parser: argparse.ArgumentParser, declaration: Declaration) -> None:
     """Add the flag for an option. A flag that is left out has the value None, and sets nothing."""
     words = declaration.name.replace("_", "-")
-    if isinstance(declaration.kind, Switch):
-        flag = f"--no-{words}"
-    else:
-        flag = f"--{words}"
+    flag = f"--{words}"
     arguments = declaration.kind.flag_arguments()
+    if isinstance(declaration.kind, Switch):  # its flag sets the opposite of the default
+        arguments["const"] = not declaration.default
+        if declaration.default:
+            flag = f"--no-{words}"
     parser.add_argument(flag, dest=declaration.name, default=None, help=declaration.flag_help, **arguments)
 
 

@@ -16,8 +16,9 @@ from .recording import Recording, load_recording
 from .reference import FLOAT64
 from .result import Comparison
 
-_MIN_GAIN = 50.0  # an amplifier makes the difference that it inherits at least this many times larger
-_MIN_SWELL = 1000.0  # or it makes a gradient at least this many times larger
+# An amplifier is an op that makes the difference in its inputs, or else a gradient, at least so many times larger.
+_MIN_GAIN = 50.0
+_MIN_GRADIENT_GAIN = 1000.0
 
 
 def checked_reference(against: str) -> str:
@@ -46,23 +47,26 @@ def analyse(recording: Recording, against: str, out_dir: str | None = None) -> C
         layers=_layer_errors(rows),
         environment=_environment_differences(recording, against),
     )
-    origin = result.origin
-    for row, evidence in measurements:
-        if row is origin and evidence is not None:
-            return dataclasses.replace(result, path=write_origin(row, evidence, recording, out_dir))
+    main_origin = result.origin  # one of `origins`
+    for row, worst_result in measurements:
+        if row is main_origin and worst_result is not None:
+            return dataclasses.replace(result, path=write_origin(row, worst_result, recording, out_dir))
     return result
 
 
 def _measure_all(recording: Recording, against: str) -> list[Measurement]:
     """Compare the forward of every op, and then the backward of each that has one."""
-    forward_work = [(op, False) for op in recording.ops]
-    backward_work = [(op, True) for op in reversed(recording.ops) if any(op.gradients)]
+    work = [(op, "forward") for op in recording.ops]
+    work += [(op, "backward") for op in reversed(recording.ops) if any(op.gradients)]
     comparer = OpComparer(recording.device, against)
-    return [comparer.compare(op, backward) for op, backward in progress(forward_work + backward_work, "Comparing")]
+    return [comparer.compare(op, backward=phase == "backward") for op, phase in progress(work, "Comparing")]
 
 
 def _amplifiers(rows: list[ComparedOp]) -> list[ComparedOp]:
-    """List the ops that make a small difference large, with one row for each place in the code."""
+    """List the ops that make a small difference large, with one row for each place in the code.
+
+    Huge gradients are the weaker explanation, so they are listed only if no op enlarges a difference.
+    """
     amplifiers = _rows_with_high_gain(rows)
     if not amplifiers:
         amplifiers = _rows_with_huge_gradients(rows)
@@ -90,7 +94,7 @@ def _rows_with_huge_gradients(rows: list[ComparedOp]) -> list[ComparedOp]:
     for index, row in enumerate(rows):
         if row.absolute > NOTICEABLE:
             end = index + 1
-    strong = [row for row in rows[:end] if row.swell >= _MIN_SWELL]
+    strong = [row for row in rows[:end] if row.swell >= _MIN_GRADIENT_GAIN]
     return sorted(strong, key=lambda row: -row.swell)
 
 
@@ -115,7 +119,7 @@ def _layer_error(layer: str | None, rows: list[ComparedOp]) -> LayerError:
 
 
 def _largest(errors: list[float]) -> float:
-    """Return the largest error, or 0 if there is none. Because 0 comes first, a NaN is never chosen."""
+    """Return the largest error, or 0 if there is none. A NaN has no size, and is passed over."""
     return max([0.0, *errors])
 
 

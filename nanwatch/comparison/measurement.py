@@ -31,13 +31,13 @@ class Measurement(NamedTuple):
     """Holds the row of the report for one op in one pass. It has no evidence if no result could be compared."""
 
     row: ComparedOp
-    evidence: WorstResult | None = None
+    worst_result: WorstResult | None = None
 
 
 class _ResultErrors(NamedTuple):
     """Holds the figures of one output or gradient. They are described in ComparedOp."""
 
-    evidence: WorstResult
+    worst_result: WorstResult
     own: OpError
     absolute: float
     relative: float
@@ -76,8 +76,8 @@ class OpComparer:
         for index, actual in enumerate(actual_results):
             target = Target(backward, index)
             if actual is not None and comparable(actual, target.of(reference_outcome)):
-                evidence = WorstResult(call, target, actual)
-                results.append(_measure_result(evidence, meter, reference_outcome, row.inherited))
+                worst_result = WorstResult(call, target, actual)
+                results.append(_measure_result(worst_result, meter, reference_outcome, row.inherited))
         return _summarize(row, results)
 
 
@@ -96,10 +96,10 @@ def _inherited_difference(reference_call: OpCall, call: OpCall) -> float:
 
 
 def _measure_result(
-    evidence: WorstResult, meter: ErrorMeter, reference_outcome: RerunResult, inherited: float
+    worst_result: WorstResult, meter: ErrorMeter, reference_outcome: RerunResult, inherited: float
 ) -> _ResultErrors:
     """Measure one output or gradient of an op, whose inputs differ from the reference's by `inherited`."""
-    call, target, actual = evidence
+    call, target, actual = worst_result
     own = meter.measure(target, actual)
     reference = target.of(reference_outcome)
     reference_size = magnitude(reference)
@@ -119,7 +119,7 @@ def _measure_result(
         passed_on = absolute - own_difference - own.allowed * reference_size
         if math.isfinite(passed_on):
             gain = passed_on / expected_growth / inherited
-    return _ResultErrors(evidence, own, absolute, rounding.relative(absolute, reference_size), gain, swell)
+    return _ResultErrors(worst_result, own, absolute, rounding.relative(absolute, reference_size), gain, swell)
 
 
 def _summarize(row: ComparedOp, results: list[_ResultErrors]) -> Measurement:
@@ -127,13 +127,13 @@ def _summarize(row: ComparedOp, results: list[_ResultErrors]) -> Measurement:
 
     The op's own error is that of the first result which is wrong. If none is, it is the largest one.
     """
-    evidence = None
+    worst_result = None
     for result in results:
         own = result.own
         if row.cause is None and (own.cause or own.relative >= row.made):
             row = dataclasses.replace(row, made=own.relative, allowed=own.allowed, cause=own.cause)
-            evidence = result.evidence
+            worst_result = result.worst_result
         if result.absolute > row.absolute:
             row = dataclasses.replace(row, absolute=result.absolute, relative=result.relative)
         row = dataclasses.replace(row, gain=max(row.gain, result.gain), swell=max(row.swell, result.swell))
-    return Measurement(row, evidence)
+    return Measurement(row, worst_result)

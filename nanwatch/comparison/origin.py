@@ -19,10 +19,12 @@ from .rounding import magnitude
 _MAX_INPUTS_SUMMARISED = 12
 
 
-def write_origin(origin: ComparedOp, evidence: WorstResult, recording: Recording, out_dir: str | None) -> str | None:
+def write_origin(
+    origin: ComparedOp, worst_result: WorstResult, recording: Recording, out_dir: str | None
+) -> str | None:
     """Write the bundle of an op that is wrong, and return its folder. If it cannot be written, only warn."""
-    call, target, actual = evidence
-    fault = _fault_for(origin, evidence, recording.device)
+    call, target, actual = worst_result
+    fault = _fault_for(origin, worst_result, recording.device)
     tolerance = origin.allowed
     size = magnitude(actual)
     if size:
@@ -39,9 +41,9 @@ def write_origin(origin: ComparedOp, evidence: WorstResult, recording: Recording
     return fault.path
 
 
-def _fault_for(origin: ComparedOp, evidence: WorstResult, device: str) -> Fault:
+def _fault_for(origin: ComparedOp, worst_result: WorstResult, device: str) -> Fault:
     """Describe a wrong result as a Fault, which is what a bundle holds."""
-    inputs = evidence.call.inputs[:_MAX_INPUTS_SUMMARISED]
+    inputs = worst_result.call.inputs[:_MAX_INPUTS_SUMMARISED]
     return Fault(
         step=0,
         phase=origin.phase,
@@ -52,7 +54,7 @@ def _fault_for(origin: ComparedOp, evidence: WorstResult, device: str) -> Fault:
         source=origin.source,
         kind="Disagreement",
         inputs=[summarise(array) for array in inputs if array is not None],
-        output=summarise(evidence.actual),
+        output=summarise(worst_result.actual),
         verdict="device",
         device=device,
         action="warn",

@@ -15,7 +15,8 @@ from .. import native
 from .api_calls import ApiCall
 
 _GENERATED_PREFIXES = ("<decorator-gen", "<frozen ")
-_NAMED_AFTER_A_THREAD = re.compile(r"_\d{6,}\.py$")
+_NAMED_AFTER_A_THREAD = re.compile(r"_\d{6,}\.py$")  # as in "custom_relu_140203587.py"
+_NO_OFFSET = -1  # in the bytecode of a user's line, where there is no such line
 
 _is_user_by_file: dict[str, bool] = {}  # what `_classify` has found
 
@@ -60,7 +61,10 @@ def is_user_file(file: str) -> bool:
 
 
 def _classify(frame: FrameType) -> bool:
-    """Return whether the frame runs the user's code, and remember the answer for the frame's file."""
+    """Return whether the frame runs the user's code, and remember the answer for the frame's file.
+
+    That assumes that a file has either only the user's code, or none.
+    """
     file = frame.f_code.co_filename
     is_decorator = frame.f_globals.get("__name__") == "decorator"  # Paddle 2.6 runs its in-place ops through it
     is_user = is_user_file(file) and not is_decorator and not _wraps_custom_op(frame)
@@ -107,7 +111,7 @@ def user_site(boundary: FrameType | None = None) -> Site | None:
 
 @native.twin
 def user_call(boundary: FrameType | None = None) -> tuple[Site | None, ApiCall]:
-    """Return what `user_site` does, and the functions through which that line has come here."""
+    """Return what `user_site` does, and the library functions between that line and this call."""
     frame: FrameType | None = sys._getframe(2)
     codes: list[CodeType] = []
     while frame is not None and frame is not boundary:
@@ -116,10 +120,10 @@ def user_call(boundary: FrameType | None = None) -> tuple[Site | None, ApiCall]:
         if is_user is None:
             is_user = _classify(frame)
         if is_user:
-            return Site(code, frame.f_lineno), ApiCall(frame.f_lasti, tuple(codes))
+            return Site(code, frame.f_lineno), ApiCall(offset=frame.f_lasti, codes=tuple(codes))
         codes.append(code)
         frame = frame.f_back
-    return None, ApiCall(-1, tuple(codes))
+    return None, ApiCall(offset=_NO_OFFSET, codes=tuple(codes))
 
 
 def stack_frames() -> Iterator[FrameType]:

@@ -38,7 +38,7 @@ class Harm:
     slot: TensorSlot | None = None  # the parameter or buffer that it is, or belongs to
     inventory: Inventory | None = None  # of its model; the loss has none
     source: Source | None = None  # what made it, if that is on the tape
-    mask: np.ndarray | None = None  # the elements that are new, where the tensor had infinities before
+    mask: np.ndarray | None = None  # if set, only these elements count; in state, they are those that the step made
 
     @property
     def description(self) -> str:

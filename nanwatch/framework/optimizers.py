@@ -15,18 +15,10 @@ from paddle.optimizer import Optimizer
 
 from .tensors import Tensor
 
-# The optimizers whose update is known to write only the weights, the accumulators and the master weights.
-_KNOWN_CLASSES = (
-    paddle.optimizer.SGD,
-    paddle.optimizer.Momentum,
-    paddle.optimizer.Adam,
-    paddle.optimizer.AdamW,
-    paddle.optimizer.Adadelta,
-    paddle.optimizer.Adagrad,
-    paddle.optimizer.Adamax,
-    paddle.optimizer.Lamb,
-    paddle.optimizer.RMSProp,
-)
+# The optimizers whose update can be undone: it writes only the weights, the accumulators and the master weights. They
+# go by name, since an older Paddle may lack one.
+_UNDOABLE_NAMES = ("SGD", "Momentum", "Adam", "AdamW", "Adadelta", "Adagrad", "Adamax", "Lamb", "RMSProp")
+_UNDOABLE_CLASSES = tuple(cls for name, cls in vars(paddle.optimizer).items() if name in _UNDOABLE_NAMES)
 
 # The attributes in which fleet's wrappers keep the optimizer that they wrap.
 _INNER_ATTRIBUTES = ("_inner_opt", "_optim", "_optimizer")
@@ -37,7 +29,7 @@ _BETA_POWER_MARK = "_pow"  # in the name of an accumulator such as Adam's "beta1
 
 def unwrap(optimizer: Any) -> Any:
     """Return the Paddle optimizer inside fleet's wrappers, or None if this is not an optimizer."""
-    if type(optimizer) in _KNOWN_CLASSES:  # none of these is a wrapper
+    if type(optimizer) in _UNDOABLE_CLASSES:  # none of these is a wrapper
         return optimizer
     for _ in range(_MAX_WRAPPERS):
         if isinstance(optimizer, Optimizer) and _has_own_state(optimizer):
@@ -191,7 +183,7 @@ def written_by_update(optimizer: Optimizer, parameters: int) -> WrittenState | N
 def _has_known_update(optimizer: Optimizer) -> bool:
     """Return whether it is of a known class, and no subclass, and updates the weights in that class's usual way."""
     cls = type(optimizer)
-    if cls not in _KNOWN_CLASSES:
+    if cls not in _UNDOABLE_CLASSES:
         return False
     if optimizer.step != MethodType(cls.step, optimizer):  # it has been given a `step` of its own
         return False

@@ -18,7 +18,6 @@ from ..storage.journal import IDLE, UPDATE
 from .checks.check import Check
 from .model import note_pass
 from .optimizers import LEFT_OUT, Update, UpdateResult
-from .policy import SKIP
 from .session import Session
 from .undo.update import UpdateCopy
 
@@ -63,7 +62,7 @@ class LateStops:
                 redo = self._undo_if_bad(check, update)
         note_pass(check.models, IDLE)
         outcomes = [session.run_late_check(), session.run_in_order(check)]
-        if any(outcome is not None and outcome.action is SKIP for outcome in outcomes):
+        if any(outcome is not None and outcome.action.skips for outcome in outcomes):
             if session.program.gradients.leaves_nothing_for(update.parameters):
                 return LEFT_OUT
             redo = update.run  # from the gradients of the earlier micro-batches

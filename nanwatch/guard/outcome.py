@@ -13,7 +13,7 @@ from .policy import STOP, Action
 
 @dataclass(frozen=True, eq=False)
 class Outcome(CheckResult):
-    """A diagnosed result, and what has been decided about it."""
+    """A diagnosed result, and what has been decided about it. It can wait in the queue as any other result can."""
 
     action: Action = STOP
     deciders: Sequence[WatchedModel] = ()  # the models whose policy that was

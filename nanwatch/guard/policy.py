@@ -25,6 +25,7 @@ class Action:
 
     name: str  # as in `Fault.action`
     stops = False
+    skips = False  # it drops the gradients of the step, so the limits on skips hold and its update is left out
     is_announced = True  # it is printed and logged now, and not only added to the watch's list
     lists_repeats = True  # the watch's list has each fault, and not only the first at each place
     log_level = logging.WARNING
@@ -63,6 +64,7 @@ class Skip(Action):
     """Takes the step out of the gradients and the state, as if its batch had never come."""
 
     name = "skip"
+    skips = True
 
     def carry_out(self, result: CheckResult, may_stop: bool) -> Action:
         check = result.check
@@ -177,7 +179,7 @@ def decide(requests: Iterable[Action], circumstances: Circumstances) -> Decision
     action = max(requests, key=_strictness)
     if circumstances.trigger is Trigger.SAVE:
         return Decision(STOP)
-    if action is not SKIP:
+    if not action.skips:
         return Decision(action)
     if circumstances.trigger is Trigger.EVALUATION:
         return Decision(UNDO_AND_WARN)
@@ -186,7 +188,7 @@ def decide(requests: Iterable[Action], circumstances: Circumstances) -> Decision
         return Decision(STOP, obstacle)
     if circumstances.trigger is Trigger.CALLS:
         return Decision(UNDO_AND_WARN)
-    return Decision(SKIP)
+    return Decision(action)
 
 
 def is_user_policy_running() -> bool:

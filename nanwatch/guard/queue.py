@@ -11,7 +11,7 @@ class Until(enum.Enum):
     """What a check waits for. The comments say who owns it meanwhile, and in what form it waits."""
 
     # A model's `Check`: of its weights, or of a backward that the ranks vote on later.
-    SCANS_DONE = "the device has finished its scans, or a later check of the model needs its result"
+    SCANS_FINISH = "the device has finished its scans, or a later check of the model needs its result"
     # A thread's `BackwardCheck`, under a late stop.
     UPDATE = "the thread has issued the update, or does anything else with the model"
     # The `CheckResult` of a call that raised on NaN. The tape entry of the call that replaced it is its owner.
@@ -19,7 +19,7 @@ class Until(enum.Enum):
     # A `CheckResult` with harm, or an `Outcome` that the other ranks have yet to hear of. `ManyRanks` owns it.
     SYNC_POINT = "all ranks are at a point where they vote"
     # The `CheckResult` of a backward, harmed or not. `MicroBatches` owns it.
-    VOTE_DONE = "the vote has shown whether its step must be replayed"
+    VOTE_ENDS = "the vote has shown whether its step must be replayed"
 
 
 class Queue:

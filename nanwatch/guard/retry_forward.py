@@ -26,6 +26,7 @@ from .model import WatchedModel
 from .program import Program
 from .queue import Until
 from .session import Session
+from .undo.state import nothing_harmed
 
 
 def call_again(
@@ -96,7 +97,7 @@ def _fault_behind(error: Exception, program: Program, model: WatchedModel) -> Ch
 def _undo_call(program: Program, call: Entry) -> None:
     thread = program.thread()
     with unobserved():
-        thread.undo.undo_state([call], {snapshot.inventory: list for snapshot in call.snapshots})
+        thread.undo.undo_state([call], {snapshot.inventory: nothing_harmed for snapshot in call.snapshots})
     thread.recorder.forget_call(call)
     program.tracing.renew(thread.recorder)
 

@@ -59,9 +59,12 @@ class Session:
                     return None
             with defer_signals(), unobserved():  # a signal handler that saves must find the step undone
                 outcome = self._act(vote)
-                if outcome is None or not outcome.needs_action:
+                if outcome is None:
                     check.accept(result)
-                if outcome is None or self.ranks.hold(outcome):
+                    return None
+                if not outcome.needs_action:  # the fault was in an earlier step, and its rank has dealt with it
+                    check.accept(result)
+                if self.ranks.defer_until_vote(outcome):  # a stop is then raised at that vote, on all ranks
                     return outcome
         finally:
             self.ranks.finish(check)
@@ -76,7 +79,7 @@ class Session:
             origin = vote.diagnose()
             if origin is None:
                 return None
-            outcome = vote.decide(origin, self._choose)
+            outcome = vote.decide(origin, self._write_bundle_and_choose)
         except BaseException:  # Ctrl-C, or an error in the user's policy: the step still must not stand
             vote.result.check.undo_for_stop(vote.result.harms)
             raise
@@ -87,7 +90,7 @@ class Session:
             self._publisher.publish(outcome)
         return outcome
 
-    def _choose(self, origin: CheckResult, check: Check) -> policy.Decision:
+    def _write_bundle_and_choose(self, origin: CheckResult, check: Check) -> policy.Decision:
         self._publisher.file_fault(origin, check.frames())
         return policy.choose(origin, check)
 
@@ -101,7 +104,11 @@ class Session:
         finally:
             del error  # or its traceback would hold it through this frame, and a caught stop would keep its rescue open
 
-    # The order of the checks.
+    # The order of the checks. `queue.py` describes each way to wait.
+    #
+    # - A check of the weights, or of a backward that ranks vote on later, waits for its scans. `run_finished` runs it
+    #   if that takes no wait, and `run_waiting` in any case.
+    # - Under a late stop, the check of a backward waits for the update. `run_late_check` runs it.
 
     def run_in_order(self, check: Check) -> Outcome | None:
         """Run the models' waiting checks, and then this one. Bad weights explain all that follows, so they go first."""
@@ -109,7 +116,7 @@ class Session:
         models = check.models
         if check.sync.is_sync_point:
             models = list(self.program.models.values())
-            waiting = [each for model in models for each in self.queue.waiting(Until.SCANS_DONE, model)]
+            waiting = [each for model in models for each in self.queue.waiting(Until.SCANS_FINISH, model)]
             with unobserved():
                 self.ranks.begin_vote(check, waiting)
         try:
@@ -125,19 +132,19 @@ class Session:
         """Run all the checks that wait for these models' scans."""
         __tracebackhide__ = True
         for model in models:
-            while self.queue.first(Until.SCANS_DONE, model) is not None:
-                self.run_check(self.queue.take_first(Until.SCANS_DONE, model))
+            while self.queue.first(Until.SCANS_FINISH, model) is not None:
+                self.run_check(self.queue.take_first(Until.SCANS_FINISH, model))
 
     def run_finished(self, model: WatchedModel) -> None:
         """Run those of the model's checks whose scans have finished. Wait for the device only if too many have not."""
         __tracebackhide__ = True
         while True:
-            waiting = self.queue.waiting(Until.SCANS_DONE, model)
+            waiting = self.queue.waiting(Until.SCANS_FINISH, model)
             if not waiting:
                 return
             if len(waiting) <= _MAX_WAITING and not waiting[0].record.scans.is_ready():
                 return
-            self.run_check(self.queue.take_first(Until.SCANS_DONE, model))
+            self.run_check(self.queue.take_first(Until.SCANS_FINISH, model))
 
     def late_check(self) -> BackwardCheck | None:
         """Return the check of this thread's last backward, if that waits for the update."""
@@ -163,10 +170,11 @@ class Session:
             self.run_in_order(self.queue.take_first(Until.UPDATE, other))
 
     def queue_weights_check(self, model: WatchedModel) -> None:
-        """Queue a check of the weights, if they were written to. What the open step wrote is left to its own check."""
+        """Queue a check of the weights, if a write was seen. What the open step wrote is left to its own check."""
         write = model.unscanned_write
         if write is None:
             return
+        # Bad weights are reported again at each call. That is of no use while their stop waits for the other ranks.
         if write.kind is WriteKind.REPORTED and self.ranks.holds_a_stop():
             return
         model.note_scan_of_weights()
@@ -178,7 +186,7 @@ class Session:
             if inventory in undo.unchecked:
                 left_out.update(slot.name for slot in inventory.state if slot.is_running_statistic)
             check = WeightsCheck.seal(self.program, model, scan_groups.whole_model(model, left_out), write)
-            self.queue.defer(check, Until.SCANS_DONE, model)
+            self.queue.defer(check, Until.SCANS_FINISH, model)
 
     # Before a save, and at the end of a watch.
 
@@ -197,11 +205,11 @@ class Session:
         if is_between_calls:
             for model in models:
                 if model.has_been_used:
-                    self.run_check(self._final_check(model))
-            self.act_alone()
+                    self.run_check(self.seal_final_check(model))
+            self.act_alone()  # on what those last checks have deferred
 
     def settle_weights(self, models: Sequence[WatchedModel]) -> None:
-        """Act now on the last backward, and on each write to the weights since."""
+        """Act now on the last backward, and on each write to the weights that was seen since."""
         __tracebackhide__ = True
         self.run_late_checks_of_ended_threads(models)
         self.run_late_check()
@@ -211,7 +219,8 @@ class Session:
                 self.queue_weights_check(model)
         self.run_waiting(models)
 
-    def _final_check(self, model: WatchedModel) -> Check:
+    def seal_final_check(self, model: WatchedModel) -> Check:
+        """Queue a scan of all of a model's state and its optimizers', whether or not a write to it was seen."""
         optimizers = self.program.optimizers
         groups = []
         with suppress_internal_errors("check of the weights"), unobserved():
@@ -227,7 +236,7 @@ class Session:
         __tracebackhide__ = True
         for result in self.ranks.take_held(only_stops):
             outcome = None
-            if isinstance(result, Outcome):
+            if isinstance(result, Outcome):  # it has been acted on, and only its stop is left to raise
                 outcome = result
             else:
                 with defer_signals(), unobserved():
@@ -253,7 +262,7 @@ class Session:
     def remove(self, model: WatchedModel) -> None:
         self.program.remove(model)
         self.ranks.forget(model)
-        dropped = self.queue.take_all(Until.SCANS_DONE, model)
+        dropped = self.queue.take_all(Until.SCANS_FINISH, model)
         for thread in self.program.threads():
             late = self.queue.first(Until.UPDATE, thread)
             if late is not None and list(late.models) == [model]:

@@ -127,10 +127,10 @@ class _RunFiles:
             if listed is None:
                 continue
             for fault in listed:
-                if fault.action == "skip":
-                    skipped += 1
-                else:
+                if fault.action == "warn":
                     passed += 1
+                else:
+                    skipped += 1
         return skipped, passed
 
     def read_rescue_notes(self) -> list[rescue.RescueNote]:

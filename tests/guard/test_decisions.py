@@ -6,7 +6,7 @@ from nanwatch import options
 from nanwatch.capture.record import ScanGroup, TensorRole, Trigger
 from nanwatch.core.arrays import F32, Counts, is_accepted_start
 from nanwatch.guard.harm import find_harm
-from nanwatch.guard.policy import ACTIONS, SKIP, STOP, UNDO_AND_WARN, WARN, Circumstances, decide
+from nanwatch.guard.policy import ACTIONS, SKIP, STOP, UNDO_AND_WARN, WARN, Circumstances, Skip, decide
 from nanwatch.scan.readings import Readings
 
 NAN, POSINF, NEGINF = Counts(nan=1), Counts(posinf=1), Counts(neginf=1)
@@ -59,3 +59,10 @@ def test_the_infinities_that_a_tensor_may_start_with(counts, in_a_weight, in_a_b
 
 def test_each_policy_that_the_options_take_has_its_action():
     assert set(options.ACTIONS) == set(ACTIONS)
+
+
+def test_another_action_that_skips_has_the_limits_of_a_skip(monkeypatch):
+    action = Skip()
+    monkeypatch.setitem(ACTIONS, "another", action)
+    assert decide([action], Circumstances(Trigger.BACKWARD, max_skips=1)).action is action
+    assert decide([action], Circumstances(Trigger.BACKWARD, skips_in_a_row=1, max_skips=1)).action is STOP

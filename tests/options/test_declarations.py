@@ -1,5 +1,7 @@
 """Every option that is declared has its keyword, its flag, its variable and its YAML key."""
 
+import argparse
+import dataclasses
 import inspect
 import json
 import pydoc
@@ -10,6 +12,7 @@ import pytest
 
 import nanwatch
 from nanwatch.cli import main
+from nanwatch.commands import run
 from nanwatch.integrations.hapi import NanWatchCallback
 from nanwatch.options import ACTIONS, DECLARATIONS, TEXT_OPTIONS, Choice, Count, Folder, Options, Patterns, Switch
 from nanwatch.settings import FLAGS_VARIABLE, keywords_for
@@ -31,7 +34,7 @@ def example_for(name):
         return other_words[-1].upper(), other_words[-1]
     examples = {
         Count: ("7", 7),
-        Switch: ("off", False),
+        Switch: ("off", False) if declaration.default else ("on", True),
         Folder: (str(Path.cwd()), Path.cwd()),
         Patterns: ("iou, *.Best", ("iou", "*.Best")),
     }
@@ -93,6 +96,8 @@ def test_it_has_a_flag(name, monkeypatch):
     flag = [f"--{words}", text]
     if value is False:
         flag = [f"--no-{words}"]
+    elif value is True:
+        flag = [f"--{words}"]
     assert main(["run", *flag, str(write_script(SAVE_THE_FLAGS))]) == 0
 
     flags = Path("flags.json").read_text()
@@ -135,3 +140,9 @@ def test_a_callable_that_returns_no_action_is_told_all_of_them():
 def test_nanwatch_imports_without_docstrings():
     run = python("-OO", "-B", "-c", "import inspect, nanwatch; print(inspect.signature(nanwatch.attach))")
     assert "max_skips" in run.stdout, run.stderr
+
+
+def test_a_switch_that_is_off_by_default_gets_a_flag_that_turns_it_on():
+    parser = argparse.ArgumentParser()
+    run._add_flag(parser, dataclasses.replace(TEXT_OPTIONS["rescue"], name="quiet", default=False))
+    assert (parser.parse_args(["--quiet"]).quiet, parser.parse_args([]).quiet) == (True, None)

@@ -145,7 +145,7 @@ class EdgeEvidence(WalkEvidence):
 
     @property
     def op(self) -> Op:
-        """The op at which the walk stopped. There is none for Stop.START."""
+        """The op at which the walk stopped. There is none for WalkEnd.START."""
         assert self.value.producer is not None
         return self.value.producer
 
@@ -174,7 +174,7 @@ class EdgeEvidence(WalkEvidence):
 
     @functools.cached_property
     def cancellation(self) -> Cancellation:
-        """The experiments for Stop.CANCELLED."""
+        """The experiments for WalkEnd.CANCELLED."""
         return Cancellation(self.experiments, self.step_inputs, self.value, self.mask)
 
 

@@ -80,7 +80,7 @@ class BackwardCheck(StepCheck):
             record=recorder.seal(Trigger.BACKWARD, groups, graph.roots, seeds),
             step=models[0].step,
             parameters=parameters,
-            spent=graph.entries,
+            backward_entries=graph.entries,
             sync=sync,
             failed_call=failed_call,
             trained=trained,
@@ -131,7 +131,7 @@ class BackwardCheck(StepCheck):
         all_readings = scans.read()  # this also gives each call the readings of its layers
         for model in self.models:
             has_taken_part = False
-            for entry in self.spent:
+            for entry in self.backward_entries:
                 if entry.snapshots and entry.has_called(model.inventory):
                     has_taken_part = True
                     if entry.readings is not None:
@@ -174,7 +174,7 @@ class BackwardCheck(StepCheck):
         for model in self.trained:
             model.allowances.expect_good_update()
         with suppress_internal_errors("search for swallowed NaN"):
-            self.learn_from_healthy(self.spent, was_trained_on=True)
+            self.learn_from_healthy(self.backward_entries, was_trained_on=True)
 
     def move_undo_point(self, harms: Sequence[Harm]) -> None:
         self.program.thread().undo.keep_gradients(self.parameters)
@@ -186,13 +186,13 @@ class BackwardCheck(StepCheck):
         self.program.thread().undo.undo_backward(self.parameters, keep_buffers)
 
     def release(self, keep_entries: bool = False, keep_trace: bool = False) -> None:
-        spent = self.spent
+        backward_entries = self.backward_entries
         if keep_entries or self.retains_graph:
-            spent = ()
+            backward_entries = ()
         trace = self.record.trace
         if keep_trace:
             trace = None
-        self.program.thread().recorder.release_step(spent, trace)
+        self.program.thread().recorder.release_step(backward_entries, trace)
 
 
 def _loss_group(graph: Graph, roots: list[Tensor], recorder: Recorder) -> ScanGroup:

@@ -48,17 +48,17 @@ class Sync(NamedTuple):
 class Check:
     """The scans that one trigger has queued, and all that was known at that time.
 
-    `Session.run_check` calls `find_harm`. With no fault it then calls `accept`. With one it calls `diagnose`, and the
-    policy's action calls `let_pass`, or `drop_gradients` and `undo`, or `undo_for_stop`. It ends with `release`.
+    `Session.run_check` calls `find_harm`, and with no fault `accept`. Otherwise the `Vote` calls `diagnose`, and the
+    policy's `Action` calls `let_pass`, or `drop_gradients` and `undo`, or `undo_for_stop`. `release` always comes last.
     """
 
     program: Program
     models: Sequence[WatchedModel]  # those that took part
     record: StepRecord
-    step: int  # as the first of them counts
+    step: int  # `models[0].step` when it was sealed
     site: Site | None = None  # the user's line at the trigger, where a report needs it
     parameters: Sequence[Tensor] = ()  # those whose gradients a skip drops, watched or not
-    spent: Sequence[Entry] = ()  # what a backward ran through
+    backward_entries: Sequence[Entry] = ()  # what a backward ran through
     sync: Sync = Sync()
 
     @property
@@ -92,7 +92,10 @@ class Check:
                 self.model_of(group.inventory).allowances.forget_finite(group, readings)
 
     def is_allowed(self, harm: Harm) -> bool:
-        """Return whether a non-finite value is no news: it is meant, or it follows from harm that was let pass."""
+        """Return whether a non-finite value is no news: it is meant, or it follows from harm that was let pass.
+
+        The model's allowances remember such a value in its state, to tell when more are added.
+        """
         if harm.role is TensorRole.LOSS:
             is_ruined = any(model.allowances.is_ruined for model in self.models)
             return is_ruined or all(model.is_detached for model in self.models)
@@ -104,7 +107,7 @@ class Check:
             return allowances.is_ruined
         if harm.role is TensorRole.OUTPUT:
             return allowances.has_passed_harm or allowances.covers_output(harm.name, harm.counts)
-        if allowances.covers_state(harm, is_start=self.scans_state_as_set):
+        if allowances.covers_state(harm, is_start=self.is_state_set_by_program):
             return True
         if allowances.is_ruined:
             allowances.let_pass(harm)
@@ -112,7 +115,7 @@ class Check:
         return False
 
     @property
-    def scans_state_as_set(self) -> bool:
+    def is_state_set_by_program(self) -> bool:
         """Whether the scanned state is as the program has set it, and not as a step or an update has left it."""
         return False
 
@@ -134,14 +137,16 @@ class Check:
         finally:
             note_pass(self.models, running)
         if diagnosed is not None:
-            fault = diagnosed.fault
-            fault.step = max(0, fault.step + self.step_of(diagnosed.owner) - self.step)
+            # The diagnosis counts steps as the first model does, and the report as the fault's owner does.
+            offset = self.step_of(diagnosed.owner) - self.step
+            diagnosed.fault.step = max(0, diagnosed.fault.step + offset)
         return diagnosed
 
     def _explain_or_describe(self, result: CheckResult) -> CheckResult | None:
         """Call `explain`. Harm has been seen, so if nanwatch itself fails there, the fault must still be reported."""
         with suppress_internal_errors("diagnosis"):
             return self.explain(result)
+        # This is reached only if `explain` has raised.
         harm = result.harms[0]
         fault = Fault(self.step, "forward", reason=say("unknown.own_failure"), harm=harm.description)
         show_harm(fault, harm)
@@ -186,13 +191,13 @@ class Check:
             model.note_skip()
 
     def close_undo(self) -> None:
-        """Take the state as the undo has left it for verified."""
+        """Make the restored state the undo point."""
         for model in self.models:
             self.program.thread().undo.after_undo(model.inventory)
 
     def undo(self, harms: Sequence[Harm]) -> Undone:
         """Put back the statistics and buffers that the checked work has changed."""
-        return self.undo_entries(self.own_entries(harms), self.harm_finders(harms))
+        return self.undo_entries(self.own_entries(harms), self.rescans(harms))
 
     def undo_for_stop(self, harms: Sequence[Harm]) -> Undone:
         """Undo as for a skip, but leave the gradients for the user to look at, and close the step."""
@@ -211,32 +216,35 @@ class Check:
         """List the work that the loss or the harmed results descend from. A dry run before it is not among them."""
         results = [harm.source for harm in harms if harm.source is not None]
         own = ancestors([*self.record.roots, *results])
-        untaped = [root.tensor for root in self.record.roots if isinstance(root, ExternalTensor)]
-        if not any(entry.snapshots for entry in own):  # a model may hand on its result through an attribute or a hook
-            untaped += external_tensors(own)
-        if all(tensor.is_leaf for tensor in untaped):
-            return own
-        return ancestors([], [*own, *self.record.calls])
+        # Where the tape has a gap, any call of the open step may be behind the result.
+        ends_of_tape = [root.tensor for root in self.record.roots if isinstance(root, ExternalTensor)]
+        reaches_a_model = any(entry.snapshots for entry in own)
+        if not reaches_a_model:  # a model may hand on its result through an attribute or a hook
+            ends_of_tape += external_tensors(own)
+        has_gap = not all(tensor.is_leaf for tensor in ends_of_tape)
+        if has_gap:
+            return ancestors([], [*own, *self.record.calls])
+        return own
 
-    def harm_finders(self, harms: Sequence[Harm]) -> dict[WatchedModel, StillHarmed]:
-        """Give each model the function by which an undo learns whether it has gone back far enough."""
+    def rescans(self, harms: Sequence[Harm]) -> dict[WatchedModel, StillHarmed]:
+        """Give each model a function that scans it again. An undo learns from that if it has gone back far enough."""
         return {model: functools.partial(_still_harmed, model, harms) for model in self.models}
 
     def undo_entries(
-        self, entries: Sequence[Entry], finders: dict[WatchedModel, StillHarmed], whole_update: bool = False
+        self, entries: Sequence[Entry], rescans: dict[WatchedModel, StillHarmed], whole_update: bool = False
     ) -> Undone:
         """Undo the entries in each model. If a call in another thread has harmed a model, undo that call instead."""
         thread = self.program.thread()
         undone = Undone()
         own_models = {}
-        for model, still_harmed in finders.items():
+        for model, still_harmed in rescans.items():
             other = model.training_thread
             if other is not None and self._was_last_changed_elsewhere(model) and still_harmed():
                 other.undo.undo_state([], {model.inventory: still_harmed})
                 undone = undone.merged_with(Undone(harmed=still_harmed(), keeps_earlier_calls=True))
             else:
                 own_models[model.inventory] = still_harmed
-        if self.spans_threads and len(own_models) == len(finders):
+        if self.spans_threads and len(own_models) == len(rescans):
             undone = Undone(keeps_other_threads=True)
         undone = undone.merged_with(thread.undo.undo_state(entries, own_models, whole_update))
         self.program.registry.index_tensors()  # buffers may be bound to their earlier tensors again
@@ -306,7 +314,7 @@ class CheckResult:
         return self.models[0]
 
     def diagnose(self) -> CheckResult | None:
-        """Return the result with its diagnosis, or None if its harm is no fault. None is diagnosed twice."""
+        """Return the result with its diagnosis, or None if its harm is no fault. An existing diagnosis is reused."""
         if self.diagnosis is not None:
             return self
         return self.check.diagnose(self)
@@ -331,7 +339,8 @@ def _still_harmed(model: WatchedModel, harms: Sequence[Harm]) -> list[str]:
     for harm in harms:
         if harm.role is not TensorRole.STATE:
             continue
-        if harm.mask is None:
+        has_new_elements = harm.mask is not None
+        if not has_new_elements:
             older.add(harm.name)
         if harm.inventory is model.inventory and harm.slot is not None and not harm.slot.is_state:
             slots.append(harm.slot)

@@ -30,7 +30,7 @@ class GradCheck(StepCheck):
         models: list[WatchedModel],
         weights: list[Tensor],
         gradients: list[Tensor],
-        spent: Sequence[Entry],
+        backward_entries: Sequence[Entry],
     ) -> GradCheck:
         """Queue the scans of the gradients and of the running statistics."""
         recorder = program.thread().recorder
@@ -39,7 +39,15 @@ class GradCheck(StepCheck):
         groups = [ScanGroup(TensorRole.GRADIENT, gradients, None, slots, sources=sources)]
         groups += scan_groups.changed_by_calls(models)
         record = recorder.seal(Trigger.GRAD, groups, sources)
-        return cls(program, models, record, models[0].step, parameters=weights, spent=spent, sealed_at=next(clock))
+        return cls(
+            program,
+            models,
+            record,
+            models[0].step,
+            parameters=weights,
+            backward_entries=backward_entries,
+            sealed_at=next(clock),
+        )
 
     def accept(self, result: CheckResult) -> None:
         self.move_undo_point(result.harms)

@@ -171,6 +171,6 @@ class StepCheck(Check):
         """Move the undo point past a whole step. Its update may yet be skipped, and undo it after all."""
         thread = self.program.thread()
         for model in self.models:
-            thread.undo.after_clean_step(model.inventory, self.spent, sealed_at)
+            thread.undo.after_clean_step(model.inventory, self.backward_entries, sealed_at)
         if thread.recorder.unwatched.have_state:
             thread.undo.after_clean_step_of_unwatched(self.own_entries(harms))

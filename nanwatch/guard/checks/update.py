@@ -56,7 +56,7 @@ class UpdateCheck(Check):
         )
 
     @property
-    def scans_state_as_set(self) -> bool:
+    def is_state_set_by_program(self) -> bool:
         return True
 
     @property
@@ -92,7 +92,7 @@ class UpdateCheck(Check):
                 model.cancel_update()
 
     def undo(self, harms: Sequence[Harm]) -> Undone:
-        return self.undo_entries(self.own_entries(harms), self.harm_finders(harms), whole_update=True)
+        return self.undo_entries(self.own_entries(harms), self.rescans(harms), whole_update=True)
 
     def describe_bad_weights(self) -> str:
         return say("state.not_updated")

@@ -13,6 +13,7 @@ from ...framework import tensors
 from ...messages import say
 from ..model import WatchedModel
 from ..program import Program
+from ..undo.state import nothing_harmed
 from ..undo.undone import Undone
 from .check import Check, CheckResult, state_record
 
@@ -38,7 +39,7 @@ class WeightsCheck(Check):
         return cls(program, [model], record, model.step, write=write, optimizer_load=optimizer_load)
 
     @property
-    def scans_state_as_set(self) -> bool:
+    def is_state_set_by_program(self) -> bool:
         return self.write.kind is not WriteKind.UPDATED
 
     def find_harm(self) -> CheckResult:
@@ -62,7 +63,7 @@ class WeightsCheck(Check):
     def undo(self, harms: Sequence[Harm]) -> Undone:
         """Undo the calls that have used the bad weights since. The weights themselves have no copy."""
         (model,) = self.models
-        undone = self.undo_entries(self.program.thread().recorder.calls, {model: list})
+        undone = self.undo_entries(self.program.thread().recorder.calls, {model: nothing_harmed})
         model.note_write(WeightWrite(WriteKind.REPORTED, model.step))  # to be reported again, if the run goes on
         return undone
 

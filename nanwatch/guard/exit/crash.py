@@ -36,8 +36,8 @@ def _waiting_harm(session: Session, model: WatchedModel) -> Iterator[CheckResult
         if not is_settled(result):
             yield result
     queue = session.queue
-    while queue.first(Until.SCANS_DONE, model) is not None:
-        yield queue.take_first(Until.SCANS_DONE, model).find_harm()
+    while queue.first(Until.SCANS_FINISH, model) is not None:
+        yield queue.take_first(Until.SCANS_FINISH, model).find_harm()
     late = session.late_check()
     if late is not None and model in late.models:
         yield queue.take_first(Until.UPDATE, session.program.thread()).find_harm()

@@ -116,7 +116,7 @@ class BackwardListener:
         __tracebackhide__ = True
         thread = self._program.thread()
         if check.sync.waits_for_vote:  # nothing can be decided before then, so there is no need to wait for the device
-            self._session.queue.defer(check, Until.SCANS_DONE, check.models[0])
+            self._session.queue.defer(check, Until.SCANS_FINISH, check.models[0])
             thread.recorder.hand_over_trace()
         elif self._may_wait_for_update(check):
             self._session.queue.defer(check, Until.UPDATE, thread)
@@ -155,14 +155,14 @@ class BackwardListener:
                 gradients.append(gradient)
         if not weights:
             return
-        spent = ancestors([thread.recorder.tape.source_of(gradients[0])])
-        if any(entry.scaling for entry in spent):  # scaled gradients may overflow by design
+        backward_entries = ancestors([thread.recorder.tape.source_of(gradients[0])])
+        if any(entry.scaling for entry in backward_entries):  # scaled gradients may overflow by design
             return
         owners = program.registry.owners_of(weights)
         for model in program.models_of(owners):
             model.note_new_gradients()
         models = program.models_of([*owners, *thread.undo.unchecked])
-        check = GradCheck.seal(program, models, weights, gradients, spent)
+        check = GradCheck.seal(program, models, weights, gradients, backward_entries)
         try:
             self._session.run_in_order(check)
         finally:

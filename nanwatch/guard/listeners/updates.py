@@ -158,7 +158,7 @@ class UpdateListener:
                     model.note_write(write)
                 own_groups = [group for group in groups if group.inventory is model.inventory]
                 check = WeightsCheck.seal(self._program, model, own_groups, write)
-                self._session.queue.defer(check, Until.SCANS_DONE, model)
+                self._session.queue.defer(check, Until.SCANS_FINISH, model)
 
     def on_scale(self, scaler: Any, loss: Tensor, scaled: Tensor) -> None:
         with suppress_internal_errors("recorder"):

@@ -84,7 +84,7 @@ class ManyRanks(Ranks):
         return [model for model in models if self._is_shared(model) and self._memberships[model].is_due]
 
     def sync_for_backward(
-        self, models: Sequence[WatchedModel], trained: Sequence[WatchedModel], spent: Sequence[Entry]
+        self, models: Sequence[WatchedModel], trained: Sequence[WatchedModel], backward_entries: Sequence[Entry]
     ) -> Sync:
         sync = Sync(has_other_ranks=True, update=models[0].updates)
         memberships = self._shared(trained)
@@ -93,7 +93,7 @@ class ManyRanks(Ranks):
         is_sync_point = any(membership.will_all_reduce for membership in memberships)
         for membership in memberships:
             membership.note_backward(is_sync_point)
-        number, micro_batch = self._micro_batches.count(spent)
+        number, micro_batch = self._micro_batches.count(backward_entries)
         return sync._replace(
             is_sync_point=is_sync_point,
             waits_for_vote=not is_sync_point and self.vote_at_update(trained),
@@ -187,7 +187,7 @@ class ManyRanks(Ranks):
             harmed.append(result)
         return sorted(harmed, key=needs_no_action)
 
-    def hold(self, outcome: Outcome) -> bool:
+    def defer_until_vote(self, outcome: Outcome) -> bool:
         """Keep it wherever the ranks will vote. A stop on one rank would leave the others in their next collective."""
         check = outcome.check
         if check.sync.is_sync_point or check.trigger in (Trigger.SAVE, Trigger.CRASH):

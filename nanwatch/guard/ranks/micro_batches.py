@@ -38,12 +38,12 @@ class MicroBatches:
         self._sizes: dict[CheckResult, int] = {}
         self._taken: set[CheckResult] = set()
 
-    def count(self, spent: Sequence[Entry]) -> tuple[int, int]:
+    def count(self, backward_entries: Sequence[Entry]) -> tuple[int, int]:
         """Count a backward. Return its number since the last vote, and the number of its micro-batch.
 
         An interleaved pipeline runs backward once for each part of the model, so each part counts by itself.
         """
-        layers = [entry.layer for entry in spent if entry.layer is not None]
+        layers = [entry.layer for entry in backward_entries if entry.layer is not None]
         part = layers[0] if layers else None
         numbers = (self._count, self._counts_by_part[part])
         self._count += 1
@@ -51,7 +51,7 @@ class MicroBatches:
         return numbers
 
     def kept(self) -> Sequence[CheckResult]:
-        return self._queue.waiting(Until.VOTE_DONE, self)
+        return self._queue.waiting(Until.VOTE_ENDS, self)
 
     def suspicion_of(self, result: CheckResult) -> Suspicion:
         return self._suspicions[result]
@@ -64,9 +64,9 @@ class MicroBatches:
         self._sizes[result] = _size_of_inputs(check)
         if not result.harms:
             check.record.scans.forget_tensors()  # sharding gives the gradients away, and they must be freed
-        for entry in check.spent:
+        for entry in check.backward_entries:
             entry.pin()
-        self._queue.defer(result, Until.VOTE_DONE, self)
+        self._queue.defer(result, Until.VOTE_ENDS, self)
 
         needed = (result, self._first_harmed, min(self.kept(), key=self.suspicion_of))
         for other in self.kept():
@@ -89,13 +89,13 @@ class MicroBatches:
         self._first_harmed = None
 
     def _release(self, result: CheckResult) -> None:
-        self._queue.remove(result, Until.VOTE_DONE, self)
+        self._queue.remove(result, Until.VOTE_ENDS, self)
         del self._suspicions[result]
         del self._sizes[result]
         self._taken.discard(result)
         check = backward_of(result)
         if not check.retains_graph:
-            for entry in check.spent:
+            for entry in check.backward_entries:
                 entry.release()
         if check.record.trace is not None:
             check.record.trace.close()
@@ -109,7 +109,7 @@ def backward_of(result: CheckResult) -> BackwardCheck:
 def partners_of(result: CheckResult) -> set[int]:
     """List the ranks that a step talks to. Tensor parallelism may do so in backward alone, which no observer sees."""
     check = result.check
-    entries = [*check.spent, *check.record.calls]
+    entries = [*check.backward_entries, *check.record.calls]
     tensors = external_tensors(entries)
     for model in check.models:
         _, trainable = model.inventory.trainable()
@@ -123,7 +123,7 @@ def partners_of(result: CheckResult) -> set[int]:
 
 def _size_of_inputs(check: BackwardCheck) -> int:
     seeds = [seed for seed in check.record.seeds if seed is not None]
-    inputs = [*external_tensors(check.spent), *seeds]
+    inputs = [*external_tensors(check.backward_entries), *seeds]
     return sum(size_of(tensor) for tensor in inputs if not tensor.persistable)
 
 

@@ -17,7 +17,7 @@ from ...messages import say, table
 from ...storage.bundle import plain_report
 from ..checks.check import Check, CheckResult
 from ..outcome import Outcome, is_settled, is_stop
-from ..policy import ALL_ACTIONS, SKIP, STOP, Decision
+from ..policy import ALL_ACTIONS, STOP, Decision
 from .barriers import SharedStop
 from .micro_batches import MicroBatches
 from .origin import NO_OFFER, Certainty, certainty_of, search
@@ -79,7 +79,7 @@ class SharedVote(Vote):
     def after_action(self, outcome: Outcome) -> None:
         """Average the gradients that a skip has left. They are from `no_sync` steps, so each rank has its own."""
         check = outcome.check
-        if outcome.action is not SKIP or check.trigger is not Trigger.BACKWARD:
+        if not outcome.action.skips or check.trigger is not Trigger.BACKWARD:
             return
         has_some = not check.program.gradients.were_all_dropped(check.parameters)
         if distributed.total(has_some, self._group):
@@ -120,7 +120,7 @@ def _priority(result: CheckResult) -> int:
 def _first_flagged_output(check: Check) -> int:
     """Count the layer outputs before the first bad one. That tells in which order a value spread over the ranks."""
     earlier_outputs = 0
-    for entry in check.spent:
+    for entry in check.backward_entries:
         if entry.readings is None:
             continue
         flagged = [index for index, counts in entry.readings.readings.bad.items() if not counts.only_neginf]

@@ -45,7 +45,7 @@ class Ranks:
         return []
 
     def sync_for_backward(
-        self, models: Sequence[WatchedModel], trained: Sequence[WatchedModel], spent: Sequence[Entry]
+        self, models: Sequence[WatchedModel], trained: Sequence[WatchedModel], backward_entries: Sequence[Entry]
     ) -> Sync:
         """Count a backward that has just ended, and say where it stands among the ranks."""
         return _ALONE
@@ -63,7 +63,7 @@ class Ranks:
             return Vote(result, [result])
         return Vote(result, [])
 
-    def hold(self, outcome: Outcome) -> bool:
+    def defer_until_vote(self, outcome: Outcome) -> bool:
         """Keep an outcome for the other ranks, if they are to hear of it later. Return whether it was kept."""
         return False
 

@@ -20,6 +20,11 @@ _MAX_WRITES = 64
 StillHarmed = Callable[[], Sequence[str]]
 
 
+def nothing_harmed() -> Sequence[str]:
+    """Stand in for a scan where an undo is to take back only the given entries, whatever the state then holds."""
+    return ()
+
+
 class ModelCopies:
     """The copies of one model's state that one thread has made since the last verified point."""
 
