@@ -181,7 +181,9 @@ class ScalarWriter(ValueKind):
 
     def check(self, name: str, value: Any) -> Any:
         if not callable(getattr(value, "add_scalar", None)):
-            raise TypeError(f"{name} must have add_scalar(tag, value, step), and a {type(value).__name__} has not")
+            raise TypeError(
+                f"{name} must have add_scalar(tag, value, step), but a {type(value).__name__} does not have it"
+            )
         return value
 
 

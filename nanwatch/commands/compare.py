@@ -16,7 +16,7 @@ from . import output, worker
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", type=Path, help="a file that nanwatch.record wrote")
     parser.add_argument("--against", default="cpu", help="a device of this machine, or float64 (default: cpu)")
-    parser.add_argument("--out-dir", help="where the origin's repro.py goes")
+    parser.add_argument("--out-dir", help="the folder for the origin's repro.py")
     output.add_json_flag(parser)
     output.add_html_flag(parser)
 
@@ -39,7 +39,9 @@ def _compare_in_worker(path: Path, against: str, out_dir: str | None) -> Any:
     """Run the recorded ops in a worker process, and return the Comparison as JSON data."""
     answer = worker.ask("comparison.analysis:compare_file", str(path), against, out_dir, shows_progress=True)
     if not answer.messages:
-        raise UnreadableFile(f"Paddle {answer.failure} while running its ops: the recording may not suit this version")
+        raise UnreadableFile(
+            f"Paddle {answer.failure} while running the ops: the recording may be incompatible with this version"
+        )
     return answer.messages[0]
 
 

@@ -13,7 +13,9 @@ from . import output, worker
 # One step can be slow: a first import from a network disk, or a kernel that the driver must compile.
 _STEP_TIMEOUT_SECONDS = 300.0
 _MAX_CRASHES = 5
-_REINSTALL = "Install a Paddle build made for this device; if it persists, report it to Paddle with this output."
+_REINSTALL = (
+    "Install a Paddle build made for this device. If the problem remains, report it to Paddle with this output."
+)
 
 
 class _Examination(NamedTuple):

@@ -23,7 +23,7 @@ def add_json_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def add_html_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--html", type=Path, metavar="FILE", help="also write one self-contained page")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write one self-contained HTML page")
 
 
 def print_json(data: Any) -> None:

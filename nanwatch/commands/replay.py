@@ -65,7 +65,9 @@ def _fault_without_replay(bundle: Bundle) -> Fault:
 def _replay_in_worker(folder: Path, device: str | None) -> Fault:
     answer = worker.ask("commands.replay:replay_bundle", str(folder), device)
     if not answer.messages:
-        raise UnreadableFile(f"Paddle {answer.failure} while running its op: the bundle may not suit this version")
+        raise UnreadableFile(
+            f"Paddle {answer.failure} while running the op: the bundle may be incompatible with this version"
+        )
     return from_plain(Fault, table.with_sentences(answer.messages[0]))
 
 

@@ -87,7 +87,7 @@ def _show(result: Survey) -> None:
         # If a checkpoint is one file and lacks nothing, the line for that file has already said what is wrong.
         needs_own_line = checkpoint.missing or len(checkpoint.files) > 1
         if checkpoint.flaw and needs_own_line:
-            screen.title(f"Not clean: {checkpoint.path}, since {checkpoint.flaw}.", "yellow")
+            screen.title(f"Not clean: {checkpoint.path}, because {checkpoint.flaw}.", "yellow")
     if result.newest_clean:
         screen.title(f"Newest clean checkpoint: {result.newest_clean}")
     else:
@@ -105,7 +105,7 @@ def _show_file(screen: Screen, file: Scanned) -> None:
         screen.title(f"no tensors  {file.path}", "dim")
     elif file.masks:
         masks = ", ".join(file.masks[:_MAX_SHOWN])
-        screen.title(f"clean       {file.path}: {file.tensors} tensors (Inf that may be meant in {masks})", "")
+        screen.title(f"clean       {file.path}: {file.tensors} tensors (the Inf in {masks} may be intended)", "")
     else:
         screen.title(f"clean       {file.path}: {file.tensors} tensors", "")
 

@@ -137,7 +137,7 @@ class _RecordingBuilder:
         """Add arrays to the size of the recording. Raise ValueError if it is now over the limit."""
         self._bytes += sum(array.data.nbytes for array in arrays if array is not None)
         if self._limit is not None and self._bytes > self._limit:
-            raise ValueError(f"the recording would exceed {self._limit} bytes: use a smaller batch, or raise limit=")
+            raise ValueError(f"the recording would exceed {self._limit} bytes: use a smaller batch, or increase limit=")
 
 
 def _describe(op: Op) -> OpInfo:
@@ -159,9 +159,9 @@ def _describe(op: Op) -> OpInfo:
 def _reason_to_skip(op: Op) -> str | None:
     """Return why an op cannot be compared, or None if it can."""
     if op.spec.is_composite:
-        return "it runs Python code; the ops inside it are judged"
+        return "it runs Python code; the ops inside it are compared"
     if op.name in traits.UNINITIALISED:
-        return "its result is uninitialised memory"
+        return "its result is uninitialized memory"
     if op.name in traits.RANDOM and not _is_rnn_without_dropout(op):
         return "it is random"
     return None

@@ -42,14 +42,14 @@ def points(result: ComparisonData) -> list[Point]:
 
     skipped = sorted({f"{op.op} ({op.skipped})" for op in result.ops if op.skipped})
     if skipped:
-        found.append(Point(f"Not judged: {'; '.join(skipped[:_MAX_OPS_SHOWN])}."))
+        found.append(Point(f"Not compared: {'; '.join(skipped[:_MAX_OPS_SHOWN])}."))
     return found
 
 
 def _origin_point(op: ComparedOp) -> Point:
-    error = f"errs by {op.made:.2g} where rounding allows {op.allowed:.2g}"
+    error = f"has an error of {op.made:.2g} where rounding allows {op.allowed:.2g}"
     if op.cause == "tf32":
-        cause = "as TF32 does"
+        cause = "which matches TF32"
     else:
         cause = "so the kernel is wrong"
     return Point(f"Origin: {_describe(op)} {error}, {cause}.", _location(op))
@@ -57,7 +57,7 @@ def _origin_point(op: ComparedOp) -> Point:
 
 def _amplifier_point(op: ComparedOp) -> Point:
     if op.swell > op.gain and not op.inherited:
-        effect = f"makes gradients {op.swell:.2g} times larger, and their rounding with them"
+        effect = f"makes gradients {op.swell:.2g} times larger, and their rounding errors too"
     else:
         after = f"{op.absolute:.2g} ({op.relative:.2g} of its largest value)"
         effect = f"turns a difference of {op.inherited:.2g} into {after}"
@@ -85,9 +85,9 @@ def next_step(result: ComparisonData) -> str:
     """Return the advice that follows "Next:"."""
     if result.origin is None:
         if not result.amplifiers:
-            return "nothing: these differences are normal."
+            return "no action is needed: these differences are normal."
         steep = result.amplifiers[0].op
-        return f"nothing is broken. To shrink the difference, keep the input of {steep} away from where it is steep."
+        return f"nothing is broken. To reduce the difference, avoid inputs at which {steep} has a steep slope."
     if result.origin.cause == "tf32":
         return "set NVIDIA_TF32_OVERRIDE=0 before Python starts, to compute in full float32."
     advice = f"run nanwatch doctor on the machine with {result.device}"

@@ -101,12 +101,12 @@ def _check_architecture(machine: Machine) -> Iterator[InstallationFinding]:
         text = f"The wheel has kernels for the {machine.card} (sm_{card})."
         yield InstallationFinding("architecture", is_problem=False, text=text)
     else:
-        text = f"This Paddle wheel has no kernels for the {machine.card} (sm_{card}): it holds {in_wheel}."
+        text = f"This Paddle wheel has no kernels for the {machine.card} (sm_{card}): the wheel contains {in_wheel}."
         advice = f"Install a build for sm_{card} from {GPU_WHEELS}"
         cuda = _first_cuda_for(card)
         is_newer_than_wheel = card > max(in_wheel.machine_code, default=0)
         if cuda is not None and is_newer_than_wheel:
-            advice += f", which takes CUDA {cuda} or later"
+            advice += f", which requires CUDA {cuda} or later"
         yield InstallationFinding("architecture", is_problem=True, text=text, advice=f"{advice}.")
 
 

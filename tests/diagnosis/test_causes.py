@@ -150,7 +150,7 @@ def test_zeros_that_a_comparison_made_are_not_called_constant():
 def test_zeros_from_both_factors_of_a_product_do_not_cancel():
     paddle.seed(0)
     fault = fault_behind_a_linear(lambda x: F.dropout2d(x.reshape([6, 16, 1, 1])).abs().log(), with_a_blank_sample())
-    assert fault.cause.why.startswith("a random draw")
+    assert fault.cause.why.startswith("random sampling")
 
 
 def test_a_function_that_is_flat_at_one_point_does_not_always_cancel():
@@ -201,13 +201,13 @@ def fault_at(function, value):
 @pytest.mark.parametrize(
     ("function", "value", "kind", "words"),
     [
-        (paddle.erfinv, 2, "formula", "outside its domain"),
+        (paddle.erfinv, 2, "formula", "outside the failing op's domain"),
         (paddle.exp, 1000, "batch", "holds 1e+03"),
         (paddle.lgamma, -3, "batch", "exactly on a singular point"),
         (lambda x: paddle.linalg.slogdet(x.reshape([6, 2, 2]))[1], 2, "batch", "exactly on a singular point"),
         (lambda x: paddle.remainder(paddle.ones_like(x), x), 0, "batch", "are all 0"),
         (lambda x: paddle.acosh(1 + x), 0, "batch", "are all 0"),
-        (lambda x: F.log_loss(x[:, :1], paddle.ones([6, 1])), -1, "batch", "outside its domain"),
+        (lambda x: F.log_loss(x[:, :1], paddle.ones([6, 1])), -1, "batch", "outside the op's domain"),
     ],
     ids=["erfinv", "exp", "lgamma", "slogdet", "remainder", "acosh", "log_loss"],
 )
@@ -271,7 +271,7 @@ def fault_after_editing(edit, scale):
 def test_a_gradient_is_neither_the_batch_nor_a_constant(edit):
     fault = fault_after_editing(edit, 0.0)
     assert (fault.op, fault.cause.kind, fault.samples) == ("divide", "formula", [])
-    assert fault.cause.why == "the gradient of 0.bias is exactly 0 there."
+    assert fault.cause.why == "the gradient of 0.bias is exactly 0 at the failing elements."
 
 
 def test_the_gradient_of_an_input_is_not_the_batch():
@@ -284,7 +284,7 @@ def test_the_gradient_of_an_input_is_not_the_batch():
         model((inputs + inputs.grad / inputs.grad.abs()).detach()).sum().backward()
 
     cause = fault_of(model, attack).cause
-    assert (cause.kind, cause.why) == ("formula", "the gradient of inputs is exactly 0 there.")
+    assert (cause.kind, cause.why) == ("formula", "the gradient of inputs is exactly 0 at the failing elements.")
 
 
 @pytest.mark.parametrize(
@@ -323,7 +323,7 @@ def test_an_update_is_called_too_large_for_the_type_only_if_it_is(weight, gradie
         model(paddle.ones([1, 1]))
 
     cause = fault_of(model, run).cause
-    assert (cause.kind, "more than the weights' type" in cause.why) == ("optimizer", is_beyond)
+    assert (cause.kind, "too large for the weights' dtype" in cause.why) == ("optimizer", is_beyond)
 
 
 def test_only_what_went_into_the_model_is_said_to_have_come_with_the_batch():
@@ -497,7 +497,7 @@ def test_nanwatch_run_names_the_line_that_built_a_buffer():
                 return super().forward(x) * self.scale
         Model()(paddle.ones([3, 2])).sum().backward()
     """)
-    assert "scale was built so, at train.py:5." in command("run", script).stderr
+    assert "scale was created with NaN or Inf, at train.py:5." in command("run", script).stderr
 
 
 def test_a_layer_of_paddles_is_named_beside_its_op():

@@ -50,13 +50,15 @@ def test_ctc_gets_a_length_for_each_sample(unsafe_calls):
     with pytest.raises(nanwatch.NonFiniteError) as stopped:
         faulty_models.train("ctc_with_a_label_longer_than_its_input", nanwatch.attach)
     assert found == []
-    assert stopped.value.fault.trials[0] == nanwatch.Trial("another sample in its place", True)
+    assert stopped.value.fault.trials[0] == nanwatch.Trial("replacing that sample with another", True)
 
 
 def test_a_graph_keeps_the_nodes_that_its_edges_name(unsafe_calls):
     found = unsafe_calls("send_u_recv", lambda x, sources, targets, *_: max(sources.numpy()) < len(x))
     edges = tensor([0, 1, 2, 3, 4, 5, 5], "int64"), tensor([1, 2, 3, 4, 5, 0, 2], "int64")
-    assert trials_of(lambda x: paddle.geometric.send_u_recv(x, *edges)) == [("another sample in its place", True)]
+    assert trials_of(lambda x: paddle.geometric.send_u_recv(x, *edges)) == [
+        ("replacing that sample with another", True)
+    ]
     assert found == []
 
 

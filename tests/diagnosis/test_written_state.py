@@ -68,7 +68,7 @@ def test_a_write_to_raw_memory_before_the_first_call_is_initial():
 
     cause = fault_of(model, run).cause
     assert cause.kind == "initial"
-    assert "when the watch began" not in str(cause.why)
+    assert "when nanwatch attached" not in str(cause.why)
 
 
 @levels

@@ -131,7 +131,7 @@ def test_weights_that_were_diverging_are_said_to_be(die_of, capfd, warned):
 
     die_of(diverge)
     warned()
-    assert "It had been diverging" in capfd.readouterr().err
+    assert "training had been diverging" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("bundle_data", [True, False])
@@ -487,7 +487,7 @@ def test_one_bad_moment_costs_only_the_state_of_its_weight(die_of, capfd):
     die_of(run)
     printed = capfd.readouterr().err
     assert "A part of the state at step 4 was saved" in printed
-    assert "the optimizer's state for last.bias. Zeros" in printed
+    assert "The optimizer's state for last.bias is not finite and was left out. Zeros" in printed
     assert is_all_finite()
     moments = {name: each for name, each in optimizer.state_dict().items() if "moment" in name}
     changed = [name for name, each in moments.items() if values([each]) != values([saved("*.pdopt")[name]])]
@@ -521,7 +521,7 @@ def test_a_bad_master_weight_is_made_again(die_of, capfd):
     with paddle.utils.unique_name.guard():
         die_of(run)
     printed = capfd.readouterr().err
-    assert ("the master weights of bias" in printed, len(saved("*.pdopt")["master_weights"])) == (True, 1)
+    assert ("The master weights of bias" in printed, len(saved("*.pdopt")["master_weights"])) == (True, 1)
     with paddle.utils.unique_name.guard():
         model, optimizer = build()
         resume(printed, model=model, optimizer=optimizer)
@@ -546,7 +546,7 @@ def test_a_bad_buffer_is_left_out_and_a_mask_is_kept(die_of, capfd):
 
     die_of(run)
     printed = capfd.readouterr().err
-    assert "not finite: total. After a resume" in printed
+    assert "not finite and were left out: total. After you resume" in printed
     assert set(model.state_dict()) - set(saved()) == {"total"}
     fresh = build()
     resume(printed, model=fresh, optimizer=adam(fresh))
@@ -560,7 +560,10 @@ def test_no_resume_is_offered_without_every_weight(die_of, capfd):
 
     die_of(watched(ruin_one))
     printed = capfd.readouterr().err
-    assert ("not finite: last.bias. The run cannot resume" in printed, "To resume" in printed) == (True, False)
+    assert ("not finite and were left out: last.bias. The run cannot resume" in printed, "To resume" in printed) == (
+        True,
+        False,
+    )
     assert files() == ["rescue-incomplete.pdopt", "rescue-incomplete.pdparams"]
     assert set(Net(norm=True).state_dict()) - set(saved("*.pdparams")) == {"last.bias"}
 
@@ -575,7 +578,7 @@ def test_it_takes_at_most_half_of_the_free_disk(die_of, capfd, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=40 << 20))
     die_of(lambda: stop_after_training(nn.Sequential(nn.Linear(4, 1024), nn.Linear(1024, 2048))))
     printed = capfd.readouterr().err
-    assert "would take 25 MiB, and may take only 20 of the 40 MiB" in printed
+    assert "needs 25 MiB, but is allowed to use only 20 of the 40 MiB" in printed
     assert (files(), "pdopt" in printed) == (["rescue.pdparams"], False)
 
 
@@ -737,7 +740,7 @@ def test_a_frozen_base_is_left_out(die_of, capfd):
     model = adapted()
     die_of(lambda: stop_after_training(model))
     printed = capfd.readouterr().err
-    assert "the frozen base (2 tensors, 4 MiB)" in printed
+    assert "The frozen base weights (2 tensors, 4 MiB)" in printed
     assert set(model.state_dict()) - set(saved()) == {"0.weight", "1.weight"}
     fresh = adapted()
     resume(printed, model=fresh, optimizer=adam(fresh))

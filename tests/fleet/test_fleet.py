@@ -155,7 +155,7 @@ def test_a_replay_that_fails_on_one_rank_hangs_nothing_and_names_the_rank_and_la
 def test_each_rank_rescues_its_own_part_or_says_that_it_cannot(seen, mode):
     for number, rank in enumerate(seen(mode, "rescue")):
         if mode in ("p_g_os", "auto", FULLY_SHARD):
-            assert (rank["files"], "only the job's own save can write" in rank["line"]) == ([], True)
+            assert (rank["files"], "only the job's own saving code can write" in rank["line"]) == ([], True)
         else:
             assert (rank["files"][-1:], rank["is_held"]) == ([f"rescue-rank{number}.pdparams"], True), rank
 

@@ -162,7 +162,7 @@ def test_a_collapsing_scale_is_diagnosed():
     model = half_model(0.1)
     fault = fault_of(model, lambda: scaled_steps(model, 40, loss=lambda y: (y - y.detach()).sqrt().mean()))
     assert (fault.op, fault.phase) == ("sqrt", "backward")
-    assert "collapsed" in " ".join(fault.notes)
+    assert "loss scale has dropped" in " ".join(fault.notes)
 
 
 FORECASTER = """

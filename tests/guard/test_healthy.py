@@ -158,7 +158,7 @@ def test_a_swallowed_nan_earns_one_warning_and_a_masked_one_none(absorb, warning
         train(model, adam(model), map(batch, range(4)))
     messages = warned()
     assert (watch.faults, len(messages), state(model)) == ([], warnings, state(plain))
-    assert all("relu in middle" in message and "made by sqrt in middle.root" in message for message in messages)
+    assert all("relu in middle" in message and "produced by sqrt in middle.root" in message for message in messages)
 
 
 def test_growth_is_announced_once_and_dated(warned):

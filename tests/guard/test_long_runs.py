@@ -156,5 +156,9 @@ def test_a_bad_validation_sample_warns_and_training_still_stops(policy, loss, wa
         train(model, adam(model), [blank()])
     assert [(fault.training, fault.action) for fault in watch.faults] == [(False, "warn"), (True, "raise")]
     (warning,) = warned()
-    assert (len(results), "(evaluation)" in warning, "ruined" in watch.faults[0].state) == (3, True, False)
-    assert "with no step left out: 2" in capfd.readouterr().err
+    assert (len(results), "(evaluation)" in warning, "may now be corrupted" in watch.faults[0].state) == (
+        3,
+        True,
+        False,
+    )
+    assert "without dropping a step: 2" in capfd.readouterr().err

@@ -434,13 +434,13 @@ class TestUndo:
         model = Bank(4, 4)
         model.register_buffer("bank", paddle.zeros([300_000, 4]))
         fault = fault_of(model, lambda: train(model, sgd(model), [batch(poison=NAN)]), on_fault="skip")
-        assert fault.state == "The step could not be undone whole. Still non-finite: bank."
+        assert fault.state == "The step could not be fully undone. Still non-finite: bank."
 
     def test_an_earlier_clean_call_is_kept_and_said_to_be(self):
         model, twin = Net(norm=True), Net(norm=True)
         twin(batch())
         fault = fault_of(model, lambda: (model(batch()), model(batch(poison=NAN)).sum().backward()))
-        assert (state(model), "keep what earlier, clean calls did" in fault.state) == (state(twin), True)
+        assert (state(model), "keep the changes from earlier, clean calls" in fault.state) == (state(twin), True)
 
     def test_a_skipped_gradient_edit(self, warned):
         def run(steps, watching):
@@ -489,7 +489,7 @@ class TestNoHarmIsMissed:
 
         fault = fault_of(model, run)
         assert (fault.harm, fault.op) == ("the loss", None)
-        assert "running statistics keep what that call did" in fault.state
+        assert "running statistics keep the changes from that call" in fault.state
 
     def test_weights_that_are_set_from_a_vector(self):
         model = Net()

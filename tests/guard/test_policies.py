@@ -177,7 +177,7 @@ def test_skip_gives_up(warned):
     batches = [batch(**BAD), batch(**BAD), batch(), *[batch(**BAD)] * 5]
     fault = fault_of(model, lambda: train(model, adam(model), batches), on_fault="skip", max_skips=2)
     assert (fault.step, len(warned()), is_finite(model)) == (5, 4, True)
-    assert "Giving up after 2" in " ".join(fault.notes)
+    assert "gives up after 2" in " ".join(fault.notes)
 
 
 def test_a_callable_decides_for_each_fault(warned):

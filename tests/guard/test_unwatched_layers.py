@@ -122,7 +122,7 @@ def test_a_skip_takes_the_nan_out_of_them(shape, stop_at, warned, capsys):
 
     found = trained(shape, [batch(0), batch(1), batch(poison=NAN), batch(2)], skipping)
     assert found == trained(shape, [batch(0), batch(1), batch(2)], contextlib.nullcontext)
-    assert (len(warned()), "leaves out" in capsys.readouterr().err) == (1, False)
+    assert (len(warned()), "does not apply to" in capsys.readouterr().err) == (1, False)
 
 
 @pytest.mark.parametrize("level", ["step", "layer", "op"])
@@ -138,7 +138,7 @@ def test_finite_changes_stay_and_are_named():
     model, head, twin = Net(), nn.BatchNorm1D(2), nn.BatchNorm1D(2)
     twin(model(batch()))
     fault = fault_of(model, lambda: paddle.log(head(model(batch()))).sum().backward())
-    assert fault.state.startswith(f"{UNTOUCHED} That leaves out BatchNorm1D at ")
+    assert fault.state.startswith(f"{UNTOUCHED} This does not apply to BatchNorm1D at ")
     assert "test_unwatched_layers.py:" in fault.state
     assert state(head) == state(twin)
 
@@ -176,7 +176,7 @@ def test_a_skipped_update_names_what_its_clean_steps_left(warned):
         with paddle.no_grad():
             model.last.weight.grad.scale_(NAN)
         optimizer.step()
-    assert ("That leaves out Sequential at" in watch.faults[0].state, len(warned())) == (True, 1)
+    assert ("This does not apply to Sequential at" in watch.faults[0].state, len(warned())) == (True, 1)
 
 
 def test_nan_in_a_buffer_that_is_too_large_to_copy_turns_a_skip_into_a_stop():

@@ -219,7 +219,7 @@ def test_an_input_that_was_freed_after_forward_is_not_replayed(free):
         output.sum().backward()
 
     fault = fault_of(model, run)
-    assert (fault.op, fault.layer, "has been freed" in fault.reason) == (None, "first", True)
+    assert (fault.op, fault.layer, "was freed" in fault.reason) == (None, "first", True)
 
 
 class ReadOnly(collections.OrderedDict):
@@ -273,7 +273,7 @@ def test_a_replay_leaves_what_a_layer_holds_as_the_real_step_left_it(held, copie
     model.held = make()
     fault = fault_of(model)
     assert count(model.held) == 1
-    assert not any("run again" in note for note in fault.notes)
+    assert not any("again" in note for note in fault.notes)
     change(model.held)
     assert count(model.held) == 2
 
@@ -343,7 +343,7 @@ def test_the_report_names_what_a_replay_cannot_put_back():
     model.waiting = queue.Queue()
     model.numbers, model.unused = itertools.count(), itertools.count()
     model.register_forward_post_hook(lambda layer, inputs, output: features.append(output.numpy()))
-    (note,) = [note for note in fault_of(model).notes if "run again" in note]
+    (note,) = [note for note in fault_of(model).notes if "ran forward again" in note]
     assert set(note.fields["names"]) == {"features", "Leaky.calls", "SEEN", "numbers", "waiting"}
 
 

@@ -126,4 +126,4 @@ def test_the_flags_of_run_hold_for_a_script_that_attaches():
     """)
     run = command("run", "--level", "step", "--no-rescue", "--no-bundle-data", "--allow", "low,high", script)
     assert run.stdout == "step 3 False False ('low', 'high', 'iou')\n", run.stderr
-    assert "sets level to 'step', which wins" in run.stderr
+    assert "sets level to 'step', which overrides" in run.stderr

@@ -82,7 +82,7 @@ def test_the_page_in_a_browser():
     page = in_browser("page.html")
     assert ("<img" in page, "&lt;img src=x" in page, "paddle.log(x + 3)" in page) == (False, True, True)
     assert re.findall(r'<svg[^>]*aria-label="([^"]*)"', page) == [
-        "where the non-finite values lie",
+        "where the non-finite values are",
         "loss, loss scale",
         "largest output, largest gradient",
         "largest output by layer and step",

@@ -76,7 +76,7 @@ def test_a_wrong_kernel_is_found_though_the_fault_does_not_repeat():
     fault = fault_of(Net(stale_once))
     assert_blames(fault, "linear_interp")
     assert fault.verdict == "device"
-    assert "did not repeat" in fault.notes[0]
+    assert "did not reproduce" in fault.notes[0]
 
 
 @pytest.mark.parametrize("function", [stretch, squash])
@@ -168,7 +168,7 @@ def test_overflow_that_the_scaler_skips_is_silent(make_scaler):
     assert state(model) == state(plain)
 
 
-@pytest.mark.parametrize(("dynamic", "words"), [(True, "collapsed"), (False, "skipped 17 updates in a row")])
+@pytest.mark.parametrize(("dynamic", "words"), [(True, "scale has dropped"), (False, "skipped 17 updates in a row")])
 def test_overflow_that_no_scale_cures_is_diagnosed(make_scaler, dynamic, words):
     model = Net(lambda x: x + paddle.sqrt(x - x.detach()))  # culprit
 
