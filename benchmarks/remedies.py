@@ -15,13 +15,13 @@ from tests.support import CASES, is_finite
 def leave_out(line, rows, *names):
     """Return an edit that drops these rows from the batch, after the line that spoils them."""
     kept = ", ".join(f"np.delete({name}, {rows}, 0)" for name in names)
-    return "leave out such samples", line, f"{line}; {', '.join(names)} = {kept}"
+    return "drop these samples", line, f"{line}; {', '.join(names)} = {kept}"
 
 
 def replace_row(line, row, name):
     """Return an edit that puts another row in place of this one, for a batch whose other parts are drawn later."""
     other_row = 0 if row else 1
-    return "leave out such samples", line, f"{line}; {name}[{row}] = {name}[{other_row}]"
+    return "drop these samples", line, f"{line}; {name}[{row}] = {name}[{other_row}]"
 
 
 OUTLIERS = "x[:2] = [[900] * 4, [-900] * 4]"
@@ -64,7 +64,7 @@ NAMED = {
     "shared_layer_fails_on_second_call": replace_row("right[2, 1] = -999", 2, "right"),
     "softmax_of_fully_masked_row": ("-1e+09", "-np.inf", "-1e9"),
     "sqrt_at_zero_backward": ("add 1e-06", "sqrt(squared)", "sqrt(squared + 1e-6)"),
-    "stateful_relu_rnn_never_reset": ("bound that state", "state.detach()", "state.detach().clip(max=10)"),
+    "stateful_relu_rnn_never_reset": ("range of that state", "state.detach()", "state.detach().clip(max=10)"),
     "where_unselected_log_backward": leave_out("x[5] = 0", 5, "x", "y"),
 }
 
@@ -72,10 +72,14 @@ NAMED = {
 POINTED_AT = {
     "class_weights_with_an_empty_class": ("criterion.weight", "0.999**counts", "0.999 ** np.maximum(counts, 1)"),
     "ddpm_schedule_nan_at_init": ("signal_scale", "1 - betas", "1 - betas.clip(max=0.999)"),
-    "gradient_surgery_zero_task_gradient": ("handle it on this line", "(g2 * g2).sum()", "((g2 * g2).sum() + 1e-12)"),
+    "gradient_surgery_zero_task_gradient": (
+        "handle this case on this line",
+        "(g2 * g2).sum()",
+        "((g2 * g2).sum() + 1e-12)",
+    ),
     "nan_learning_rate_from_schedule": ("schedule", "1 - self.last_epoch / 6", "max(0, 1 - self.last_epoch / 6)"),
     "nan_weight_in_loaded_state_dict": ("loaded from", "[2, 0] = np.nan", "[2, 0] = 0"),
-    "prior_bias_minus_inf_for_absent_class": ("initialised", "np.log(SHARE /", "np.log(SHARE.clip(1e-4) /"),
+    "prior_bias_minus_inf_for_absent_class": ("initialized", "np.log(SHARE /", "np.log(SHARE.clip(1e-4) /"),
     "sac_squash_term_uses_scaled_action": ("check the formula", "1 - action**2", "1 - (action / limit) ** 2"),
 }
 
@@ -110,7 +114,7 @@ def is_fixed(path, words, old, new):
 def main():
     faulty = {path.stem: path for path in CASES if not path.name.startswith("healthy")}
     print(f"Paddle {paddle.__version__}, {len(faulty)} faulty cases")
-    for title, edits in (("name a change", NAMED), ("point at the code to mend", POINTED_AT)):
+    for title, edits in (("name a change", NAMED), ("point at the code to fix", POINTED_AT)):
         failed = [name for name, edit in edits.items() if not is_fixed(faulty[name], *edit)]
         print(f"{len(edits)} reports {title}: {len(edits) - len(failed)} then train to the end", *failed)
     print("No cause found:", *(faulty.keys() - NAMED.keys() - POINTED_AT.keys()))

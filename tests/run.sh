@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Builds an environment under .envs/ for each supported stack, installs nanwatch in it, and runs its tests.
 # The whole suite runs twice: on Paddle 3 with the compiled core, and on Paddle 2 with the Python core.
-# Usage: bash tests/run.sh [paddle3 paddle2 paddlets paddleclas paddlenlp paddledet]
+# Usage: bash tests/run.sh [quick paddle3 paddle3-python paddle2 paddlets paddleclas paddlenlp paddledet]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 envs=$PWD/.envs
@@ -24,11 +24,19 @@ python_for() {
     echo "${found:-$1}"
 }
 
+# A broad sample of the tests, without those that start many processes or train for long.
+quick="tests/guard --ignore tests/guard/test_state_machine.py tests/diagnosis/test_blame.py tests/options tests/reports"
+quick+=" tests/project/test_structure.py tests/project/test_docs.py"
+
 run_stack() {
     local name=$1 version packages tests bare=
     export NANWATCH_CORE=native
     case $name in
     paddle3) version=3.11 packages="paddlepaddle==3.3.1 slipcover==1.1.0 ipython nvidia-cuda-nvrtc-cu11==11.8.89" tests="tests" ;;
+    quick) version=3.11 packages="paddlepaddle==3.3.1" tests=$quick ;;
+    paddle3-python)
+        version=3.11 NANWATCH_CORE=python packages="paddlepaddle==3.3.1 nvidia-cuda-nvrtc-cu11==11.8.89"
+        tests="$quick tests/scan tests/diagnosis/test_cases.py" ;;
     paddle2) version=3.11 NANWATCH_CORE=python packages="paddlepaddle==2.6.2 numpy<2" tests="tests" ;;
     paddlets)
         version=3.8 packages="paddlepaddle==2.6.2 paddlets==1.1.0"
@@ -75,7 +83,7 @@ if [ $# -gt 0 ]; then
     run_queue "$@"
 else
     status=0
-    run_queue paddle2 paddlets paddledet paddleclas &
+    run_queue paddle2 paddle3-python paddlets paddledet paddleclas &
     run_queue paddle3 paddlenlp || status=1
     wait $! || status=1
     exit $status

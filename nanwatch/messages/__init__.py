@@ -32,6 +32,18 @@ def say(id: str, /, **fields: object) -> str:
     return sentence
 
 
+def say_as_stored(text: str, id: str, fields: Mapping[str, Any]) -> str:
+    """Return a sentence from a file. It keeps the English of the release that wrote it, and can still be translated.
+
+    So an id must never be given another meaning. Raise LookupError if the id or the fields do not fit the catalogue.
+    """
+    sentence = Sentence(text)
+    sentence.id = id
+    sentence.fields = {name: _format_field(value) for name, value in fields.items()}
+    _fill_in(en.SENTENCES, id, sentence.fields)
+    return sentence
+
+
 def say_if_known(id: str, otherwise: str, /, **fields: object) -> str:
     """Return the sentence with this id, or `otherwise` if there is none. Use it for an id that comes from a file."""
     if id not in en.SENTENCES:

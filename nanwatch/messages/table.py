@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, Iterable
 
-from . import Sentence, say
+from . import Sentence, say_as_stored
 
 KEY = "sentences"  # the table's key in a JSON object
 _MAX_DEPTH = 12  # text that is nested deeper than this stays plain English
@@ -90,14 +90,11 @@ class _TableReader:
     def _say_again(self, text: str, depth: int) -> str:
         """Return the Sentence that the table has for `text`, or else `text` itself.
 
-        The plain English is kept if the entry is damaged, or if this release words the sentence differently.
+        The plain English is kept if the entry is damaged, or if this release has no such sentence.
         """
         try:
             id, fields = self._table[text]
             restored_fields = {name: self.restore(value, depth - 1) for name, value in fields.items()}
-            sentence = say(id, **restored_fields)
+            return say_as_stored(text, id, restored_fields)
         except (LookupError, TypeError, ValueError, AttributeError):
             return text
-        if sentence != text:
-            return text
-        return sentence

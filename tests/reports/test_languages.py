@@ -10,7 +10,7 @@ import pytest
 
 import nanwatch
 from nanwatch.cli import main
-from nanwatch.messages import en, language, zh
+from nanwatch.messages import en, language, localised, table, zh
 from tests.corpora import faulty_losses
 
 CHINESE = re.compile("[\u4e00-\u9fff]")
@@ -94,3 +94,14 @@ def test_what_is_read_is_chinese_and_what_programs_get_is_english(function, monk
         assert ("建议" in text, ENGLISH_WORDS.findall(text)) == (True, [])
     main(["report", "--json"])
     assert not CHINESE.search(str([json.loads(capfd.readouterr().out), stop.value, stop.value.fault]))
+
+
+def test_a_sentence_that_an_earlier_release_worded_differently_keeps_its_english_and_is_translated(monkeypatch):
+    stored = "x was already so when the watch began: it was built or loaded so."
+    data = {"why": stored, "other": "gone", table.KEY: {stored: ["why.built_or_loaded", {"subject": "x"}]}}
+    data[table.KEY]["gone"] = ["no.such_id", {}]
+    read = table.with_sentences(data)
+    monkeypatch.setenv("NANWATCH_LANG", "zh")
+    assert read == {"why": stored, "other": "gone"}
+    assert localised(read["why"]) == zh.SENTENCES["why.built_or_loaded"].format(subject="x")
+    assert localised(read["other"]) == "gone"
