@@ -10,14 +10,18 @@ from ..framework import layers, tensors
 from ..framework.layers import Layer
 from ..framework.tensors import Tensor
 
-_MAX_BUFFER_BYTES = 1 << 20  # to keep a larger tensor that `forward` has stored on a layer would double its memory
+_MAX_BUFFER_BYTES = 1 << 20  # a larger buffer is not held: if `forward` replaced it, both tensors would stay alive
 _MAX_CONTAINER_LENGTH = 256  # a longer container is a vocabulary or a log
 
 
 class SavedAttributes:
-    """Holds what some custom layers had bound to their attributes and buffers, and what their containers held."""
+    """Holds what some custom layers had bound to their attributes and buffers, and what their containers held.
+
+    An undo restores only the buffers, since those are in a checkpoint. A replay needs the attributes too.
+    """
 
     def __init__(self, custom_layers: Sequence[Layer], containers: Sequence[tuple[weakref.ref[Layer], str]]) -> None:
+        # `_attributes` and `_buffers` are the layers' own dicts. Most layers have no buffers, and get no copy of them.
         self._attributes: list[Any] = list(map(vars, custom_layers))
         self._earlier_attributes = list(map(dict.copy, self._attributes))
         self._buffers = list(map(layers.buffers_of, custom_layers))
@@ -61,11 +65,13 @@ _NO_BINDINGS = _Bindings(frozenset(), {})
 
 
 def _save_containers(containers: Sequence[tuple[weakref.ref[Layer], str]]) -> list[objects.Restore]:
-    """Save the content of each named attribute, and return the functions that put it back."""
+    """Save each named container or random generator, and return the functions that put it back."""
     restores = []
     for ref, name in containers:
-        attributes = getattr(ref(), "__dict__", {})
-        value = attributes.get(name)
+        layer = ref()
+        if layer is None:
+            continue
+        value = vars(layer).get(name)
         if isinstance(value, objects.CONTAINERS) and len(value) > _MAX_CONTAINER_LENGTH:
             continue
         restore = objects.saved(value)

@@ -110,9 +110,9 @@ class Scope:
         self._structure = StructureCheck(members)
 
         infos = {inventory.layers.get(id(member)) for member in members}
-        self.copied = [slot for slot in inventory.copied if slot.layer in infos]
-        self._has_buffers = any(slot.is_buffer for slot in self.copied)
-        owners = dict.fromkeys(slot.layer for slot in self.copied)
+        self.copied_slots = [slot for slot in inventory.copied_slots if slot.layer in infos]
+        self._has_buffers = any(slot.is_buffer for slot in self.copied_slots)
+        owners = dict.fromkeys(slot.layer for slot in self.copied_slots)
         self._layers_with_state = [info.ref for info in owners]
 
         # A custom layer, which is one that is not Paddle's own, may keep state in its attributes and their containers.
@@ -172,7 +172,7 @@ class Inventory:
         """Write what is running into `now`, which holds the words of `Journal.now`."""
         self.now = now
 
-    def note_pass(self, step: int, running: int) -> None:
+    def note_phase(self, step: int, running: int) -> None:
         """Write the step and the pass that is running into the journal, for a post-mortem."""
         self.now[STEP] = step
         self.now[PASS] = running
@@ -228,7 +228,7 @@ class Inventory:
 
         weight_bytes = sum(size_of(slot.fetch()) for slot in self.parameters)
         self.copy_limit = max(_COPY_BYTES, weight_bytes // _WEIGHT_BYTES_PER_COPIED_BYTE)
-        self.copied = self._choose_copies()
+        self.copied_slots = self._choose_copies()
         if model is not None:
             self.scope_of(model)  # make it now, so that it notices any change from here on
 

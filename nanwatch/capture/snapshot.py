@@ -79,9 +79,9 @@ class Snapshot(Saved):
         self._slots: Sequence[TensorSlot] = ()
         self._tensors: Sequence[Tensor] = ()
         self._restore_values: Restore | None = None
-        self.may_change = bool(scope.copied) and scope.may_change()
+        self.may_change = bool(scope.copied_slots) and scope.may_change()
         if self.may_change:
-            self._slots, self._tensors = bound_tensors(scope.copied)
+            self._slots, self._tensors = bound_tensors(scope.copied_slots)
             self._restore_values = save_values(self._tensors)
 
         # These are filled in during the call. The dicts go by the name of the slot.
@@ -141,7 +141,7 @@ class Snapshot(Saved):
 
     def present_tensors(self) -> list[Tensor]:
         """List the tensors that the layers' buffers and statistics are bound to now."""
-        _, found = bound_tensors(self._scope.copied)
+        _, found = bound_tensors(self._scope.copied_slots)
         for layer in self._scope.custom_layers():
             buffers = layers.buffers_of(layer)
             found += [tensor for tensor in buffers.values() if tensor is not None]

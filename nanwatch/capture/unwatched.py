@@ -117,7 +117,7 @@ class UnwatchedLayers:
         slots = [slot for slot in inventory.state if _may_change(slot) and self._registry.slot_of(slot.fetch()) is None]
         if not slots:
             return None
-        within_limit = set(map(id, inventory.copied))
+        within_limit = set(map(id, inventory.copied_slots))
         copied = [slot for slot in slots if id(slot) in within_limit]
         too_large = [slot for slot in slots if id(slot) not in within_limit]
         return UnwatchedState(layer, copied, too_large)

@@ -71,7 +71,7 @@ RANDOM = _ATTENTIONS | _names("""
     truncated_gaussian_random uniform uniform_inplace uniform_random uniform_random_batch_size_like
 """)
 # Of those, the ones that mostly compute. A value that makes a later op fail is not blamed on their random draw.
-DRAWS_ON_THE_SIDE = _ATTENTIONS | _names("""
+INCIDENTALLY_RANDOM = _ATTENTIONS | _names("""
     fused_dropout_add fused_feedforward fused_bias_dropout_residual_layer_norm rnn rrelu shuffle_batch
 """)
 # Ops that write a number which they are given as an argument.
@@ -104,20 +104,20 @@ ELEMENTWISE = (ARITHMETIC - _names("matmul sum mean")) | _names("""
     assign detach memcpy pow elementwise_pow square sqrt rsqrt exp log log1p log2 log10 abs sign floor ceil round
     sigmoid tanh relu clip acos asin atanh atan2 acosh asinh remainder floor_divide
 """)
-# Ops whose result has the sign of one of their terms.
-SIGN_KEEPERS = _names("add subtract multiply divide scale sum mean")
+# Ops in which one term or factor can be blamed for a result that is outside a later op's domain.
+SUMS_AND_PRODUCTS = _names("add subtract multiply divide scale sum mean")
 # Ops that compute one number from many.
 REDUCTIONS = _names("mean mean_all sum max min amax amin std var nanmean median logsumexp")
-# Ops that fail at a tensor full of 0.5, which for all others stands in for harmless values.
+# Experiments fill a tensor with 0.5 to make a harmless input. These ops fail on such a tensor.
 FAILS_AT_ONE_HALF = _names("acosh slogdet slogdet_v2 inverse solve cholesky cholesky_solve matrix_power lu lstsq")
-# Ops with a divisor of their own. At 0 they have no result, though they may have a limit.
+# Ops that have no result for a divisor of 0, though they may have a limit there. Their NaN is no wrong kernel.
 REMAINDERS = _names("remainder floor_divide")
 # Losses that leave out some labels, and take the mean of the rest.
 IGNORERS = _names("nll_loss")
 # Ops that scale each element by a random number.
 DROPOUTS = _names("dropout rrelu")
 
-# Ops in which each integer is an index or a length by itself, whatever the others are.
+# Ops in which each integer indexes only its own row, as a label picks a class. So any rows can be left out safely.
 INDEXES_WITHIN_ROWS = _names("one_hot cross_entropy_with_softmax softmax_with_cross_entropy nll_loss index_sample")
 _WRITES_BY_INDEX = _names("set_value set_value_with_tensor index_put put_along_axis scatter")
 # Ops that use an integer input as an index or a length.
@@ -164,7 +164,9 @@ SELECTORS = _names("""
 """)
 
 # Ops whose gradient needs none of their inputs' memory. Keeping those inputs is what would make a replay large.
-LIGHT = _names("relu relu6 add subtract scale reshape flatten transpose assign detach dropout concat")
+BACKWARD_NEEDS_NO_INPUTS = _names(
+    "relu relu6 add subtract scale reshape flatten transpose assign detach dropout concat"
+)
 
 # Ops that can turn NaN into a number by accident, unlike `where` or `nan_to_num`.
 SWALLOWERS = _names("""
@@ -177,13 +179,17 @@ COLLECTIVE = re.compile(
     r"c_|p_(send|recv)|mp_|dist_|partial_(send|recv|allgather)|global_(gather|scatter)|(sparse_)?sync_|send_v2|recv_v2"
     r"|all_?(reduce|gather|to_?all)|barrier|broadcast_?$|reduce(_scatter)?_?$|distributed_|dgc|comm_|gen_\w+_id"
 )
-# Of those, the ops that only pick this rank's part. The backward of the last two is a collective, but fleet runs them
-# without one.
+# Ops that match it, but only pick this rank's part. The backward of `c_identity` and `c_split` would be a collective,
+# but fleet runs those two ops without their backward.
 LOCAL_PARTS = _names("c_embedding c_identity c_split")
 # Ops that reach files, programs, other processes or raw memory. A file that names one is refused.
-_BEYOND_ARITHMETIC = re.compile(
-    r"_|.*(file|load|save|print|program|py_func|python|pylayer|custom|fetch|feed$|push|pull|parameter|jpeg|stream)"
+_UNSAFE = re.compile(
+    r"_"  # a private name
+    # Files, programs and other processes, anywhere in the name.
+    r"|.*(file|load|save|print|program|py_func|python|pylayer|custom|fetch|feed$|push|pull|parameter|jpeg|stream)"
+    # Raw memory, as the whole name.
     r"|(data|share_\w+|as_strided|view_\w+|tensor_unfold|set|coalesce_tensor|create_\w+|array_\w+|shadow_\w+)_?$"
+    # Compilers, debugging aids, and the backward ops that trust their inputs, anywhere in the name.
     r"|.*(engine|cinn|cuda_graph|nccl|pyramid_hash|check_numerics|check_model_nan_inf|assert|_grad_?$)"
 )
 
@@ -194,11 +200,11 @@ def talks_to_ranks(attribute: str) -> bool:
     return bool(COLLECTIVE.match(attribute)) and attribute.rstrip("_") not in LOCAL_PARTS
 
 
-def is_arithmetic(attribute: str) -> bool:
-    """Return whether `paddle._C_ops.<attribute>` only computes on the tensors that it is given."""
+def is_safe_to_load(attribute: str) -> bool:
+    """Return whether a file may ask for `paddle._C_ops.<attribute>`: it only computes on the tensors it is given."""
     if not re.fullmatch(r"[a-z][a-z0-9_]*", attribute):
         return False
-    return not COLLECTIVE.match(attribute) and not _BEYOND_ARITHMETIC.match(attribute)
+    return not COLLECTIVE.match(attribute) and not _UNSAFE.match(attribute)
 
 
 # The names that `auto_cast`'s lists know these ops by.

@@ -20,7 +20,7 @@ class WriteKind(enum.Enum):
 
 
 class WeightWrite(NamedTuple):
-    """One write to the weights. The last three fields are set if an optimizer made it."""
+    """One write to the weights. The fields from `optimizer` on are set if an optimizer made it."""
 
     kind: WriteKind
     step: int

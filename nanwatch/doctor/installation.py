@@ -80,7 +80,7 @@ def _can_run_kernels(device: str) -> bool:
     """Return whether one multiplication gives the right result on the device."""
     values = np.arange(1, 65, dtype="float32")
     try:
-        with execution_state.modes(None, False):
+        with execution_state.modes(amp=None, gradients=False):
             result = tensors.from_host(Array(values, "float32"), device) * 3.0
             return np.array_equal(result.numpy(), values * 3)
     except Exception:

@@ -62,7 +62,7 @@ def ranks_of_group(process_group: Any) -> tuple[int, ...]:
 
 def reduced(numbers: Any, op: Any, group: Any) -> np.ndarray:
     """All-reduce whole numbers, which may already be in a tensor on the device, and return the results."""
-    with execution_state.modes(None, False):
+    with execution_state.modes(amp=None, gradients=False):
         if isinstance(numbers, Tensor):
             tensor = numbers
         else:

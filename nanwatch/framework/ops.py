@@ -106,7 +106,7 @@ def find_op(owner: str, attribute: str) -> OpSpec | None:
     if owner == "Tensor":
         is_allowed = attribute in traits.TENSOR_METHODS and attribute != "_register_grad_hook"
     else:
-        is_allowed = owner in _OWNERS and traits.is_arithmetic(attribute)
+        is_allowed = owner in _OWNERS and traits.is_safe_to_load(attribute)
     if not is_allowed:
         return None
     function = getattr(_OWNERS[owner], attribute, None)

@@ -7,7 +7,7 @@ from typing import AbstractSet, Hashable
 from ..fault import Fault
 from ..watch import Watch
 
-_MAX_BUNDLES = 20  # for faults at a place that already has one
+_ENOUGH_BUNDLES = 20  # after so many, only a stop or a fault at a new place gets one
 
 
 class FaultLog:
@@ -40,7 +40,7 @@ class FaultLog:
         """Return whether the fault gets a bundle, and count it if so."""
         policy = self._watch.options.policy_for(fault)
         is_repeat = fault.place in self._places and policy != "raise"
-        if is_repeat and (policy == "warn" or self._bundles >= _MAX_BUNDLES):
+        if is_repeat and (policy == "warn" or self._bundles >= _ENOUGH_BUNDLES):
             return False
         self._bundles += 1
         return True

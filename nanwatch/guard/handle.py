@@ -10,7 +10,7 @@ from ..watch import Watch
 from . import lifecycle
 from .discovery import Discovery
 from .lifecycle import at_exit
-from .listeners.updates import vote_early
+from .listeners.early_vote import vote_early
 from .loop import Loop
 from .model import Attachment
 from .unwatched_weights import bad_weights_in, bad_weights_of

@@ -16,7 +16,7 @@ from ..report.notices import suppress_internal_errors
 from ..scan.choose import save_values
 from ..storage.journal import IDLE, UPDATE
 from .checks.check import Check
-from .model import note_pass
+from .model import note_phase
 from .optimizers import LEFT_OUT, Update, UpdateResult
 from .session import Session
 from .undo.update import UpdateCopy
@@ -37,7 +37,7 @@ class LateStops:
             return False
         return not late.record.scans.is_ready()
 
-    def save(self, check: Check, update: Update) -> bool:
+    def try_to_queue_undo(self, check: Check, update: Update) -> bool:
         """Queue the copy that undoes the update. Return False if the step should be checked first after all."""
         late = self._session.late_check()
         if late is None:
@@ -54,13 +54,13 @@ class LateStops:
         __tracebackhide__ = True
         session = self._session
         redo = None
-        note_pass(check.models, UPDATE)
+        note_phase(check.models, UPDATE)
         with unobserved():
             try:
                 returned = update.run()
             finally:
                 redo = self._undo_if_bad(check, update)
-        note_pass(check.models, IDLE)
+        note_phase(check.models, IDLE)
         outcomes = [session.run_late_check(), session.run_in_order(check)]
         if any(outcome is not None and outcome.action.skips for outcome in outcomes):
             if session.program.gradients.leaves_nothing_for(update.parameters):

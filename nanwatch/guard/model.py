@@ -169,7 +169,7 @@ class WatchedModel:
         if self.unscanned_write is not None and self.unscanned_write.kind is WriteKind.UPDATED:
             self.unscanned_write = None
 
-    def end_update(self) -> None:
+    def count_update(self) -> None:
         """Count an update, whether it was made or left out."""
         if self._has_new_gradients:
             self.updates += 1
@@ -217,7 +217,7 @@ class WatchedModel:
         self.watch.count_with(None)
 
 
-def note_pass(models: Iterable[WatchedModel], running: int) -> None:
+def note_phase(models: Iterable[WatchedModel], running: int) -> None:
     """Write into each model's journal which pass is running, for the post-mortem if the process dies."""
     for model in models:
-        model.inventory.note_pass(model.watch.step, running)
+        model.inventory.note_phase(model.watch.step, running)

@@ -14,16 +14,22 @@ class Until(enum.Enum):
     SCANS_FINISH = "the device has finished its scans, or a later check of the model needs its result"
     # A thread's `BackwardCheck`, under a late stop.
     UPDATE = "the thread has issued the update, or does anything else with the model"
-    # The `CheckResult` of a call that raised on NaN. The tape entry of the call that replaced it is its owner.
-    BACKWARD = "a backward has run through the call that replaced it, so that the step can be skipped"
+    # The `CheckResult` of a call that raised on NaN. `retry_forward.py` has run that call again with clean values, and
+    # the tape entry of that second call is the owner.
+    BACKWARD = "a backward has run through the second call, so that the step can be skipped"
     # A `CheckResult` with harm, or an `Outcome` that the other ranks have yet to hear of. `ManyRanks` owns it.
+    # For example, a fault under DataParallel's `no_sync`.
     SYNC_POINT = "all ranks are at a point where they vote"
     # The `CheckResult` of a backward, harmed or not. `MicroBatches` owns it.
+    # For example, a pipeline's micro-batch, in which a later stage may have found harm.
     VOTE_ENDS = "the vote has shown whether its step must be replayed"
 
 
 class Queue:
-    """The waiting checks of each owner, oldest first. They go when their owner does."""
+    """The waiting checks of each owner, oldest first. They go when their owner does.
+
+    A check that has been read waits as its result, so `Until` says which type each state holds.
+    """
 
     def __init__(self) -> None:
         self._waiting: dict[Until, weakref.WeakKeyDictionary[Any, list[Any]]] = {}
@@ -57,6 +63,6 @@ class Queue:
     def remove(self, check: Any, until: Until, owner: object) -> None:
         self._waiting[until][owner].remove(check)
 
-    def has_any(self, until: Until) -> bool:
+    def may_have_any(self, until: Until) -> bool:
         """Return False only if no owner has a check in this state."""
         return len(self._waiting[until]) > 0

@@ -15,7 +15,7 @@ from . import policy, scan_groups
 from .checks.backward import BackwardCheck
 from .checks.calls import CallsCheck
 from .checks.check import Check, CheckResult
-from .checks.weights import FinalWeightsCheck, WeightsCheck
+from .checks.weights import AllStateCheck, WeightsCheck
 from .exit.files import Files
 from .model import WatchedModel
 from .outcome import Outcome
@@ -205,7 +205,7 @@ class Session:
         if is_between_calls:
             for model in models:
                 if model.has_been_used:
-                    self.run_check(self.seal_final_check(model))
+                    self.run_check(self._seal_check_of_all_state(model))
             self.act_alone()  # on what those last checks have deferred
 
     def settle_weights(self, models: Sequence[WatchedModel]) -> None:
@@ -219,7 +219,7 @@ class Session:
                 self.queue_weights_check(model)
         self.run_waiting(models)
 
-    def seal_final_check(self, model: WatchedModel) -> Check:
+    def _seal_check_of_all_state(self, model: WatchedModel) -> Check:
         """Queue a scan of all of a model's state and its optimizers', whether or not a write to it was seen."""
         optimizers = self.program.optimizers
         groups = []
@@ -229,7 +229,7 @@ class Session:
             groups += scan_groups.optimizer_state(model, optimizers.known())
         write = WeightWrite(WriteKind.UNSEEN, model.step)
         with unobserved():
-            return FinalWeightsCheck.seal(self.program, model, groups, write, optimizers.unused_load(model))
+            return AllStateCheck.seal(self.program, model, groups, write, optimizers.unused_load(model))
 
     def act_alone(self, only_stops: bool = False) -> None:
         """Finish the checks that wait for the other ranks, since no vote will come in time."""

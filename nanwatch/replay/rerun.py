@@ -194,7 +194,7 @@ def _backward(call: OpCall, inputs: list[Tensor], outputs: list[Tensor], device:
     seeds = _seeds_for(call, outputs)
     if not seeds:
         return [None] * len(inputs)
-    with execution_state.modes(None, True):
+    with execution_state.modes(amp=None, gradients=True):
         roots = []
         root_gradients = []
         for index, seed in seeds.items():

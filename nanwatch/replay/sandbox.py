@@ -71,7 +71,7 @@ def sandbox(
     all_layers = layers_of(inventories)
     state: list[Tensor] = []
     for inventory in inventories:
-        _, bound = bound_tensors(inventory.copied)
+        _, bound = bound_tensors(inventory.copied_slots)
         state.extend(bound)
     attributes: list[Any] = []
     for layer in all_layers:

@@ -256,7 +256,7 @@ class Values:
     def keep_inputs(self, op: Op, inputs: list[Tensor], written: list[Tensor]) -> None:
         """Keep the inputs of an op that is about to run, and copy the kept values that it will overwrite."""
         has_several_sources = len(_bad_sources_of(op)) > 1
-        if self._keeps_forward or written or op.name not in traits.LIGHT or has_several_sources:
+        if self._keeps_forward or written or op.name not in traits.BACKWARD_NEEDS_NO_INPUTS or has_several_sources:
             self._keep_each_input(op, inputs)
         for tensor in written:
             for value in self._kept_by_storage.pop(tensors.storage(tensor), ()):

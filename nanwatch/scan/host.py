@@ -29,9 +29,9 @@ _MAGNITUDE_16 = 0x7FFF
 _MAGNITUDE_32 = 0x7FFFFFFF
 _MAGNITUDE_32_ARRAY = np.array(_MAGNITUDE_32, _INT32)
 
-# A NumPy call costs more than copying a small tensor, so small tensors are copied into a bundle and scanned as one.
+# A NumPy call costs more than copying a small tensor, so small tensors are copied into a pack and scanned as one.
 _SMALL_BYTES = 32 << 10
-_BUNDLE_BYTES = 192 << 10
+_PACK_BYTES = 192 << 10
 _BLOCK_BYTES = 512 << 10  # a block of this size stays in the cache between the two passes over it
 
 # argmax has the least overhead for each call, and an integer max is the fastest on a long block. Both need NumPy 1.23.
@@ -114,7 +114,7 @@ class _Member(NamedTuple):
     kind: int
 
 
-class _Bundle:
+class _Pack:
     """Scans several small float32 tensors as one array."""
 
     def __init__(self, members: Sequence[_Member]) -> None:
@@ -135,32 +135,32 @@ class _Bundle:
 
 
 class _Plan:
-    """Says how to read the tensors of a layout: small float32 ones in bundles, and then the others one at a time."""
+    """Says how to read the tensors of a layout: small float32 ones in packs, and then the others one at a time."""
 
     def __init__(self, layout: Layout) -> None:
-        self.bundled: list[_Member] = []
+        self.packed: list[_Member] = []
         self.alone: list[_Member] = []
         for position, (size, kind) in enumerate(zip(layout.sizes, layout.kinds)):
             member = _Member(position, size, kind)
             if kind == F32 and WIDTHS[F32] < size <= _SMALL_BYTES:  # a scalar goes alone, which keeps its sign
-                self.bundled.append(member)
+                self.packed.append(member)
             else:
                 self.alone.append(member)
-        self.bundles = _split_into_bundles(self.bundled)
-        reading_order = [member.position for member in self.bundled + self.alone]
+        self.packs = _split_into_packs(self.packed)
+        reading_order = [member.position for member in self.packed + self.alone]
         self.to_layout_order = itemgetter(*np.argsort(reading_order).tolist())
 
 
-def _split_into_bundles(members: Sequence[_Member]) -> list[_Bundle]:
+def _split_into_packs(members: Sequence[_Member]) -> list[_Pack]:
     groups: list[list[_Member]] = []
     room = 0
     for member in members:
         if member.size > room:
             groups.append([])
-            room = _BUNDLE_BYTES
+            room = _PACK_BYTES
         groups[-1].append(member)
         room -= member.size
-    return [_Bundle(group) for group in groups]
+    return [_Pack(group) for group in groups]
 
 
 class HostScanner(Scanner):
@@ -189,10 +189,10 @@ class HostScanner(Scanner):
         self._add_zero_results(len(addresses))
 
         peaks: list[float] = []
-        for bundle in plan.bundles:
-            peaks += bundle.peaks(addresses)
+        for pack in plan.packs:
+            peaks += pack.peaks(addresses)
         if not isfinite(sum(peaks)):
-            for number, (position, size, kind) in enumerate(plan.bundled):
+            for number, (position, size, kind) in enumerate(plan.packed):
                 if not isfinite(peaks[number]):
                     peak, counts = _measure_non_finite(_view(addresses[position], size, kind))
                     peaks[number] = peak

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import paddle
 
-from ..core.arrays import F32, F64, Counts
+from ..core.arrays import BF16, F16, F64, Counts
 from ..framework.execution_state import modes, on_device
 from ..framework.observers import unobserved
 from ..framework.tensors import Tensor, detach, device_of
@@ -14,7 +14,7 @@ from .scanner import Results, Scanner
 # The columns of a tensor's row of results.
 _COUNTS = slice(3)  # of NaN, Inf and -Inf
 _PEAK = 3
-_SCALAR = 4
+_SCALAR = 4  # the sum, which for a tensor of one element is its value
 _COLUMNS = 5
 
 
@@ -26,9 +26,10 @@ class PortableScanner(Scanner):
     def _reset(self) -> None:
         super()._reset()
         self._rows: dict[int, Tensor] = {}  # by index; they stay on the device until they are read
+        self._flag_from = 0
 
     def _scan_dense(self, tensor: Tensor, kind: int) -> None:
-        with unobserved(), modes(None, False), on_device(device_of(tensor)):
+        with unobserved(), modes(amp=None, gradients=False), on_device(device_of(tensor)):
             self._rows[len(self._kinds)] = _measure(detach(tensor), kind)
 
     def _request(self, flag_from: int) -> None:
@@ -36,7 +37,7 @@ class PortableScanner(Scanner):
 
     def flag(self) -> Tensor | None:
         counts = [row[_COUNTS].astype("float32") for index, row in self._rows.items() if index >= self._flag_from]
-        if self._others or not counts:
+        if self._others or not counts:  # the flag would miss the tensors that are on other devices
             return None
         total = paddle.concat(counts).sum(keepdim=True)
         return (total > 0).astype("int64")
@@ -55,7 +56,7 @@ class PortableScanner(Scanner):
     def _stack_rows(self) -> Tensor:
         """Join the rows on the device. Many devices have no float64, so it is used only if the model uses it."""
         rows = list(self._rows.values())
-        with unobserved(), modes(None, False):
+        with unobserved(), modes(amp=None, gradients=False):
             if F64 in self._kinds:
                 rows = [row.astype("float64") for row in rows]
             return paddle.stack(rows)
@@ -65,7 +66,7 @@ def _measure(values: Tensor, kind: int) -> Tensor:
     """Compute the row of results for one tensor."""
     if values.is_complex():
         values = paddle.as_real(values)
-    if kind < F32:
+    if kind in (F16, BF16):
         values = values.astype("float32")
     is_nan = paddle.isnan(values)
     is_inf = paddle.isinf(values)

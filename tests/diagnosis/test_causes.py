@@ -202,7 +202,7 @@ def fault_at(function, value):
     ("function", "value", "kind", "words"),
     [
         (paddle.erfinv, 2, "formula", "outside the failing op's domain"),
-        (paddle.exp, 1000, "batch", "holds 1e+03"),
+        (paddle.exp, 1000, "batch", "holds a value as large as 1e+03"),
         (paddle.lgamma, -3, "batch", "exactly on a singular point"),
         (lambda x: paddle.linalg.slogdet(x.reshape([6, 2, 2]))[1], 2, "batch", "exactly on a singular point"),
         (lambda x: paddle.remainder(paddle.ones_like(x), x), 0, "batch", "are all 0"),

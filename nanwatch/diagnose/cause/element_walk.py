@@ -37,7 +37,7 @@ class ElementWalk:
 
     def from_outside(self) -> OutsideEvidence:
         """Follow elements that are well outside a domain through sums and products, to the term that put them there."""
-        followed_ops = traits.MOVERS | traits.PICKERS | traits.SIGN_KEEPERS
+        followed_ops = traits.MOVERS | traits.PICKERS | traits.SUMS_AND_PRODUCTS
         while self._value.producer is not None and not self._step_inputs.starts_the_batch(self._value):
             op = self._value.producer
             if op.name not in followed_ops or not can_rerun(op):
@@ -80,7 +80,7 @@ class ElementWalk:
         if op.name in traits.DROPOUTS and not self._experiments.at(op.inputs[0], self._mask).any():
             self._move_to(op.inputs[0], self._mask)  # they were zeros before the dropout
             return None
-        if op.name in traits.RANDOM - traits.DRAWS_ON_THE_SIDE:
+        if op.name in traits.RANDOM - traits.INCIDENTALLY_RANDOM:
             return self._stop(WalkEnd.RANDOM)
         if not can_rerun(op):
             raise NoEvidence

@@ -274,8 +274,8 @@ class UpdateEvidence(Evidence):
     write: WeightWrite
     gradient: float | None  # the peak of the weight's last gradient
 
-    def explain(self, kind: CauseKind, message_id: str, /) -> Explanation:
-        """Make an explanation whose sentences can name the optimizer, its rate and the gradient."""
+    def explain(self, kind: CauseKind, message_id: str, /, **fields: Any) -> Explanation:
+        """Make an explanation whose sentences can name the optimizer, its rate, the gradient and these fields."""
         return explain(
             kind,
             message_id,
@@ -283,6 +283,7 @@ class UpdateEvidence(Evidence):
             optimizer=self.write.optimizer,
             rate=self.write.learning_rate,
             gradient=self.gradient,
+            **fields,
         )
 
 

@@ -21,7 +21,7 @@ from ...replay.partners import Partners
 from ...report.notices import suppress_internal_errors
 from ...storage.journal import DIAGNOSIS, PASS
 from ..harm import harm_in
-from ..model import WatchedModel, note_pass
+from ..model import WatchedModel, note_phase
 from ..program import Program
 from ..run_history import RunHistory
 from ..undo.state import StillHarmed
@@ -131,11 +131,11 @@ class Check:
     def diagnose(self, result: CheckResult) -> CheckResult | None:
         """Return the result with its diagnosis, or None if its harm turns out to be no fault."""
         running = self.models[0].inventory.now[PASS]
-        note_pass(self.models, DIAGNOSIS)
+        note_phase(self.models, DIAGNOSIS)
         try:
             diagnosed = self._explain_or_describe(result)
         finally:
-            note_pass(self.models, running)
+            note_phase(self.models, running)
         if diagnosed is not None:
             # The diagnosis counts steps as the first model does, and the report as the fault's owner does.
             offset = self.step_of(diagnosed.owner) - self.step

@@ -69,7 +69,7 @@ class WeightsCheck(Check):
 
 
 @dataclass(frozen=True, eq=False)
-class FinalWeightsCheck(WeightsCheck):
+class AllStateCheck(WeightsCheck):
     """The check of all of a model's state before a save and at the end of a watch, whether or not a write was seen."""
 
     def is_allowed(self, harm: Harm) -> bool:

@@ -16,7 +16,7 @@ from ..checks.backward import BackwardCheck
 from ..checks.check import CheckResult
 from ..checks.grad import GradCheck
 from ..graph import Graph
-from ..model import WatchedModel, note_pass
+from ..model import WatchedModel, note_phase
 from ..queue import Until
 from ..session import Session
 
@@ -98,12 +98,12 @@ class BackwardListener:
             model.begin_backward()
             if model.trained_steps == 0:
                 model.baseline.note_inputs(external_tensors(ancestors(graph.roots)))
-        note_pass(trained, BACKWARD)
+        note_phase(trained, BACKWARD)
 
     def _take_failed_call(self, entries: Sequence[Entry]) -> CheckResult | None:
         """Return the fault of the first call that raised on NaN, and that one of these entries has replaced."""
         queue = self._session.queue
-        if not queue.has_any(Until.BACKWARD):
+        if not queue.may_have_any(Until.BACKWARD):
             return None
         failed_calls = []
         for entry in entries:
@@ -138,7 +138,7 @@ class BackwardListener:
         for model in trained:
             model.end_backward()
         self._program.count_step()
-        note_pass(trained, IDLE)
+        note_phase(trained, IDLE)
         recorder.end_step()
         self._program.tracing.renew(recorder)
 

@@ -16,7 +16,7 @@ from ...framework.ops import OpSpec
 from ...report.notices import suppress_internal_errors
 from ...storage.journal import IDLE
 from .. import retry_forward
-from ..model import WatchedModel, note_pass
+from ..model import WatchedModel, note_phase
 from ..session import Session
 from ..thread_state import ThreadState
 from .backward import BackwardListener
@@ -158,4 +158,4 @@ class CallListener:
         session.run_late_check()
         session.queue_weights_check(model)
         session.run_finished(model)
-        note_pass([model], IDLE)
+        note_phase([model], IDLE)

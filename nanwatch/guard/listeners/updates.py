@@ -18,7 +18,7 @@ from .. import scan_groups
 from ..checks.update import UpdateCheck
 from ..checks.weights import WeightsCheck
 from ..late_stop import LateStops
-from ..model import WatchedModel, note_pass
+from ..model import WatchedModel, note_phase
 from ..optimizers import LEFT_OUT, Update, UpdateResult, WatchedOptimizer
 from ..outcome import is_stop
 from ..queue import Until
@@ -26,7 +26,7 @@ from ..session import Session
 
 
 class UpdateListener:
-    """Runs each update, unless a check forbids it. `after_update` is given the models that it is for."""
+    """Runs each update, unless a check forbids it. `after_update` is then given the optimizer's models."""
 
     def __init__(self, session: Session, after_update: Callable[[Sequence[WatchedModel]], None]) -> None:
         self._session = session
@@ -49,10 +49,10 @@ class UpdateListener:
             self._queue_checks_of_written(update, site)
             self._program.thread().recorder.end_update()
         for model in models:
-            model.end_update()
-        note_pass(models, IDLE)
+            model.count_update()
+        note_phase(models, IDLE)
         for model in models:
-            if model.is_named(optimizer):
+            if model.is_named(optimizer):  # naming it asks for a bad update to be raised here, and not at the next call
                 self._session.run_finished(model)
         self._after_update(models)
         return result.returned
@@ -65,6 +65,7 @@ class UpdateListener:
             due = self._session.ranks.due(list(self._program.models.values()))
             watched = self._program.optimizers.match(optimizer, parameters, due, is_in_fleet)
             return Update(optimizer, watched, parameters, run, takes_closure)
+        # This is reached only after an internal error. The update then runs with no check of its own.
         return Update(optimizer, WatchedOptimizer(), parameters, run, takes_closure)
 
     def _check_and_run(self, update: Update) -> UpdateResult:
@@ -82,9 +83,9 @@ class UpdateListener:
                 session.queue_weights_check(model)
         check = self._seal_check(update)
         try:
-            if self._late_stops.save(check, update):
+            if self._late_stops.try_to_queue_undo(check, update):
                 return self._late_stops.update_then_check(check, update)
-            session.run_late_check()
+            session.run_late_check()  # if it is still waiting, because no copy could be queued
             outcome = session.run_in_order(check)
         finally:
             check.record.scans.discard()
@@ -96,6 +97,7 @@ class UpdateListener:
         """Queue the scans of all that the update is about to read."""
         watched = update.watched
         groups: list[ScanGroup] = []
+        # These are two blocks so that one list is still scanned if making the other fails.
         with suppress_internal_errors("check of an update"), unobserved():
             groups += scan_groups.read_by_update(watched, update.optimizer)
         with suppress_internal_errors("check of an update"), unobserved():
@@ -122,7 +124,7 @@ class UpdateListener:
         is_cancelled = any(model.is_update_cancelled for model in models)
         if (has_no_gradients or is_cancelled) and not update.takes_closure:
             return LEFT_OUT
-        note_pass(models, UPDATE)
+        note_phase(models, UPDATE)
         thread = self._program.thread()
         thread.begin_update()
         try:
@@ -185,15 +187,6 @@ class UpdateListener:
         late = self._session.late_check()
         if late is not None and any(model.options.may_skip or not model.has_optimizer for model in late.models):
             self._session.run_late_check()
-
-
-def vote_early(session: Session, model: WatchedModel, is_by_hand: bool = False) -> None:
-    """Let the ranks vote now. All of them are at a point that comes once for each update, ahead of any optimizer."""
-    __tracebackhide__ = True
-    session.run_late_check()
-    sync = session.ranks.sync_for_update([model], None)
-    if sync.is_sync_point:
-        session.run_in_order(UpdateCheck.seal(session.program, [model], [], [], sync, is_by_hand=is_by_hand))
 
 
 def _write_by(optimizer: Optimizer, step: int, site: Site | None) -> WeightWrite:

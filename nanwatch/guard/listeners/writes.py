@@ -20,7 +20,7 @@ from ...report.notices import suppress_internal_errors
 from .. import saved_state
 from ..model import WatchedModel
 from ..session import Session
-from .updates import vote_early
+from .early_vote import vote_early
 
 
 class WriteListener:

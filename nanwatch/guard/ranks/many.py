@@ -114,7 +114,7 @@ class ManyRanks(Ranks):
         if not voting or not self._flags_tell_all(check, checks):
             return
         total = None
-        with suppress_internal_errors("agreement between ranks"), execution_state.modes(None, False):
+        with suppress_internal_errors("agreement between ranks"), execution_state.modes(amp=None, gradients=False):
             flags = [each.record.scans.flag() for each in checks if each.record.scans.groups]
             if len(flags) == 1:
                 total = flags[0]

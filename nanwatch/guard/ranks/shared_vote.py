@@ -135,7 +135,7 @@ def _average_gradients(parameters: Sequence[Tensor], group: Any) -> None:
     gradients = tensors.gradients_of(parameters)
     is_dense = [gradient is not None and gradient.is_dense() for gradient in gradients]
     is_dense_everywhere = distributed.reduced(is_dense, dist.ReduceOp.MIN, group)
-    with execution_state.modes(None, False):
+    with execution_state.modes(amp=None, gradients=False):
         for parameter, gradient, all_have_it in zip(parameters, gradients, is_dense_everywhere):
             if all_have_it:
                 total = tensors.copy_of(gradient)

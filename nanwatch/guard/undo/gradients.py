@@ -29,7 +29,7 @@ class GradientCopies:
 
     def save(self, parameters: Sequence[Tensor]) -> None:
         """Copy the gradients that have accumulated, ahead of a backward that may be skipped."""
-        self.forget(parameters)
+        self.drop_copies(parameters)
         self._absent.difference_update(map(id, parameters))
         for parameter, gradient in zip(parameters, tensors.gradients_of(parameters)):
             if gradient is None:
@@ -38,7 +38,7 @@ class GradientCopies:
                 self._copies[id(parameter)] = _copy_of(gradient)
         self._tracker.note_backward(parameters)
 
-    def forget(self, parameters: Iterable[Tensor]) -> None:
+    def drop_copies(self, parameters: Iterable[Tensor]) -> None:
         if self._copies:
             for parameter in parameters:
                 self._copies.pop(id(parameter), None)
@@ -52,7 +52,7 @@ class GradientCopies:
     def restore(self, parameters: Sequence[Tensor], keep_buffers: bool) -> None:
         """Leave each gradient as it was before the backward. With `keep_buffers`, one that was None becomes zeros."""
         copies = self._copies_worth_restoring(parameters)
-        self.forget(parameters)
+        self.drop_copies(parameters)
         for parameter in parameters:
             if id(parameter) in copies:
                 _put_back(parameter, copies[id(parameter)])
@@ -86,6 +86,6 @@ def _put_back(parameter: Tensor, copy: _Copy) -> None:
     # Paddle can build a sparse gradient only in a backward.
     tensors.clear_gradient(parameter, False)
     if copy.rows:
-        with execution_state.modes(None, True):
+        with execution_state.modes(amp=None, gradients=True):
             rows = paddle.to_tensor(np.array(copy.rows))
             paddle.nn.functional.embedding(rows, parameter, sparse=True).backward(copy.values)

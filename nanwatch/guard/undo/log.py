@@ -1,7 +1,13 @@
 """Holds all that one thread can undo: the state of its layers, watched or not, its gradients, and an update.
 
-An undo goes back to the last verified point and no further. That point moves after each clean check. The copies of
-clean steps are kept a little longer, until their update, since an update may be skipped with all of its steps.
+There are two distances. Take an update with three steps, of which the third is bad:
+
+    update -> step 1 -> step 2 -> step 3
+           ^                   ^ the undo point: it moves to here when step 2 is found clean
+           | where the undo of a whole update goes back to
+
+A bad backward is undone to the undo point and no further. Only a check at the update, which can no longer tell the
+steps apart, undoes them all. For that, the oldest copy of each part is kept until the update.
 """
 
 from __future__ import annotations
@@ -66,7 +72,7 @@ class UndoLog:
     def save_update(self, copy: UpdateCopy) -> None:
         self._update = copy
 
-    # Moving the verified point.
+    # Moving the undo point.
 
     def after_clean_calls(self, inventories: Iterable[Inventory]) -> None:
         """Note that the state is clean, and that the step goes on."""
@@ -77,27 +83,29 @@ class UndoLog:
     def after_clean_step(self, inventory: Inventory, entries: Sequence[Entry], sealed_at: int) -> None:
         """Move the point to where the step was sealed. A check that runs late does not cover later writes."""
         copies = self._copies_of(inventory)
-        if inventory.copied:
+        if inventory.copied_slots:
             kept = self._since_update.setdefault(inventory, {})
             for saved in copies.copies_of_step(entries):
                 if saved.time < sealed_at:
                     kept.setdefault(saved.key, saved)
-        self._unchecked.discard(inventory)
         has_later_writes = copies.move_point_to(sealed_at)
         if has_later_writes:
             self._unchecked.add(inventory)
+        else:
+            self._unchecked.discard(inventory)
 
     def after_clean_step_of_unwatched(self, entries: Sequence[Entry]) -> None:
+        """Keep the step's copies of unwatched layers until the update. Those layers have no undo point."""
         copies = [*self._take_since_update(_UNWATCHED), *unwatched.copies_in(entries)]
         self._since_update[_UNWATCHED] = {copy.key: copy for copy in unwatched.oldest_of_each(copies)}
 
     def keep_gradients(self, parameters: Sequence[Tensor]) -> None:
         """Let the last backward stand."""
-        self._gradients.forget(parameters)
+        self._gradients.drop_copies(parameters)
         self._tracker.note_kept(parameters)
 
     def leave_gradients_for_inspection(self, parameters: Sequence[Tensor]) -> None:
-        self._gradients.forget(parameters)
+        self._gradients.drop_copies(parameters)
         self._tracker.leave_for_inspection(parameters)
 
     def forget_update(self) -> None:
@@ -112,13 +120,12 @@ class UndoLog:
 
     def after_undo(self, inventory: Inventory) -> None:
         """Move the point to the present. The clean steps before it can still be undone with their update."""
-        self._copies_of(inventory).move_point()
-        self._unchecked.discard(inventory)
+        self._move_point_to_now(inventory)
 
     def after_overwrite(self, inventory: Inventory) -> None:
         """Move the point to after a load or an update by hand. No undo goes back past those."""
         self._since_update.pop(inventory, None)
-        self.after_undo(inventory)
+        self._move_point_to_now(inventory)
 
     def forget(self, inventory: Inventory) -> None:
         self._models.pop(inventory, None)
@@ -150,7 +157,7 @@ class UndoLog:
         self._gradients.restore(parameters, keep_buffers)
 
     def undo_update(self) -> Callable[[], Any] | None:
-        """Take back the saved update. Return a function that applies it again, or None if there is none."""
+        """Take back the saved update. Return a function that applies it again, or None if memory was short."""
         assert self._update is not None
         return self._update.restore()
 
@@ -160,6 +167,10 @@ class UndoLog:
         copies = self._copies_of(inventory).copies_of_step(entries)
         with restored_for_a_while(inventory, copies):
             yield copies
+
+    def _move_point_to_now(self, inventory: Inventory) -> None:
+        self._copies_of(inventory).move_point()
+        self._unchecked.discard(inventory)
 
     def _copies_of(self, inventory: Inventory) -> ModelCopies:
         """Return the model's copies. A model that this thread has never called gets an empty set, which is not kept."""

@@ -26,7 +26,7 @@ def nothing_harmed() -> Sequence[str]:
 
 
 class ModelCopies:
-    """The copies of one model's state that one thread has made since the last verified point."""
+    """The copies of one model's state that one thread has made since the last undo point."""
 
     def __init__(self, inventory: Inventory) -> None:
         self._inventory = inventory
