@@ -107,6 +107,7 @@ class Scope:
 
     def __init__(self, layer: Layer, inventory: Inventory) -> None:
         members = [named.layer for named in layers.all_layers(layer)]
+        self._members = [weakref.ref(member) for member in members]
         self._structure = StructureCheck(members)
 
         infos = {inventory.layers.get(id(member)) for member in members}
@@ -131,6 +132,17 @@ class Scope:
     def may_change(self) -> bool:
         """Return whether a call could now write to the slots that are copied."""
         return self._has_buffers or any(getattr(ref(), "training", False) for ref in self._layers_with_state)
+
+    def modes(self) -> list[bool]:
+        """List whether each layer is in training mode. They may differ, as with a frozen BatchNorm."""
+        return [getattr(ref(), "training", False) for ref in self._members]
+
+    def set_modes(self, modes: Sequence[bool]) -> None:
+        """Give each layer the mode that `modes` has listed for it."""
+        for ref, is_training in zip(self._members, modes):
+            layer = ref()
+            if layer is not None:
+                layer.training = is_training
 
     def is_stale(self, surely: bool) -> bool:
         """Return whether the layers have gained or lost anything. Without `surely`, it may notice that late."""

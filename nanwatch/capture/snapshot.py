@@ -69,6 +69,7 @@ class Snapshot(Saved):
         self._scope = scope
         self._layer = weakref.ref(layer)
         self._was_training = layer.training
+        self._modes = scope.modes()
 
         self._attributes: SavedAttributes | None = None
         custom_layers = scope.custom_layers()
@@ -128,13 +129,14 @@ class Snapshot(Saved):
             self._attributes.restore_attributes()
 
     def prepare_for_replay(self) -> None:
-        """Give the layers the mode and the attributes that they had in the call, and their own methods."""
+        """Give the layers the modes and the attributes that they had in the call, and their own methods."""
         layer = self._layer()
         if layer is not None and layer.training != self._was_training:
             if self._was_training:
                 layer.train()
             else:
                 layer.eval()
+        self._scope.set_modes(self._modes)  # `train` and `eval` set Paddle's own mode too, but give all layers one mode
         self.rewind_attributes()
         for custom_layer in self._scope.custom_layers():
             layers.use_original_methods(custom_layer)

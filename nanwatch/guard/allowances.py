@@ -156,11 +156,13 @@ class Allowances:
     def expect_bad_update(self) -> None:
         self._expects_bad_update = True
 
-    def expect_good_update(self) -> None:
+    def note_clean_backward(self) -> None:
+        """Note that the run has gone on in health, so that any harm from here on is news."""
         self._expects_bad_update = False
+        self._stopped_for.clear()
 
     def note_stop(self, names: Iterable[str]) -> None:
-        """Note the tensors that were non-finite at a stop, until they are finite again."""
+        """Note the tensors that were non-finite at a stop, until they are finite again or training goes on."""
         self._stopped_for.update(names)
 
     def has_stopped_for(self, name: str) -> bool:

@@ -84,3 +84,16 @@ def test_a_write_at_numpy_indices_leads_to_the_op_behind_it(level):
         model.centre[np.array([1, 2])] = paddle.log(-paddle.ones([2]))
 
     assert fault_after(write, level).op == "log"
+
+
+def test_each_call_is_replayed_with_the_mode_that_each_layer_had():
+    def run():
+        model(batch())
+        model.eval()
+        model.norm.train()
+        with paddle.no_grad():
+            model(batch(poison=np.nan))
+
+    model = Centred()
+    assert fault_of(model, run).verdict == "data"
+    assert (model.training, model.norm.training, model.dropout.training) == (False, True, False)

@@ -314,3 +314,20 @@ def test_a_poisoned_load_is_called_a_load(part, way):
     fault = fault_of(model, run)
     assert (fault.phase, fault.cause.kind) == ("parameter", "initial")
     assert is_finite(model) == (part == "moments")
+
+
+def test_optimizer_state_that_is_harmed_again_after_a_stop_is_reported_again_at_a_save():
+    model = Net()
+    optimizer = adam(model)
+    with pytest.raises(nanwatch.NonFiniteError, match="moment1") as second, nanwatch.attach(model):
+        train(model, optimizer, [batch()])
+        moment = optimizer._accumulators["moment1"][model.first.weight.name]
+        WRITES["memory"](moment, np.nan)
+        with pytest.raises(nanwatch.NonFiniteError) as first:
+            train(model, optimizer, [batch()])
+        WRITES["memory"](moment, 0.0)
+        model(batch()).sum().backward()
+        WRITES["memory"](moment, np.nan)
+        paddle.save(model.state_dict(), "model.pdparams")
+    assert second.value.fault is not first.value.fault
+    assert not Path("model.pdparams").exists()

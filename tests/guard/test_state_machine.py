@@ -26,7 +26,7 @@ from hypothesis.stateful import (
 from paddle import nn
 
 import nanwatch
-from tests.support import WRITES, batch, enabled_scaler
+from tests.support import WRITES, batch, enabled_scaler, is_finite
 
 RUNS = int(os.environ.get("STATE_MACHINE_RUNS", 0))
 ways = st.sampled_from(["call", "forward", "method", "rebinding method"])
@@ -107,7 +107,10 @@ class Run:
         return self.model.centre if part == "buffer" else weight
 
     def copy_statistics_of(self, other):
-        for own, theirs in zip(self.model.state_dict().values(), other.model.state_dict().values()):
+        pairs = list(zip(self.model.state_dict().values(), other.model.state_dict().values()))
+        if self.head is not None:
+            pairs += zip(self.head.state_dict().values(), other.head.state_dict().values())
+        for own, theirs in pairs:
             if own.stop_gradient:
                 own.set_value(theirs.numpy())
 
@@ -180,7 +183,7 @@ class Training(RuleBasedStateMachine):
         self.with_optimizer = with_optimizer
         self.watches = []
         self.attach()
-        self.has_gradients = self.had_skip = self.is_spoiled = False
+        self.has_gradients = self.had_skip = self.is_spoiled = self.has_open_dry_run = False
 
     def attach(self):
         optimizer = self.watched.optimizers[0] if self.with_optimizer else None
@@ -205,7 +208,7 @@ class Training(RuleBasedStateMachine):
         return fault
 
     def meet_late_stop(self, event):
-        """Under `stop_at="update"` a backward is judged only at one of these."""
+        """Under `stop_at="update"` a backward is checked only at one of these."""
         if self.options["stop_at"] == "backward":
             return
         if event == "save":
@@ -233,6 +236,7 @@ class Training(RuleBasedStateMachine):
             work()
             self.twin.backward(way, seed, flaw)
             self.has_gradients = True
+            self.has_open_dry_run &= threaded
             self.is_spoiled |= flaw is not None
             return
         fault = self.expect_fault(work, self.policy == "raise")
@@ -264,6 +268,9 @@ class Training(RuleBasedStateMachine):
         known = self.faults()
         with pytest.raises(nanwatch.NonFiniteError) if self.policy == "raise" else contextlib.nullcontext():
             work()
+        if not backward_elsewhere and self.has_open_dry_run:  # the tape cannot show that it had no part in the loss
+            assert is_finite(self.watched.model)
+            self.twin.copy_statistics_of(self.watched)
         # The first thread sees no backward, so now and then it checks its calls itself, and finds the fault too.
         assert self.policy in [fault.action for key, fault in self.faults().items() if key not in known]
         self.had_skip = self.policy == "skip"
@@ -330,6 +337,7 @@ class Training(RuleBasedStateMachine):
         for run in self.both:
             with paddle.set_grad_enabled(with_gradients):
                 run.loss(way, seed)
+        self.has_open_dry_run |= with_gradients
 
     @precondition(lambda self: self.has_gradients or self.had_skip)
     @rule(to_zero=st.booleans())
@@ -385,7 +393,7 @@ class Training(RuleBasedStateMachine):
 def test_against_an_unwatched_twin(policy, debug, monkeypatch, caplog):
     monkeypatch.setenv("NANWATCH_DEBUG", debug)
     machine = type("Training", (Training,), {"policy": policy})
-    chosen = settings(max_examples=RUNS or 40, stateful_step_count=25, derandomize=not RUNS)
+    chosen = settings(max_examples=RUNS or 40, stateful_step_count=25, derandomize=not RUNS, report_multiple_bugs=False)
     with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
         warnings.simplefilter("ignore")
         run_state_machine_as_test(machine, settings=chosen)

@@ -172,7 +172,7 @@ class BackwardCheck(StepCheck):
             for model in self.models:
                 model.note_clean_step()
         for model in self.trained:
-            model.allowances.expect_good_update()
+            model.allowances.note_clean_backward()
         with suppress_internal_errors("search for swallowed NaN"):
             self.learn_from_healthy(self.backward_entries, was_trained_on=True)
 
