@@ -331,3 +331,15 @@ def test_optimizer_state_that_is_harmed_again_after_a_stop_is_reported_again_at_
         paddle.save(model.state_dict(), "model.pdparams")
     assert second.value.fault is not first.value.fault
     assert not Path("model.pdparams").exists()
+
+
+def test_a_refused_save_keeps_the_statistics_of_a_clean_call_before_it():
+    model = Net(norm=True)
+    with nanwatch.attach(model):
+        model(batch())
+        mean = model.norm._mean.tolist()
+        WRITES["memory"](model.first.weight, np.nan)
+        with pytest.raises(nanwatch.NonFiniteError):
+            paddle.save(model.state_dict(), io.BytesIO())
+        WRITES["memory"](model.first.weight, 0.0)
+    assert model.norm._mean.tolist() == mean != [0.0] * 4

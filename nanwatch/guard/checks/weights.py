@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Sequence
 
 from ...capture.record import ScanGroup, Trigger
+from ...capture.tape import Entry
 from ...diagnose.diagnosis import diagnose_written_state
 from ...diagnose.incident import Harm
 from ...diagnose.weight_writes import WeightWrite, WriteKind
@@ -63,9 +64,12 @@ class WeightsCheck(Check):
     def undo(self, harms: Sequence[Harm]) -> Undone:
         """Undo the calls that have used the bad weights since. The weights themselves have no copy."""
         (model,) = self.models
-        undone = self.undo_entries(self.program.thread().recorder.calls, {model: nothing_harmed})
+        undone = self.undo_entries(self.calls_to_undo(), {model: nothing_harmed})
         model.note_write(WeightWrite(WriteKind.REPORTED, model.step))  # to be reported again, if the run goes on
         return undone
+
+    def calls_to_undo(self) -> Sequence[Entry]:
+        return self.program.thread().recorder.calls
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +79,10 @@ class AllStateCheck(WeightsCheck):
     def is_allowed(self, harm: Harm) -> bool:
         """Do not stop the run again for what has stopped it once."""
         return self.models[0].allowances.has_stopped_for(harm.name) or super().is_allowed(harm)
+
+    def calls_to_undo(self) -> Sequence[Entry]:
+        """Undo no call. The open ones have just been found clean, and may have come before the write."""
+        return ()
 
     def describe_bad_weights(self) -> str:
         return say("state.still_there")
