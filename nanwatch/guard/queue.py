@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import weakref
-from typing import Any, Sequence
+from typing import Any, MutableMapping, Sequence
 
 
 class Until(enum.Enum):
@@ -26,18 +26,22 @@ class Until(enum.Enum):
 
 
 class Queue:
-    """The waiting checks of each owner, oldest first. They go when their owner does.
+    """The waiting checks of each owner, oldest first.
 
     A check that has been read waits as its result, so `Until` says which type each state holds.
     """
 
     def __init__(self) -> None:
-        self._waiting: dict[Until, weakref.WeakKeyDictionary[Any, list[Any]]] = {}
-        for until in Until:
-            self._waiting[until] = weakref.WeakKeyDictionary()
+        self._waiting: dict[Until, MutableMapping[Any, list[Any]]] = {until: {} for until in Until}
+        # A call whose result the program has dropped will get no backward, so its fault goes with its entry.
+        self._waiting[Until.BACKWARD] = weakref.WeakKeyDictionary()
 
     def defer(self, check: Any, until: Until, owner: object) -> None:
         self._waiting[until].setdefault(owner, []).append(check)
+
+    def owners(self, until: Until) -> list[Any]:
+        """List the owners that have a check in this state."""
+        return list(self._waiting[until])
 
     def waiting(self, until: Until, owner: object) -> Sequence[Any]:
         """List an owner's checks, and leave them waiting."""
@@ -51,18 +55,16 @@ class Queue:
         return None
 
     def take_first(self, until: Until, owner: object) -> Any:
-        """Take out an owner's oldest check. Return None if there is none."""
-        checks = self._waiting[until].get(owner)
-        if checks:
-            return checks.pop(0)
-        return None
+        """Take out an owner's oldest check. There must be one."""
+        check = self._waiting[until][owner][0]
+        self.remove(check, until, owner)
+        return check
 
     def take_all(self, until: Until, owner: object) -> list[Any]:
         return self._waiting[until].pop(owner, [])
 
     def remove(self, check: Any, until: Until, owner: object) -> None:
-        self._waiting[until][owner].remove(check)
-
-    def may_have_any(self, until: Until) -> bool:
-        """Return False only if no owner has a check in this state."""
-        return len(self._waiting[until]) > 0
+        checks = self._waiting[until][owner]
+        checks.remove(check)
+        if not checks:
+            del self._waiting[until][owner]

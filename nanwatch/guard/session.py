@@ -161,10 +161,11 @@ class Session:
         return self.run_in_order(self.queue.take_first(Until.UPDATE, self.program.thread()))
 
     def run_late_checks_of_ended_threads(self, models: Sequence[WatchedModel]) -> None:
+        """Run the late checks of these models that other threads have left behind."""
         __tracebackhide__ = True
-        for model in models:
-            other = model.training_thread
-            if other is None or self.queue.first(Until.UPDATE, other) is None or other.is_alive():
+        for other in self.queue.owners(Until.UPDATE):
+            late = self.queue.first(Until.UPDATE, other)
+            if late is None or other.is_alive() or not any(model in late.models for model in models):
                 continue
             self.program.thread().undo.take_gradients_from(other.undo)
             self.run_in_order(self.queue.take_first(Until.UPDATE, other))
@@ -263,9 +264,9 @@ class Session:
         self.program.remove(model)
         self.ranks.forget(model)
         dropped = self.queue.take_all(Until.SCANS_FINISH, model)
-        for thread in self.program.threads():
+        for thread in self.queue.owners(Until.UPDATE):
             late = self.queue.first(Until.UPDATE, thread)
-            if late is not None and list(late.models) == [model]:
+            if late is not None and not any(other.inventory in self.program.models for other in late.models):
                 dropped += self.queue.take_all(Until.UPDATE, thread)
         for check in dropped:
             check.record.scans.discard()

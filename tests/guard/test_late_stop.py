@@ -6,6 +6,7 @@ busy GPU, whose scans are never done when they are asked about: the update is th
 
 import contextlib
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import paddle
@@ -16,7 +17,7 @@ import nanwatch
 from nanwatch.capture.record import Scans
 from nanwatch.guard.late_stop import LateStops
 from nanwatch.scan import layout
-from tests.support import Net, batch, is_finite, state
+from tests.support import Net, adam, batch, is_finite, state
 
 on_gpu = paddle.get_device().startswith("gpu")
 
@@ -260,3 +261,32 @@ def test_an_update_that_is_interrupted_is_taken_back_too(device):
         job.optimizers[0]._finish_update = interrupt
         job.train([batch(poison=np.nan)])
     assert state(job.model.last, job.optimizers[0]) == state(twin.model.last, twin.optimizers[0])
+
+
+def in_a_thread(work):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work).result()
+
+
+def test_the_check_that_an_ended_thread_has_left_is_run_although_another_thread_has_trained_since():
+    model = Net()
+    optimizer = adam(model)
+    with nanwatch.attach(model, stop_at="update"):
+        model.last(batch())
+        in_a_thread(lambda: model(batch(poison=np.nan)).sum().backward())
+        nn.Linear(4, 1)(batch()).sum().backward()
+        with pytest.raises(nanwatch.NonFiniteError) as stop:
+            optimizer.step()
+    assert stop.value.fault.verdict == "data"
+
+
+def test_a_late_check_does_not_vouch_for_a_later_call_in_another_thread():
+    model = Net(norm=True)
+    before = state(model)
+    with nanwatch.attach(model, stop_at="update"):
+        model.last(batch())
+        nn.Linear(4, 1)(batch()).sum().backward()  # this has the call above checked, but late
+        loss = in_a_thread(lambda: model(batch(poison=np.nan)).sum())
+        with pytest.raises(nanwatch.NonFiniteError):
+            loss.backward()
+        assert state(model) == before

@@ -103,7 +103,7 @@ class BackwardListener:
     def _take_failed_call(self, entries: Sequence[Entry]) -> CheckResult | None:
         """Return the fault of the first call that raised on NaN, and that one of these entries has replaced."""
         queue = self._session.queue
-        if not queue.may_have_any(Until.BACKWARD):
+        if not queue.owners(Until.BACKWARD):
             return None
         failed_calls = []
         for entry in entries:

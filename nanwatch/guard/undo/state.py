@@ -61,8 +61,7 @@ class ModelCopies:
         """Take the state at an earlier time as verified. Return whether it has been written to since."""
         later = [saved for saved in self._recent if saved.time > time]
         self.move_point()
-        if later:
-            self._verified_at = time
+        self._verified_at = time
         for saved in later:
             self.add(saved)
         return bool(later)
