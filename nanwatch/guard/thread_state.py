@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from typing import Any, Callable
 
+from ..capture.inventory import Inventory
 from ..capture.recorder import Recorder
 from ..capture.registry import Registry
 from .gradients import GradientTracker
@@ -30,6 +31,11 @@ class ThreadState:
     def weights_have_moved(self) -> bool:
         """Whether the optimizer that is running has already written to the weights."""
         return self._weights_have_moved
+
+    def abandon_step(self, inventory: Inventory) -> None:
+        """Close the open step, since its backward has run in another thread and has had a fault there."""
+        self.recorder.forget_calls()
+        self.undo.after_undo(inventory)
 
     def begin_update(self) -> None:
         self._is_updating = True

@@ -398,3 +398,35 @@ def test_against_an_unwatched_twin(policy, debug, monkeypatch, caplog):
         warnings.simplefilter("ignore")
         run_state_machine_as_test(machine, settings=chosen)
     assert [record for record in caplog.records if record.exc_info] == []
+
+
+# Long runs have found these. Each is a policy, and then the steps.
+FOUND_BY_LONG_RUNS = {
+    "the next step is diagnosed by itself": (
+        "raise",
+        lambda machine: machine.bad_step_over_two_threads(seed=0, backward_elsewhere=True),
+        lambda machine: machine.set_mode(stage=None, training=False),
+        lambda machine: machine.backward(way="method", seed=0, flaw="batch", event="update", threaded=False),
+    ),
+    "a later write is not undone": (
+        "skip",
+        lambda machine: machine.set_mode(stage=1, training=False),
+        lambda machine: machine.bad_step_over_two_threads(seed=0, backward_elsewhere=True),
+        lambda machine: machine.dry_run(way="method", seed=0, with_gradients=False),
+        lambda machine: machine.bad_step_over_two_threads(seed=0, backward_elsewhere=False),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FOUND_BY_LONG_RUNS)
+def test_a_call_is_closed_once_its_backward_has_had_a_fault_in_another_thread(name, warned):
+    policy, *steps = FOUND_BY_LONG_RUNS[name]
+    machine = type("Training", (Training,), {"policy": policy})()
+    machine.begin(level="step", stop_at="backward", with_optimizer=False, has_scaler=False, has_head=False)
+    try:
+        for step in steps:
+            step(machine)
+            machine.the_state_is_the_twins()
+    finally:
+        machine.teardown()
+    warned()

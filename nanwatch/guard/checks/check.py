@@ -244,6 +244,8 @@ class Check:
                 undone = undone.merged_with(Undone(harmed=still_harmed(), keeps_earlier_calls=True))
             else:
                 own_models[model.inventory] = still_harmed
+            if self.spans_threads and other is not None and other is not thread:
+                other.abandon_step(model.inventory)
         if self.spans_threads and len(own_models) == len(rescans):
             undone = Undone(keeps_other_threads=True)
         undone = undone.merged_with(thread.undo.undo_state(entries, own_models, whole_update))
