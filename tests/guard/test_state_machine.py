@@ -217,6 +217,7 @@ class Training(RuleBasedStateMachine):
             self.watched.optimizers[0].step()
         else:
             self.watched.model.stages[2](batch() * 0)
+            self.has_open_dry_run = True
 
     @rule(way=ways, seed=seeds, flaw=flaws, event=st.sampled_from(["update", "call", "save"]), threaded=st.booleans())
     def backward(self, way, seed, flaw, event, threaded):
@@ -266,9 +267,10 @@ class Training(RuleBasedStateMachine):
         if not (self.watched.model.training and self.watched.scaler is None):
             return
         known = self.faults()
+        had_open_dry_run = self.has_open_dry_run
         with pytest.raises(nanwatch.NonFiniteError) if self.policy == "raise" else contextlib.nullcontext():
             work()
-        if not backward_elsewhere and self.has_open_dry_run:  # the tape cannot show that it had no part in the loss
+        if not backward_elsewhere and had_open_dry_run:  # the tape cannot show that it had no part in the loss
             assert is_finite(self.watched.model)
             self.twin.copy_statistics_of(self.watched)
         # The first thread sees no backward, so now and then it checks its calls itself, and finds the fault too.
