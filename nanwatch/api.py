@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Callable, Iterable, Protocol
 from . import settings
 from .comparison.result import Comparison
 from .errors import GPU_WHEELS
-from .options import ATTACH_DEFAULTS, DECLARATIONS, Options, suggestion
+from .options import DECLARATIONS, Options, suggestion
 from .watch import Watch
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def _signature_with_options(signature: inspect.Signature) -> inspect.Signature:
         parameter = inspect.Parameter(
             declaration.name,
             inspect.Parameter.KEYWORD_ONLY,
-            default=ATTACH_DEFAULTS.get(declaration.name, declaration.default),
+            default=declaration.default,
             annotation=declaration.annotation,
         )
         parameters.append(parameter)
@@ -115,7 +115,7 @@ def attach(model: Any, optimizer: Any = None, **keywords: Any) -> Watch:
     merged_keywords = settings.keywords_for(keywords, settings.config_of(model))
     if merged_keywords is None:  # nanwatch is switched off
         return Watch(Options(**keywords))
-    options = Options(**{**ATTACH_DEFAULTS, **merged_keywords})
+    options = Options(**merged_keywords)
 
     require_paddle()
     from .framework.needed import check_paddle

@@ -260,10 +260,10 @@ class Options:
         help="Patterns for the buffers, layers and keys of the model's output that may hold NaN or Inf.",
         flag_help="a buffer, layer or output that may hold NaN",
     )
-    stop_at: str | None = option(
-        default=None,  # chosen by the device; but see ATTACH_DEFAULTS
-        kind=Choice("backward", "update"),
-        help='"update" raises from `optimizer.step()`, with the state just as intact, and keeps a GPU busy meanwhile.',
+    stop_at: str = option(
+        default="auto",
+        kind=Choice("auto", "backward", "update"),
+        help='Where a stop is raised: "backward", or "update", which keeps a GPU busy. "auto" is "update" on a GPU.',
     )
     on_eval_fault: Policy | None = option(
         default=None,
@@ -331,10 +331,6 @@ class Options:
         alternatives = [repr(each) for each in ACTIONS]
         raise ValueError(f"the {name} callable must return {_one_of(alternatives)}, not {action!r}")
 
-
-# The defaults that differ in a direct call of `attach`. The callbacks and `nanwatch run` leave `stop_at` at None, and
-# then a GPU stops at the update, unless the program reads a tensor's value before that.
-ATTACH_DEFAULTS = {"stop_at": "backward"}
 
 DECLARATIONS = tuple(
     Declaration(name=field.name, annotation=str(field.type), default=field.default, **field.metadata)

@@ -28,19 +28,19 @@ class LateStops:
     def __init__(self, session: Session) -> None:
         self._session = session
 
-    def may_go_first(self, update: Update) -> bool:
-        """Return whether a backward is still running on the device, and the update could be queued behind it."""
+    def may_queue_behind_backward(self, update: Update) -> bool:
+        """Return whether a backward is still running on the device, and the update's scans can follow it."""
         late = self._session.late_check()
         if late is None or update.takes_closure or not update.watched.models:
             return False
-        if late.scaler is not None or self._session.ranks.exist:
+        if self._session.ranks.exist:
             return False
         return not late.record.scans.is_ready()
 
     def try_to_queue_undo(self, check: Check, update: Update) -> bool:
         """Queue the copy that undoes the update. Return False if the step should be checked first after all."""
         late = self._session.late_check()
-        if late is None:
+        if late is None or late.scaler is not None:  # with a scaler, the optimizer itself waits for the device first
             return False
         with suppress_internal_errors("check of an update"), unobserved():
             copy = _queue_copy(late, check, update)

@@ -78,7 +78,7 @@ class WatchedModel:
     @property
     def stops_at_first_read(self) -> bool:
         """Whether a late check must also run before the program reads any tensor's value."""
-        return self.options.stop_at is None and self._is_on_gpu
+        return self.options.stop_at == "auto" and self._is_on_gpu
 
     @property
     def stops_late(self) -> bool:

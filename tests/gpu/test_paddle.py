@@ -60,7 +60,7 @@ def test_each_tensor_is_read_on_its_own_device():
 def test_a_healthy_step_waits_only_after_backward_and_before_the_update():
     model = Net(norm=True)
     optimizer = adam(model)
-    with nanwatch.attach(model, optimizer):
+    with nanwatch.attach(model, optimizer, stop_at="backward"):
         train(model, optimizer, [batch()])
         before = launcher.counters["waits"]
         train(model, optimizer, [batch(seed) for seed in range(10)])
@@ -180,7 +180,7 @@ FORECASTER = """
 
     model = Forecaster()
     past, future = paddle.randn([64, 48]), paddle.randn([64, 1, 96])
-    nanwatch.attach(model)
+    nanwatch.attach(model, stop_at="backward")
     stale = [paddle.to_tensor(np.full((64, 96), np.nan, "float32")) for _ in range(64)]
     del stale
     F.mse_loss(model(past), future).backward()
@@ -321,7 +321,7 @@ STREAMS = """
     model = paddle.nn.Sequential(*(paddle.nn.Linear(8, 8, bias_attr=False) for _ in range(2)))
     inputs, side = paddle.to_tensor(np.ones((1 << 22, 8), "float32")), paddle.device.Stream()
     model[0].weight.set_value(np.ones((8, 8), "float32"))
-    nanwatch.attach(model)
+    nanwatch.attach(model, stop_at="backward")
     for value in (1, 1, 3e38):
         model[1].weight.set_value(np.full((8, 8), value, "float32"))
         with paddle.device.stream_guard(side):
@@ -343,7 +343,7 @@ GRAPH = """
 
     model = paddle.nn.Linear(8, 8, bias_attr=False)
     x = paddle.to_tensor(np.ones((4, 8), "float32"))
-    nanwatch.attach(model)
+    nanwatch.attach(model, stop_at="backward")
     model(x).backward(x)
     expected, graph = model(x).numpy(), CUDAGraph()
     graph.capture_begin()

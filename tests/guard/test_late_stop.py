@@ -5,6 +5,7 @@ busy GPU, whose scans are never done when they are asked about: the update is th
 """
 
 import contextlib
+import itertools
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,8 +17,9 @@ from paddle import nn
 import nanwatch
 from nanwatch.capture.record import Scans
 from nanwatch.guard.late_stop import LateStops
+from nanwatch.guard.model import WatchedModel
 from nanwatch.scan import layout
-from tests.support import Net, adam, batch, is_finite, state
+from tests.support import Net, adam, batch, enabled_scaler, is_finite, state
 
 on_gpu = paddle.get_device().startswith("gpu")
 
@@ -244,8 +246,70 @@ def test_the_graph_is_not_kept_until_the_update(rows, device):
     assert stop.value.fault.phase == "input"
 
 
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """Makes the watch take its model for one on a GPU."""
+    create = WatchedModel.__init__
+
+    def create_on_gpu(self, layer, watch, attachment, environment):
+        create(self, layer, watch, attachment, {**environment, "device": "gpu:0"})
+
+    monkeypatch.setattr(WatchedModel, "__init__", create_on_gpu)
+
+
+@pytest.mark.skipif(on_gpu, reason="the model must be on another device")
+def test_the_default_stop_comes_from_backward_on_the_cpu():
+    job = Job(OPTIMIZERS["SGD"])
+    with nanwatch.attach(job.model), pytest.raises(nanwatch.NonFiniteError):
+        job.backward(batch(poison=np.nan))
+
+
+def test_the_default_stop_comes_from_the_update_on_a_gpu(as_on_a_gpu, device):
+    job = Job(OPTIMIZERS["AdamW"])
+    with nanwatch.attach(job.model):
+        job.train(*HEALTHY)
+        before = job.state()
+        job.backward(batch(poison=np.nan))
+        with pytest.raises(nanwatch.NonFiniteError):
+            job.update()
+    assert job.state() == before
+
+
+def test_the_default_stop_on_a_gpu_comes_before_the_programs_own_test_for_nan(as_on_a_gpu, device):
+    model = Net()
+    with nanwatch.attach(model):
+        loss = model(batch(poison=np.nan)).sum()
+        loss.backward()
+        with pytest.raises(nanwatch.NonFiniteError):
+            loss.item()
+
+
+def test_with_a_scaler_all_scans_are_queued_before_the_first_wait(monkeypatch):
+    """The scaler waits for the card before the update. Work that is queued after that would be waited for again."""
+    job = Job(OPTIMIZERS["AdamW"], enabled_scaler(8.0))
+    events = []
+
+    def noting(event, function):
+        def note_and_call(*args):
+            events.append(event)
+            return function(*args)
+
+        return note_and_call
+
+    monkeypatch.setattr(Scans, "is_ready", lambda scans: False)
+    with nanwatch.attach(job.model, stop_at="update"):
+        job.train(*HEALTHY)
+        job.backward(batch())
+        monkeypatch.setattr(Scans, "_queue", noting("queue", Scans._queue))
+        monkeypatch.setattr(Scans, "read", noting("wait", Scans.read))
+        monkeypatch.setattr(paddle.Tensor, "numpy", noting("wait", paddle.Tensor.numpy))
+        job.update()
+        monkeypatch.undo()
+    assert [event for event, _ in itertools.groupby(events)] == ["queue", "wait", "queue"]
+
+
 def test_a_wrong_value_is_refused():
-    with pytest.raises(ValueError, match="stop_at must be 'backward' or 'update'"):
+    with pytest.raises(ValueError, match="stop_at must be 'auto', 'backward' or 'update'"):
         nanwatch.attach(Net(), stop_at="step")
 
 

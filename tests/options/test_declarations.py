@@ -123,10 +123,9 @@ def test_an_unknown_keyword_is_named_with_the_nearest(off, monkeypatch):
         nanwatch.attach(Net(), onfault="skip")
 
 
-def test_only_a_direct_attach_stops_at_backward_by_default():
-    assert value_in_a_watch("stop_at") == "backward"
-    assert value_in_a_watch("stop_at", stop_at=None) is None
-    assert NanWatchCallback().options.stop_at is None
+def test_a_direct_attach_and_a_callback_have_the_same_default_stop():
+    assert value_in_a_watch("stop_at") == "auto"
+    assert NanWatchCallback().options.stop_at == "auto"
 
 
 def test_a_callable_that_returns_no_action_is_told_all_of_them():

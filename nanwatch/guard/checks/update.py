@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Sequence
 
@@ -10,6 +11,8 @@ from ...core.sites import user_site
 from ...diagnose.diagnosis import diagnose_edited_gradients
 from ...diagnose.incident import Harm
 from ...diagnose.weight_writes import WeightWrite, WriteKind
+from ...framework import optimizers
+from ...framework.optimizers import Optimizer
 from ...framework.tensors import Tensor
 from ...messages import say
 from ..model import WatchedModel
@@ -23,6 +26,7 @@ from .weights import blame_write, still_non_finite
 class UpdateCheck(Check):
     """The last check before the weights move. A skip here undoes every step of the update."""
 
+    optimizer: Optimizer | None = None
     optimizer_load: WeightWrite | None = None  # what filled the optimizer's state, if this is the first update since
     is_by_hand: bool = False
 
@@ -34,6 +38,7 @@ class UpdateCheck(Check):
         groups: Sequence[ScanGroup],
         parameters: Sequence[Tensor],
         sync: Sync,
+        optimizer: Optimizer | None = None,
         optimizer_load: WeightWrite | None = None,
         is_by_hand: bool = False,
     ) -> UpdateCheck:
@@ -51,6 +56,7 @@ class UpdateCheck(Check):
             site=user_site(),
             parameters=parameters,
             sync=sync,
+            optimizer=optimizer,
             optimizer_load=optimizer_load,
             is_by_hand=is_by_hand,
         )
@@ -63,9 +69,16 @@ class UpdateCheck(Check):
     def is_update_by_hand(self) -> bool:
         return self.is_by_hand
 
+    @functools.cached_property
+    def _is_skipped_by_scaler(self) -> bool:
+        """Whether a GradScaler has found an overflow. To ask waits for the device, so it comes after the scans."""
+        return self.optimizer is not None and optimizers.scaler_found_overflow(self.optimizer)
+
     def is_allowed(self, harm: Harm) -> bool:
-        if harm.role is TensorRole.GRADIENT and self.model_of(harm.inventory).allowances.expects_bad_update:
-            return True
+        if harm.role is TensorRole.GRADIENT:
+            is_expected = self.model_of(harm.inventory).allowances.expects_bad_update
+            if is_expected or self._is_skipped_by_scaler:
+                return True
         return super().is_allowed(harm)
 
     def explain(self, result: CheckResult) -> CheckResult | None:

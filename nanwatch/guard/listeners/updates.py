@@ -73,7 +73,7 @@ class UpdateListener:
         session = self._session
         models = update.watched.models
         session.run_late_checks_of_ended_threads(models)
-        if not self._late_stops.may_go_first(update):
+        if not self._late_stops.may_queue_behind_backward(update):
             session.run_late_check()
         if not models:
             return self._run_unless_left_out(update)
@@ -85,7 +85,7 @@ class UpdateListener:
         try:
             if self._late_stops.try_to_queue_undo(check, update):
                 return self._late_stops.update_then_check(check, update)
-            session.run_late_check()  # if it is still waiting, because no copy could be queued
+            session.run_late_check()  # if it is still waiting; one wait then serves both checks
             outcome = session.run_in_order(check)
         finally:
             check.record.scans.discard()
@@ -107,11 +107,13 @@ class UpdateListener:
             for model in watched.models:
                 model.history.note_scaler()
         with unobserved():
-            return UpdateCheck.seal(self._program, watched.models, groups, update.parameters, sync, watched.unused_load)
+            return UpdateCheck.seal(
+                self._program, watched.models, groups, update.parameters, sync, update.optimizer, watched.unused_load
+            )
 
     def _gradients_read_by(self, update: Update) -> list[ScanGroup]:
-        """List the gradients. An update reads none that exist now if it takes a closure, or if a scaler skips it."""
-        if update.takes_closure or optimizers.scaler_found_overflow(update.optimizer):
+        """List the gradients. An update that takes a closure reads none of those that exist now."""
+        if update.takes_closure:
             return []
         self._program.gradients.clear_stale()
         models = [model for model in update.watched.models if not model.is_update_cancelled]
