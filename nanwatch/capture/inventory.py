@@ -110,8 +110,9 @@ class Scope:
         self._members = [weakref.ref(member) for member in members]
         self._structure = StructureCheck(members)
 
-        infos = {inventory.layers.get(id(member)) for member in members}
-        self.copied_slots = [slot for slot in inventory.copied_slots if slot.layer in infos]
+        infos = [inventory.layers.get(id(member)) for member in members]
+        self.state = _slots_in(infos, inventory.state_by_layer)
+        self.copied_slots = _slots_in(infos, inventory.copied_slots_by_layer)
         self._has_buffers = any(slot.is_buffer for slot in self.copied_slots)
         owners = dict.fromkeys(slot.layer for slot in self.copied_slots)
         self._layers_with_state = [info.ref for info in owners]
@@ -147,6 +148,21 @@ class Scope:
     def is_stale(self, surely: bool) -> bool:
         """Return whether the layers have gained or lost anything. Without `surely`, it may notice that late."""
         return self._structure.has_changed(surely)
+
+
+def _slots_in(infos: Iterable[LayerInfo | None], by_layer: dict[LayerInfo, list[TensorSlot]]) -> list[TensorSlot]:
+    slots = []
+    for info in dict.fromkeys(infos):
+        if info in by_layer:
+            slots += by_layer[info]
+    return slots
+
+
+def _by_layer(slots: Iterable[TensorSlot]) -> dict[LayerInfo, list[TensorSlot]]:
+    by_layer: dict[LayerInfo, list[TensorSlot]] = {}
+    for slot in slots:
+        by_layer.setdefault(slot.layer, []).append(slot)
+    return by_layer
 
 
 def _mutable_attributes(layer: Layer) -> list[str]:
@@ -241,6 +257,8 @@ class Inventory:
         weight_bytes = sum(size_of(slot.fetch()) for slot in self.parameters)
         self.copy_limit = max(_COPY_BYTES, weight_bytes // _WEIGHT_BYTES_PER_COPIED_BYTE)
         self.copied_slots = self._choose_copies()
+        self.state_by_layer = _by_layer(self.state)
+        self.copied_slots_by_layer = _by_layer(self.copied_slots)
         if model is not None:
             self.scope_of(model)  # make it now, so that it notices any change from here on
 

@@ -38,10 +38,11 @@ class CopyBudget:
 class Saved:
     """Holds part of a model's state as it was at `time` on the clock. Two with the same `key` hold the same part."""
 
-    def __init__(self, inventory: Inventory, key: Hashable, time: int) -> None:
+    def __init__(self, inventory: Inventory, key: Hashable, time: int, state: Sequence[TensorSlot]) -> None:
         self.inventory = inventory
         self.key = key
         self.time = time
+        self.state = list(state)  # the statistics and saved buffers that may have changed since
         self.uncopied: list[TensorSlot] = []  # these were written to, and were too large to copy
 
     def restore(self) -> None:
@@ -64,8 +65,8 @@ class Snapshot(Saved):
     """
 
     def __init__(self, inventory: Inventory, layer: Layer, time: int, has_gradients: bool) -> None:
-        super().__init__(inventory, id(layer), time)
         scope = inventory.scope_of(layer)
+        super().__init__(inventory, id(layer), time, scope.state)
         self._scope = scope
         self._layer = weakref.ref(layer)
         self._was_training = layer.training
@@ -105,6 +106,8 @@ class Snapshot(Saved):
         if any(slot is copied for copied in self._slots):
             return
         self.written.append(slot)
+        if slot.is_state:
+            self.state.append(slot)  # it may belong to a layer outside the call
         self.may_change = True
         if self._is_inference:
             budget = self._inference_budget
@@ -118,6 +121,7 @@ class Snapshot(Saved):
         """Keep the tensor of a saved buffer, which the call is about to bind to another. That needs no copy."""
         if slot.is_state:
             self.may_change = True
+            self.state.append(slot)
             self._bindings.setdefault(slot.name, (slot, slot.fetch()))
 
     def holds(self, slot: TensorSlot) -> bool:

@@ -26,7 +26,10 @@ class SavedTensor(Saved):
     def __init__(
         self, slot: TensorSlot, time: int, content: Tensor | None, sources: list[Source], is_rebinding: bool = False
     ) -> None:
-        super().__init__(slot.layer.inventory, slot.name, time)
+        state = []
+        if slot.is_state:
+            state.append(slot)
+        super().__init__(slot.layer.inventory, slot.name, time, state)
         self.slot = slot
         self.tensor = slot.fetch()
         self.sources = sources

@@ -17,18 +17,32 @@ from ..framework.tensors import Tensor
 from .model import WatchedModel
 from .optimizer_state import state_group
 from .optimizers import WatchedOptimizer
+from .undo.log import UndoLog
 
 
 def changed_by_calls(models: Sequence[WatchedModel], calls: Sequence[Entry] = ()) -> list[ScanGroup]:
-    """List the models' statistics and buffers, and the weights that `calls` wrote to.
+    """List all of the models' statistics and buffers, and the weights that `calls` wrote to."""
+    groups = [_state(model, model.inventory.state) for model in models]
+    return [*groups, *_weights_written_by(calls)]
 
-    A layer may initialise a weight from its first batch.
+
+def unchecked_after_calls(models: Sequence[WatchedModel], calls: Sequence[Entry], undo: UndoLog) -> list[ScanGroup]:
+    """Do as `changed_by_calls`, but list only the state of the layers that have run, and what was written to.
+
+    This is for checks within a step. A model whose blocks are called one by one has many of those.
     """
+    groups = [_state(model, undo.unchecked_state(model.inventory)) for model in models]
+    return [*groups, *_weights_written_by(calls)]
+
+
+def _state(model: WatchedModel, slots: Sequence[TensorSlot]) -> ScanGroup:
+    bound, state = bound_tensors(slots)
+    return ScanGroup(TensorRole.STATE, state, model.inventory, bound)
+
+
+def _weights_written_by(calls: Sequence[Entry]) -> list[ScanGroup]:
+    """List the weights that the calls wrote to. A layer may initialise a weight from its first batch."""
     groups = []
-    for model in models:
-        if model.inventory.state:
-            slots, state = bound_tensors(model.inventory.state)
-            groups.append(ScanGroup(TensorRole.STATE, state, model.inventory, slots))
     for call in calls:
         for snapshot in call.snapshots:
             if snapshot.written:

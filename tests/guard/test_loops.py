@@ -20,6 +20,7 @@ from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 from paddle.nn.utils import vector_to_parameters
 
 import nanwatch
+from nanwatch.capture.record import Scans
 from tests.support import (
     Apply,
     Net,
@@ -743,3 +744,43 @@ def test_a_loss_that_no_gradient_links_to_the_model():
 def test_an_unwatched_recurrent_layer_between_the_model_and_the_loss():
     model, decoder = Net(lambda x: paddle.log(-1 - x * x)), nn.LSTM(2, 2)  # culprit
     assert_blames(fault_of(model, lambda: decoder(model(batch()).reshape([2, 3, 2]))[0].sum().backward()), "log")
+
+
+def call_one_by_one(blocks, inputs):
+    return sum(block(x) for block, x in zip(blocks, inputs)).mean()
+
+
+def norm_blocks(count):
+    return nn.LayerList([nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1D(4)) for _ in range(count)])
+
+
+@pytest.mark.parametrize("has_gradients", [True, False])
+def test_the_scans_grow_linearly_with_blocks_that_are_called_one_by_one(has_gradients, monkeypatch):
+    scanned = []
+    queue = Scans._queue
+
+    def count_and_queue(scans, scanner):
+        scanned.extend(len(group.tensors) for group in scans.groups)
+        queue(scans, scanner)
+
+    def tensors_scanned(count):
+        blocks = norm_blocks(count)
+        with nanwatch.attach(blocks), paddle.set_grad_enabled(has_gradients):
+            scanned.clear()
+            call_one_by_one(blocks, [batch()] * count)
+            return sum(scanned)
+
+    monkeypatch.setattr(Scans, "_queue", count_and_queue)
+    assert tensors_scanned(400) < 4.5 * tensors_scanned(100)
+
+
+@pytest.mark.parametrize("culprit", [0, 16, 17, 40])
+def test_bad_statistics_in_one_of_many_blocks_are_found_with_no_backward(culprit):
+    blocks = norm_blocks(80)
+    inputs = [batch()] * 80
+    inputs[culprit] = batch(poison=np.nan)
+    with nanwatch.attach(blocks):
+        with pytest.raises(nanwatch.NonFiniteError) as stop:
+            call_one_by_one(blocks, inputs)
+        assert is_finite(blocks)
+    assert stop.value.fault.phase == "input"

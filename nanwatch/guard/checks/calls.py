@@ -20,8 +20,9 @@ class CallsCheck(StepCheck):
     @classmethod
     def seal(cls, program: Program, models: list[WatchedModel]) -> CallsCheck:
         """Queue the scans of the state that the open calls may have changed."""
-        recorder = program.thread().recorder
-        record = recorder.seal(Trigger.CALLS, scan_groups.changed_by_calls(models, recorder.calls))
+        thread = program.thread()
+        groups = scan_groups.unchecked_after_calls(models, thread.recorder.calls, thread.undo)
+        record = thread.recorder.seal(Trigger.CALLS, groups)
         return cls(program, models, record, models[0].step)
 
     def move_undo_point(self, harms: Sequence[Harm]) -> None:

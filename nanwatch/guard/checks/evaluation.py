@@ -57,7 +57,7 @@ class EvaluationCheck(StepCheck):
             site = call.site
             calls.append(call)
             if any(snapshot.may_change for snapshot in call.snapshots):
-                groups += scan_groups.changed_by_calls(models, [call])
+                groups += scan_groups.unchecked_after_calls(models, [call], program.thread().undo)
         record = recorder.seal(Trigger.EVALUATION, groups, sources, calls=calls)
         return cls(
             program, models, record, models[0].step, site, failed_call=failed_call, wait_for_method=wait_for_method

@@ -15,7 +15,7 @@ from __future__ import annotations
 import contextlib
 from typing import AbstractSet, Any, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 
-from ...capture.inventory import Inventory
+from ...capture.inventory import Inventory, TensorSlot
 from ...capture.snapshot import Saved
 from ...capture.tape import Entry
 from ...framework.tensors import Tensor
@@ -35,7 +35,8 @@ class UndoLog:
     def __init__(self, tracker: GradientTracker) -> None:
         self._tracker = tracker
         self._models: dict[Inventory, ModelCopies] = {}  # from a model's first copy until `forget`
-        self._unchecked: set[Inventory] = set()
+        # The `state` of each copy since the model's last scan. A running call may still add to its list.
+        self._unchecked: dict[Inventory, list[Sequence[TensorSlot]]] = {}
         self._since_update: dict[Inventory | None, dict[Hashable, Any]] = {}  # the oldest copy of each part
         self._gradients = GradientCopies(tracker)
         self._update: UpdateCopy | None = None
@@ -43,7 +44,15 @@ class UndoLog:
     @property
     def unchecked(self) -> AbstractSet[Inventory]:
         """The models whose state may have changed since it was last scanned."""
-        return self._unchecked
+        return self._unchecked.keys()
+
+    def unchecked_state(self, inventory: Inventory) -> list[TensorSlot]:
+        """List the model's statistics and saved buffers that may have changed since they were last scanned."""
+        by_name = {}
+        for slots in self._unchecked.get(inventory, ()):
+            for slot in slots:
+                by_name[slot.name] = slot
+        return list(by_name.values())
 
     def names_written_outside_calls(self, inventory: Inventory) -> set[Hashable]:
         """Name the buffers and statistics that the open step has written to outside any layer call."""
@@ -60,7 +69,7 @@ class UndoLog:
         if saved.inventory not in self._models:
             self._models[saved.inventory] = ModelCopies(saved.inventory)
         self._models[saved.inventory].add(saved)
-        self._unchecked.add(saved.inventory)
+        self._unchecked.setdefault(saved.inventory, []).append(saved.state)
 
     def save_gradients(self, parameters: Sequence[Tensor]) -> None:
         self._gradients.save(parameters)
@@ -78,7 +87,7 @@ class UndoLog:
         """Note that the state is clean, and that the step goes on."""
         for inventory in inventories:
             self._copies_of(inventory).drop_snapshots()
-            self._unchecked.discard(inventory)
+            self._unchecked.pop(inventory, None)
 
     def after_clean_step(self, inventory: Inventory, entries: Sequence[Entry], sealed_at: int) -> None:
         """Move the point to where the step was sealed. A check that runs late does not cover later writes."""
@@ -90,9 +99,9 @@ class UndoLog:
                     kept.setdefault(saved.key, saved)
         has_later_writes = copies.move_point_to(sealed_at)
         if has_later_writes:
-            self._unchecked.add(inventory)
+            self._unchecked[inventory] = [inventory.state]
         else:
-            self._unchecked.discard(inventory)
+            self._unchecked.pop(inventory, None)
 
     def after_clean_step_of_unwatched(self, entries: Sequence[Entry]) -> None:
         """Keep the step's copies of unwatched layers until the update. Those layers have no undo point."""
@@ -130,7 +139,7 @@ class UndoLog:
     def forget(self, inventory: Inventory) -> None:
         self._models.pop(inventory, None)
         self._since_update.pop(inventory, None)
-        self._unchecked.discard(inventory)
+        self._unchecked.pop(inventory, None)
 
     # Undoing.
 
@@ -170,7 +179,7 @@ class UndoLog:
 
     def _move_point_to_now(self, inventory: Inventory) -> None:
         self._copies_of(inventory).move_point()
-        self._unchecked.discard(inventory)
+        self._unchecked.pop(inventory, None)
 
     def _copies_of(self, inventory: Inventory) -> ModelCopies:
         """Return the model's copies. A model that this thread has never called gets an empty set, which is not kept."""
