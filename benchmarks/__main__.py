@@ -16,7 +16,7 @@ SECTIONS = {
     "report": "report",
     "accuracy": "accuracy",
     "remedies": "remedies",
-    "gpu": "gpu_steps",
+    "gpu-stacks": "gpu_stacks",
     "gpu-parts": "gpu_paddle",
     "torch": "gpu_torch",
 }
