@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 
-SECTIONS = {
+CPU_SECTIONS = {
     "cpu": "steps",
     "flag": "flag",
     "memory": "memory",
@@ -16,10 +16,27 @@ SECTIONS = {
     "report": "report",
     "accuracy": "accuracy",
     "remedies": "remedies",
+}
+GPU_SECTIONS = {
+    "gpu": "gpu_models",
     "gpu-stacks": "gpu_stacks",
     "gpu-parts": "gpu_paddle",
     "torch": "gpu_torch",
 }
+SECTIONS = {**CPU_SECTIONS, **GPU_SECTIONS}
+
+
+def sections_for_this_machine():
+    if shutil.which("nvidia-smi"):
+        return SECTIONS
+    return CPU_SECTIONS
+
+
+def environment(section, scratch):
+    variables = {"OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore", "PYTHONUNBUFFERED": "1"}
+    if section == "gpu":
+        variables["RIG_FAST"] = "1"  # where RIG_GPU_KERNELS is set, this puts whole models on the card
+    return {**variables, **os.environ, "NANWATCH_DIR": scratch}
 
 
 def main():
@@ -33,13 +50,11 @@ def main():
     if set(args.sections) - set(SECTIONS):
         parser.error(f"choose from {', '.join(SECTIONS)}")
     failures = 0
-    for section in args.sections or list(SECTIONS)[: None if shutil.which("nvidia-smi") else -3]:
+    for section in args.sections or sections_for_this_machine():
         print(f"\n== {section}", flush=True)
         with tempfile.TemporaryDirectory() as scratch:
-            env = {"OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore", "PYTHONUNBUFFERED": "1", **os.environ}
-            failures += subprocess.call(
-                [sys.executable, "-m", "benchmarks", "--here", section], env={**env, "NANWATCH_DIR": scratch}
-            )
+            command = [sys.executable, "-m", "benchmarks", "--here", section]
+            failures += subprocess.call(command, env=environment(section, scratch))
     return bool(failures)
 
 

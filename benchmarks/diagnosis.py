@@ -110,6 +110,18 @@ def many_calls(count):
     return np.median(seconds["layer"] - seconds["plain"])
 
 
+def many_blocks(count):
+    """Measure what a watch adds to a step that calls so many BatchNorm blocks of a `LayerList`, one by one."""
+    blocks = nn.LayerList([nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1D(8)) for _ in range(count)])
+    x = paddle.randn([4, 8])
+
+    def step():
+        sum(block(x) for block in blocks).sum().backward()
+
+    seconds = interleave({"plain": contextlib.nullcontext, "layer": lambda: nanwatch.attach(blocks)}, step, 7)
+    return np.median(seconds["layer"] - seconds["plain"])
+
+
 def report_resnet(phase):
     step, diagnosis, peak, op = in_fresh_process(__name__, "resnet", phase)
     print(
@@ -144,6 +156,8 @@ def report_growth(what, small_chain, large_chain):
 def main():
     ratio = many_calls(4000) / many_calls(500)
     print(f"Eight times the outermost calls: the time that the watch adds {ratio:.1f} times")
+    for count in (250, 1000, 4000):
+        print(f"{count} blocks that are called one by one: the watch adds {many_blocks(count):.3f} s")
     for phase in FAULTS:
         report_resnet(phase)
     report_growth("layers", TimedChain(layers=200, ops=0), TimedChain(layers=2000, ops=0))

@@ -114,7 +114,7 @@ def variants(model, optimizer):
         "a bare wait": functools.partial(bare_wait, optimizer),
         "a bare late wait": functools.partial(bare_late_wait, optimizer),
         "a bare scan": functools.partial(bare_scan, model, optimizer),
-        "layer": attach,
+        "layer, at backward": functools.partial(attach, stop_at="backward"),
         "layer, at update": functools.partial(attach, stop_at="update"),
         "step, at update": functools.partial(attach, level="step", stop_at="update"),
     }
