@@ -16,6 +16,7 @@ CPU_SECTIONS = {
     "report": "report",
     "accuracy": "accuracy",
     "remedies": "remedies",
+    "divergence": "divergence",
 }
 GPU_SECTIONS = {
     "gpu": "gpu_models",

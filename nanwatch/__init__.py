@@ -4,7 +4,7 @@ from . import integrations
 from .api import attach, compare, record
 from .comparison.result import ComparedOp, Comparison
 from .errors import NanWatchWarning, NonFiniteError, UnreadableFile
-from .fault import Cause, Fault, Sample, TensorSummary, Trial
+from .fault import Cause, Fault, Rollback, Sample, StepValues, TensorSummary, Trial
 from .version import __version__
 from .watch import Watch
 
@@ -15,7 +15,9 @@ __all__ = [
     "Fault",
     "NanWatchWarning",
     "NonFiniteError",
+    "Rollback",
     "Sample",
+    "StepValues",
     "TensorSummary",
     "Trial",
     "UnreadableFile",

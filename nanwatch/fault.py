@@ -9,6 +9,8 @@ import numpy as np
 from .core.arrays import Array, count_bad
 from .core.json_values import to_plain
 
+RATE_FACTOR = 0.5  # by which each rollback multiplies the learning rate
+
 # The limits of a TensorSummary's `bad_map` and `samples`
 _MAX_MAP_ROWS = 32
 _MAX_MAP_COLUMNS = 64
@@ -143,6 +145,26 @@ class ChainLink:
 
 
 @dataclass
+class StepValues:
+    """The numbers of one step near the onset of a blow-up. Each is None if it is not known."""
+
+    step: int
+    loss: Optional[float] = None
+    largest_output: Optional[float] = None
+    learning_rate: Optional[float] = None  # of the update before this step
+
+
+@dataclass
+class Rollback:
+    """Where a rollback took the run."""
+
+    step: int  # the state is as it was before this step
+    steps_back: int  # how many backward calls ago that was
+    count: int  # of the model's rollbacks, with this one
+    rate_factor: float  # by which the learning rate is multiplied from here on
+
+
+@dataclass
 class Fault:
     """A harmful non-finite value and its cause."""
 
@@ -188,11 +210,20 @@ class Fault:
     card: Optional[str] = None
     update: Optional[int] = None  # like `step`, from 0 when the watch began
     micro_batch: Optional[int] = None  # within that update
+    # After a blow-up.
+    onset: Optional[int] = None
+    onset_steps: List[StepValues] = field(default_factory=list)
+    rollback: Optional[Rollback] = None
 
     @property
     def device_specific(self) -> Optional[bool]:
         """Whether only this device fails at the op, or None if that is not known."""
         return _DEVICE_SPECIFIC.get(self.verdict)
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether this is a blow-up that has made no NaN or Inf."""
+        return self.phase == "training"
 
     @property
     def place(self) -> tuple:

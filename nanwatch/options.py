@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import math
 import os
 import re
 from dataclasses import dataclass
@@ -18,9 +19,10 @@ from .core import switches
 from .fault import Fault
 from .storage.folder import default_out_dir, from_start
 
-ACTIONS = ("raise", "warn", "skip")  # what can be done about a fault
+ACTIONS = ("raise", "warn", "skip", "rollback")  # what can be done about a fault
 Policy = Union[str, Callable[[Fault], str]]  # an action, or a callable that chooses one
 
+_DEFAULT_SNAPSHOT_LIMIT = 512 * 1024 * 1024
 _MIN_SIMILARITY = 0.5  # of a misspelt word to the word that is suggested for it
 _QUOTES_AND_SEPARATORS = re.compile(r"""["',;，；、]""")
 # Matches brackets around a whole list. The brackets inside a pattern, as in "block[01].best", come in pairs.
@@ -243,6 +245,16 @@ class Options:
         kind=Count(),
         help="How many steps in a row may be skipped before the run is stopped after all.",
     )
+    max_rollbacks: int = option(
+        default=3,
+        kind=Count(),
+        help="How many rollbacks are allowed before the run is stopped after all.",
+    )
+    snapshot_limit: int | None = option(
+        default=None,
+        kind=Count("BYTES"),
+        help='The most bytes of host memory for known-good snapshots: 512 MiB, or under "rollback" what they need.',
+    )
     bundle_data: bool = option(
         default=True,
         kind=Switch(),
@@ -290,11 +302,26 @@ class Options:
                 continue
             checked_value = declaration.kind.check(declaration.name, value)
             object.__setattr__(self, declaration.name, checked_value)  # the way to write to a frozen dataclass
+        if self.on_fault == "rollback" and self.snapshot_limit == 0:
+            raise ValueError('on_fault="rollback" needs snapshots, but snapshot_limit is 0')
 
     @property
     def may_skip(self) -> bool:
         """Whether a fault in training can end in a skipped step."""
         return self.on_fault not in ("raise", "warn")
+
+    @property
+    def may_roll_back(self) -> bool:
+        return self.on_fault == "rollback" or callable(self.on_fault)
+
+    @property
+    def snapshot_bytes(self) -> float:
+        """The most bytes that the snapshots may take."""
+        if self.snapshot_limit is not None:
+            return self.snapshot_limit
+        if self.on_fault == "rollback":
+            return math.inf
+        return _DEFAULT_SNAPSHOT_LIMIT
 
     @property
     def may_pass_evaluation(self) -> bool:

@@ -98,6 +98,8 @@ NEEDED_NAMES = (
     "paddle.nn.Layer.register_buffer",
     "paddle.nn.LayerList.insert",
     "paddle.nn.utils.vector_to_parameters",
+    "paddle.optimizer.Optimizer._add_accumulator",
+    "paddle.optimizer.Optimizer._create_master_weight",
     "paddle.optimizer.Optimizer._get_auxiliary_var",
     # Loading and saving
     "paddle.framework.io._parse_save_config",

@@ -6,12 +6,14 @@ Paddle's loop uses about fifteen for each weight.
 
 from __future__ import annotations
 
+import contextlib
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any, Iterator, NamedTuple
 
 import numpy as np
 import paddle
 from paddle.optimizer import Optimizer
+from paddle.optimizer.lr import LRScheduler
 
 from .tensors import Tensor
 
@@ -24,6 +26,7 @@ _UNDOABLE_CLASSES = tuple(cls for name, cls in vars(paddle.optimizer).items() if
 _INNER_ATTRIBUTES = ("_inner_opt", "_optim", "_optimizer")
 _MAX_WRAPPERS = 8
 
+_MASTER_WEIGHT = "master weight"
 _BETA_POWER_MARK = "_pow"  # in the name of an accumulator such as Adam's "beta1_pow_acc"
 
 
@@ -105,7 +108,31 @@ def _loaded_state_of(optimizer: Optimizer) -> list[StateTensor]:
 def master_weights_of(optimizer: Optimizer) -> list[StateTensor]:
     """List the float32 copies that the optimizer keeps of half-precision weights."""
     masters = _master_weights_by_owner(optimizer)
-    return [StateTensor("master weight", owner, value) for owner, value in masters.items() if isinstance(value, Tensor)]
+    return [StateTensor(_MASTER_WEIGHT, owner, value) for owner, value in masters.items() if isinstance(value, Tensor)]
+
+
+def all_state_of(optimizer: Optimizer) -> list[StateTensor]:
+    """List every accumulator and master weight that the optimizer has made."""
+    state = master_weights_of(optimizer)
+    for kind, by_owner in optimizer._accumulators.items():
+        state += [StateTensor(kind, owner, tensor) for owner, tensor in by_owner.items()]
+    return state
+
+
+def new_accumulator(optimizer: Optimizer, kind: str, parameter: Tensor, tensor: Tensor) -> StateTensor:
+    """Describe what `_add_accumulator` has returned, as `all_state_of` will."""
+    if optimizer._name is not None:
+        kind = f"{optimizer._name}_{kind}"
+    return StateTensor(kind, parameter.name, tensor)
+
+
+def new_master_weight(parameter: Tensor, tensor: Tensor) -> StateTensor:
+    return StateTensor(_MASTER_WEIGHT, parameter.name, tensor)
+
+
+def keeps_own_state(optimizer: Optimizer) -> bool:
+    """Return whether it is of a kind that keeps its state outside the accumulators."""
+    return any(cls.__name__ == "LBFGS" for cls in type(optimizer).__mro__)
 
 
 def _master_weights_by_owner(optimizer: Optimizer) -> dict[str, Any]:
@@ -134,6 +161,41 @@ def learning_rate(optimizer: Optimizer) -> float | None:
     return float(rate)
 
 
+class _ScaledSchedule(LRScheduler):
+    """Stands in for a scheduler during one update, and gives a multiple of its rate."""
+
+    def __init__(self, schedule: LRScheduler, factor: float) -> None:
+        self._schedule = schedule
+        self._factor = factor
+
+    def __call__(self) -> float:
+        return self._schedule() * self._factor
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._schedule, name)
+
+    def step(self, *args: Any, **kwargs: Any) -> None:
+        self._schedule.step(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def scaled_rate(optimizer: Optimizer, factor: float) -> Iterator[None]:
+    """Multiply the learning rate for the length of the block. The schedule, and what a checkpoint holds, stay as is."""
+    rate = optimizer._learning_rate
+    if isinstance(rate, LRScheduler):
+        optimizer._learning_rate = _ScaledSchedule(rate, factor)
+        try:
+            yield
+        finally:
+            optimizer._learning_rate = rate
+    else:
+        optimizer.set_lr(rate * factor)
+        try:
+            yield
+        finally:
+            optimizer.set_lr(rate)
+
+
 def epsilon(optimizer: Optimizer) -> float | None:
     """Return the optimizer's epsilon, or None if it has none that is a plain number."""
     value = getattr(optimizer, "_epsilon", None)
@@ -147,6 +209,10 @@ def scale_of(scaler: Any) -> Any:
     if not scaler._enable:
         return None
     return scaler._scale
+
+
+def set_scale(scaler: Any, scale: float) -> None:
+    scaler._scale = paddle.full_like(scaler._scale, scale)
 
 
 def overflows_per_decrease(scaler: Any) -> int:

@@ -131,6 +131,14 @@ def overwrite(tensor: Tensor, source: Tensor) -> None:
         _copy_into(detach(tensor), source, True)
 
 
+def overwrite_from_host(tensor: Tensor, values: np.ndarray) -> None:
+    """Put back what `tensor.numpy()` gave. The values are cast if the tensor has been cast since."""
+    source = Tensor(value=np.array(values, order="C"), place=tensor.place, zero_copy=False)
+    if source.dtype != tensor.dtype:
+        source = source.astype(tensor.dtype)
+    overwrite(tensor, source)
+
+
 def restore_memory(tensor: Tensor, earlier: Tensor) -> None:
     """Give a tensor back the memory that it had when `earlier` was detached from it.
 

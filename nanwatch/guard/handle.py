@@ -11,12 +11,13 @@ from . import lifecycle
 from .discovery import Discovery
 from .lifecycle import at_exit
 from .listeners.early_vote import vote_early
-from .loop import Loop
+from .loop import Average, Loop
 from .model import Attachment
 from .unwatched_weights import bad_weights_in, bad_weights_of
 
 __all__ = [
     "Attachment",
+    "Average",
     "Discovery",
     "Handle",
     "Loop",
@@ -65,7 +66,7 @@ class Handle:
     def note_checkpoint(self, path: str) -> None:
         """Note a checkpoint that the toolkit has written, unless the state is known to hold harm."""
         if self.is_watching and not self._model.allowances.has_passed_harm:
-            self._model.history.note_checkpoint(path)
+            self._model.history.note_checkpoint(path, path, lifecycle.session().program.steps.count)
 
     def drop(self) -> None:
         """Stop watching this network, with no last check. The watch can go on with another."""

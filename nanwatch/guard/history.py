@@ -1,4 +1,4 @@
-"""Turns a step's scan results into a row of the journal, and warns when growth is about to overflow."""
+"""Turns a step's scan results into a row of the journal, and follows the run for a blow-up or a coming overflow."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import socket
 import sys
 import time
-from typing import Any, Sequence
+from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
@@ -15,18 +15,29 @@ from ..capture.inventory import Inventory, LayerInfo, TensorSlot
 from ..capture.layer_readings import LayerReadings
 from ..core.arrays import F32
 from ..core.sites import Site
-from ..report import growth
+from ..fault import Fault
+from ..messages import say
+from ..report import overflow_forecast
 from ..report.notices import suppress_internal_errors, warn
 from ..report.scalar_log import ScalarLog
 from ..scan.readings import WIDTHS, Readings
 from ..storage import folder
 from ..storage.journal import HAS_INF, HAS_NAN, KIND_SHIFT, MEASURED, Journal, RunInfo
+from .recovery.blow_ups import BlowUp, BlowUps
+from .recovery.checkpoints import Checkpoints
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
-_LARGE_BY_KIND = tuple(growth.WORTH_A_LOOK.tolist())
+_LARGE_BY_KIND = tuple(overflow_forecast.WORTH_A_LOOK.tolist())
 _LARGE_LOSS = _LARGE_BY_KIND[F32]
 _FLAGS_BY_KIND = (*(MEASURED | kind << KIND_SHIFT for kind in range(len(WIDTHS))), 0)  # the last is NOT_MEASURED
 _MAX_RISING_CELLS = 4
+
+
+class _Row(NamedTuple):
+    step: int
+    loss: float
+    rate: float
+    peaks: list[float]
 
 
 class History:
@@ -37,6 +48,9 @@ class History:
 
     def __init__(self, inventory: Inventory, model: str, environment: dict[str, str], writer: Any) -> None:
         self.journal = Journal(_describe_run(list(inventory.columns), model, environment))
+        self.blow_ups = BlowUps(self.journal.meta.layers)
+        self._checkpoints = Checkpoints()
+        self._last_row: _Row | None = None
         self._scalar_log = ScalarLog(writer)
         self._inventory = inventory
         self._layer_count = len(inventory.columns)
@@ -53,8 +67,23 @@ class History:
             with suppress_internal_errors("journal"):
                 self.journal.update_note(site=f"{site} (its last call of the model)")
 
-    def note_checkpoint(self, path: str | None) -> None:
-        self.journal.update_note(last_checkpoint=path)
+    def note_checkpoint(self, name: str, file: str, tick: int) -> None:
+        """Note a clean save to `file`. `name` is what the toolkit's resume option takes."""
+        self._checkpoints.add(name, file, tick)
+        self._write_note()
+
+    def last_checkpoint(self) -> str | None:
+        """Return the newest clean checkpoint. After a blow-up, return the newest from before it."""
+        blow_up = self.blow_ups.present
+        if blow_up is None:
+            return self._checkpoints.newest()
+        return self._checkpoints.newest_up_to(blow_up.good_tick)
+
+    def _write_note(self) -> None:
+        onset = None
+        if self.blow_ups.present is not None:
+            onset = self.blow_ups.present.onset
+        self.journal.update_note(last_checkpoint=self.last_checkpoint(), onset=onset)
 
     def note_learning_rate(self, rate: float | None) -> None:
         self._learning_rate = math.nan
@@ -65,8 +94,9 @@ class History:
         """Note that the loss is scaled although backward did not show it, as on a pipeline's earlier stages."""
         self._has_scaler = True
 
-    def note_skips(self, count: int, step: int) -> None:
-        self._scalar_log.add("skips", count, step)
+    def note_total(self, name: str, count: int, step: int) -> None:
+        """Log how many skips or rollbacks there have been."""
+        self._scalar_log.add(name, count, step)
 
     def add_outputs(self, outputs: LayerReadings, is_alone: bool) -> None:
         """Add a call's layer outputs to the row. Unless this model was alone in the call, some are other models'."""
@@ -101,6 +131,7 @@ class History:
     def end_row(self, step: int, loss: float, scale: float | None) -> None:
         is_large = self._row_has_large_peak or abs(loss) > _LARGE_LOSS
         self._row_has_large_peak = False
+        self._last_row = _Row(step, loss, self._learning_rate, list(self.journal.peaks))
         self.journal.append(step, loss, self._learning_rate, scale or math.nan)
         if self._scalar_log.writer is not None:
             self._log_scalars(step, scale)
@@ -120,7 +151,7 @@ class History:
         cells = self._rising_cells(with_gradients)
         if not cells:
             return
-        message = growth.coming_overflow(self.journal.rows(), self.journal.meta.layers, cells)
+        message = overflow_forecast.coming_overflow(self.journal.rows(), self.journal.meta.layers, cells)
         if message:
             self._has_warned = True
             warn(message)
@@ -132,7 +163,7 @@ class History:
             return []
         before, now = rows
         peaks = now["peaks"]
-        is_large = peaks > growth.WORTH_A_LOOK[now["flags"] >> KIND_SHIFT]
+        is_large = peaks > overflow_forecast.WORTH_A_LOOK[now["flags"] >> KIND_SHIFT]
         is_rising = is_large & (peaks > before["peaks"])
         if not with_gradients:
             is_rising = is_rising[: self._layer_count]
@@ -142,12 +173,41 @@ class History:
             cells.append(len(peaks))
         return cells
 
-    def lead_up(self) -> list[str]:
-        """Describe the growth that led up to the present step."""
-        return growth.lead_up(self.journal.rows(), self.journal.meta.layers)
+    def accept_row(self, tick: int) -> BlowUp | None:
+        """Note that the last row's step had no fault. Return the blow-up that it shows, if that is new."""
+        row = self._last_row
+        self._last_row = None
+        if row is None or math.isinf(row.loss):
+            return None
+        earlier = self.blow_ups.present
+        is_new = self.blow_ups.add_step(tick, *row)
+        if self.blow_ups.present is not earlier:
+            self._write_note()
+        if is_new:
+            return self.blow_ups.present
+        return None
 
-    def growths(self) -> list[growth.Growth]:
-        return [each for each, _ in growth.growths(self.journal.rows(), self.journal.meta.layers)]
+    def warn_of(self, blow_up: BlowUp) -> None:
+        """Warn of a finite blow-up, unless there has been a warning of growth."""
+        if not self._has_warned:
+            self._has_warned = True
+            warn(say("warning.blow_up", lines=list(blow_up.lines[:2])))
+
+    def add_lead_up(self, fault: Fault, tick: int) -> BlowUp | None:
+        """Give a fault the blow-up that has led up to it, and its last checkpoint. `tick` is that of its step."""
+        blow_up = self.blow_ups.find_before(fault, tick, self._learning_rate)
+        if blow_up is not None:
+            blow_up.describe_in(fault)
+            self._write_note()
+        fault.last_checkpoint = self.last_checkpoint()
+        return blow_up
+
+    def after_rollback(self, tick: int) -> None:
+        """Go on from the state before the step with this tick."""
+        if self.blow_ups.present is not None:
+            self._checkpoints.forget_after(self.blow_ups.present.good_tick)
+        self.blow_ups.after_rollback(tick)
+        self._write_note()
 
     def last_gradient(self, layer: LayerInfo | None) -> float | None:
         """Return the largest gradient of the last step, in that layer or else in the whole model."""

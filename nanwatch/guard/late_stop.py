@@ -62,9 +62,9 @@ class LateStops:
                 redo = self._undo_if_bad(check, update)
         note_phase(check.models, IDLE)
         outcomes = [session.run_late_check(), session.run_in_order(check)]
+        if session.program.gradients.leaves_nothing_for(update.parameters):  # after a skip or a rollback
+            return LEFT_OUT
         if any(outcome is not None and outcome.action.skips for outcome in outcomes):
-            if session.program.gradients.leaves_nothing_for(update.parameters):
-                return LEFT_OUT
             redo = update.run  # from the gradients of the earlier micro-batches
         if redo is not None:
             with unobserved():

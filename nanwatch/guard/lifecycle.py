@@ -18,7 +18,8 @@ from ..errors import NonFiniteError
 from ..framework import distributed, optimizers, tensors
 from ..framework.layers import Layer
 from ..framework.observers import unobserved
-from ..report.notices import suppress_internal_errors
+from ..messages import say
+from ..report.notices import suppress_internal_errors, warn
 from ..watch import Watch
 from .exit import tracebacks
 from .exit.closing import close_journal
@@ -28,6 +29,7 @@ from .exit.rescues import Rescues
 from .installation import Installation
 from .model import Attachment, WatchedModel
 from .ranks.barriers import barriers
+from .recovery.support import obstacle_to_rollbacks
 from .session import Session
 
 _installation: Installation | None = None  # while any model is watched, and all through `nanwatch run`
@@ -76,7 +78,16 @@ def begin(watch: Watch, wrapper: Layer, optimizer: Any, attachment: Attachment) 
         with suppress_internal_errors("agreement between ranks"):
             installation.session.join_ranks(model, None if wrapper is layer else wrapper, is_call=False)
         watch.on_detach(functools.partial(end, model), functools.partial(_settle_weights, model))
+        _warn_if_no_rollback(model)
     return model
+
+
+def _warn_if_no_rollback(model: WatchedModel) -> None:
+    if model.options.on_fault == "rollback":
+        with suppress_internal_errors("rollback"):
+            obstacle = obstacle_to_rollbacks(model)
+            if obstacle is not None:
+                warn(say("warning.no_rollback", obstacle=obstacle))
 
 
 def _as_optimizers(given: Any) -> list[optimizers.Optimizer]:

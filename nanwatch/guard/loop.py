@@ -4,7 +4,25 @@ from __future__ import annotations
 
 from pathlib import Path
 from types import FrameType
-from typing import Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
+
+
+class Average(NamedTuple):
+    """A running average of a model's weights, such as an EMA. `counter` names where `owner` counts its updates."""
+
+    tensors: Mapping[str, Any]
+    owner: Any = None
+    counter: str | None = None
+
+    @property
+    def updates(self) -> int:
+        if self.counter is None:
+            return 0
+        return getattr(self.owner, self.counter)
+
+    def set_updates(self, updates: int) -> None:
+        if self.counter is not None:
+            setattr(self.owner, self.counter, updates)
 
 
 class Loop:
@@ -15,6 +33,10 @@ class Loop:
     def position(self, frames: Sequence[FrameType]) -> dict[str, int]:
         """Return the toolkit's own counters, as its log shows them. `frames` are innermost first."""
         return {}
+
+    def averages(self, frames: Sequence[FrameType]) -> list[Average]:
+        """List the toolkit's averages of the weights. A rollback takes them back too."""
+        return []
 
     def checkpoint_at(self, path: str) -> str:
         """Return what the toolkit's resume option takes for weights that were saved to `path`."""

@@ -17,6 +17,8 @@ from .fault_counts import FaultCounts
 from .fault_log import FaultLog
 from .history import History
 from .loop import Loop
+from .recovery.rollback_log import RollbackLog
+from .recovery.snapshots import Snapshots
 from .thread_state import ThreadState
 
 
@@ -43,6 +45,8 @@ class WatchedModel:
         self.baseline = Baseline()
         self.fault_log = FaultLog(watch)
         self.fault_counts = FaultCounts()
+        self.snapshots = Snapshots(self.options.snapshot_bytes)
+        self.rollbacks = RollbackLog()
 
         self.trained_steps = 0  # its backward calls under this watch; unlike `step`, the user cannot set this
         self.updates = 0  # made or skipped; its optimizers count as one

@@ -23,6 +23,7 @@ class WatchedOptimizer:
         self.models: list[WatchedModel] = []
         self.sharded_models: list[WatchedModel] = []  # it has slices of these models' weights, in place of the weights
         self.unused_load: WeightWrite | None = WeightWrite(WriteKind.LOADED, 0)  # of its state, until the next update
+        self.rate_factor = 1.0  # rollbacks lower it
         self._version: tuple[int, int] | None = None  # that of the registry, and the number of its parameters
         self._with_state: set[int] = set()  # the ids of the parameters that it has updated
         self._finders: dict[WatchedModel, ParameterFinder] = {}
@@ -33,6 +34,9 @@ class WatchedOptimizer:
 
     def note_update(self) -> None:
         self.unused_load = None
+
+    def scale_rate(self, factor: float) -> None:
+        self.rate_factor *= factor
 
     def has_state_for(self, parameters: Sequence[Tensor]) -> bool:
         return self._with_state.issuperset(map(id, parameters))

@@ -5,6 +5,7 @@ To add a policy, add a subclass of `Action` here, put it in `ACTIONS`, and list 
 
 from __future__ import annotations
 
+import enum
 import logging
 from typing import Iterable, NamedTuple, Sequence
 
@@ -12,8 +13,11 @@ from ..capture.record import TensorRole, Trigger
 from ..fault import Fault
 from ..framework.observers import Observer, current, observing
 from ..messages import say
+from ..report.notices import suppress_internal_errors
 from .checks.check import Check, CheckResult
 from .model import WatchedModel
+from .recovery import rollback
+from .recovery.support import obstacle_to_rollbacks
 from .undo.undone import Undone
 
 _MAX_NAMES = 3
@@ -27,6 +31,8 @@ class Action:
     stops = False
     skips = False  # it drops the gradients of the step, so the limits on skips hold and its update is left out
     is_announced = True  # it is printed and logged now, and not only added to the watch's list
+    is_always_printed = False  # its whole report is printed even for a fault at a known place
+    is_postponed = False  # the fault comes up again at a later check, and nobody hears of it until then
     lists_repeats = True  # the watch's list has each fault, and not only the first at each place
     log_level = logging.WARNING
 
@@ -80,7 +86,46 @@ class Skip(Action):
 
     def count(self, model: WatchedModel, fault: Fault, headline: str, is_new: bool) -> None:
         model.fault_counts.add_skip(headline)
-        model.history.note_skips(model.fault_counts.skipped, fault.step)
+        model.history.note_total("skips", model.fault_counts.skipped, fault.step)
+
+
+class RollBack(Skip):
+    """Goes back to the snapshot that `Fault.rollback` names, and lowers the learning rate."""
+
+    name = "rollback"
+    is_always_printed = True
+
+    def carry_out(self, result: CheckResult, may_stop: bool) -> Action:
+        check = result.check
+        plan = result.fault.rollback
+        assert plan is not None
+        check.drop_gradients()
+        check.undo(result.harms)  # this also reaches the layers that no snapshot holds
+        check.close_undo()
+        check.note_skip()
+        models = [result.owner, *check.models]
+        rollback.roll_back(check.program, rollback.targets_for(check.program, models, result.fault))
+        result.fault.state = say("state.rolled_back", step=plan.step, factor=plan.rate_factor)
+        return self
+
+    def count(self, model: WatchedModel, fault: Fault, headline: str, is_new: bool) -> None:
+        assert fault.rollback is not None
+        model.fault_counts.add_rollback(headline, fault.rollback)
+        model.history.note_total("rollbacks", fault.rollback.count, fault.step)
+
+
+class PostponeRollback(Skip):
+    """Drops the step, and leaves the rollback to the next vote of the ranks."""
+
+    is_postponed = True
+
+    def carry_out(self, result: CheckResult, may_stop: bool) -> Action:
+        assert result.diagnosis is not None
+        result.check.drop_gradients()
+        result.check.undo(result.harms)
+        result.check.close_undo()
+        result.owner.rollbacks.ask_for_one(result.diagnosis)
+        return self
 
 
 class UndoAndWarn(Action):
@@ -104,6 +149,7 @@ class Stop(Action):
 
     name = "raise"
     stops = True
+    is_always_printed = True
     log_level = logging.ERROR
 
     def carry_out(self, result: CheckResult, may_stop: bool) -> Action:
@@ -125,11 +171,22 @@ class Record(Action):
 WARN = Warn()
 UNDO_AND_WARN = UndoAndWarn()
 SKIP = Skip()
+ROLL_BACK = RollBack()
+POSTPONE_ROLLBACK = PostponeRollback()
 STOP = Stop()
 RECORD = Record()
 
-ACTIONS = {"warn": WARN, "skip": SKIP, "raise": STOP}  # those that a user can ask for, the mildest first
+# These are the actions that a user can ask for, the mildest first.
+ACTIONS = {"warn": WARN, "skip": SKIP, "rollback": ROLL_BACK, "raise": STOP}
 ALL_ACTIONS = (*ACTIONS.values(), UNDO_AND_WARN, RECORD)  # ranks tell each other an action by its place here
+
+
+class RollbackTime(enum.Enum):
+    """When a rollback can be made."""
+
+    NOW = "this rank is alone, or all ranks are at this check"
+    AT_NEXT_VOTE = "the other ranks must hear of it first"
+    NEVER = "the other ranks would not hear of it"
 
 
 class Decision(NamedTuple):
@@ -151,7 +208,7 @@ class Circumstances(NamedTuple):
     is_by_hand: bool = False
 
 
-def choose(origin: CheckResult, check: Check) -> Decision:
+def choose(origin: CheckResult, check: Check, rollback_time: RollbackTime) -> Decision:
     """Ask the policy of each harmed model, and decide. `origin` has the fault, and `check` is running now."""
     if check.trigger is Trigger.CRASH:
         return Decision(RECORD)
@@ -168,7 +225,11 @@ def choose(origin: CheckResult, check: Check) -> Decision:
         max_skips=strictest.options.max_skips,
         is_by_hand=check.is_update_by_hand,
     )
-    decision = decide(requests.values(), circumstances)
+    origin.owner.rollbacks.forget_due()
+    if requests[strictest] is ROLL_BACK and _calls_for_rollback(origin):
+        decision = _decide_on_rollback(origin, check, rollback_time)
+    else:
+        decision = decide(requests.values(), circumstances)
     if decision.note is not None:
         origin.fault.notes.append(decision.note)
     return decision._replace(deciders=[strictest])
@@ -177,6 +238,8 @@ def choose(origin: CheckResult, check: Check) -> Decision:
 def decide(requests: Iterable[Action], circumstances: Circumstances) -> Decision:
     """Take the strictest request, unless the circumstances rule it out."""
     action = max(requests, key=_strictness)
+    if action is ROLL_BACK:  # the fault is no divergence
+        action = SKIP
     if circumstances.trigger is Trigger.SAVE:
         return Decision(STOP)
     if not action.skips:
@@ -189,6 +252,38 @@ def decide(requests: Iterable[Action], circumstances: Circumstances) -> Decision
     if circumstances.trigger is Trigger.CALLS:
         return Decision(UNDO_AND_WARN)
     return Decision(action)
+
+
+def _calls_for_rollback(origin: CheckResult) -> bool:
+    """Return whether the weights are to blame for a fault, and not its batch."""
+    fault = origin.fault
+    if origin.check.trigger in (Trigger.SAVE, Trigger.GRAD):
+        return False
+    if origin.check.trigger is Trigger.EVALUATION:  # other weights may be swapped in; training will show the fault too
+        return False
+    return fault.onset is not None or fault.phase == "optimizer" or fault.cause.kind == "divergence"
+
+
+def _decide_on_rollback(origin: CheckResult, check: Check, time: RollbackTime) -> Decision:
+    owner = origin.owner
+    if owner.rollbacks.count >= owner.options.max_rollbacks:
+        return Decision(STOP, say("no_rollback.count", count=owner.rollbacks.count))
+    if time is RollbackTime.AT_NEXT_VOTE:
+        return Decision(POSTPONE_ROLLBACK)
+    obstacle = obstacle_to_rollbacks(owner)
+    if time is RollbackTime.NEVER:
+        obstacle = say("no_rollback.ranks")
+    elif not owner.has_optimizer:
+        obstacle = say("no_rollback.by_hand")
+    if obstacle is None:
+        with suppress_internal_errors("rollback"):
+            origin.fault.rollback = rollback.plan(check.program, check.models, owner)
+        if origin.fault.rollback is not None:
+            return Decision(ROLL_BACK)
+        obstacle = say("no_rollback.no_snapshot")
+    if origin.fault.is_finite:
+        return Decision(WARN, obstacle)
+    return Decision(STOP, obstacle)
 
 
 def is_user_policy_running() -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import socket
 import time
 from types import FrameType
@@ -14,6 +15,7 @@ from ..doctor.installation import installation_problems
 from ..errors import NonFiniteError
 from ..fault import Fault
 from ..framework import fleet
+from ..messages import say
 from ..report import console, repro, wording
 from ..report.notices import log, suppress_internal_errors
 from ..storage import folder
@@ -42,16 +44,17 @@ class Publisher:
         assert result.diagnosis is not None
         model = result.owner
         fault = result.fault
+        if fault.time:  # it was filed before its rollback was postponed
+            return
         fault.rank = folder.rank()
         fault.time = time.time()
-        fault.last_checkpoint = model.history.journal.note.last_checkpoint
         fault.notes += result.notes
         fault.advice = model.fault_log.best_advice(fault)
         with suppress_internal_errors("report"):
             fault.position = model.attachment.loop.position(frames)
             if self._names_ranks:
                 _add_place_in_job(fault, result.check.sync)
-            fault.lead_up = model.history.lead_up()
+            _add_lead_up(fault, model, result.check.program.steps.count - (model.step - fault.step))
             if fault.verdict == "device":
                 fault.findings = installation_problems(fault.device)
         if model.fault_log.admits_bundle(fault):
@@ -92,7 +95,7 @@ class Publisher:
         fault = outcome.fault
         if fault.rank == folder.rank():
             self._write_files(outcome)
-        if is_new or action.stops:
+        if is_new or action.is_always_printed:
             console.announce(fault, self._names_ranks)
             log(action.log_level, wording.message(fault, self._names_ranks))
         action.count(outcome.owner, fault, wording.headline(fault, self._names_ranks), is_new)
@@ -114,6 +117,22 @@ class Publisher:
         with suppress_internal_errors("report"):
             message = wording.message(fault, self._names_ranks)
         return NonFiniteError(message, fault)
+
+
+def _add_lead_up(fault: Fault, model: WatchedModel, tick: int) -> None:
+    """Add the blow-up before the fault. If nothing but the updates explains that, advise a rate below the onset's."""
+    blow_up = model.history.add_lead_up(fault, tick)
+    if blow_up is None or fault.cause.kind != "divergence" or math.isnan(blow_up.rate):
+        return
+    if fault.is_finite:  # nothing has been diagnosed, so the rate is only one of the possible causes
+        fault.advice = say("advice.blow_up")
+        return
+    if fault.last_checkpoint is None:
+        fault.advice = say("advice.lower_rate", rate=blow_up.rate)
+    else:
+        fault.advice = say("advice.resume_lower", rate=blow_up.rate, path=wording.short_path(fault.last_checkpoint))
+    if not model.options.may_roll_back:
+        fault.advice = say("advice.or_rollback", advice=fault.advice)
 
 
 def _add_place_in_job(fault: Fault, sync: Sync) -> None:

@@ -14,10 +14,10 @@ from ..capture.tape import ancestors, external_tensors
 from ..diagnose.incident import Harm
 from ..fault import Fault
 from ..framework.tensors import Tensor
-from ..report import growth
 from .model import WatchedModel
 
 _RECENT_ROWS = 20
+_STEPS_OF_STEADY_GROWTH = 2
 _SMALLEST_FIRST_PEAK = 0.1
 _REPLAY_PREFIX = "nanwatch_"  # begins the name of a tensor that a replay has made
 
@@ -33,21 +33,23 @@ class RunHistory:
         self.first_call_at = min(model.inventory.first_call_at for model in models)
 
     @functools.cached_property
-    def _growths(self) -> list[growth.Growth]:
-        growths = []
+    def _steps_of_growth(self) -> int:
+        """How many of the steps before this one were part of a steep rise that is not over."""
+        steps = 0
         for model in self._models:
-            growths += model.history.growths()
-        return growths
+            excursion = model.history.blow_ups.growth_so_far()
+            if excursion is not None:
+                steps = max(steps, len(excursion.during))
+        return steps
 
     @property
     def is_growing(self) -> bool:
         """Whether the outputs, the gradients or the loss had begun to grow before this step."""
-        step = self._models[0].step
-        return any(each.steps > 1 or each.until != step for each in self._growths)
+        return self._steps_of_growth > 0
 
     @property
     def is_growing_steadily(self) -> bool:
-        return any(each.is_sustained for each in self._growths)
+        return self._steps_of_growth >= _STEPS_OF_STEADY_GROWTH
 
     @property
     def step_seconds(self) -> float | None:

@@ -25,6 +25,7 @@ from .queue import Queue, Until
 from .ranks.many import ManyRanks
 from .ranks.single import Ranks
 from .ranks.vote import Vote
+from .recovery.keeper import SnapshotKeeper
 
 _MAX_WAITING = 8  # checks of one model whose scans the device has not finished
 
@@ -41,6 +42,7 @@ class Session:
         self.program = Program(on_backward)
         self.files = Files()
         self.queue = Queue()
+        self.snapshot_keeper = SnapshotKeeper(self.program)
         self.ranks = Ranks()
         self._publisher = Publisher(self.files)
         self._on_stop = on_stop
@@ -86,13 +88,13 @@ class Session:
         if outcome.needs_action:
             outcome = outcome.carried_out(may_stop=not vote.is_shared)
             vote.after_action(outcome)
-        if outcome.needs_report:
+        if outcome.needs_report and not outcome.action.is_postponed:
             self._publisher.publish(outcome)
         return outcome
 
     def _write_bundle_and_choose(self, origin: CheckResult, check: Check) -> policy.Decision:
         self._publisher.file_fault(origin, check.frames())
-        return policy.choose(origin, check)
+        return policy.choose(origin, check, self.ranks.time_for_rollback(check))
 
     def _stop(self, outcome: Outcome) -> None:
         __tracebackhide__ = True
@@ -262,6 +264,7 @@ class Session:
 
     def remove(self, model: WatchedModel) -> None:
         self.program.remove(model)
+        model.snapshots.clear()
         self.ranks.forget(model)
         dropped = self.queue.take_all(Until.SCANS_FINISH, model)
         for thread in self.queue.owners(Until.UPDATE):

@@ -11,7 +11,7 @@ from typing import Any, Callable, Iterable, Mapping, Sequence
 
 import paddle
 
-from ..guard.handle import Loop
+from ..guard.handle import Average, Loop
 from ..messages import say
 from ..report.wording import short_path
 from ..settings import config_of
@@ -77,6 +77,12 @@ class Classification(_ResumesFromPrefix):
         engine = running_object(frames, is_engine)
         return _known({"epoch": _counter(frames, "epoch_id"), "global step": getattr(engine, "global_step", None)})
 
+    def averages(self, frames: Sequence[FrameType]) -> list[Average]:
+        ema = getattr(running_object(frames, is_engine), "model_ema", None)
+        if ema is None:
+            return []
+        return [Average(ema.module.state_dict())]
+
 
 class Detection(_ResumesFromPrefix):
     """The loop of PaddleDetection."""
@@ -84,6 +90,12 @@ class Detection(_ResumesFromPrefix):
     def position(self, frames: Sequence[FrameType]) -> dict[str, int]:
         status = getattr(running_object(frames, is_detection_trainer), "status", {})
         return _known({"epoch": status.get("epoch_id"), "iteration": status.get("step_id")})
+
+    def averages(self, frames: Sequence[FrameType]) -> list[Average]:
+        ema = getattr(running_object(frames, is_detection_trainer), "ema", None)
+        if ema is None:
+            return []
+        return [Average(ema.state_dict, ema, "step")]
 
     def counters_in_optimizer_state(self, position: dict[str, int]) -> dict[str, int]:
         return {"last_epoch": position.get("epoch", 0)}
@@ -103,6 +115,12 @@ class Segmentation(Loop):
         if not iteration or not epoch_length:
             return {}
         return {"epoch": (iteration - 1) // epoch_length + 1, "iteration": iteration}
+
+    def averages(self, frames: Sequence[FrameType]) -> list[Average]:
+        for frame in frames:
+            if "iters_per_epoch" in frame.f_locals and "ema_model" in frame.f_locals:
+                return [Average(frame.f_locals["ema_model"].state_dict())]
+        return []
 
     def checkpoint_at(self, path: str) -> str:
         folder = os.path.dirname(path)
@@ -145,6 +163,12 @@ class Science(_ResumesFromPrefix):
 
     def position(self, frames: Sequence[FrameType]) -> dict[str, int]:
         return _known({"epoch": _counter(frames, "epoch_id"), "iteration": _counter(frames, "iter_id")})
+
+    def averages(self, frames: Sequence[FrameType]) -> list[Average]:
+        ema = getattr(running_object(frames, is_solver), "ema_model", None)
+        if ema is None:
+            return []
+        return [Average({**ema.params_shadow, "n_avg": ema.n_avg})]
 
     def prepare_resume(self, stem: Path, position: dict[str, int]) -> str:
         epoch = position.get("epoch", 1)

@@ -83,6 +83,11 @@ class Screen:
         self.line(wording.verdict(fault))
         for line in wording.explanation(fault):
             self.line(line, "bold")
+        for line in wording.lead_up(fault.lead_up):
+            self.line(line)
+        header, steps = wording.onset_table(fault)
+        if steps:
+            self.table(header, steps, range(1, len(header)))
         for detail in wording.details(fault):
             self.line(detail)
         if fault.path:

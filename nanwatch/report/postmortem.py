@@ -6,6 +6,7 @@ import dataclasses
 import os
 import signal
 import socket
+from collections import Counter
 from pathlib import Path
 from typing import Callable, NamedTuple, TypeVar
 
@@ -13,13 +14,15 @@ from ..core import plain
 from ..core.processes import is_running
 from ..errors import UnreadableFile
 from ..fault import Fault
+from ..messages import say
 from ..storage import fault_list, rescue
 from ..storage.bundle import REPORT, read_report
 from ..storage.journal import SavedJournal, read_journal
-from . import stack_file
-from .growth import lead_up
+from . import lead_up, stack_file
+from .onset import blow_up_before_fault
 from .ranks import Rank
 from .saved_run import SavedRun
+from .trend import points_in
 
 T = TypeVar("T")
 
@@ -76,11 +79,31 @@ def read_run(folder: Path) -> SavedRun:
     if processes:
         # It is read a second time, since the journals of a thousand ranks are too large to keep.
         journal = read_journal(processes[0].journal_path)
-        ranks[0] = dataclasses.replace(ranks[0], lead_up=lead_up(journal.rows, journal.meta.layers))
+        ranks[0] = dataclasses.replace(ranks[0], lead_up=_lead_up_in(journal))
 
-    skipped, passed = files.count_listed_faults()
-    rescues = files.read_rescue_notes()
-    return SavedRun(folder, faults, ranks, journal, files.unreadable, skipped, passed, rescues)
+    actions = files.count_listed_faults()
+    return SavedRun(
+        path=folder,
+        faults=faults,
+        ranks=ranks,
+        journal=journal,
+        skipped=actions["skip"],
+        passed=actions["warn"],
+        rollbacks=actions["rollback"],
+        rescues=files.read_rescue_notes(),
+        unreadable=files.unreadable,
+    )
+
+
+def _lead_up_in(journal: SavedJournal) -> list[str]:
+    """Describe the blow-up at the end of a journal. Its note knows of one that began before the first row."""
+    onset = journal.note.onset
+    excursion = blow_up_before_fault(points_in(journal.rows), is_divergence=False)
+    if onset is not None and (excursion is None or excursion.last_normal.step >= onset):
+        return [say("blow_up.began", step=onset)]
+    if excursion is None:
+        return []
+    return lead_up.story(excursion, journal.meta.layers)
 
 
 def _rank_of_first_stop(faults: list[Fault]) -> int | None:
@@ -118,20 +141,12 @@ class _RunFiles:
                 processes[key] = _Process(rank, path)
         return list(processes.values())
 
-    def count_listed_faults(self) -> tuple[int, int]:
-        """Count the faults that the run went on after: the skipped steps, and the others."""
-        skipped = 0
-        passed = 0
-        for path in sorted(self._folder.glob(f"*{fault_list.SUFFIX}")):
-            listed = self._read(path, fault_list.read_fault_list)
-            if listed is None:
-                continue
-            for fault in listed:
-                if fault.action == "warn":
-                    passed += 1
-                else:
-                    skipped += 1
-        return skipped, passed
+    def count_listed_faults(self) -> Counter[str]:
+        """Count the faults that the run went on after, by their action."""
+        actions: Counter[str] = Counter()
+        for listed in self._read_each(f"*{fault_list.SUFFIX}", fault_list.read_fault_list):
+            actions.update(fault.action for fault in listed)
+        return actions
 
     def read_rescue_notes(self) -> list[rescue.RescueNote]:
         return self._read_each(f"*{rescue.SUFFIX}", rescue.read_note)

@@ -36,7 +36,7 @@ def announce_postmortem(folder: Path, is_own: bool = False) -> None:
     with contextlib.suppress(OSError, ValueError):
         run = read_run(folder)
         if is_own:  # this process prints its totals and its rescue by itself
-            run = dataclasses.replace(run, rescues=[], skipped=0, passed=0)
+            run = dataclasses.replace(run, rescues=[], skipped=0, passed=0, rollbacks=0)
         screen = Screen(sys.stderr)
         screen.line()
         screen.title(say("title.post_mortem"), "dim")

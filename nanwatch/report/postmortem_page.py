@@ -57,11 +57,12 @@ def _fault_parts(fault: Fault) -> list[str]:
     if why:
         parts.append(html.tag("p", why, "verdict"))
 
-    lines = [wording.origin(fault), wording.verdict(fault), *wording.details(fault)]
+    lines = [wording.origin(fault), wording.verdict(fault), *wording.lead_up(fault.lead_up), *wording.details(fault)]
     items = "".join(html.tag("li", line) for line in lines if line)
     parts.append(f"<ul>{items}</ul>")
     parts.append(html.tag("p", wording.next_step(fault), "next"))
 
+    parts.append(html.section(say("title.onset"), html.table(*wording.onset_table(fault))))
     parts.append(html.side_by_side(_trials_section(fault), _samples_section(fault)))
     ranges = html.table(wording.range_columns(), wording.range_rows(fault))
     parts.append(html.section(say("title.ranges"), ranges))
@@ -154,6 +155,8 @@ def _chart_sections(journal: SavedJournal | None, fault: Fault | None) -> list[s
     marks = []
     if fault is not None and steps[0] <= fault.step <= steps[-1]:
         marks.append((fault.step, fault.kind))
+    if fault is not None and fault.onset is not None and steps[0] <= fault.onset < fault.step:
+        marks.append((fault.onset, say("chart.onset")))
     loss_chart = charts.curves(steps, loss_series, say("column.step"), marks)
     peak_chart = charts.curves(steps, peak_series, say("column.step"), marks)
     return [

@@ -30,6 +30,7 @@ class SavedRun:
     unreadable: list[str]  # a line for each file that could not be read
     skipped: int
     passed: int  # the other faults that the run went on after
+    rollbacks: int
     rescues: list[RescueNote]
 
     @property
@@ -71,6 +72,12 @@ class SavedRun:
             return {}
         return self.journal.meta.environment
 
+    @property
+    def _onset(self) -> int | None:
+        if self.journal is None:
+            return None
+        return self.journal.note.onset
+
     def other_rank_lines(self) -> list[str]:
         """Return lines that say how the ranks after the first ended."""
         return describe_in_groups(self.ranks[1:])
@@ -79,7 +86,7 @@ class SavedRun:
         """Return lines with what else the reader needs, besides the faults and how the run ended."""
         first = self.first_rank
         if first is None:
-            return wording.totals(self.skipped, self.passed, 0)
+            return wording.totals(self.skipped, self.passed, 0, self.rollbacks)
 
         lines = []
         if first.loader_exception:
@@ -87,14 +94,14 @@ class SavedRun:
         if first.thread_exception:
             lines.append(say("thread_exception", thread=first.thread, error=first.thread_exception))
         if self.main_fault is None:  # a fault's report has its own lead-up
-            lines += [say("lead_up", line=line) for line in first.lead_up]
+            lines += wording.lead_up(first.lead_up)
         last_step = max(rank.step for rank in self.ranks)
-        lines += wording.totals(self.skipped, self.passed, last_step)
+        lines += wording.totals(self.skipped, self.passed, last_step, self.rollbacks)
         if first.batch:
             lines.append(say("crashed_batch", path=wording.short_path(first.batch)))
         checkpoints = [rank.last_checkpoint for rank in self.ranks if rank.last_checkpoint]
         if checkpoints:
-            lines.append(say("last_checkpoint", path=wording.short_path(checkpoints[0])))
+            lines.append(wording.last_checkpoint(checkpoints[0], self._onset))
         return lines
 
     def rescue_lines(self) -> list[str]:
@@ -140,6 +147,7 @@ class SavedRun:
             "unreadable": self.unreadable,
             "skipped": self.skipped,
             "passed": self.passed,
+            "rollbacks": self.rollbacks,
             "rescues": plain.to_plain(self.rescues),
         }
 

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import os
 import re
-from typing import Mapping
+from typing import Mapping, Sequence
 
 from ..core.sites import Site
-from ..fault import Fault, Sample, TensorSummary
+from ..fault import RATE_FACTOR, Fault, Sample, TensorSummary
 from ..messages import localised, say, say_if_known
 
 NUMERIC_RANGE_COLUMNS = range(3, 9)  # those of `range_columns` from "min" to "-Inf"
@@ -87,6 +87,8 @@ def headline(fault: Fault, ranks: bool = False) -> str:
         step = say("when.rank", when=step, rank=fault.rank)
     fields = {"kind": fault.kind, "when": step}
 
+    if fault.is_finite:
+        return say("headline.blow_up", when=step, place=layer_name(fault.layer or ""))
     if fault.phase == "input":
         if fault.cause.kind == "initial":
             return say("headline.table", subject=_input_subject(fault), **fields)
@@ -199,8 +201,10 @@ def _range_row(role: str, tensor: TensorSummary) -> tuple[str, ...]:
     )
 
 
-def verdict(fault: Fault) -> str:
+def verdict(fault: Fault) -> str | None:
     """Say what the failing op does on other devices and in other types."""
+    if fault.is_finite:
+        return None
     if fault.verdict == "unknown":
         sentence = say("verdict.unknown", reason=fault.reason or say("unknown.no_reason"))
     elif fault.verdict == "data":
@@ -292,18 +296,38 @@ def _advice(fault: Fault) -> str:
 
 
 def details(fault: Fault) -> list[str]:
-    """Return the remaining lines: the harm, the notes, the lead-up, and what is left to resume from."""
+    """Return the remaining lines: the harm, the notes, and what is left to resume from."""
     lines = []
     if fault.harm:
         lines.append(say("reached", harm=fault.harm))
     lines += fault.notes
     lines += [say("installation", finding=finding) for finding in fault.findings]
-    lines += [say("lead_up", line=line) for line in fault.lead_up]
     if fault.state:
         lines.append(fault.state)
     if fault.last_checkpoint:
-        lines.append(say("last_checkpoint", path=short_path(fault.last_checkpoint)))
+        lines.append(last_checkpoint(fault.last_checkpoint, fault.onset))
     return lines
+
+
+def last_checkpoint(path: str, onset: int | None) -> str:
+    if onset is None:
+        return say("last_checkpoint", path=short_path(path))
+    return say("last_checkpoint.before_onset", path=short_path(path))
+
+
+def lead_up(lines: Sequence[str]) -> list[str]:
+    return [say("lead_up", line=line) for line in lines]
+
+
+def onset_table(fault: Fault) -> tuple[list[str], list[list[str]]]:
+    """Return the header and the rows of the table of the steps around the onset. It has a column for each step."""
+    header = [say("column.step"), *(str(values.step) for values in fault.onset_steps)]
+    rows = []
+    for field, column in (("loss", "loss"), ("largest_output", "largest_output"), ("learning_rate", "rate")):
+        values = [getattr(values, field) for values in fault.onset_steps]
+        if any(value is not None for value in values):
+            rows.append([say(f"column.{column}"), *map(number, values)])
+    return header, rows
 
 
 def message(fault: Fault, ranks: bool = False) -> str:
@@ -317,6 +341,7 @@ def message(fault: Fault, ranks: bool = False) -> str:
         lines.append(f"Inputs: {ranges}")
     lines.append(verdict(fault))
     lines += explanation(fault)
+    lines += lead_up(fault.lead_up[:1])
     if fault.op is None:
         lines += fault.notes
     lines.append(fault.state)
@@ -330,11 +355,13 @@ def _describe_range(tensor: TensorSummary) -> str:
     return f"{tensor.dtype}{tensor.shape} in [{number(tensor.min)}, {number(tensor.max)}]"
 
 
-def totals(skipped: int, passed: int, steps: int) -> list[str]:
-    """Return lines that count the faults that a run went on after: the skipped steps, and the others."""
+def totals(skipped: int, passed: int, steps: int, rollbacks: int) -> list[str]:
+    """Return lines that count the faults that a run went on after: the skipped steps, the rollbacks, and the others."""
     lines = []
     if skipped:
         lines.append(say("totals.skipped", count=skipped, steps=steps))
+    if rollbacks:
+        lines.append(say("totals.rollbacks", count=rollbacks, factor=RATE_FACTOR**rollbacks))
     if passed:
         lines.append(say("totals.passed", count=passed))
     return lines

@@ -19,7 +19,7 @@ from ..messages import say, table
 from .archive import Stored, StoredCall, load_call, open_archive, store_call, write_archive
 from .folder import create_private, new_folder
 
-REPORT_VERSION = 2
+REPORT_VERSION = 3
 BUNDLE_VERSION = 2
 
 # The files of a bundle.

@@ -20,7 +20,7 @@ class ListedFault:
     """Describes one fault in the list, with its samples."""
 
     step: int
-    action: str  # "skip" or "warn"
+    action: str  # "skip", "warn" or "rollback"
     rank: int = 0  # where the value was made
     training: bool = True
     position: Dict[str, int] = field(default_factory=dict)

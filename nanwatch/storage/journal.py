@@ -90,6 +90,7 @@ class Note:
     stack_file: Optional[str] = None
     sees_crashes: bool = True  # False if faulthandler was the user's, so that only SIGTERM reaches the stack file
     last_checkpoint: Optional[str] = None
+    onset: Optional[int] = None  # of a blow-up that the run has not come back from
     loader_exception: Optional[str] = None  # one that ended a DataLoader's thread
     thread_exception: Optional[str] = None  # the latest that ended any other thread
     thread: Optional[str] = None  # that thread's name

@@ -104,7 +104,7 @@ def test_without_paddle_attach_says_what_to_install():
 
 BREAKABLE = {
     "journal": (History, "end_row"),
-    "lead-up": (History, "lead_up"),
+    "lead-up": (History, "add_lead_up"),
     "scan": (Scanner, "read"),
     "tape": (Tape, "begin"),
     "copies": (Snapshot, "__init__"),

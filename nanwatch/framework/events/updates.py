@@ -10,7 +10,7 @@ import paddle
 
 from .. import fleet, fused_shards
 from ..observers import Observer, current, is_watched, observing, refuse_in_replay, unobserved
-from ..optimizers import Optimizer, unwrap
+from ..optimizers import Optimizer, StateTensor, new_accumulator, new_master_weight, unwrap
 from ..patches import Patches
 from ..tensors import Tensor
 
@@ -28,6 +28,9 @@ class UpdateListener(Protocol):
 
     def on_update(self, optimizer: Optimizer, run: Callable[[], Any], takes_closure: bool) -> Any:
         """Call `run` and return its result, unless the update is to be left out."""
+
+    def on_new_state(self, optimizer: Optimizer, new: StateTensor) -> None:
+        """Note that an optimizer has made a tensor of its state, or has looked one up, before any update to it."""
 
     def on_scale(self, scaler: Any, loss: Tensor, scaled: Tensor) -> None:
         """Note that a GradScaler has scaled a loss."""
@@ -52,6 +55,8 @@ class UpdateEvents:
     def install(self) -> None:
         """Make the patches that every watch needs. Reads are covered only on request."""
         self._patches.wrap(paddle.amp.AmpScaler, "scale", self._around_scale)
+        self._patches.wrap(Optimizer, "_add_accumulator", self._around_new_accumulator)
+        self._patches.wrap(Optimizer, "_create_master_weight", self._around_new_master_weight)
         for cls in fleet.optimizer_wrappers():
             self._wrap_own_methods(cls, _FLEET_WRAPPER_METHODS, _around_fleet_wrapper)
         self.cover_optimizers()
@@ -108,6 +113,20 @@ class UpdateEvents:
         if result is None and method.__name__ == "minimize":
             return [], []  # the listener left the update out, and GradScaler unpacks what `minimize` returns
         return result
+
+    def _around_new_accumulator(
+        self, add: Any, optimizer: Optimizer, name: str, param: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:  # `name` and `param` are Paddle's keywords
+        tensor = add(optimizer, name, param, *args, **kwargs)
+        if isinstance(tensor, Tensor):  # in a static graph it is none
+            self._listener.on_new_state(optimizer, new_accumulator(optimizer, name, param, tensor))
+        return tensor
+
+    def _around_new_master_weight(self, create: Any, optimizer: Optimizer, param: Tensor) -> Any:
+        tensor = create(optimizer, param)
+        if isinstance(tensor, Tensor):
+            self._listener.on_new_state(optimizer, new_master_weight(param, tensor))
+        return tensor
 
     def _around_scale(self, scale: Any, scaler: Any, var: Tensor) -> Tensor:  # the program may pass `var` by name
         scaled = scale(scaler, var)

@@ -11,6 +11,7 @@ from ...capture.clock import clock
 from ...capture.record import ScanGroup, Scans, TensorRole, Trigger
 from ...capture.recorder import Recorder
 from ...capture.tape import ExternalTensor, ancestors
+from ...core.arrays import Counts
 from ...diagnose.diagnosis import diagnose
 from ...diagnose.incident import Harm
 from ...framework import optimizers, tensors
@@ -23,6 +24,7 @@ from ..harm import harm_in
 from ..loss_scale import overflows_of
 from ..model import WatchedModel
 from ..program import Program
+from ..recovery import finite_blow_up
 from .check import CheckResult, Sync
 from .step import StepCheck
 
@@ -35,6 +37,7 @@ class BackwardCheck(StepCheck):
 
     trained: Sequence[WatchedModel] = ()  # those of the models whose gradients may have changed
     sealed_at: int = 0  # on the tape's clock
+    tick: int = 0  # how many backward calls the process had ended before this one
     scaler: Any = None
     retains_graph: bool = False  # another backward may run through the same entries
     was_called_elsewhere: bool = False  # see `spans_threads`
@@ -85,6 +88,7 @@ class BackwardCheck(StepCheck):
             failed_call=failed_call,
             trained=trained,
             sealed_at=next(clock),
+            tick=program.steps.count,
             scaler=scaler,
             retains_graph=retains_graph,
             was_called_elsewhere=graph.spans_threads,
@@ -97,9 +101,14 @@ class BackwardCheck(StepCheck):
         return self.was_called_elsewhere
 
     def find_harm(self) -> CheckResult:
+        if self._was_rolled_back:
+            self.record.scans.read()
+            return CheckResult(self, [])
         scale = None
         if self.scaler is not None:
             scale = self._scalar(TensorRole.MEASURED)
+            for model in self.trained:
+                model.snapshots.note_loss_scale(self.scaler, scale)
         with suppress_internal_errors("journal"):
             self._write_journal_rows(scale)
         self.forget_finite_state()
@@ -116,7 +125,21 @@ class BackwardCheck(StepCheck):
         result = CheckResult(self, harms, sent=sent)
         if scale is not None:
             result = self._without_scaler_overflow(result, scale)
-        return self.with_failed_call(result)
+        return self._with_due_rollback(self.with_failed_call(result))
+
+    @property
+    def _was_rolled_back(self) -> bool:
+        """Whether a rollback has dropped this step while its check waited."""
+        return any(model.rollbacks.last_at > self.sealed_at for model in self.trained)
+
+    def _with_due_rollback(self, result: CheckResult) -> CheckResult:
+        """Give the result the fault that a model waits to be rolled back for. It explains any harm in this step."""
+        for model in self.trained:
+            diagnosis = model.rollbacks.due
+            if diagnosis is not None:
+                stand_in = Harm(TensorRole.LOSS, _THE_LOSS, None, Counts(), 0.0, inventory=model.inventory)
+                return dataclasses.replace(result, harms=[stand_in, *result.harms], diagnosis=diagnosis)
+        return result
 
     def _scalar(self, role: TensorRole) -> float:
         """Return the value of the first scanned tensor with this role, or NaN if there is none."""
@@ -175,6 +198,11 @@ class BackwardCheck(StepCheck):
             model.allowances.note_clean_backward()
         with suppress_internal_errors("search for swallowed NaN"):
             self.learn_from_healthy(self.backward_entries, was_trained_on=True)
+        with suppress_internal_errors("journal"):
+            for model in self.models:
+                blow_up = model.history.accept_row(self.tick)
+                if blow_up is not None and model in self.trained:
+                    finite_blow_up.respond_to(blow_up, self.program, model)
 
     def move_undo_point(self, harms: Sequence[Harm]) -> None:
         self.program.thread().undo.keep_gradients(self.parameters)

@@ -174,6 +174,11 @@ class Check:
         """Whether the program is about to update its weights with no optimizer. nanwatch cannot leave that out."""
         return False
 
+    @property
+    def is_last_chance(self) -> bool:
+        """Whether the program is about to save or to end, so that no fault can wait for a later check."""
+        return False
+
     def let_pass(self, harms: Sequence[Harm]) -> None:
         """Let the run go on with the harm."""
         if self.sync.is_sync_point:  # the bad gradients of another rank reach this one too

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Sequence
 
-from ...capture.record import ScanGroup, Trigger
+from ...capture.record import ScanGroup, TensorRole, Trigger
 from ...capture.tape import Entry
 from ...diagnose.diagnosis import diagnose_written_state
 from ...diagnose.incident import Harm
@@ -47,6 +47,7 @@ class WeightsCheck(Check):
         (model,) = self.models
         if self.write.kind is WriteKind.LOADED or not model.baseline.has_peaks:
             model.baseline.note_weights(self.record.scans.groups, self.record.scans.read())
+        self._note_trained_weights(model)
         result = super().find_harm()
         # Under "warn", the update after a reported fault goes wrong too. That is no news.
         if self.write.kind is WriteKind.UPDATED and model.allowances.expects_bad_update:
@@ -54,6 +55,12 @@ class WeightsCheck(Check):
                 model.allowances.let_pass(harm)
             return result.with_harms([])
         return result
+
+    def _note_trained_weights(self, model: WatchedModel) -> None:
+        scans = self.record.scans
+        for group, readings in zip(scans.groups, scans.read()):
+            if group.role is TensorRole.WEIGHT and group.slots:
+                model.history.blow_ups.note_weights(group.slots, readings.peaks)
 
     def explain(self, result: CheckResult) -> CheckResult | None:
         result = still_non_finite(result)
@@ -75,6 +82,10 @@ class WeightsCheck(Check):
 @dataclass(frozen=True, eq=False)
 class AllStateCheck(WeightsCheck):
     """The check of all of a model's state before a save and at the end of a watch, whether or not a write was seen."""
+
+    @property
+    def is_last_chance(self) -> bool:
+        return True
 
     def is_allowed(self, harm: Harm) -> bool:
         """Do not stop the run again for what has stopped it once."""

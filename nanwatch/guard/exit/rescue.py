@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass
 from types import FrameType
 from typing import Mapping, Sequence
 
@@ -20,21 +19,12 @@ from ...storage.rescue import RescueNote
 from ..model import WatchedModel
 from ..session import Session
 from .first_weights import FirstWeights
+from .occasion import Divergence, Occasion
 from .rescue_files import WRITE_ERRORS, RescueFiles
 from .rescue_state import LeftOut, NoRescue, RescueState
 
 _MAX_NAMES = 3
 _SECONDS_FOR_ANOTHER_RANK = 120.0
-
-
-@dataclass(frozen=True)
-class Occasion:
-    """Where the run stood when the exception was met."""
-
-    step: int | None  # None if the program may have changed the state since the exception
-    position: dict[str, int]  # the toolkit's counters
-    was_diverging: bool
-    was_updating: bool
 
 
 class Rescue:
@@ -119,7 +109,7 @@ class Rescue:
         if was_cast:
             name, before, now = state.casts[0]
             self._lines.append(say("rescue.cast", name=name, before=before, now=now))
-        self._may_resume = not (self._is_part or state.left_out.weights or was_cast)
+        self._may_resume = not (self._is_part or state.left_out.weights or was_cast or self._occasion.is_wreck)
         lacks_part = state.left_out.buffers or state.left_out.optimizers or files.omissions
         self._suits_toolkit = bool(state.optimizers) and not lacks_part
 
@@ -152,6 +142,8 @@ class Rescue:
         writers = 1
         if not has_all_weights:
             name += "-incomplete"
+        elif self._occasion.is_wreck:
+            name += "-diverged"
         if self._is_part:
             name += f"-rank{folder.rank()}"
             writers = len({path.name.partition("-")[0] for path in self.folder.glob("rank*.journal")})
@@ -160,7 +152,12 @@ class Rescue:
     def _describe_saved(self, files: RescueFiles, has_losses: bool) -> list[str]:
         step = self._occasion.step
         path = short_path(str(files.weights_path))
-        if step is None:
+        divergence = self._occasion.divergence
+        if divergence is not None and divergence.snapshot_steps:
+            lines = _describe_snapshots(divergence, path)
+        elif divergence is not None:
+            lines = [say("rescue.wreck", path=path)]
+        elif step is None:
             lines = [say("rescue.saved_later", path=path)]
         elif has_losses:
             lines = [say("rescue.saved_in_part", path=path, step=step)]
@@ -168,8 +165,6 @@ class Rescue:
             lines = [say("rescue.saved", path=path, step=step)]
         if self._is_part:
             lines.append(say("rescue.one_rank"))
-        if self._occasion.was_diverging:
-            lines.append(say("rescue.diverging"))
         return lines
 
     def _how_to_resume(self, files: RescueFiles) -> list[str]:
@@ -211,6 +206,15 @@ def _unwrapped(value: object) -> object:
     if isinstance(value, Layer):
         return distributed.unwrap(value)
     return optimizers.unwrap(value)
+
+
+def _describe_snapshots(divergence: Divergence, path: str) -> list[str]:
+    steps = divergence.snapshot_steps
+    if len(set(steps)) == 1:
+        saved = say("rescue.snapshot", onset=divergence.onset, step=steps[0], path=path)
+    else:
+        saved = say("rescue.snapshots", onset=divergence.onset, steps=list(steps), path=path)
+    return [saved, say("rescue.schedule_went_on")]
 
 
 def _describe_left_out(left_out: LeftOut) -> list[str]:

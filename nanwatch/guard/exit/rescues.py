@@ -27,8 +27,10 @@ from ..model import WatchedModel
 from ..ranks.barriers import barriers
 from ..session import Session
 from . import tracebacks
+from .divergence import before_divergence, divergence_of
 from .first_weights import FirstWeights
-from .rescue import Occasion, Rescue
+from .occasion import Occasion
+from .rescue import Rescue
 from .rescue_files import WRITE_ERRORS
 
 _TICKET = "_nanwatch_rescue"
@@ -131,7 +133,9 @@ class Rescues:
                 stack.enter_context(_before_open_step(session, list(models)))
             except WRITE_ERRORS:
                 is_untouched = False
-            rescue = Rescue(session, list(models), _occasion_of(session, list(models), error, is_untouched))
+            occasion = _occasion_of(session, list(models), error, is_untouched)
+            occasion = stack.enter_context(before_divergence(session.program, list(models), occasion))
+            rescue = Rescue(session, list(models), occasion)
             rescue.write(models, _frames_around(error))
             self._keep(rescue, error, session)
 
@@ -196,10 +200,8 @@ def _occasion_of(session: Session, models: list[WatchedModel], error: Exception,
         position = fault.position
     else:
         position = models[0].attachment.loop.position(_frames_around(error))
-    is_growing = any(growth.is_sustained for model in models for growth in model.history.growths())
-    was_diverging = is_growing or any(each.cause.kind == "divergence" for each in stops)
     was_updating = not stops and any(_was_updating(model, error) for model in models)
-    return Occasion(step, position, was_diverging, was_updating)
+    return Occasion(step, position, was_updating, divergence_of(session.program, models, stops))
 
 
 def _step_of(session: Session, models: list[WatchedModel], fault: Fault | None) -> int | None:

@@ -7,6 +7,7 @@ from typing import Any, Callable
 from paddle import in_dynamic_mode
 
 from ...capture.inventory import LayerInfo
+from ...capture.recorder import is_training_call
 from ...framework import distributed, intercept
 from ...framework.collectives import Collective
 from ...framework.execution_state import grad_enabled
@@ -58,6 +59,8 @@ class CallListener:
                 return spec.function(*args, **kwargs)
         for model in self._program.models.values():
             self._before_call(model)
+            if grad_enabled() and not model.has_other_weights:
+                self._session.snapshot_keeper.before_training_call(model)
         entry, result = thread.recorder.record_composite(spec, args, kwargs)
         if spec.attribute == intercept.GRAD:
             inputs = args[1]
@@ -83,6 +86,8 @@ class CallListener:
         model = program.models[info.inventory]
         recorder = program.thread().recorder
         self._before_call(model)
+        if is_training_call(info, layer) or (grad_enabled() and not model.has_other_weights):
+            self._session.snapshot_keeper.before_training_call(model)
         trace = self._evaluation.trace_if_first(model, info, layer)
         try:
             return self._call_watched(model, info, call, layer, args, kwargs)

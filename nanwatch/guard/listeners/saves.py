@@ -43,7 +43,8 @@ class SaveListener:
         if path is not None:
             with suppress_internal_errors("journal"):
                 for model in models:
-                    model.history.note_checkpoint(model.attachment.loop.checkpoint_at(path))
+                    name = model.attachment.loop.checkpoint_at(path)
+                    model.history.note_checkpoint(name, path, self._program.steps.count)
         return result
 
     def _check(self, content: Any, target: Any, exported: Layer | None = None) -> list[WatchedModel]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable, Sequence
 
 from ...capture.record import ScanGroup
@@ -10,7 +11,7 @@ from ...diagnose.weight_writes import WeightWrite, WriteKind
 from ...framework import optimizers
 from ...framework.events import IN_FLEET
 from ...framework.observers import current, unobserved
-from ...framework.optimizers import Optimizer
+from ...framework.optimizers import Optimizer, StateTensor
 from ...framework.tensors import Tensor
 from ...report.notices import suppress_internal_errors
 from ...storage.journal import IDLE, UPDATE
@@ -64,6 +65,11 @@ class UpdateListener:
             parameters = optimizers.parameters_of(optimizer)
             due = self._session.ranks.due(list(self._program.models.values()))
             watched = self._program.optimizers.match(optimizer, parameters, due, is_in_fleet)
+            if watched.unused_load is not None:
+                for model in watched.models:
+                    self._session.snapshot_keeper.before_first_update(model, optimizer)
+            if any(model.options.may_roll_back for model in watched.models):
+                run = functools.partial(_run_at_present_rate, run, optimizer, watched)
             return Update(optimizer, watched, parameters, run, takes_closure)
         # This is reached only after an internal error. The update then runs with no check of its own.
         return Update(optimizer, WatchedOptimizer(), parameters, run, takes_closure)
@@ -156,13 +162,16 @@ class UpdateListener:
         with suppress_internal_errors("check of the weights"), unobserved():
             groups = scan_groups.written_by_update(watched, optimizer)
             for model in watched.models:
-                write = _write_by(optimizer, model.last_step, site)
+                write = _write_by(optimizer, watched.rate_factor, model.last_step, site)
                 model.history.note_learning_rate(write.learning_rate)
                 if model in watched.sharded_models:  # its weights are whole again only by the next call
                     model.note_write(write)
                 own_groups = [group for group in groups if group.inventory is model.inventory]
                 check = WeightsCheck.seal(self._program, model, own_groups, write)
                 self._session.queue.defer(check, Until.SCANS_FINISH, model)
+
+    def on_new_state(self, optimizer: Optimizer, new: StateTensor) -> None:
+        self._session.snapshot_keeper.on_new_state(optimizer, new)
 
     def on_scale(self, scaler: Any, loss: Tensor, scaled: Tensor) -> None:
         with suppress_internal_errors("recorder"):
@@ -191,7 +200,18 @@ class UpdateListener:
             self._session.run_late_check()
 
 
-def _write_by(optimizer: Optimizer, step: int, site: Site | None) -> WeightWrite:
+def _run_at_present_rate(run: Callable[[], Any], optimizer: Optimizer, watched: WatchedOptimizer) -> Any:
+    """Run an update at the rate that the rollbacks so far have left."""
+    __tracebackhide__ = True
+    if watched.rate_factor == 1:
+        return run()
+    with optimizers.scaled_rate(optimizer, watched.rate_factor):
+        return run()
+
+
+def _write_by(optimizer: Optimizer, rate_factor: float, step: int, site: Site | None) -> WeightWrite:
     name = type(optimizer).__name__
     rate = optimizers.learning_rate(optimizer)
+    if rate is not None:
+        rate *= rate_factor
     return WeightWrite(WriteKind.UPDATED, step, site, name, rate, optimizers.epsilon(optimizer))

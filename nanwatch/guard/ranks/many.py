@@ -20,6 +20,7 @@ from ..checks.backward import BackwardCheck
 from ..checks.check import Check, CheckResult, Sync
 from ..model import WatchedModel
 from ..outcome import Outcome, is_settled, is_stop
+from ..policy import RollbackTime
 from ..queue import Queue, Until
 from .barriers import barriers
 from .membership import Membership
@@ -106,6 +107,17 @@ class ManyRanks(Ranks):
         has_scaler = is_sync_point and optimizer is not None and optimizers.has_scaler(optimizer)
         return Sync(has_other_ranks=True, is_sync_point=is_sync_point, has_scaler=has_scaler, update=models[0].updates)
 
+    def time_for_rollback(self, check: Check) -> RollbackTime:
+        """Ranks that train a model together must all go back, or none."""
+        memberships = [self._memberships[model] for model in check.models if model in self._memberships]
+        if any(membership.is_joint and not membership.may_vote for membership in memberships):
+            return RollbackTime.NEVER
+        if check.sync.is_sync_point or not self._shared(check.models):
+            return RollbackTime.NOW
+        if check.is_last_chance:
+            return RollbackTime.NEVER
+        return RollbackTime.AT_NEXT_VOTE
+
     def begin_vote(self, check: Check, waiting: Sequence[Check]) -> None:
         """Take the first vote from flags that are still on the device, so that one wait serves scans and vote."""
         self._flags_total = None
@@ -126,6 +138,8 @@ class ManyRanks(Ranks):
     def _flags_tell_all(self, check: Check, checks: Sequence[Check]) -> bool:
         """Return whether clean scans would mean that this rank has nothing to say."""
         if any(model.is_detached or not model.allowances.is_empty for model in check.models):
+            return False
+        if any(model.rollbacks.due is not None for model in check.models):
             return False
         if any(isinstance(each, BackwardCheck) and each.failed_call is not None for each in checks):
             return False
@@ -191,6 +205,8 @@ class ManyRanks(Ranks):
         """Keep it wherever the ranks will vote. A stop on one rank would leave the others in their next collective."""
         check = outcome.check
         if check.sync.is_sync_point or check.trigger in (Trigger.SAVE, Trigger.CRASH):
+            return False
+        if outcome.action.is_postponed:  # its model holds the fault
             return False
         if not self._shared(check.models):
             return False

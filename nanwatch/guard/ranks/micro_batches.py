@@ -130,7 +130,7 @@ def _size_of_inputs(check: BackwardCheck) -> int:
 def _suspicion_of(result: CheckResult, is_first_harmed: bool) -> Suspicion:
     check = backward_of(result)
     roles = {harm.role for harm in [*result.sent, *result.harms]}
-    if not roles or check.failed_call is not None or scan_now(check.received).bad:
+    if not roles or result.diagnosis is not None or scan_now(check.received).bad:
         return Suspicion.NONE
     if TensorRole.LOSS in roles or TensorRole.SENT in roles:
         return Suspicion.FORWARD

@@ -46,7 +46,7 @@ def certainty_of(result: CheckResult) -> Certainty:
         return Certainty.RECEIVED
     if result.diagnosis.is_finite_alone:
         return Certainty.FINITE_ALONE
-    if fault.verdict not in ("unknown", "transient") or fault.phase == "optimizer":
+    if fault.verdict not in ("unknown", "transient") or fault.phase in ("optimizer", "training"):
         return Certainty.PROOF
     if fault.op is not None:
         return Certainty.OP

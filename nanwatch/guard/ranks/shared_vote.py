@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import secrets
 from typing import Any, Sequence
 
@@ -14,10 +15,12 @@ from ...fault import Fault
 from ...framework import distributed, execution_state, tensors
 from ...framework.tensors import Tensor
 from ...messages import say, table
+from ...report.notices import suppress_internal_errors
 from ...storage.bundle import plain_report
 from ..checks.check import Check, CheckResult
 from ..outcome import Outcome, is_settled, is_stop
 from ..policy import ALL_ACTIONS, STOP, Decision
+from ..recovery import rollback
 from .barriers import SharedStop
 from .micro_batches import MicroBatches
 from .origin import NO_OFFER, Certainty, certainty_of, search
@@ -67,14 +70,29 @@ class SharedVote(Vote):
             own = super().decide(origin, _always_answering(choose))
             message = [plain_report(own.fault), ALL_ACTIONS.index(own.action), own.needs_action, secrets.token_hex(8)]
         report, action_index, needs_action, name = distributed.from_one_rank(message, self._group)
-        action = ALL_ACTIONS[action_index]
-        if action.stops:
+        outcome = own
+        if outcome is None:
+            diagnosis = Diagnosis(from_plain(Fault, table.with_sentences(report)))
+            action = ALL_ACTIONS[action_index]
+            check = self.result.check
+            outcome = Outcome(check, self.result.harms, diagnosis=diagnosis, action=action, needs_action=needs_action)
+        if outcome.fault.rollback is not None and not self._all_have_the_snapshot(outcome):
+            outcome.fault.rollback = None
+            outcome.fault.notes.append(say("no_rollback.ranks_differ"))
+            outcome = dataclasses.replace(outcome, action=STOP)
+        if outcome.action.stops:
             self.stop = SharedStop(name, dist.get_world_size(self._group))
-        if own is not None:
-            return own
-        diagnosis = Diagnosis(from_plain(Fault, table.with_sentences(report)))
-        check = self.result.check
-        return Outcome(check, self.result.harms, diagnosis=diagnosis, action=action, needs_action=needs_action)
+        return outcome
+
+    def _all_have_the_snapshot(self, outcome: Outcome) -> bool:
+        """Return whether every rank would go back to the same update."""
+        updates = -1
+        with suppress_internal_errors("agreement between ranks"):
+            targets = rollback.targets_for(outcome.check.program, outcome.models, outcome.fault)
+            if targets:
+                updates = targets[0].snapshot.updates
+        lowest, negated_highest = distributed.reduced([updates, -updates], dist.ReduceOp.MIN, self._group)
+        return lowest >= 0 and lowest == -negated_highest
 
     def after_action(self, outcome: Outcome) -> None:
         """Average the gradients that a skip has left. They are from `no_sync` steps, so each rank has its own."""

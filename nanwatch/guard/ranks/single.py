@@ -9,6 +9,7 @@ from ...framework.layers import Layer
 from ..checks.check import Check, CheckResult, Sync
 from ..model import WatchedModel
 from ..outcome import Outcome
+from ..policy import RollbackTime
 from .vote import Vote
 
 _ALONE = Sync()
@@ -53,6 +54,10 @@ class Ranks:
     def sync_for_update(self, models: Sequence[WatchedModel], optimizer: object) -> Sync:
         """Say where an update stands among the ranks."""
         return _ALONE
+
+    def time_for_rollback(self, check: Check) -> RollbackTime:
+        """Say when a rollback that is decided at this check can be made."""
+        return RollbackTime.NOW
 
     def begin_vote(self, check: Check, waiting: Sequence[Check]) -> None:
         """Start the vote at a sync point, before the check and those that are `waiting` ahead of it are read."""

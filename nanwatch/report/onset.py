@@ -1,0 +1,238 @@
+"""Finds where a run left its own normal range.
+
+Each point is compared with the points just before it. A stretch of points that are out of range is an *excursion*.
+Most excursions are harmless: a hard batch, a swing, a new stage of a curriculum. One is a blow-up only if it rose far,
+the updates made it rise, and the run has not come back.
+
+Sizes are compared in "bits", which means their log2.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Iterator, Sequence
+
+import numpy as np
+
+from .trend import Point
+
+_WINDOW = 30  # the points before a point, which give its normal range
+_MAX_GAP = 2  # points in range that do not end an excursion
+_RECENT = 8  # the last points, which show where the run is now
+
+# When a point is out of range. It must pass both the noise of its window and a margin.
+_NOISE_MULTIPLE = 4.0  # of the usual change from one point to the next
+_LOSS_MARGIN = 0.5  # of the usual size of the loss
+_RUNAWAY_MARGIN = 3.0  # the same, for a loss that falls
+_OUTPUT_MARGIN = 1.5  # bits
+_GRADIENT_MARGIN = 3.0  # bits
+
+# How far an excursion must rise, as multiples of the normal size.
+_FAR = 30.0
+_VERY_FAR = 1000.0
+_LOSS_RISE = 100.0
+_JUMP = 5.0  # a first point that is this far out was a jump, and no gradual departure
+
+# What shows that the updates were at work, as multiples of the normal weights.
+_WEIGHTS_MOVED = 1.2
+_WEIGHTS_GREW = 1.5
+
+# How long a finite run must stay out, in points.
+_PATIENCE = 30
+_PATIENCE_IF_VERY_FAR = _RECENT
+_FAST_RISE = 20  # its outputs must rise `_FAR` within so many points; a slower rise may follow the data
+_BETTER_LOSS = 0.2  # a loss that has fallen by this share of its size is clearly better
+_POINTS_FOR_A_FINITE_RUN = 255
+_TINY = 1e-30
+
+
+@dataclass(frozen=True)
+class Excursion:
+    """The points of a run, and the indices of the first and the last one of an excursion."""
+
+    points: Sequence[Point]
+    first: int
+    last: int
+
+    @property
+    def onset(self) -> Point:
+        return self.points[self.first]
+
+    @property
+    def last_normal(self) -> Point:
+        return self.points[self.first - 1]
+
+    @property
+    def before(self) -> Sequence[Point]:
+        """The points that gave the normal range."""
+        return self.points[max(0, self.first - _WINDOW) : self.first]
+
+    @property
+    def during(self) -> Sequence[Point]:
+        return self.points[self.first : self.last + 1]
+
+    @property
+    def is_going_on(self) -> bool:
+        return self.last >= len(self.points) - 1 - _MAX_GAP
+
+    @property
+    def has_very_large_outputs(self) -> bool:
+        """Whether the run's last outputs are very far above the normal ones."""
+        return self.points[-1].output > _VERY_FAR * NormalRange(self.before).output
+
+
+class NormalRange:
+    """The usual sizes in the steps before an excursion."""
+
+    def __init__(self, points: Sequence[Point]) -> None:
+        losses = _column(points, "loss")
+        low, self.loss, self.high_loss = np.quantile(losses, [0.1, 0.5, 0.9])
+        self.loss_size = max(abs(self.loss), self.high_loss - low, _TINY)
+        self.output = _usual_peak(_column(points, "output"))
+        self.gradient = _usual_peak(_column(points, "gradient"))
+        self.weights = points[-1].weights
+
+    def loss_rise(self, loss: float) -> float:
+        """Return how far a loss is from the usual one, in either direction, as a multiple of its usual size."""
+        return abs(loss - self.loss) / self.loss_size
+
+    def is_left_by(self, points: Sequence[Point]) -> bool:
+        """Return whether the last of these points are still out of this range."""
+        recent = points[-_RECENT:]
+        loss = np.median(_column(recent, "loss"))
+        if loss > self.high_loss or self.loss_rise(loss) > _LOSS_RISE:
+            return True
+        # A network whose units have died has an ordinary loss, which stays at chance.
+        is_better = loss < self.loss - _BETTER_LOSS * self.loss_size
+        return not is_better and _column(recent, "output").min() > _VERY_FAR * self.output
+
+
+def lasting_blow_up(points: Sequence[Point]) -> Excursion | None:
+    """Find a recent blow-up in a run that is still finite. The run may be healthy, so this asks for much evidence."""
+    points = points[-_POINTS_FOR_A_FINITE_RUN:]
+    outputs = [point.output for point in points if point.output]
+    if not outputs or max(outputs[-2 * _PATIENCE :]) < _FAR * min(outputs):  # this settles nearly every call
+        return None
+    for excursion in _excursions(points):
+        normal = NormalRange(excursion.before)
+        if _rose_fast_and_far(excursion, normal) and _has_lasted(excursion, normal):
+            weights_stayed = points[-1].weights < _WEIGHTS_GREW * normal.weights
+            if not weights_stayed and not _came_with_the_data(excursion, normal):
+                return excursion
+    return None
+
+
+def blow_up_before_fault(points: Sequence[Point], is_divergence: bool) -> Excursion | None:
+    """Find the blow-up that has led up to a fault. `is_divergence` says that the weights are known to have grown."""
+    excursions = list(_excursions(points))
+    for excursion in excursions:
+        normal = NormalRange(excursion.before)
+        is_out = excursion.is_going_on or normal.is_left_by(points)
+        if is_out and _rose_far(excursion, normal) and not _came_with_the_data(excursion, normal):
+            return excursion
+    if is_divergence and excursions and excursions[-1].is_going_on:
+        return excursions[-1]
+    return None
+
+
+def _rose_far(excursion: Excursion, normal: NormalRange) -> bool:
+    during = excursion.during
+    if max(point.output for point in during) > _FAR * normal.output:
+        return True
+    if max(point.gradient for point in during) > _VERY_FAR * normal.gradient:
+        return True
+    return max(normal.loss_rise(point.loss) for point in during) > _LOSS_RISE
+
+
+def _rose_fast_and_far(excursion: Excursion, normal: NormalRange) -> bool:
+    outputs = _column([excursion.last_normal, *excursion.during], "output")
+    lows = np.minimum.reduce(_windows(outputs, _FAST_RISE), axis=1)
+    if not (outputs > _FAR * lows).any():
+        return False
+    output = _second_largest(outputs)  # one hard batch is no blow-up
+    if output > _VERY_FAR * normal.output:
+        return True
+    loss_rise = _second_largest([normal.loss_rise(point.loss) for point in excursion.during])
+    return output > _FAR * normal.output and loss_rise > _LOSS_RISE
+
+
+def _has_lasted(excursion: Excursion, normal: NormalRange) -> bool:
+    since = excursion.points[excursion.first :]
+    patience = _PATIENCE
+    if min(point.output for point in since[-_RECENT:]) > _VERY_FAR * normal.output:
+        patience = _PATIENCE_IF_VERY_FAR
+    return len(since) >= patience and normal.is_left_by(since)
+
+
+def _came_with_the_data(excursion: Excursion, normal: NormalRange) -> bool:
+    """Return whether it began with a jump that the weights had no part in, and the updates made nothing worse."""
+    first = excursion.onset
+    if first.weights > _WEIGHTS_MOVED * normal.weights:
+        return False
+    is_jump = normal.loss_rise(first.loss) > _JUMP or first.output > _JUMP * normal.output
+    if not is_jump:
+        return False
+    for point in excursion.during:
+        has_moved = not point.weights < _WEIGHTS_MOVED * normal.weights  # they may not be known
+        is_much_worse = abs(point.loss) > _JUMP * abs(first.loss) or np.isnan(point.loss)
+        if has_moved and is_much_worse and point.output > _JUMP * first.output:
+            return False
+    return True
+
+
+def _excursions(points: Sequence[Point]) -> Iterator[Excursion]:
+    """Yield each stretch of points that are out of range, the earliest first."""
+    if len(points) < 2:
+        return
+    is_out = _is_loss_out(_column(points, "loss"))
+    is_out |= _is_peak_out(_column(points, "output"), _OUTPUT_MARGIN)
+    is_out |= _is_peak_out(_column(points, "gradient"), _GRADIENT_MARGIN)
+    indices = np.flatnonzero(is_out)
+    gaps = np.flatnonzero(np.diff(indices) > _MAX_GAP + 1)
+    for stretch in np.split(indices, gaps + 1):
+        if len(stretch):
+            yield Excursion(points, int(stretch[0]), int(stretch[-1]))
+
+
+def _is_loss_out(losses: np.ndarray) -> np.ndarray:
+    usual, noise = _usual_and_noise(losses)
+    rise = losses - usual
+    with np.errstate(invalid="ignore"):  # a stage of a pipeline has no loss
+        has_risen = rise > np.maximum(noise, _LOSS_MARGIN * np.abs(usual))
+        has_run_away = -rise > np.maximum(noise, _RUNAWAY_MARGIN * np.abs(usual))
+    return has_risen | has_run_away
+
+
+def _is_peak_out(peaks: np.ndarray, margin: float) -> np.ndarray:
+    bits = np.log2(np.maximum(peaks, _TINY))
+    usual, noise = _usual_and_noise(bits)
+    return bits - usual > np.maximum(noise, margin)
+
+
+def _usual_and_noise(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the median of the values before each one, and how far above it noise alone may go."""
+    windows = _windows(values, _WINDOW)
+    changes = np.abs(np.diff(windows, axis=1))
+    return np.median(windows, axis=1), _NOISE_MULTIPLE * np.median(changes, axis=1)
+
+
+def _windows(values: np.ndarray, length: int) -> np.ndarray:
+    """Return a row for each value, with the values before it. Near the start, those that there are come repeatedly."""
+    indices = np.arange(len(values))[:, None]
+    distances = np.arange(length) % np.maximum(indices, 1) + 1
+    return values[np.maximum(indices - distances, 0)]
+
+
+def _column(points: Sequence[Point], name: str) -> np.ndarray:
+    return np.array([getattr(point, name) for point in points], float)
+
+
+def _usual_peak(peaks: np.ndarray) -> float:
+    """Return the median. Peaks that are all 0 have no size to compare with, so nothing counts as far above them."""
+    return float(np.median(peaks)) or np.inf
+
+
+def _second_largest(values: Sequence[float] | np.ndarray) -> float:
+    if len(values) < 2:
+        return 0.0
+    return float(np.sort(values)[-2])
