@@ -191,7 +191,7 @@ class History:
         """Warn of a finite blow-up, unless there has been a warning of growth."""
         if not self._has_warned:
             self._has_warned = True
-            warn(say("warning.blow_up", lines=list(blow_up.lines[:2])))
+            warn(say("warning.blow_up", beginning=blow_up.lines[0], growth=list(blow_up.lines[1:2])))
 
     def add_lead_up(self, fault: Fault, tick: int) -> BlowUp | None:
         """Give a fault the blow-up that has led up to it, and its last checkpoint. `tick` is that of its step."""
@@ -206,6 +206,7 @@ class History:
         """Go on from the state before the step with this tick."""
         if self.blow_ups.present is not None:
             self._checkpoints.forget_after(self.blow_ups.present.good_tick)
+        self._learning_rate = math.nan
         self.blow_ups.after_rollback(tick)
         self._write_note()
 

@@ -127,7 +127,7 @@ def _add_lead_up(fault: Fault, model: WatchedModel, tick: int) -> None:
     if fault.is_finite:  # nothing has been diagnosed, so the rate is only one of the possible causes
         fault.advice = say("advice.blow_up")
         return
-    if fault.last_checkpoint is None:
+    if fault.last_checkpoint is None or model.options.on_fault == "rollback":
         fault.advice = say("advice.lower_rate", rate=blow_up.rate)
     else:
         fault.advice = say("advice.resume_lower", rate=blow_up.rate, path=wording.short_path(fault.last_checkpoint))

@@ -19,6 +19,7 @@ _RATE_RISE = 1.2
 # When a rate of growth is stated, and how it is worded.
 _MIN_STEPS_FOR_A_RATE = 3
 _RATE_TOLERANCE = 0.25  # each step must grow at the mean rate, give or take this share of it
+_MAX_DEVIATION = 0.3  # and give or take so many bits
 _NEARLY_DOUBLE = 1.85
 _JUST_OVER_DOUBLE = 2.15
 _MAX_FACTOR_IN_PERCENT = 1.5
@@ -67,7 +68,7 @@ def _steady_factor(steps: Sequence[int], values: Sequence[float]) -> float | Non
         return None
     bits_per_step = np.diff(np.log2(values))
     mean = bits_per_step.mean()
-    if (np.abs(bits_per_step - mean) > _RATE_TOLERANCE * mean).any():
+    if (np.abs(bits_per_step - mean) > min(_RATE_TOLERANCE * mean, _MAX_DEVIATION)).any():
         return None
     return float(2**mean)
 

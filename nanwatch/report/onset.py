@@ -29,8 +29,10 @@ _GRADIENT_MARGIN = 3.0  # bits
 
 # How far an excursion must rise, as multiples of the normal size.
 _FAR = 30.0
-_VERY_FAR = 1000.0
+_VERY_FAR = 300.0
+_GRADIENT_RISE = 1000.0
 _LOSS_RISE = 100.0
+_SMALL_OUTPUT = 1.0  # outputs below this count as this, since a layer may start at or near 0
 _JUMP = 5.0  # a first point that is this far out was a jump, and no gradual departure
 
 # What shows that the updates were at work, as multiples of the normal weights.
@@ -40,9 +42,15 @@ _WEIGHTS_GREW = 1.5
 # How long a finite run must stay out, in points.
 _PATIENCE = 30
 _PATIENCE_IF_VERY_FAR = _RECENT
-_FAST_RISE = 20  # its outputs must rise `_FAR` within so many points; a slower rise may follow the data
+_FAST_RISE = 48  # its outputs must rise `_FAR` within so many points; a slower rise may follow the data
 _BETTER_LOSS = 0.2  # a loss that has fallen by this share of its size is clearly better
 _POINTS_FOR_A_FINITE_RUN = 255
+
+# A slow blow-up looks like targets that grow, but for this: its loss stays far behind its outputs.
+_SLOW_WEIGHTS_RISE = 10.0
+_LOSS_LAG = 10.0
+_SAME_SIZE = 1.5
+
 _TINY = 1e-30
 
 
@@ -88,13 +96,17 @@ class NormalRange:
         losses = _column(points, "loss")
         low, self.loss, self.high_loss = np.quantile(losses, [0.1, 0.5, 0.9])
         self.loss_size = max(abs(self.loss), self.high_loss - low, _TINY)
-        self.output = _usual_peak(_column(points, "output"))
-        self.gradient = _usual_peak(_column(points, "gradient"))
+        self.output = max(float(np.median(_column(points, "output"))), _SMALL_OUTPUT)
+        self.gradient = float(np.median(_column(points, "gradient"))) or np.inf  # nothing is far above gradients of 0
         self.weights = points[-1].weights
 
     def loss_rise(self, loss: float) -> float:
         """Return how far a loss is from the usual one, in either direction, as a multiple of its usual size."""
         return abs(loss - self.loss) / self.loss_size
+
+    def is_beaten_by(self, loss: float) -> bool:
+        """Return whether a loss is clearly better than the usual one."""
+        return loss < self.loss - _BETTER_LOSS * self.loss_size
 
     def is_left_by(self, points: Sequence[Point]) -> bool:
         """Return whether the last of these points are still out of this range."""
@@ -103,12 +115,11 @@ class NormalRange:
         if loss > self.high_loss or self.loss_rise(loss) > _LOSS_RISE:
             return True
         # A network whose units have died has an ordinary loss, which stays at chance.
-        is_better = loss < self.loss - _BETTER_LOSS * self.loss_size
-        return not is_better and _column(recent, "output").min() > _VERY_FAR * self.output
+        return not self.is_beaten_by(float(loss)) and _column(recent, "output").min() > _VERY_FAR * self.output
 
 
-def lasting_blow_up(points: Sequence[Point]) -> Excursion | None:
-    """Find a recent blow-up in a run that is still finite. The run may be healthy, so this asks for much evidence."""
+def fast_blow_up(points: Sequence[Point]) -> Excursion | None:
+    """Find a recent, fast blow-up in a run that is still finite. The run may be healthy, so this asks for much evidence."""
     points = points[-_POINTS_FOR_A_FINITE_RUN:]
     outputs = [point.output for point in points if point.output]
     if not outputs or max(outputs[-2 * _PATIENCE :]) < _FAR * min(outputs):  # this settles nearly every call
@@ -120,6 +131,33 @@ def lasting_blow_up(points: Sequence[Point]) -> Excursion | None:
             if not weights_stayed and not _came_with_the_data(excursion, normal):
                 return excursion
     return None
+
+
+def slow_blow_up(points: Sequence[Point]) -> Excursion | None:
+    """Find a departure since which the loss has not improved, while the weights and the outputs have grown far."""
+    output = np.median(_column(points[-_PATIENCE:], "output"))
+    if output <= _VERY_FAR * min(point.output for point in points):  # this settles nearly every call
+        return None
+    usual_losses, _ = _usual_and_noise(_column(points, "loss"))
+    found = [excursion for excursion in _excursions(points) if _began_a_slow_rise(excursion, output, usual_losses)]
+    if not found:
+        return None
+    # Noise makes excursions too. The rise began with the last one that set out from the old size of the outputs.
+    old_size = NormalRange(found[0].before).output
+    from_old_size = [each for each in found if NormalRange(each.before).output <= _SAME_SIZE * old_size]
+    return Excursion(points, from_old_size[-1].first, len(points) - 1)
+
+
+def _began_a_slow_rise(excursion: Excursion, output: float, usual_losses: np.ndarray) -> bool:
+    """`output` is the present size of the outputs, and `usual_losses` the median loss before each point."""
+    normal = NormalRange(excursion.before)
+    later_losses = usual_losses[excursion.first + _WINDOW :]
+    if len(later_losses) == 0 or normal.is_beaten_by(later_losses.min()) or later_losses[-1] < normal.loss:
+        return False
+    output_rise = output / normal.output
+    has_grown = output_rise > _VERY_FAR and excursion.points[-1].weights > _SLOW_WEIGHTS_RISE * normal.weights
+    is_loss_behind = _LOSS_LAG * normal.loss_rise(later_losses[-1]) < output_rise
+    return has_grown and is_loss_behind and not _came_with_the_data(excursion, normal)
 
 
 def blow_up_before_fault(points: Sequence[Point], is_divergence: bool) -> Excursion | None:
@@ -139,17 +177,18 @@ def _rose_far(excursion: Excursion, normal: NormalRange) -> bool:
     during = excursion.during
     if max(point.output for point in during) > _FAR * normal.output:
         return True
-    if max(point.gradient for point in during) > _VERY_FAR * normal.gradient:
+    if max(point.gradient for point in during) > _GRADIENT_RISE * normal.gradient:
         return True
     return max(normal.loss_rise(point.loss) for point in during) > _LOSS_RISE
 
 
 def _rose_fast_and_far(excursion: Excursion, normal: NormalRange) -> bool:
-    outputs = _column([excursion.last_normal, *excursion.during], "output")
-    lows = np.minimum.reduce(_windows(outputs, _FAST_RISE), axis=1)
+    start = max(0, excursion.first - _FAST_RISE)
+    outputs = _column(excursion.points[start : excursion.last + 1], "output")
+    lows = np.quantile(_windows(outputs, _FAST_RISE), 0.25, axis=1)
     if not (outputs > _FAR * lows).any():
         return False
-    output = _second_largest(outputs)  # one hard batch is no blow-up
+    output = _second_largest(_column(excursion.during, "output"))  # one hard batch is no blow-up
     if output > _VERY_FAR * normal.output:
         return True
     loss_rise = _second_largest([normal.loss_rise(point.loss) for point in excursion.during])
@@ -225,11 +264,6 @@ def _windows(values: np.ndarray, length: int) -> np.ndarray:
 
 def _column(points: Sequence[Point], name: str) -> np.ndarray:
     return np.array([getattr(point, name) for point in points], float)
-
-
-def _usual_peak(peaks: np.ndarray) -> float:
-    """Return the median. Peaks that are all 0 have no size to compare with, so nothing counts as far above them."""
-    return float(np.median(peaks)) or np.inf
 
 
 def _second_largest(values: Sequence[float] | np.ndarray) -> float:

@@ -137,6 +137,8 @@ class BackwardCheck(StepCheck):
         for model in self.trained:
             diagnosis = model.rollbacks.due
             if diagnosis is not None:
+                if diagnosis.fault.is_finite:
+                    diagnosis.fault.step = self.step_of(model)
                 stand_in = Harm(TensorRole.LOSS, _THE_LOSS, None, Counts(), 0.0, inventory=model.inventory)
                 return dataclasses.replace(result, harms=[stand_in, *result.harms], diagnosis=diagnosis)
         return result

@@ -13,6 +13,7 @@ from ...report.onset import Excursion, NormalRange
 from ...report.trend import Point, Trend
 
 _STEPS_BETWEEN_LOOKS = 4
+_STEPS_BETWEEN_SLOW_LOOKS = 64  # a multiple of those
 _SUDDEN_GROWTH = 1.2  # of the weights, in one update
 
 
@@ -43,7 +44,7 @@ class BlowUps:
         self._trend = Trend()
         self._weight_peaks: dict[str, float] = {}  # by the name of the weight
         self._weights = math.nan
-        self._steps_until_look = 0
+        self._steps = 0
 
     def note_weights(self, slots: Sequence[TensorSlot | None], peaks: Sequence[float]) -> None:
         """Note the peaks of some weights. Each optimizer's are scanned by themselves."""
@@ -55,16 +56,17 @@ class BlowUps:
     def add_step(self, tick: int, step: int, loss: float, rate: float, peaks: list[float]) -> bool:
         """Add a step that had no fault. Return whether it shows a new blow-up."""
         self._trend.add(tick, step, loss, rate, peaks, self._weights)
-        self._steps_until_look -= 1
-        if self._steps_until_look > 0:
+        self._steps += 1
+        if self._steps % _STEPS_BETWEEN_LOOKS:
             return False
-        self._steps_until_look = _STEPS_BETWEEN_LOOKS
         points = self._trend.points
         if self.present is not None:
             if self.present.normal is None or not self.present.normal.is_left_by(points):
                 self.present = None
             return False
-        excursion = onset.lasting_blow_up(points)
+        excursion = onset.fast_blow_up(points)
+        if excursion is None and self._steps % _STEPS_BETWEEN_SLOW_LOOKS == 0:
+            excursion = onset.slow_blow_up(points)
         if excursion is not None:
             self.present = self._blow_up_of(excursion)
         return excursion is not None

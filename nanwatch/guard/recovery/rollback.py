@@ -27,7 +27,7 @@ class Target(NamedTuple):
 
 def trained_together(program: Program, models: Sequence[WatchedModel]) -> list[WatchedModel]:
     """Pick those of the models that are trained, and add each other model that one of their optimizers trains."""
-    found = [model for model in models if model.has_optimizer]
+    found = [model for model in dict.fromkeys(models) if model.has_optimizer]
     for model in found:  # the list grows meanwhile
         for optimizer in model.optimizers():
             found += [other for other in program.optimizers.record_of(optimizer).models if other not in found]
