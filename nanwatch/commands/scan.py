@@ -83,10 +83,10 @@ def _show(result: Survey) -> None:
     screen = Screen()
     for file in result.files:
         _show_file(screen, file)
+    told = {file.path for file in result.files if file.bad or file.error or not file.has_weights}
     for checkpoint in result.checkpoints:
-        # If a checkpoint is one file and lacks nothing, the line for that file has already said what is wrong.
-        needs_own_line = checkpoint.missing or len(checkpoint.files) > 1
-        if checkpoint.flaw and needs_own_line:
+        is_told_by_its_file = len(checkpoint.files) == 1 and checkpoint.files[0] in told and not checkpoint.missing
+        if checkpoint.flaw and not is_told_by_its_file:
             screen.title(f"Not clean: {checkpoint.path}, because {checkpoint.flaw}.", "yellow")
     if result.newest_clean:
         screen.title(f"Newest clean checkpoint: {result.newest_clean}")

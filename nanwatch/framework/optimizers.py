@@ -174,6 +174,9 @@ class _ScaledSchedule(LRScheduler):
     def __getattr__(self, name: str) -> Any:
         return getattr(self._schedule, name)
 
+    def state_dict(self) -> dict[str, Any]:
+        return self._schedule.state_dict()
+
     def step(self, *args: Any, **kwargs: Any) -> None:
         self._schedule.step(*args, **kwargs)
 

@@ -54,7 +54,7 @@ class History:
         self._scalar_log = ScalarLog(writer)
         self._inventory = inventory
         self._layer_count = len(inventory.columns)
-        self._learning_rate = math.nan
+        self._rate = math.nan
         self._site: Site | None = None
         self._row_has_large_peak = False  # large for its type
         self._has_warned = False
@@ -86,9 +86,9 @@ class History:
         self.journal.update_note(last_checkpoint=self.last_checkpoint(), onset=onset)
 
     def note_learning_rate(self, rate: float | None) -> None:
-        self._learning_rate = math.nan
+        self._rate = math.nan
         if rate is not None:
-            self._learning_rate = rate
+            self._rate = rate
 
     def note_scaler(self) -> None:
         """Note that the loss is scaled although backward did not show it, as on a pipeline's earlier stages."""
@@ -131,8 +131,8 @@ class History:
     def end_row(self, step: int, loss: float, scale: float | None) -> None:
         is_large = self._row_has_large_peak or abs(loss) > _LARGE_LOSS
         self._row_has_large_peak = False
-        self._last_row = _Row(step, loss, self._learning_rate, list(self.journal.peaks))
-        self.journal.append(step, loss, self._learning_rate, scale or math.nan)
+        self._last_row = _Row(step, loss, self._rate, list(self.journal.peaks))
+        self.journal.append(step, loss, self._rate, scale or math.nan)
         if self._scalar_log.writer is not None:
             self._log_scalars(step, scale)
         if is_large and not self._has_warned:
@@ -195,18 +195,16 @@ class History:
 
     def add_lead_up(self, fault: Fault, tick: int) -> BlowUp | None:
         """Give a fault the blow-up that has led up to it, and its last checkpoint. `tick` is that of its step."""
-        blow_up = self.blow_ups.find_before(fault, tick, self._learning_rate)
-        if blow_up is not None:
-            blow_up.describe_in(fault)
-            self._write_note()
+        self.blow_ups.describe_lead_up(fault, tick, self._rate)
+        self._write_note()
         fault.last_checkpoint = self.last_checkpoint()
-        return blow_up
+        return self.blow_ups.present
 
     def after_rollback(self, tick: int) -> None:
         """Go on from the state before the step with this tick."""
         if self.blow_ups.present is not None:
             self._checkpoints.forget_after(self.blow_ups.present.good_tick)
-        self._learning_rate = math.nan
+        self._rate = math.nan
         self.blow_ups.after_rollback(tick)
         self._write_note()
 

@@ -17,7 +17,7 @@ class Overflows:
 
     def __init__(self) -> None:
         self._highest_scale = 0.0
-        self._scale = 0.0  # at the last overflow
+        self._last_scale = 0.0  # at an overflow
         self._streak = 0  # of updates that overflowed at that scale
         self._last_update = -1
 
@@ -28,8 +28,8 @@ class Overflows:
     def note_overflow(self, scale: float, update: int, per_decrease: int) -> str | None:
         """Count an overflow. Return why it is a fault, or None if it is not. The steps of one update count once."""
         self._highest_scale = max(self._highest_scale, scale)
-        if scale != self._scale:
-            self._scale = scale
+        if scale != self._last_scale:
+            self._last_scale = scale
             self._streak = 0
         if update != self._last_update:
             self._streak += 1

@@ -264,7 +264,7 @@ class Session:
 
     def remove(self, model: WatchedModel) -> None:
         self.program.remove(model)
-        model.snapshots.clear()
+        model.snapshots.drop_all()
         self.ranks.forget(model)
         dropped = self.queue.take_all(Until.SCANS_FINISH, model)
         for thread in self.queue.owners(Until.UPDATE):

@@ -26,9 +26,15 @@ _MAX_FACTOR_IN_PERCENT = 1.5
 
 
 def story(excursion: Excursion, layers: Sequence[str]) -> list[str]:
-    """Say when a blow-up began, and how the largest output, the largest gradient and the loss went to their peak."""
+    """Say when a blow-up began, and then what grew."""
+    began = beginning(excursion.last_normal.step + 1, excursion.onset.rate, excursion.before)
+    return [began, *growth(excursion, layers)]
+
+
+def growth(excursion: Excursion, layers: Sequence[str]) -> list[str]:
+    """Say how the largest output, the largest gradient and the loss went from the last normal step to their peak."""
     points = [excursion.last_normal, *excursion.during]
-    lines = [beginning(excursion.last_normal.step + 1, excursion.onset.rate, excursion.before)]
+    lines = []
     for name in ("output", "gradient", "loss"):
         values = [getattr(point, name) for point in points]
         top = int(np.argmax(np.abs(values)))

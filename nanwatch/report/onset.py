@@ -30,10 +30,11 @@ _GRADIENT_MARGIN = 3.0  # bits
 # How far an excursion must rise, as multiples of the normal size.
 _FAR = 30.0
 _VERY_FAR = 300.0
-_GRADIENT_RISE = 1000.0
+_GRADIENT_RISE = 100.0
 _LOSS_RISE = 100.0
+_STEPS_OF_A_RISE = 3
 _SMALL_OUTPUT = 1.0  # outputs below this count as this, since a layer may start at or near 0
-_JUMP = 5.0  # a first point that is this far out was a jump, and no gradual departure
+_JUMP = 5.0  # a rise by this much in one step is a jump
 
 # What shows that the updates were at work, as multiples of the normal weights.
 _WEIGHTS_MOVED = 1.2
@@ -83,6 +84,10 @@ class Excursion:
     def is_going_on(self) -> bool:
         return self.last >= len(self.points) - 1 - _MAX_GAP
 
+    def have_weights_grown(self, weights: float) -> bool:
+        """Return whether weights of this size have grown since the last normal step. If not, they are still good."""
+        return weights > _WEIGHTS_GREW * self.last_normal.weights
+
     @property
     def has_very_large_outputs(self) -> bool:
         """Whether the run's last outputs are very far above the normal ones."""
@@ -119,17 +124,17 @@ class NormalRange:
 
 
 def fast_blow_up(points: Sequence[Point]) -> Excursion | None:
-    """Find a recent, fast blow-up in a run that is still finite. The run may be healthy, so this asks for much evidence."""
+    """Find a recent, fast blow-up in a finite run. The run may be healthy, so this asks for much evidence."""
     points = points[-_POINTS_FOR_A_FINITE_RUN:]
     outputs = [point.output for point in points if point.output]
     if not outputs or max(outputs[-2 * _PATIENCE :]) < _FAR * min(outputs):  # this settles nearly every call
         return None
     for excursion in _excursions(points):
         normal = NormalRange(excursion.before)
+        if not excursion.have_weights_grown(points[-1].weights) or _came_with_the_data(excursion, normal):
+            continue
         if _rose_fast_and_far(excursion, normal) and _has_lasted(excursion, normal):
-            weights_stayed = points[-1].weights < _WEIGHTS_GREW * normal.weights
-            if not weights_stayed and not _came_with_the_data(excursion, normal):
-                return excursion
+            return excursion
     return None
 
 
@@ -160,8 +165,8 @@ def _began_a_slow_rise(excursion: Excursion, output: float, usual_losses: np.nda
     return has_grown and is_loss_behind and not _came_with_the_data(excursion, normal)
 
 
-def blow_up_before_fault(points: Sequence[Point], is_divergence: bool) -> Excursion | None:
-    """Find the blow-up that has led up to a fault. `is_divergence` says that the weights are known to have grown."""
+def rise_at_end(points: Sequence[Point], is_divergence: bool) -> Excursion | None:
+    """Find a rise that the run has not come back from. `is_divergence` says that the weights have grown."""
     excursions = list(_excursions(points))
     for excursion in excursions:
         normal = NormalRange(excursion.before)
@@ -177,6 +182,8 @@ def _rose_far(excursion: Excursion, normal: NormalRange) -> bool:
     during = excursion.during
     if max(point.output for point in during) > _FAR * normal.output:
         return True
+    if len(during) < _STEPS_OF_A_RISE:  # the loss or a gradient may spike for any hard batch
+        return False
     if max(point.gradient for point in during) > _GRADIENT_RISE * normal.gradient:
         return True
     return max(normal.loss_rise(point.loss) for point in during) > _LOSS_RISE
@@ -208,8 +215,10 @@ def _came_with_the_data(excursion: Excursion, normal: NormalRange) -> bool:
     first = excursion.onset
     if first.weights > _WEIGHTS_MOVED * normal.weights:
         return False
-    is_jump = normal.loss_rise(first.loss) > _JUMP or first.output > _JUMP * normal.output
-    if not is_jump:
+    previous = excursion.last_normal
+    has_loss_jumped = abs(first.loss - previous.loss) > _JUMP * max(abs(previous.loss), normal.loss_size)
+    has_output_jumped = first.output > _JUMP * max(previous.output, normal.output)
+    if not has_loss_jumped and not has_output_jumped:
         return False
     for point in excursion.during:
         has_moved = not point.weights < _WEIGHTS_MOVED * normal.weights  # they may not be known

@@ -19,7 +19,7 @@ from ..storage import fault_list, rescue
 from ..storage.bundle import REPORT, read_report
 from ..storage.journal import SavedJournal, read_journal
 from . import lead_up, stack_file
-from .onset import blow_up_before_fault
+from .onset import rise_at_end
 from .ranks import Rank
 from .saved_run import SavedRun
 from .trend import points_in
@@ -96,14 +96,14 @@ def read_run(folder: Path) -> SavedRun:
 
 
 def _lead_up_in(journal: SavedJournal) -> list[str]:
-    """Describe the blow-up at the end of a journal. Its note knows of one that began before the first row."""
-    onset = journal.note.onset
-    excursion = blow_up_before_fault(points_in(journal.rows), is_divergence=False)
-    if onset is not None and (excursion is None or excursion.last_normal.step >= onset):
-        return [say("blow_up.began", step=onset)]
-    if excursion is None:
-        return []
-    return lead_up.story(excursion, journal.meta.layers)
+    """Describe the growth at the end of a journal. Its note has the onset of a blow-up, however long ago that was."""
+    lines = []
+    if journal.note.onset is not None:
+        lines.append(say("blow_up.began", step=journal.note.onset))
+    excursion = rise_at_end(points_in(journal.rows), is_divergence=False)
+    if excursion is not None:
+        lines += lead_up.growth(excursion, journal.meta.layers)
+    return lines
 
 
 def _rank_of_first_stop(faults: list[Fault]) -> int | None:

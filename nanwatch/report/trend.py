@@ -18,6 +18,7 @@ _MASK_TOLERANCE = 2.0
 class Point(NamedTuple):
     """The numbers of one step. Each is NaN if it is not known, and a peak is 0 if nothing was measured."""
 
+    number: int  # how many points were added before it
     tick: int  # the process's count of backward calls; unlike `step`, the user cannot set it
     step: int
     loss: float
@@ -34,7 +35,6 @@ class Trend:
 
     def __init__(self) -> None:
         self.points: list[Point] = []
-        self._numbers: list[int] = []  # how many points came before each
         self._count = 0
         self._masks: dict[int, float] = {}  # the first peak, by layer
 
@@ -45,10 +45,10 @@ class Trend:
         gradients = peaks[layer_count:]
         output = max(outputs)
         gradient = max(gradients)
-        self.points.append(
-            Point(tick, step, loss, rate, output, outputs.index(output), gradient, gradients.index(gradient), weights)
-        )
-        self._numbers.append(self._count)
+        output_layer = outputs.index(output)
+        gradient_layer = gradients.index(gradient)
+        point = Point(self._count, tick, step, loss, rate, output, output_layer, gradient, gradient_layer, weights)
+        self.points.append(point)
         self._count += 1
         if self._count % _THINNING_INTERVAL == 0:
             self._thin_out()
@@ -64,19 +64,17 @@ class Trend:
 
     def _thin_out(self) -> None:
         kept = []
-        for index, number in enumerate(self._numbers):
-            doublings = ((self._count - number) // _POINTS_PER_DOUBLING).bit_length()
+        for point in self.points:
+            doublings = ((self._count - point.number) // _POINTS_PER_DOUBLING).bit_length()
             spacing = 1 << max(0, doublings - 1)
-            if number % spacing == 0:
-                kept.append(index)
-        self.points = [self.points[index] for index in kept]
-        self._numbers = [self._numbers[index] for index in kept]
+            if point.number % spacing == 0:
+                kept.append(point)
+        self.points = kept
 
     def forget_from(self, tick: int) -> None:
         """Drop the steps that a rollback has undone."""
         while self.points and self.points[-1].tick >= tick:
             self.points.pop()
-            self._numbers.pop()
 
 
 def points_in(rows: np.ndarray) -> Sequence[Point]:

@@ -341,7 +341,8 @@ def message(fault: Fault, ranks: bool = False) -> str:
         lines.append(f"Inputs: {ranges}")
     lines.append(verdict(fault))
     lines += explanation(fault)
-    lines += lead_up(fault.lead_up[:1])
+    if fault.onset is not None:
+        lines += lead_up(fault.lead_up[:1])
     if fault.op is None:
         lines += fault.notes
     lines.append(fault.state)

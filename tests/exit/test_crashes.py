@@ -66,7 +66,7 @@ def test_a_signal(name):
     assert (rank.ending, rank.step, rank.running) == ("killed" if name == "SIGKILL" else name, 20, "forward")
     assert rank.layer_stack == ["Sequential", "block", "block.0"]
     assert ("train.py:18 (its last call" if name == "SIGKILL" else "train.py:11 in forward") in rank.site
-    assert "gradients of `gru` doubled every step since step 12" in " ".join(rank.lead_up)
+    assert "the largest gradient (at its peak in `gru`)" in " ".join(rank.lead_up)
     report = command("report")
     assert (report.returncode, "at step 20, in forward of Sequential > block > block.0" in report.stdout) == (1, True)
 

@@ -123,15 +123,51 @@ def test_a_full_disk_costs_one_line(die_of, capfd, monkeypatch):
     assert not list(Path().rglob("*.pd*"))
 
 
-def test_weights_that_were_diverging_are_said_to_be(die_of, capfd, warned):
-    def diverge():
-        model = paddle.nn.Linear(4, 1)
-        with nanwatch.attach(model):
-            train(model, paddle.optimizer.SGD(2.0, parameters=model.parameters()), [batch()] * 100)
+def diverging_run(states, **options):
+    """Its rate is too high from step 40. It fills `states` with the state before each step."""
 
-    die_of(diverge)
+    def run():
+        with paddle.utils.unique_name.guard():
+            model = Net(lambda x: x, norm=True)
+            schedule = paddle.optimizer.lr.PiecewiseDecay([40], [0.01, 3.0])
+            optimizer = paddle.optimizer.Momentum(schedule, parameters=model.parameters())
+            nanwatch.attach(model, **options)
+            try:
+                for step in range(100):
+                    states.append(state(model, optimizer))
+                    train(model, optimizer, [batch(step)])
+                    schedule.step()
+            finally:
+                states.append(state(model, optimizer))
+
+    return run
+
+
+def test_after_a_divergence_the_rescue_holds_the_newest_snapshot_from_before_it(die_of, capfd, warned):
+    states = []
+    die_of(diverging_run(states))
     warned()
-    assert "training had been diverging" in capfd.readouterr().err
+    printed = capfd.readouterr().err
+    assert re.search(r"Training blew up near step 4\d, so the state at step 32 was saved", printed)
+    with paddle.utils.unique_name.guard():
+        model = Net(lambda x: x, norm=True)
+        optimizer = paddle.optimizer.Momentum(paddle.optimizer.lr.StepDecay(0.0, 1), parameters=model.parameters())
+        train(model, optimizer, [batch()])
+    (code,) = re.findall("To resume: (.*)", printed)
+    exec(code)
+    assert state(model, optimizer) == states[32]
+    assert states[-1] == states[-2]  # the program still has the state from before the faulty step
+
+
+def test_with_no_snapshot_the_wreck_is_not_offered_as_the_way_to_resume(die_of, capfd, warned):
+    die_of(diverging_run([], snapshot_limit=0))
+    warned()
+    printed = capfd.readouterr().err
+    assert "Do not resume from this state" in printed
+    assert "To resume" not in printed
+    assert [path.name for path in Path().rglob("*.pdparams")] == ["rescue-diverged.pdparams"]
+    main(["scan", "."])
+    assert "No checkpoint is clean" in capfd.readouterr().out
 
 
 @pytest.mark.parametrize("bundle_data", [True, False])

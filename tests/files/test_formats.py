@@ -39,7 +39,8 @@ def test_version_2_opens_whole(capsys, monkeypatch):
     run = read_run(folder / "run")
     saved = json.loads((folder / BUNDLE / "report.json").read_text())
     read = {**saved, **run.faults[0].to_dict(), "path": saved["path"]}
-    assert (read, saved["version"], set(saved) >= set(run.faults[0].to_dict())) == (saved, 2, True)
+    assert ({key: read[key] for key in saved}, saved["version"]) == (saved, 2)
+    assert (run.faults[0].onset, run.faults[0].rollback) == (None, None)
     assert (run.skipped, run.rescues[0].files, run.unreadable) == (1, ["rescue.pdopt", "rescue.pdparams"], [])
     monkeypatch.setenv("NANWATCH_LANG", "zh")
     assert main(["replay", str(folder / BUNDLE)]) == 1

@@ -171,7 +171,7 @@ def test_growth_is_announced_once_and_dated(warned):
     (warned_at,) = ahead
     assert 5 < stop.value.fault.step - warned_at < 30
     assert any(
-        line.startswith("gradients of `") and "doubled every step since step 12" in line
+        line.startswith("the largest gradient") and "doubled every step since step 12" in line
         for line in stop.value.fault.lead_up
     )
 

@@ -52,7 +52,7 @@ def test_the_error_pickles_and_its_message_is_enough():
     for part in ("NaN in forward, step 0: log in middle", "test_policies.py:", "paddle.log(x - 100)", "Next:"):
         assert part in str(copy)
     saved = json.loads(Path(copy.fault.path, "report.json").read_text())
-    assert saved == {"format": "nanwatch-report", "version": 2, "sentences": saved["sentences"], **copy.fault.to_dict()}
+    assert saved == {"format": "nanwatch-report", "version": 3, "sentences": saved["sentences"], **copy.fault.to_dict()}
 
 
 @pytest.mark.parametrize("given", [True, False])

@@ -71,31 +71,38 @@ class BlowUps:
             self.present = self._blow_up_of(excursion)
         return excursion is not None
 
-    def find_before(self, fault: Fault, tick: int, rate: float) -> BlowUp | None:
-        """Find the blow-up that has led up to a fault, and take it as the present one.
+    def describe_lead_up(self, fault: Fault, tick: int, rate: float) -> None:
+        """Tell a fault what has grown before it. If that is a blow-up, take it as the present one.
 
         `tick` is that of the faulty step, and `rate` that of the last update.
         """
-        if self.present is not None or fault.phase in ("input", "parameter"):
-            return self.present
-        is_divergence = fault.cause.kind == "divergence"
-        points = [point for point in self._trend.points if point.tick < tick or fault.phase == "optimizer"]
-        excursion = onset.blow_up_before_fault(points, is_divergence)
-        if excursion is not None:
-            self.present = self._blow_up_of(excursion)
-        elif is_divergence and points and self._weights > _SUDDEN_GROWTH * points[-1].weights:
-            self.present = _blow_up_in_one_update(points[-1], fault.step, rate)
-        return self.present
+        if self.present is None and fault.phase not in ("input", "parameter"):
+            is_divergence = fault.cause.kind == "divergence"
+            points = [point for point in self._trend.points if point.tick < tick or fault.phase == "optimizer"]
+            excursion = onset.rise_at_end(points, is_divergence)
+            if excursion is None:
+                if is_divergence and points and self._weights > _SUDDEN_GROWTH * points[-1].weights:
+                    self.present = _blow_up_in_one_update(points[-1], fault.step, rate)
+            elif is_divergence or excursion.have_weights_grown(self._weights):
+                self.present = self._blow_up_of(excursion)
+            else:
+                fault.lead_up = lead_up.growth(excursion, self._layers)
+        if self.present is not None:
+            self.present.describe_in(fault)
 
     def growth_so_far(self) -> Excursion | None:
         """Find an excursion that has risen far and is not over, whether or not it has lasted."""
-        return onset.blow_up_before_fault(self._trend.points, is_divergence=False)
+        return onset.rise_at_end(self._trend.points, is_divergence=False)
 
     def take_growth_as_blow_up(self) -> BlowUp | None:
         """Return the blow-up at the end of a run. There is no more time to see whether it lasts."""
         if self.present is None:
             excursion = self.growth_so_far()
-            if excursion is not None and excursion.has_very_large_outputs:
+            if (
+                excursion is not None
+                and excursion.has_very_large_outputs
+                and excursion.have_weights_grown(self._weights)
+            ):
                 return self._blow_up_of(excursion)
         return self.present
 

@@ -88,7 +88,7 @@ class SnapshotKeeper:
             try:
                 model.snapshots.add_new(training_state.optimizer_state(self._program, model, optimizer, found))
             except _COPY_ERRORS:
-                model.snapshots.clear()
+                model.snapshots.drop_all()
 
 
 def _is_wrecked(model: WatchedModel) -> bool:

@@ -160,7 +160,7 @@ class Snapshots:
     def forget_after(self, snapshot: HostSnapshot) -> None:
         del self.kept[self.kept.index(snapshot) + 1 :]
 
-    def clear(self) -> None:
+    def drop_all(self) -> None:
         self.kept = []
 
     def _size(self) -> int:

@@ -17,6 +17,7 @@ from .tensor_kinds import Label, TensorKind
 
 _EMA = re.compile(r"(?<![a-z])(ema|shadow|swa)(?![a-z])")
 _SAMPLED_BYTES = 4096
+_KINDS_OF_WEIGHTS = (TensorKind.PARAMETER, TensorKind.UNKNOWN)
 
 
 @dataclass
@@ -28,6 +29,7 @@ class Scanned:
     error: str | None = None
     kinds: set[TensorKind] = field(default_factory=set)
     fingerprint: int = 0  # a checksum of the start of each tensor
+    weight_size: float = 0.0  # the sum of the peaks of its matrices and kernels
     finite: list[str] = field(default_factory=list)  # the keys of the finite tensors
     non_finite: list[NonFinite] = field(default_factory=list)
     intended: set[NonFinite] = field(default_factory=set)  # may hold those of other files too
@@ -57,6 +59,7 @@ def scan_file(path: Path) -> Scanned:
     result = Scanned(str(path))
     labels: list[Label] = []
     bad_values = {}  # a summary and a digest of the positions, by the tensor's index
+    peaks = {}  # of the finite tensors, by their index
     try:
         with reader.opened(path) as file:
             result.modified = path.stat().st_mtime
@@ -64,9 +67,11 @@ def scan_file(path: Path) -> Scanned:
                 if tensor.dtype not in TYPES:
                     result.error = f"its {tensor.name} has the type {tensor.dtype}, which nanwatch cannot check"
                     continue
-                summary = tensor.non_finite_summary()
-                if summary is not None:
-                    bad_values[len(labels)] = (summary, tensor.positions_digest())
+                peak = tensor.peak()
+                if peak is None:
+                    bad_values[len(labels)] = (tensor.non_finite_summary(), tensor.positions_digest())
+                else:
+                    peaks[len(labels)] = peak
                 labels.append(_label(tensor))
                 start = tensor.read(0, min(tensor.byte_count, _SAMPLED_BYTES))
                 result.fingerprint = zlib.crc32(start, result.fingerprint)
@@ -79,6 +84,8 @@ def scan_file(path: Path) -> Scanned:
     for index, label in enumerate(labels):
         if index not in bad_values:
             result.finite.append(label.key)
+            if kinds[index] in _KINDS_OF_WEIGHTS and len(label.shape) > 1:
+                result.weight_size += peaks[index]
             continue
         summary, positions = bad_values[index]
         is_ema = part.is_ema or _EMA.search(label.key.lower()) is not None

@@ -98,10 +98,17 @@ class StoredTensor(NamedTuple):
     def byte_count(self) -> int:
         return math.prod(self.shape) * np.dtype(TYPES[self.dtype].numpy_code).itemsize
 
-    def non_finite_summary(self) -> TensorSummary | None:
-        """Return a summary of its values if some are not finite, and otherwise None."""
-        if all(np.isfinite(values).all() for _, values in self._pieces()):
-            return None
+    def peak(self) -> float | None:
+        """Return the largest magnitude among its values, or None if some are not finite."""
+        peak = 0.0
+        for _, values in self._pieces():
+            if not np.isfinite(values).all():
+                return None
+            peak = max(peak, float(np.abs(values).max()))
+        return peak
+
+    def non_finite_summary(self) -> TensorSummary:
+        """Return a summary of its values, of which some are not finite."""
         pieces = []
         first_bad = None
         samples: set[int] = set()

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Hashable, NamedTuple
 
-from . import discovery, grouping, infinities, order, parts
+from . import blow_ups, discovery, grouping, infinities, order, parts
 from .contents import Scanned, scan_file
 from .grouping import Group
 from .missing import MissingParts
@@ -16,7 +16,10 @@ from .parts import Part
 from .tensor_kinds import TensorKind
 
 _MISSING_SHOWN = 6
-_INCOMPLETE_RESCUE = "rescue-incomplete"
+_FLAWS_OF_RESCUES = {
+    "rescue-incomplete": "it lacks the weights that were not finite",
+    "rescue-diverged": "it was saved after training had blown up",
+}
 
 
 @dataclasses.dataclass
@@ -62,7 +65,7 @@ class _Files:
     def reclassify_infinities(self, groups: list[Group]) -> None:
         """Decide again which infinities are intended, now with the other files as evidence."""
         runs: dict[Hashable, list[infinities.SavedFile]] = defaultdict(list)
-        for group in sorted(groups, key=self._age):
+        for group in sorted(groups, key=self.age):
             run = runs[group.progress.run]
             for part, file in self.of(group.parts):
                 run.append(infinities.SavedFile(part.counterpart_key, file.fingerprint, file.finite, file.non_finite))
@@ -70,7 +73,7 @@ class _Files:
         for path, file in self._scanned.items():
             self._scanned[path] = dataclasses.replace(file, intended=intended)
 
-    def _age(self, group: Group) -> tuple[object, ...]:
+    def age(self, group: Group) -> tuple[object, ...]:
         """Return a sort key, oldest first. A checkpoint without a number comes after those with one."""
         progress = group.progress
         times = [file.modified for _, file in self.of(group.parts)]
@@ -92,11 +95,10 @@ def survey(asked: list[Path], scanned: dict[Path, Scanned]) -> Survey:
     checkpoints_under: Counter[Path] = Counter()  # for each folder
     for group in all_groups:
         checkpoints_under.update(group.parts[0].path.parents)
-    checkpoints = []
+    checkpoints = [_assess(group, files, missing.of(group), checkpoints_under) for group in groups]
+    _flag_blow_ups(groups, checkpoints, files)
     clean = []
-    for group in groups:
-        checkpoint = _assess(group, files, missing.of(group), checkpoints_under)
-        checkpoints.append(checkpoint)
+    for group, checkpoint in zip(groups, checkpoints):
         if checkpoint.flaw is None:
             clean.append(order.Candidate(checkpoint.path, checkpoint.modified, group.progress))
 
@@ -105,6 +107,22 @@ def survey(asked: list[Path], scanned: dict[Path, Scanned]) -> Survey:
     if newest is None:
         return Survey(results, checkpoints, None)
     return Survey(results, checkpoints, newest.path)
+
+
+def _flag_blow_ups(groups: list[Group], checkpoints: list[Checkpoint], files: _Files) -> None:
+    """Give a flaw to each checkpoint whose weights have grown far beyond those of an earlier one of its run."""
+    runs: dict[Hashable, list[tuple[Checkpoint, float]]] = defaultdict(list)
+    for group, checkpoint in sorted(zip(groups, checkpoints), key=lambda pair: files.age(pair[0])):
+        weights = [file for _, file in files.of(group.weights)]
+        size = sum(file.weight_size for file in weights)
+        if checkpoint.flaw is None and size > 0:
+            tensor_count = sum(file.tensors for file in weights)  # another count means another model
+            runs[group.progress.run, tensor_count].append((checkpoint, size))
+    for run in runs.values():
+        for index, good_index in blow_ups.blown_up([size for _, size in run]).items():
+            checkpoint, size = run[index]
+            good, good_size = run[good_index]
+            checkpoint.flaw = f"its weights have blown up to {size / good_size:.3g} times those of {good.path}"
 
 
 def _assess(group: Group, files: _Files, missing: list[str], checkpoints_under: Counter[Path]) -> Checkpoint:
@@ -126,8 +144,9 @@ def _assess(group: Group, files: _Files, missing: list[str], checkpoints_under: 
         path = str(folder)
     scans = [file for _, file in results]
     flaw = _flaw(scans, missing, has_weights=bool(weights))
-    if flaw is None and main_part.path.name.startswith(_INCOMPLETE_RESCUE):
-        flaw = "it lacks the weights that were not finite"
+    for name, flaw_of_rescue in _FLAWS_OF_RESCUES.items():
+        if flaw is None and main_part.path.name.startswith(name):
+            flaw = flaw_of_rescue
     return Checkpoint(path, [file.path for file in scans], main.modified, missing, flaw)
 
 

@@ -1,0 +1,167 @@
+"""The story of a blow-up: when it began, its numbers, and the checkpoint from before it."""
+
+import json
+import math
+import os
+import runpy
+
+import numpy as np
+import paddle
+import pytest
+
+from nanwatch.cli import main
+from nanwatch.report import lead_up, onset
+from nanwatch.report.trend import Trend
+from nanwatch.storage.checkpoints.blow_ups import blown_up
+from tests.corpora.runs.harness import RUNS, run_watched
+from tests.recovery.jobs import SLIP, Job, slipping
+from tests.recovery.test_rollback import adam
+from tests.support import fault_of, tensor
+
+NOISY = sorted(RUNS.glob("noisy/*.py"))
+DIVERGING = sorted(RUNS.glob("diverging/*.py"))
+# These slide downhill for tens of steps first, so their labels are a matter of judgement.
+GRADUAL = ("accumulation_without_dividing", "batchnorm_cnn_squared_error", "transformer_adam_warmup")
+
+
+@pytest.mark.parametrize("path", NOISY, ids=lambda path: path.stem)
+def test_a_noisy_healthy_run_gets_nothing(path):
+    run = run_watched(runpy.run_path(str(path))["train"], on_fault="rollback")
+    assert (run.faults, run.warnings) == ([], [])
+
+
+@pytest.mark.parametrize("path", DIVERGING, ids=lambda path: path.stem)
+def test_the_onset_of_a_divergence(path):
+    program = runpy.run_path(str(path))
+    tolerance = 5
+    if path.stem in GRADUAL:
+        tolerance = 100
+    assert abs(run_watched(program["train"]).onset - program["ONSET"]) <= tolerance
+
+
+def test_the_report_has_the_real_numbers_and_none_of_the_faulty_step(capfd, warned):
+    job = Job(slipping(3.0))
+    losses = []
+    loss = job.loss
+
+    def note_loss(seed):
+        losses.append(loss(seed))
+        return losses[-1]
+
+    job.loss = note_loss
+    fault = fault_of(job.model, lambda: job.train(200))
+    warned()
+    assert fault.onset == SLIP + 1
+    assert [values.step for values in fault.onset_steps][1:3] == [SLIP, SLIP + 1]
+    assert fault.onset_steps[-1].step == fault.step - 1
+    for values in fault.onset_steps:
+        assert values.loss == float(losses[values.step])
+    assert [values.learning_rate for values in fault.onset_steps][1:3] == [0.02, 3.0]
+    printed = capfd.readouterr().err
+    assert "near step 101, after the learning rate had risen from 0.02 to 3" in printed
+    assert 'keep the learning rate below 3. Or use on_fault="rollback"' in printed
+
+
+def test_a_finite_blow_up_gets_one_warning_and_keeps_its_onset_however_long_it_lasts(warned):
+    job = Job(slipping(30.0, 0.003), adam)
+    twin = Job(slipping(30.0, 0.003), adam)
+
+    def run():
+        job.train(SLIP + 400)
+        job.model(tensor(np.full((4, 8), np.nan))).mean().backward()
+
+    fault = fault_of(job.model, run)
+    twin.train(SLIP + 400)
+    (message,) = warned()
+    assert "near step 101" in message and "the largest output (at its peak in `" in message
+    assert (fault.onset, job.state()) == (SLIP + 1, twin.state())
+
+
+def test_a_fault_in_a_calm_run_has_no_onset():
+    job = Job(0.02)
+
+    def run():
+        job.train(60)
+        (job.loss(0) - 1e3).log().backward()
+
+    fault = fault_of(job.model, run)
+    assert (fault.onset, fault.lead_up, fault.onset_steps) == (None, [], [])
+
+
+def trend_of(steps, output_at):
+    random = np.random.RandomState(0)
+    trend = Trend()
+    for step in range(steps):
+        output = output_at(step) * random.uniform(0.9, 1.1)
+        trend.add(step, step, output**2, 0.1, [output, output], math.sqrt(output))
+    return trend
+
+
+@pytest.mark.parametrize(("calm", "bits_per_step", "tolerance"), [(50, 1, 1), (40_000, 1, 1), (40_000, 0.01, 150)])
+def test_the_onset_is_found_however_long_the_run_and_its_growth(calm, bits_per_step, tolerance):
+    trend = trend_of(calm + int(40 / bits_per_step), lambda step: 5 * 2 ** (bits_per_step * max(0, step - calm)))
+    assert abs(onset.rise_at_end(trend.points, is_divergence=False).onset.step - calm) <= tolerance
+    assert len(trend.points) < 2000
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([1, 2, 4, 8, 16], "x doubled every step since step 0, from 1 to 16"),
+        ([1, 1.12, 1.25, 1.4, 1.57], "x grew 12% every step since step 0, from 1 to 1.57"),
+        ([1, 1, 1, 1, 16], "x went from 1 at step 0 to 16 at step 4"),
+        ([0.5, -1, -2, -4, -8], "x went from 0.5 at step 0 to -8 at step 4"),
+    ],
+)
+def test_a_rate_of_growth_is_given_only_if_it_held_throughout(values, expected):
+    assert lead_up.describe_growth("x", range(5), [float(value) for value in values]) == expected
+
+
+def saving_run(job, name_at):
+    def run():
+        for step in range(200):
+            job.step()
+            if step % 2:
+                paddle.save(job.model.state_dict(), name_at(step))
+
+    return run
+
+
+def test_the_last_checkpoint_and_the_scan_are_from_before_the_blow_up(capfd, warned):
+    job = Job(slipping(3.0))
+    fault = fault_of(job.model, saving_run(job, "out/step_{}.pdparams".format))
+    warned()
+    assert os.path.basename(fault.last_checkpoint) == "step_99.pdparams"
+    capfd.readouterr()
+    assert main(["scan", "out", "--json"]) == 0
+    assert os.path.basename(json.loads(capfd.readouterr().out)["newest_clean"]) == "step_99.pdparams"
+    main(["scan", "out"])
+    assert "step_103.pdparams, because its weights have blown up" in capfd.readouterr().out
+
+
+def test_a_checkpoint_that_was_overwritten_or_deleted_is_not_named(warned):
+    job = Job(slipping(3.0))
+    assert fault_of(job.model, saving_run(job, lambda step: "latest.pdparams")).last_checkpoint is None
+
+    def rotate(step):
+        if 90 < step <= SLIP + 1:
+            os.remove(f"step_{step - 2}.pdparams")
+        return f"step_{step}.pdparams"
+
+    job = Job(slipping(3.0))
+    assert os.path.basename(fault_of(job.model, saving_run(job, rotate)).last_checkpoint) == "step_87.pdparams"
+    warned()
+
+
+@pytest.mark.parametrize(
+    ("sizes", "expected"),
+    [
+        ([1, 9, 20, 25], {}),
+        ([1, 1e4], {1: 0}),
+        ([3, 3.1, 9, 60, 70], {2: 1, 3: 1, 4: 1}),
+        ([3, 3.1, 1e6, 3.2, 3.3], {2: 1}),
+        ([3, 3.1, 9, 10], {}),
+    ],
+)
+def test_which_checkpoints_have_blown_up(sizes, expected):
+    assert blown_up(sizes) == expected
