@@ -114,6 +114,15 @@ FAILS_AT_ONE_HALF = _names("acosh slogdet slogdet_v2 inverse solve cholesky chol
 REMAINDERS = _names("remainder floor_divide")
 # Losses that leave out some labels, and take the mean of the rest.
 IGNORERS = _names("nll_loss")
+# Losses whose targets must lie between 0 and 1; those whose soft labels must also sum to 1; and those whose first input
+# must be log-probabilities.
+LOSSES_OF_PROBABILITIES = _names("sigmoid_cross_entropy_with_logits bce_loss log_loss kldiv_loss")
+LOSSES_OF_DISTRIBUTIONS = _names("cross_entropy_with_softmax softmax_with_cross_entropy")
+LOSSES_OF_LOG_PROBABILITIES = _names("nll_loss kldiv_loss")
+# Losses whose last result is never negative for valid targets, and has no upper bound.
+CROSS_ENTROPIES = LOSSES_OF_DISTRIBUTIONS | _names("sigmoid_cross_entropy_with_logits bce_loss")
+# Ops whose result comes ever nearer to 0, or to 1 in size, and never reaches it.
+SATURATORS = _names("softplus exp sigmoid softmax tanh")
 # Ops that scale each element by a random number.
 DROPOUTS = _names("dropout rrelu")
 

@@ -84,11 +84,14 @@ def describe_datum(datum: Value, trail: Sequence[BadResult], incident: Incident)
     if slot is not None:
         layer = slot.layer
     if uses:
-        first_use = uses[0].op
+        first_use = _first_use(shown, uses[0].op)
         if not fault.subject:  # with no name, it can only be found by the layer that uses it
             layer = first_use.layer
         locate(fault, first_use.site, layer)
-        fault.notes.append(say("note.first_used", op=first_use.name))
+        if any(op.time < first_use.time for op in shown.consumers):
+            fault.notes.append(say("note.first_passed_on", op=first_use.name))
+        else:
+            fault.notes.append(say("note.first_used", op=first_use.name))
         if layer is None:
             layer = first_use.layer
     else:
@@ -99,6 +102,14 @@ def describe_datum(datum: Value, trail: Sequence[BadResult], incident: Incident)
     if fault.phase == "input" and any(result.run is not None for result in trail):
         fault.notes.append(say("note.masked_too_late"))
     return Diagnosis(fault, layer, datum=tensor)
+
+
+def _first_use(value: Value, on_trail: Op) -> Op:
+    """Find the first op that passed a non-finite value on. The walk may have come by a shortcut around it."""
+    for op in value.consumers:
+        if op.time < on_trail.time and any(output.bad for output in op.outputs):
+            return op
+    return on_trail
 
 
 def _as_passed_to_model(datum: Value, trail: Sequence[BadResult]) -> tuple[Value, Sequence[BadResult]]:

@@ -15,6 +15,7 @@ from .cause.evidence import DatumEvidence, OpEvidence
 from .cause.explanation import CauseKind, Explanation, set_cause
 from .cause.failing_input import FailingInput
 from .cause.search import ask_detectors, explain_op
+from .drift import find_drifter
 from .experiments import Experiments, NoEvidence
 from .incident import Incident
 from .remedies import Remedy, RemedyInputs, remedies_for
@@ -44,12 +45,15 @@ def add_details(
 
     op = None
     failing = None
+    drifter = None
     if culprit.result is not None:
         op = culprit.result.op
         evidence = OpEvidence(
             incident, experiments, step_inputs, culprit.result, tracer.ops, fault.verdict, tuple(fault.reruns)
         )
         explanation, failing = explain_op(evidence)
+        if explanation.kind is CauseKind.ROUNDING:
+            drifter = find_drifter(evidence)
     else:
         assert culprit.datum is not None
         explanation = _explain_datum(culprit.datum, fault.subject, incident, experiments, step_inputs)
@@ -63,7 +67,7 @@ def add_details(
         rows = _affected_rows(explanation, failing, experiments, step_inputs, is_datum=op is None)
     if rows is not None:
         fault.samples = samples_at(rows, step_inputs, incident, replay.entries)
-    return remedies_for(RemedyInputs(explanation, op, failing, rows, step_inputs, tracer))
+    return remedies_for(RemedyInputs(explanation, op, failing, rows, step_inputs, tracer, drifter))
 
 
 def _explain_datum(
@@ -86,7 +90,7 @@ def _affected_rows(
     """Find the rows of the batch that hold the cause, or else those at which the op failed."""
     if explanation.value is not None and explanation.mask is not None:
         return rows_of(experiments, step_inputs, explanation.value, explanation.mask, is_datum)
-    if failing is not None and explanation.kind in _MAY_HIT_SOME_SAMPLES:
+    if failing is not None and explanation.allows_trials and explanation.kind in _MAY_HIT_SOME_SAMPLES:
         return rows_of(experiments, step_inputs, failing.value, failing.mask)
     return None
 

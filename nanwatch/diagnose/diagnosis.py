@@ -34,6 +34,9 @@ from .batch import copy_batch
 from .blame.cpu_comparison import first_wrong_result
 from .blame.culprit import Culprit
 from .blame.walk import blame
+from .cause.evidence import UnreproducedEvidence
+from .cause.explanation import set_cause
+from .cause.search import ask_detectors
 from .confirm import MadeEarlier, confirm_culprit
 from .describe import describe_op, describe_unexplained, locate, show_harm
 from .details import add_details
@@ -310,6 +313,9 @@ class _StepDiagnosis:
         if failure is not None:
             return _Draft(describe_unexplained(self._incident, failure.reason, failure.layer))
         diagnosis = describe_unexplained(self._incident, say("unknown.not_reproduced"))
+        explanation = ask_detectors(UnreproducedEvidence(self._incident))
+        if explanation is not None:
+            set_cause(diagnosis.fault, explanation)
         return _Draft(dataclasses.replace(diagnosis, is_finite_alone=True))
 
     def _from_wrong_kernel(self, tracer: Tracer, failure: ReplayFailure | None) -> _Draft | None:

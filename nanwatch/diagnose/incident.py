@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Protocol, Sequence
+from typing import NamedTuple, Protocol, Sequence
 
 import numpy as np
 
@@ -71,6 +71,14 @@ class Harm:
         return self.slot.fetch()
 
 
+class KeptGradient(NamedTuple):
+    """Describes a gradient that was not cleared between two updates, in `times` of the `total` times it was checked."""
+
+    name: str  # of its weight
+    times: int
+    total: int
+
+
 class RunHistory(Protocol):
     """What the steps before this one can tell. The guard implements it."""
 
@@ -88,6 +96,38 @@ class RunHistory(Protocol):
     @property
     def step_seconds(self) -> float | None:
         """How long a healthy step takes, if that is known."""
+
+    @property
+    def losses(self) -> np.ndarray:
+        """The finite losses of the recent steps, the oldest first."""
+
+    @property
+    def first_gradient(self) -> float:
+        """The largest gradient of the oldest step that is known."""
+
+    @property
+    def first_peaks(self) -> dict[str, float]:
+        """The size of each weight as it was built or last loaded, by its name. Weights of 0 are left out."""
+
+    @property
+    def loss_scale(self) -> float:
+        """The scale of a GradScaler in the last step, or 1 if there is none."""
+
+    @property
+    def had_bad_gradients(self) -> bool:
+        """Whether a gradient was non-finite in the step before this one."""
+
+    @property
+    def has_rate_risen(self) -> bool:
+        """Whether the run has trained for a while at a much lower learning rate than its last."""
+
+    @property
+    def has_adaptive_optimizer(self) -> bool:
+        """Whether an optimizer divides by the size of the gradients, as Adam does."""
+
+    @property
+    def kept_gradient(self) -> KeptGradient | None:
+        """A gradient that the program does not clear between updates, if there is one."""
 
     def growth_of(self, weight: Tensor | None, peak: float) -> float:
         """Return how many times larger `peak` is than the layer's first weights, or 0 if that is unknown."""

@@ -10,7 +10,7 @@ from ..core import traits
 from ..core.arrays import HALF_TYPES
 from ..framework.tensors import Tensor
 from ..messages import say
-from ..replay.changes import FiniteMasks, Nudge, StableForm, StepChange, WiderType, WithoutSamples
+from ..replay.changes import Bounded, FiniteMasks, Nudge, StableForm, StepChange, WiderType, WithoutSamples
 from ..replay.graph import Op
 from ..replay.tracer import Tracer
 from .cause.explanation import CauseKind, Explanation, name_with_place
@@ -23,6 +23,7 @@ _NEAR_ONE = 1.01  # a value with a larger peak is not meant to lie between -1 an
 _EPSILON = 1e-6
 _HALF_EPSILON = 1e-3
 _FINITE_MASK = -1e9
+_LARGEST_EXPONENT = 20.0  # the square of its `exp` still fits in float32
 _HALF_FINITE_MASK = -1e4
 
 
@@ -49,6 +50,7 @@ class RemedyInputs(NamedTuple):
     rows: Rows | None  # of the affected samples
     step_inputs: StepInputs
     tracer: Tracer
+    drifter: Op | None  # the op whose result training has been moving towards its limit
 
     def ops_from_cause(self) -> list[Op]:
         """List the ops from the cause to the culprit, both included."""
@@ -58,7 +60,9 @@ class RemedyInputs(NamedTuple):
 
 def remedies_for(known: RemedyInputs) -> list[Remedy]:
     """List the remedies that are worth a trial, the best first."""
-    remedies = []
+    remedies: list[Remedy] = []
+    if not known.explanation.allows_trials:
+        return remedies
     for suggest in _SUGGESTIONS.get(known.explanation.kind, _OTHER_SUGGESTIONS):
         remedy = suggest(known)
         if remedy is not None:
@@ -134,10 +138,12 @@ def _stable_form(known: RemedyInputs) -> Remedy | None:
 
 
 def _wider_type(known: RemedyInputs) -> Remedy | None:
-    """Run the ops from the cause to the culprit in a wider type."""
+    """Run the ops in a wider type, from where the precision was lost to the culprit."""
     if known.failing is None:
         return None
     ops = known.ops_from_cause()
+    if known.explanation.lost_in:
+        ops = sorted({*known.explanation.lost_in, *ops}, key=lambda op: op.time)
     dtypes = [op.outputs[0].dtype for op in ops if op.outputs]
     half_dtypes = [dtype for dtype in dtypes if dtype in HALF_TYPES]
     narrow_dtype = dtypes[0]
@@ -153,6 +159,8 @@ def _wider_type(known: RemedyInputs) -> Remedy | None:
         name = say("trial.wider_op", first=first, last=last, dtype=change.dtype)
     else:
         name = say("trial.wider", first=first, last=last, dtype=change.dtype)
+    if known.drifter is not None and change.dtype == "float64":  # the value would drift on, to the limit of that type
+        return _simple_remedy(change, name, None)
     return _simple_remedy(change, name, _advice_on_wider_type(ops, narrow_dtype, change.dtype))
 
 
@@ -178,6 +186,33 @@ def _wider_than_float16(known: RemedyInputs) -> Remedy | None:
     if known.failing.mode is FailureMode.HUGE and known.op.outputs[0].dtype == "float16":
         return _wider_type(known)
     return None
+
+
+def _bounded_drift(known: RemedyInputs) -> Remedy | None:
+    """Put a floor or a clip on the op whose result training moves towards its limit."""
+    op = known.drifter
+    failing = known.failing
+    if op is None or failing is None or not op.is_called_directly or op.outputs[0].dtype in HALF_TYPES:
+        return None
+    fields = {"op": op.api or op.name, "place": name_with_place(op)}
+    change: StepChange
+    if failing.mode is FailureMode.HUGE:
+        change = Nudge(op.place, 0, lambda tensor: tensor.clip(max=_LARGEST_EXPONENT))
+        message_id = "ceiling"
+        fields["bound"] = f"{_LARGEST_EXPONENT:g}"
+    elif op.name in ("softplus", "exp"):
+        change = Bounded(op.place, _EPSILON, None)
+        message_id = "result_floor"
+        fields["low"] = f"{_EPSILON:g}"
+    else:
+        low = _EPSILON
+        if op.name == "tanh":
+            low = _EPSILON - 1
+        change = Bounded(op.place, low, 1 - _EPSILON)
+        message_id = "result_clip"
+        fields["low"] = f"{low:.7g}"
+        fields["high"] = f"{1 - _EPSILON:.7g}"
+    return _simple_remedy(change, say(f"trial.{message_id}", **fields), say(f"advice.{message_id}", **fields))
 
 
 def _finite_masks(known: RemedyInputs) -> Remedy | None:
@@ -242,14 +277,14 @@ def _choose_move(culprit: Op, failing: FailingInput, epsilon: float) -> tuple[st
     return None
 
 
-def _simple_remedy(change: StepChange, name: str, advice: str) -> Remedy:
+def _simple_remedy(change: StepChange, name: str, advice: str | None) -> Remedy:
     return Remedy([change], lambda _: Wording(name, advice))
 
 
 # What to try for each kind of cause, the best remedy first. A function that does not apply returns None.
 _SUGGESTIONS: dict[CauseKind, Sequence[Callable[[RemedyInputs], Remedy | None]]] = {
     CauseKind.BATCH: (_without_samples, _stable_form, _wider_than_float16, _away_from_edge, _finite_masks),
-    CauseKind.ROUNDING: (_stable_form, _wider_type, _away_from_edge, _without_samples_as_a_test),
+    CauseKind.ROUNDING: (_stable_form, _bounded_drift, _wider_type, _away_from_edge, _without_samples_as_a_test),
     CauseKind.KERNEL: (_stable_form, _wider_type, _finite_masks),
     CauseKind.FORMULA: (_wider_than_float16, _away_from_edge, _finite_masks),
     CauseKind.WEIGHTS: (_wider_than_float16, _away_from_edge),

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from ..fault import Fault
 from ..messages import say
-from .cause.evidence import InitialValueEvidence, UpdateEvidence, WriteEvidence
+from .cause.evidence import GrowthEvidence, InitialValueEvidence, UpdateEvidence, WriteEvidence
 from .cause.explanation import CauseKind, Explanation, set_cause
-from .cause.search import ask_detectors
+from .cause.search import ask_detectors, explain_growth
 from .describe import locate, show_harm
 from .incident import Diagnosis, Incident
 from .weight_writes import WeightWrite, WriteKind
@@ -45,6 +45,8 @@ def _explain_update(fault: Fault, evidence: UpdateEvidence) -> None:
         fault.notes.append(say("note.by_hand"))
     else:
         explanation = ask_detectors(evidence)
+        if explanation is not None and explanation.kind is CauseKind.DIVERGENCE:
+            explanation = explain_growth(GrowthEvidence(evidence.incident, explanation))
         if write.learning_rate is not None:
             fault.notes.append(say("note.optimizer", optimizer=write.optimizer, rate=write.learning_rate))
     if evidence.gradient is not None:

@@ -68,6 +68,27 @@ class StepInputs:
     def is_constant(self, value: Value) -> bool:
         return self.kind_of(value) is InputKind.CONSTANT
 
+    def is_saved_with_model(self, leaf: Value) -> bool:
+        """Return whether a leaf is a weight, or a buffer that checkpoints hold and that no step writes to."""
+        if self.kind_of(leaf) is InputKind.WEIGHT:
+            return True
+        slot = self._incident.registry.slot_of(leaf.original)
+        return slot is not None and slot.is_state and self.kind_of(leaf) is InputKind.TABLE
+
+    def is_untrained(self, leaf: Value) -> bool:
+        """Return whether a leaf is saved with the model, and is frozen or has had no update yet."""
+        if leaf.original is None or not self.is_saved_with_model(leaf):
+            return False
+        return leaf.original.stop_gradient or not self._incident.run_history.updates
+
+    def is_from_earlier_step(self, leaf: Value) -> bool:
+        """Return whether a carried leaf is known to be older than this step."""
+        if self._incident.run_history.was_received(leaf.original):
+            return False
+        if not leaf.opaque:
+            return True
+        return getattr(leaf.opaque, "id", None) == "unknown.released"
+
     def has_batch_length(self, value: Value) -> bool:
         """Return whether the value's first axis is as long as the batch."""
         return value.shape[:1] == [self.batch_size]

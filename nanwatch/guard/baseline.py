@@ -16,6 +16,7 @@ class Baseline:
 
     def __init__(self) -> None:
         self._peaks: dict[LayerInfo, float] = {}
+        self.peaks_by_name: dict[str, float] = {}  # of each weight
         self._inputs: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # by id
 
     @property
@@ -29,12 +30,14 @@ class Baseline:
     def note_weights(self, groups: Sequence[ScanGroup], readings: Sequence[Readings]) -> None:
         """Take the scanned weights as the first ones."""
         self._peaks = {}
+        self.peaks_by_name = {}
         for group, read in zip(groups, readings):
             if group.role is not TensorRole.WEIGHT:
                 continue
             for slot, peak in zip(group.slots, read.peaks):
                 if slot is not None:
                     self._peaks[slot.layer] = max(peak, self.peak_of(slot.layer))
+                    self.peaks_by_name[slot.name] = peak
 
     def note_inputs(self, inputs: Iterable[Tensor]) -> None:
         for tensor in inputs:

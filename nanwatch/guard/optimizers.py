@@ -11,6 +11,7 @@ from ..diagnose.weight_writes import WeightWrite, WriteKind
 from ..framework import fleet, tensors
 from ..framework.optimizers import Optimizer, StateTensor
 from ..framework.tensors import Tensor
+from .clearing import ClearingProbe
 from .model import WatchedModel
 from .optimizer_state import ParameterFinder
 
@@ -24,6 +25,7 @@ class WatchedOptimizer:
         self.sharded_models: list[WatchedModel] = []  # it has slices of these models' weights, in place of the weights
         self.unused_load: WeightWrite | None = WeightWrite(WriteKind.LOADED, 0)  # of its state, until the next update
         self.rate_factor = 1.0  # rollbacks lower it
+        self.clearing = ClearingProbe()
         self._version: tuple[int, int] | None = None  # that of the registry, and the number of its parameters
         self._with_state: set[int] = set()  # the ids of the parameters that it has updated
         self._finders: dict[WatchedModel, ParameterFinder] = {}
@@ -34,6 +36,7 @@ class WatchedOptimizer:
 
     def note_update(self) -> None:
         self.unused_load = None
+        self.clearing.note_update()
 
     def scale_rate(self, factor: float) -> None:
         self.rate_factor *= factor
@@ -105,6 +108,11 @@ class Optimizers:
         if optimizer not in self._known:
             self._known[optimizer] = WatchedOptimizer()
         return self._known[optimizer]
+
+    def before_backward(self) -> None:
+        """Let each optimizer's probe see the gradients that a backward is about to add to."""
+        for watched in self._known.values():
+            watched.clearing.before_backward(watched.slots.values())
 
     def unused_load(self, model: WatchedModel) -> WeightWrite | None:
         """Find a load of optimizer state for the model that no update has used yet."""

@@ -11,24 +11,32 @@ from ..capture.inventory import LayerInfo, TensorSlot
 from ..capture.record import StepRecord
 from ..capture.registry import Registry
 from ..capture.tape import ancestors, external_tensors
-from ..diagnose.incident import Harm
+from ..diagnose.incident import Harm, KeptGradient
 from ..fault import Fault
+from ..framework.optimizers import Optimizer, epsilon
 from ..framework.tensors import Tensor
+from ..storage.journal import HAS_INF, HAS_NAN
 from .model import WatchedModel
+from .optimizers import Optimizers, WatchedOptimizer
 
 _RECENT_ROWS = 20
 _STEPS_OF_STEADY_GROWTH = 2
 _SMALLEST_FIRST_PEAK = 0.1
+_RISEN_RATE = 3.0  # times a rate at which the run has trained
+_ROWS_OF_TRAINING = 10
 _REPLAY_PREFIX = "nanwatch_"  # begins the name of a tensor that a replay has made
 
 
 class RunHistory:
     """The past of the models that took part in a step."""
 
-    def __init__(self, models: Sequence[WatchedModel], registry: Registry, record: StepRecord) -> None:
+    def __init__(
+        self, models: Sequence[WatchedModel], registry: Registry, record: StepRecord, optimizers: Optimizers
+    ) -> None:
         self._models = models
         self._registry = registry
         self._record = record
+        self._optimizers = optimizers
         self.updates = max(max(model.updates, model.trained_steps) for model in models)
         self.first_call_at = min(model.inventory.first_call_at for model in models)
 
@@ -58,6 +66,76 @@ class RunHistory:
         if len(times) < 2:
             return None
         return float(np.median(np.diff(times)))
+
+    @functools.cached_property
+    def losses(self) -> np.ndarray:
+        """The finite losses that the journal still holds, the oldest first."""
+        losses = self._models[0].history.journal.rows()["loss"]
+        return losses[np.isfinite(losses)]
+
+    @property
+    def first_gradient(self) -> float:
+        """The largest gradient in the journal's oldest row, or 0 if there is none."""
+        peak = 0.0
+        for model in self._models:
+            journal = model.history.journal
+            gradients = journal.rows()["peaks"][:1, len(journal.meta.layers) :]
+            peak = max(peak, float(gradients.max(initial=0.0)))
+        return peak
+
+    @property
+    def first_peaks(self) -> dict[str, float]:
+        """The size of each weight as it was built or last loaded, by its name. Weights of 0 are left out."""
+        peaks = {}
+        for model in self._models:
+            peaks.update({name: peak for name, peak in model.baseline.peaks_by_name.items() if peak > 0})
+        return peaks
+
+    @property
+    def loss_scale(self) -> float:
+        """The scale of a GradScaler in the last step, or 1 if there is none."""
+        scales = self._models[0].history.journal.rows(last=1)["loss_scale"]
+        return float(np.fmax.reduce(scales, initial=1.0))
+
+    @property
+    def had_bad_gradients(self) -> bool:
+        """Whether a gradient was non-finite in the step before this one."""
+        for model in self._models:
+            journal = model.history.journal
+            flags = journal.rows(last=2)["flags"][:-1, len(journal.meta.layers) :]
+            if (flags & (HAS_NAN | HAS_INF)).any():
+                return True
+        return False
+
+    @property
+    def has_rate_risen(self) -> bool:
+        """Whether the run has trained for a while at a much lower learning rate than its last."""
+        rates = self._models[0].history.journal.rows()["learning_rate"]
+        rates = rates[np.isfinite(rates)]
+        if not rates.size:
+            return False
+        return int(np.count_nonzero(_RISEN_RATE * rates <= rates[-1])) >= _ROWS_OF_TRAINING
+
+    @property
+    def has_adaptive_optimizer(self) -> bool:
+        """Whether an optimizer divides by the size of the gradients, as Adam does."""
+        return any(epsilon(optimizer) is not None for optimizer in self._own_optimizers())
+
+    @functools.cached_property
+    def kept_gradient(self) -> KeptGradient | None:
+        """A gradient that the program does not clear between updates, if there is one."""
+        for watched in self._own_optimizers().values():
+            kept = watched.clearing.kept_gradient()
+            if kept is not None:
+                return kept
+        return None
+
+    def _own_optimizers(self) -> dict[Optimizer, WatchedOptimizer]:
+        own = {}
+        for optimizer, watched in self._optimizers.known().items():
+            if any(model in watched.models for model in self._models):
+                own[optimizer] = watched
+        return own
 
     def growth_of(self, weight: Tensor | None, peak: float) -> float:
         """Return how many times a weight has grown, or 0 if that is not known.

@@ -126,6 +126,22 @@ class Nudge(StepChange):
         return result
 
 
+class Bounded(StepChange):
+    """Clips the result of one op to a range."""
+
+    def __init__(self, place: Hashable, low: float, high: float | None) -> None:
+        self._place = place
+        self._low = low
+        self._high = high
+
+    def run(self, place: Hashable, spec: OpSpec, args: tuple, kwargs: dict) -> Any:
+        result = spec.function(*args, **kwargs)
+        if place != self._place or spec.writes:
+            return result
+        self.was_made = True
+        return result.clip(self._low, self._high)
+
+
 def _with_tensors_replaced(args: tuple, kwargs: dict, replacements: dict[int, Tensor]) -> tuple[tuple, dict]:
     """Return the arguments of an op, with a replacement for each tensor whose id is a key of `replacements`."""
     return substitute((args, kwargs), Tensor, lambda tensor: replacements.get(id(tensor), tensor))

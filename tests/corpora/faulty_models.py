@@ -549,7 +549,7 @@ def bootstrapped_value_without_a_target_network(random):
     return model, loss
 
 
-@faulty_model("divergence", optimizer=sgd(0.1))
+@faulty_model("formula", optimizer=sgd(0.1))
 def gradient_ascent_by_a_wrong_sign(random):
     model = mlp(6)
     return model, lambda x, step: -F.mse_loss(model(T(x)), T(x))

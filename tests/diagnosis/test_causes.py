@@ -93,7 +93,7 @@ def test_a_cast_that_rounds_shows_enough_digits_of_its_input():
 
 
 def test_only_what_worked_is_recommended():
-    fault = fault_in(faulty_losses.variance_by_cancellation)
+    fault = fault_in(faulty_losses.log_of_the_rest_of_a_cold_softmax)
     (wider,) = [trial for trial in fault.trials if "float64" in trial.change]
     assert (wider.finite, "float64" in fault.advice, "clip" in fault.advice) == (False, False, True)
 

@@ -38,6 +38,7 @@ class ElementWalk:
     def from_outside(self) -> OutsideEvidence:
         """Follow elements that are well outside a domain through sums and products, to the term that put them there."""
         followed_ops = traits.MOVERS | traits.PICKERS | traits.SUMS_AND_PRODUCTS
+        turned_by = None
         while self._value.producer is not None and not self._step_inputs.starts_the_batch(self._value):
             op = self._value.producer
             if op.name not in followed_ops or not can_rerun(op):
@@ -48,7 +49,10 @@ class ElementWalk:
                 terms = [term for term in terms if self._experiments.at(term, supports[term]).min() < 0]
             if len(terms) != 1:
                 break
+            was_negative = self._elements().min() < 0
             self._move_to(terms[0], supports[terms[0]])
+            if was_negative and self._elements().min() >= 0:
+                turned_by = op
         return OutsideEvidence(
             incident=self._start.incident,
             experiments=self._experiments,
@@ -58,6 +62,7 @@ class ElementWalk:
             value=self._value,
             mask=self._mask,
             path=tuple(self._path),
+            turned_by=turned_by,
         )
 
     def from_edge(self) -> EdgeEvidence:
@@ -65,8 +70,6 @@ class ElementWalk:
         while True:
             op = self._value.producer
             if op is None or self._step_inputs.starts_the_batch(self._value):
-                if self._step_inputs.kind_of(self._value) is InputKind.CARRIED:
-                    raise NoEvidence  # an earlier step made them
                 return self._stop(WalkEnd.START)
             if self._value in op.inner and op.own_pass is None:
                 self._value = op.inner[self._value]

@@ -25,7 +25,7 @@ from ..weight_writes import WeightWrite
 from .cancellation import Cancellation
 from .explanation import CauseKind, Explanation, explain
 from .failing_input import FailingInput, find_failing_input
-from .largest_inputs import LargestInputs, follow_largest_inputs
+from .largest_inputs import LARGE, LargestInputs, follow_largest_inputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,6 +182,16 @@ class EdgeEvidence(WalkEvidence):
 class OutsideEvidence(WalkEvidence):
     """Asks why some elements are well outside an op's domain."""
 
+    turned_by: Op | None = None  # the op on the path that made them negative, from numbers that were not
+
+    @property
+    def held_number(self) -> float:
+        """The worst of the elements at which the walk stopped, for a sentence."""
+        elements = self.elements
+        if self.number < 0 and elements.min() < 0:
+            return float(elements.min())
+        return float(elements[np.abs(elements).argmax()])
+
     @property
     def number(self) -> float:
         """The largest of the elements at which the op failed, for a sentence."""
@@ -247,6 +257,22 @@ class SizeEvidence(TraceEvidence):
         return max(growths, key=lambda growth: growth.factor, default=None)
 
     @functools.cached_property
+    def huge_sources(self) -> set[Value]:
+        """The values that lead to the culprit's inputs, or to its gradients, through nothing but large values."""
+        culprit = self.about_op.op
+        queue = list(culprit.inputs)
+        run = self.about_op.result.run
+        if run is not None and any(gradient.peak >= LARGE for gradient in culprit.upstream(run).values()):
+            queue = list(self.values)
+        sources = set()
+        for value in queue:
+            if value.peak >= LARGE and value not in sources:
+                sources.add(value)
+                if value.producer is not None:
+                    queue.extend([*value.producer.inputs, *value.producer.inner.values()])
+        return sources
+
+    @functools.cached_property
     def largest_inputs(self) -> LargestInputs | None:
         """Where the size came from within this step. It is known only for an overflow at an input of the op."""
         if not self.is_overflow:
@@ -255,6 +281,35 @@ class SizeEvidence(TraceEvidence):
         if failing is None or failing.value.gradient_of is not None:
             return None
         return follow_largest_inputs(failing, self.about_op.op, self.step_inputs)
+
+
+@dataclass(frozen=True, eq=False)
+class GrowthEvidence(Evidence):
+    """Asks what has driven training to the `symptom`: weights that have grown, or an op that has saturated."""
+
+    symptom: Explanation
+    step: OpEvidence | None = None  # there is none if an update failed
+
+    @property
+    def has_diverged(self) -> bool:
+        return self.symptom.kind is CauseKind.DIVERGENCE
+
+    @property
+    def has_negative_loss(self) -> bool:
+        """Whether the last finite loss was below 0."""
+        losses = self.incident.run_history.losses
+        return bool(losses.size and losses[-1] < 0)
+
+    def explain(
+        self, kind: CauseKind, message_id: str, /, op: Op | None = None, subject: str | None = None, **fields: Any
+    ) -> Explanation:
+        """Make an explanation whose sentence ends with that of the symptom."""
+        return explain(kind, message_id, op, subject, symptom=self.symptom.why, **fields).without_trials()
+
+
+@dataclass(frozen=True, eq=False)
+class UnreproducedEvidence(Evidence):
+    """Asks why a step did harm, when it is finite in a replay."""
 
 
 @dataclass(frozen=True, eq=False)

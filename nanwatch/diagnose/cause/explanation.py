@@ -46,6 +46,8 @@ class Explanation:
     mask: np.ndarray | None = None
     path: Sequence[Op] = ()  # the ops between the cause and the culprit
     symptom_of: Sequence[Value] = ()  # the values whose size may be the real cause
+    lost_in: Sequence[Op] = ()  # the ops that must run in a wider type to keep the precision, the earliest first
+    allows_trials: bool = True
 
     def at_site(self, site: Site) -> Explanation:
         """Return a copy that points at a line of the program."""
@@ -58,6 +60,14 @@ class Explanation:
     def through(self, path: Sequence[Op]) -> Explanation:
         """Return a copy that names the ops between the cause and the culprit."""
         return dataclasses.replace(self, path=tuple(path))
+
+    def with_precision_lost_in(self, ops: Sequence[Op]) -> Explanation:
+        """Return a copy that names the ops whose rounding errors made the failing elements."""
+        return dataclasses.replace(self, lost_in=tuple(ops))
+
+    def without_trials(self) -> Explanation:
+        """Return a copy for a cause that has acted over many steps. No change to the last step can test it."""
+        return dataclasses.replace(self, allows_trials=False)
 
     def unless_too_large(self, values: Sequence[Value]) -> Explanation:
         """Return a copy that gives way to a deeper cause, if there is one for the size of these values."""

@@ -161,7 +161,19 @@ class _Search:
             mode = FailureMode.HUGE
         else:
             mode = FailureMode.OUTSIDE
+            mask = self._offending_part(index, array, mask)
+            elements = self._experiments.at(value, mask)
         return FailingInput(value, mask, mode, elements)
+
+    def _offending_part(self, index: int, array: Array, mask: np.ndarray) -> np.ndarray:
+        """Narrow the mask to the negative elements, or to those beyond 1, if the op succeeds without them."""
+        for part in (mask & (array.data < 0), mask & (np.abs(array.data) > 1)):
+            if not part.any() or np.array_equal(part, mask):
+                continue
+            replaced = np.where(part, self._experiments.harmless(array).data, array.data)
+            if self._succeeds(self._call.with_input(index, rounded_to(replaced, array.dtype))):
+                return part
+        return mask
 
     def _is_on_edge(self, index: int, array: Array, mask: np.ndarray) -> bool:
         """Return whether a tiny step makes the result finite: up, down, towards zero, or by random amounts."""

@@ -20,20 +20,23 @@ class LargestInputs(NamedTuple):
     start: Value | None  # the input of the step, if it was already large there
     amplifier: Op  # the earliest op that gave a large result, or else the culprit
     products: int  # how many matrix products and convolutions lie on the way
+    ops: list[Op]  # all that gave a large result, the earliest first
 
 
 def follow_largest_inputs(failing: FailingInput, culprit: Op, step_inputs: StepInputs) -> LargestInputs:
     value = failing.value
     amplifier = culprit
     products = 0
+    ops: list[Op] = []
     while failing.mode is FailureMode.HUGE and value.peak >= LARGE:
         if value.producer is None or step_inputs.starts_the_batch(value):
-            return LargestInputs(value, amplifier, products)
+            return LargestInputs(value, amplifier, products, ops)
         amplifier = value.producer
+        ops.insert(0, amplifier)
         if amplifier.name in traits.DENSE:
             products += 1
         inputs = [each for each in [*amplifier.inputs, *amplifier.inner.values()] if is_real(each)]
         if not inputs:
             break
         value = max(inputs, key=lambda each: each.peak)
-    return LargestInputs(None, amplifier, products)
+    return LargestInputs(None, amplifier, products, ops)

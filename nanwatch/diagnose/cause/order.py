@@ -20,6 +20,7 @@ from typing import Any, Callable, Generic, Sequence, TypeVar
 
 from .detectors import (
     always_equal,
+    broken_target,
     built_or_loaded,
     carried_state,
     clamped,
@@ -33,46 +34,59 @@ from .detectors import (
     equal_in_batch,
     equal_weights,
     grown_weights,
+    growth_in_call,
     hidden_nan,
     hidden_overflow,
+    huge_first_weight,
+    huge_scale,
+    huge_weight,
     infinite_constant,
     initial_state,
+    kept_overflow,
     known_origin,
     large_batch,
     large_weight,
     made_before_training,
     mask_in_arithmetic,
     narrow_type,
+    no_floor,
     non_finite_argument,
     non_finite_batch,
     non_finite_rate,
     non_finite_table,
     optimizer_update,
     outlier,
+    outside_as_loaded,
     outside_by_formula,
     outside_by_weight,
     outside_in_batch,
     picked_by_batch,
     random_draw,
+    raw_scores,
     round_gradient,
+    round_state,
     round_weight,
     rounding,
     saturation,
     square_overflow,
     step_overflow,
     too_few_elements,
+    uncleared_gradients,
     unseen_write,
     wrong_kernel,
+    wrong_sign,
     zero_epsilon,
 )
 from .evidence import (
     DatumEvidence,
     EdgeEvidence,
     Evidence,
+    GrowthEvidence,
     InitialValueEvidence,
     OpEvidence,
     OutsideEvidence,
     SizeEvidence,
+    UnreproducedEvidence,
     UpdateEvidence,
     WriteEvidence,
 )
@@ -114,20 +128,23 @@ DETECTORS: Sequence[Detector[Any]] = (
     # An op is flat there: by rounding, or else by design.
     Detector(EdgeEvidence, saturation.detect),
     Detector(EdgeEvidence, clamped.detect),
-    # They are an input of the step. Any that is not the batch, a weight or a gradient is a constant.
+    # They are an input of the step. Any that is not the batch, a weight, a gradient or a state is a constant.
     Detector(EdgeEvidence, degenerate_batch.detect),
     Detector(EdgeEvidence, round_weight.detect),
     Detector(EdgeEvidence, round_gradient.detect),
+    Detector(EdgeEvidence, round_state.detect),
     Detector(EdgeEvidence, picked_by_batch.detect),
     Detector(EdgeEvidence, constant.detect),
     # "The mask picks nothing" says more than any of the above can say about a count of 0.
     Detector(EdgeEvidence, empty_count.detect, overrides=True),
     # The elements are well outside the domain, and were followed back. The formula is what is left.
     Detector(OutsideEvidence, outside_in_batch.detect),
+    Detector(OutsideEvidence, outside_as_loaded.detect),
     Detector(OutsideEvidence, outside_by_weight.detect),
     Detector(OutsideEvidence, outside_by_formula.detect),
-    # Values are too large: the op overflowed, or a cause above may be only a symptom. A more exact cause of
-    # divergence belongs before the next line. Clear growth wins over one odd batch, and unclear growth loses to it.
+    # Values are too large: the op overflowed, or a cause above may be only a symptom. Clear growth wins over one
+    # odd batch, and unclear growth loses to it.
+    Detector(SizeEvidence, huge_weight.detect),
     Detector(SizeEvidence, divergence.detect),
     Detector(SizeEvidence, carried_state.detect),
     Detector(SizeEvidence, outlier.detect),
@@ -135,7 +152,18 @@ DETECTORS: Sequence[Detector[Any]] = (
     # Nothing has grown, so the cause is in this step.
     Detector(SizeEvidence, large_batch.detect),
     Detector(SizeEvidence, large_weight.detect),
+    Detector(SizeEvidence, growth_in_call.detect),
     Detector(SizeEvidence, narrow_type.detect),
+    # The weights have grown. A mistake that makes them grow at any learning rate comes first, the most exact first.
+    Detector(GrowthEvidence, huge_first_weight.detect),
+    Detector(GrowthEvidence, broken_target.detect),
+    Detector(GrowthEvidence, raw_scores.detect),
+    Detector(GrowthEvidence, wrong_sign.detect),
+    Detector(GrowthEvidence, no_floor.detect),
+    Detector(GrowthEvidence, uncleared_gradients.detect),
+    Detector(GrowthEvidence, huge_scale.detect),
+    # The step is finite when it runs again by itself.
+    Detector(UnreproducedEvidence, kept_overflow.detect),
     # No op made the value.
     Detector(DatumEvidence, non_finite_batch.detect),
     Detector(DatumEvidence, non_finite_table.detect),

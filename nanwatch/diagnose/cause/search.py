@@ -8,7 +8,7 @@ import numpy as np
 
 from ..experiments import NoEvidence
 from .element_walk import ElementWalk
-from .evidence import Evidence, OpEvidence, SizeEvidence
+from .evidence import Evidence, GrowthEvidence, OpEvidence, SizeEvidence
 from .explanation import CauseKind, Explanation
 from .failing_input import FailingInput, FailureMode
 from .order import DETECTORS
@@ -39,10 +39,19 @@ def explain_op(evidence: OpEvidence) -> tuple[Explanation, FailingInput | None]:
                 explanation = _explain_values(evidence)
             if explanation is not None and explanation.symptom_of:
                 explanation = _look_behind(explanation, evidence)
+        if explanation is not None and explanation.kind in (CauseKind.DIVERGENCE, CauseKind.ROUNDING):
+            explanation = explain_growth(GrowthEvidence(evidence.incident, explanation, evidence))
         failing = evidence.failing
     if explanation is None:
         explanation = Explanation(CauseKind.UNKNOWN)
     return explanation, failing
+
+
+def explain_growth(evidence: GrowthEvidence) -> Explanation:
+    """Find what has driven training to a symptom. The learning rate is blamed only if nothing else has."""
+    if not evidence.incident.run_history.updates:
+        return evidence.symptom
+    return ask_detectors(evidence) or evidence.symptom
 
 
 def _explain_values(evidence: OpEvidence) -> Explanation | None:

@@ -164,7 +164,7 @@ class Check:
         """Gather what a diagnosis of these harms is given."""
         user_frames = [frame for frame in self.frames() if is_user_frame(frame)]
         registry = self.program.registry
-        history = RunHistory(self.models, registry, self.record)
+        history = RunHistory(self.models, registry, self.record, self.program.optimizers)
         return Incident(self.step, harms, self.record, registry, user_frames[:_MAX_FRAMES], history, partners=partners)
 
     # How to undo.

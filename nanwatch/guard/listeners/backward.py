@@ -88,6 +88,7 @@ class BackwardListener:
                     session.queue_weights_check(model)
                 session.join_ranks(model)
             program.gradients.clear_stale()
+            program.optimizers.before_backward()
             if program.gradients.may_skip and not session.ranks.vote_at_update(trained):
                 parameters = list(graph.unwatched_weights)
                 for model in trained:

@@ -22,7 +22,7 @@ def detect(evidence: SizeEvidence) -> Explanation | None:
     for value in inputs[:_MAX_INPUTS_TRIED]:
         data = evidence.experiments.array(value).data
         sizes = np.where(np.isfinite(data), np.abs(data), 0)
-        usual = _usual_peak(sizes)
+        usual = usual_peak(sizes)
         if usual > 0 and value.peak >= _OUTLIER * max(usual, 1.0):
             name = step_inputs.name_of(value)
             explanation = explain(CauseKind.BATCH, "outlier", subject=name, peak=value.peak, usual=usual)
@@ -30,7 +30,7 @@ def detect(evidence: SizeEvidence) -> Explanation | None:
     return None
 
 
-def _usual_peak(sizes: np.ndarray) -> float:
+def usual_peak(sizes: np.ndarray) -> float:
     """Return the median of the samples' peaks. With too few samples for that, return the median of all elements."""
     peaks = sizes.ravel()
     if sizes.ndim and len(sizes) >= _MIN_SAMPLES:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import numpy as np
 
 from ....core import traits
@@ -16,6 +18,8 @@ from .saturation import explain_saturation
 
 _MAX_ELEMENTS = 20e6
 _MAX_OPS = 60
+_MAX_OPS_TRIED = 12
+_WRONG = 0.5  # a relative error from which an element has no correct digit
 _MUCH_CLOSER = 1e-3  # as a share of an element's distance from the edge
 _STABLE = 0.1  # the same
 _TINY_SHARE = 3e-13
@@ -36,7 +40,23 @@ def detect(evidence: OpEvidence) -> Explanation | None:
         return None
     if explanation is None:
         return None
-    return explanation.unless_too_large([failing.value])
+    lost_in = []
+    with contextlib.suppress(NoEvidence):  # the cause is sure without them
+        lost_in = _ops_that_lose_precision(evidence.experiments, failing, ops)
+    return explanation.with_precision_lost_in(lost_in).unless_too_large([failing.value])
+
+
+def _ops_that_lose_precision(experiments: Experiments, failing: FailingInput, ops: list[Op]) -> list[Op]:
+    """Find the fewest of the nearest ops that, in float64, give the failing elements nearly their true values."""
+    true = experiments.in_float64(failing.value, ops).data[failing.mask]
+    tolerance = _MUCH_CLOSER * np.abs(true - failing.elements)
+    needed = ops
+    for count in range(1, min(len(ops), _MAX_OPS_TRIED)):
+        errors = np.abs(experiments.in_float64(failing.value, ops[:count]).data[failing.mask] - true)
+        if (errors <= tolerance).all():
+            needed = ops[:count]
+            break
+    return sorted(needed, key=lambda op: op.time)
 
 
 def _is_from_rounding(evidence: OpEvidence, failing: FailingInput, ops: list[Op]) -> bool:
@@ -67,7 +87,7 @@ def _scaled_a_little(value: Value, array: Array) -> Array:
 
 
 def _find_rounding_op(experiments: Experiments, failing: FailingInput, ops: list[Op]) -> Explanation | None:
-    """Go back through round numbers, to the op that first made one."""
+    """Go back through round numbers and wrong ones, to the op that first made one."""
     value = failing.value
     mask = failing.mask
     path: list[Op] = []
@@ -83,6 +103,8 @@ def _find_rounding_op(experiments: Experiments, failing: FailingInput, ops: list
         earlier = [source for source in computed if is_round(experiments.at(source, supports[source]))]
         if op.name in traits.MOVERS | traits.PICKERS and op.name != "cast":  # it cannot round
             earlier = computed
+        if not earlier and not is_round(experiments.at(value, mask)):
+            earlier = [source for source in computed if _is_already_wrong(experiments, source, supports[source], ops)]
         if not earlier:
             explanation = _explain_at(experiments, value, mask, supports, ops)
             if explanation is None:
@@ -92,6 +114,13 @@ def _find_rounding_op(experiments: Experiments, failing: FailingInput, ops: list
         value = earlier[0]
         mask = supports[value]
     return None
+
+
+def _is_already_wrong(experiments: Experiments, value: Value, mask: np.ndarray, ops: list[Op]) -> bool:
+    """Return whether all the masked elements are far from what float64 gives."""
+    earlier_ops = [op for op in ops if op.time <= value.time]
+    wide = experiments.in_float64(value, earlier_ops).data[mask]
+    return bool((np.abs(experiments.at(value, mask) - wide) > _WRONG * np.abs(wide)).all())
 
 
 def _explain_at(
