@@ -45,7 +45,7 @@ def _explain_update(fault: Fault, evidence: UpdateEvidence) -> None:
         fault.notes.append(say("note.by_hand"))
     else:
         explanation = ask_detectors(evidence)
-        if explanation is not None and explanation.kind is CauseKind.DIVERGENCE:
+        if explanation is not None and (explanation.kind is CauseKind.DIVERGENCE or evidence.has_huge_gradient):
             explanation = explain_growth(GrowthEvidence(evidence.incident, explanation))
         if write.learning_rate is not None:
             fault.notes.append(say("note.optimizer", optimizer=write.optimizer, rate=write.learning_rate))

@@ -320,6 +320,8 @@ SENTENCES = {
     "advice.infinite_constant": "select with paddle.where, or use a large finite number.",
     "why.bad_number": "{op} is given a non-finite Python or NumPy value, which nanwatch cannot trace further back.",
     "advice.bad_number": "find where that argument is computed.",
+    "why.zero_divisor": "{op} divides by a Python number that is 0, which nanwatch cannot trace further back.",
+    "advice.zero_divisor": "find where that number is computed, and handle the case that it is 0.",
     "why.hidden": "{op} turned {kind_of_value} into {result}.",
     "advice.hidden": "find where the {kind_of_value} in the input of {op} comes from.",
     "why.hidden_from_op": "{maker} produced {kind_of_value}, and {op} turned that into {result}.",

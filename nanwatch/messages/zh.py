@@ -320,6 +320,8 @@ SENTENCES = {
     "advice.infinite_constant": "改用 paddle.where 选择，或使用很大的有限数。",
     "why.bad_number": "{op} 收到一个非有限的 Python 或 NumPy 数值，无法继续向前追溯。",
     "advice.bad_number": "找到计算这个调用参数的地方。",
+    "why.zero_divisor": "{op} 的除数是值为 0 的 Python 数，nanwatch 无法继续向前追溯。",
+    "advice.zero_divisor": "找到计算这个数的位置，并处理它为 0 的情况。",
     "why.hidden": "{op} 把 {kind_of_value} 变成了 {result}。",
     "advice.hidden": "查明 {op} 输入中的 {kind_of_value} 从何而来。",
     "why.hidden_from_op": "{maker} 产生了 {kind_of_value}，{op} 又把它变成了 {result}。",

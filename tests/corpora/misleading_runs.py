@@ -361,6 +361,17 @@ def prices_as_targets(random):
     return usual_loop(model, lambda x: F.mse_loss(model(x), floats(2e5 + 5e4 * x.numpy()[:, :4])), 0.001)
 
 
+@run("batch", "not normalized")
+def counts_in_the_thousands(random):
+    model = deep()
+
+    def loss(x):
+        scores = model(x)
+        return (scores.exp() - floats(random.poisson(3000, (8, 4))) * scores).mean()
+
+    return usual_loop(model, loss)
+
+
 @run("divergence", "learning rate")
 def scaled_pixels_at_a_high_rate(random):
     model = linear()
@@ -475,6 +486,19 @@ def huge_element_whose_gradients_ruin_the_rest(random):
     model = deep()
     with_element(model[4].weight, 1e20)
     return usual_loop(model, lambda x: regression(model, x * 0.1))
+
+
+@run("weights", "4.weight")
+def huge_element_whose_gradients_adam_squares(random):
+    model = deep()
+    with_element(model[4].weight, 1e15)
+    return usual_loop(model, lambda x: regression(model, x), 0.01, adam)
+
+
+@run("unknown", "Python number that is 0")
+def ratio_to_a_running_mean_in_python(random):
+    model = mlp()
+    return usual_loop(model, lambda x: F.relu(model(x) - 50).mean() / 0.0)
 
 
 @run("weights", "0.weight")

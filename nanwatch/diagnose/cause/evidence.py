@@ -25,7 +25,7 @@ from ..weight_writes import WeightWrite
 from .cancellation import Cancellation
 from .explanation import CauseKind, Explanation, explain
 from .failing_input import FailingInput, find_failing_input
-from .largest_inputs import LARGE, LargestInputs, follow_largest_inputs
+from .largest_inputs import LARGE, VERY_LARGE, LargestInputs, follow_largest_inputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -285,7 +285,7 @@ class SizeEvidence(TraceEvidence):
 
 @dataclass(frozen=True, eq=False)
 class GrowthEvidence(Evidence):
-    """Asks what has driven training to the `symptom`: weights that have grown, or an op that has saturated."""
+    """Asks what has driven training to the `symptom`: grown weights, a saturated op or a huge gradient."""
 
     symptom: Explanation
     step: OpEvidence | None = None  # there is none if an update failed
@@ -328,6 +328,10 @@ class UpdateEvidence(Evidence):
     harm: Harm
     write: WeightWrite
     gradient: float | None  # the peak of the weight's last gradient
+
+    @property
+    def has_huge_gradient(self) -> bool:
+        return self.gradient is not None and self.gradient > VERY_LARGE
 
     def explain(self, kind: CauseKind, message_id: str, /, **fields: Any) -> Explanation:
         """Make an explanation whose sentences can name the optimizer, its rate, the gradient and these fields."""

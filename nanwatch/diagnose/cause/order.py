@@ -75,6 +75,7 @@ from .detectors import (
     unseen_write,
     wrong_kernel,
     wrong_sign,
+    zero_divisor,
     zero_epsilon,
 )
 from .evidence import (
@@ -113,6 +114,7 @@ DETECTORS: Sequence[Detector[Any]] = (
     Detector(OpEvidence, too_few_elements.detect),
     Detector(OpEvidence, infinite_constant.detect),
     Detector(OpEvidence, non_finite_argument.detect),
+    Detector(OpEvidence, zero_divisor.detect),
     # It fails at certain elements. Rounding is ruled out before they are followed back, since it can make any of them.
     Detector(OpEvidence, hidden_overflow.detect),
     Detector(OpEvidence, mask_in_arithmetic.detect),

@@ -12,7 +12,7 @@ from ..largest_inputs import VERY_LARGE
 def detect(evidence: GrowthEvidence) -> Explanation | None:
     history = evidence.incident.run_history
     peaks = history.first_peaks
-    if not evidence.has_diverged or len(peaks) < 2 or history.first_gradient <= VERY_LARGE:
+    if len(peaks) < 2 or history.first_gradient <= VERY_LARGE:
         return None
     name = max(peaks, key=lambda each: peaks[each])
     usual = float(np.median([peak for other, peak in peaks.items() if other != name]))

@@ -32,7 +32,7 @@ def detect(evidence: GrowthEvidence) -> Explanation | None:
             continue
         for value in op.inputs:
             with contextlib.suppress(NoEvidence):
-                usual = _huge_size(value, step)
+                usual = _huge_size(value, op, step)
                 if usual is not None:
                     name = step.step_inputs.name_of_batch_behind(value)
                     return evidence.explain(
@@ -47,7 +47,8 @@ def _use_of_batch(op: Op, step: OpEvidence) -> str | None:
         return None
     if op.name == "subtract" and any(_is_square(each) for each in op.outputs[0].consumers):
         return "huge_target"
-    if op.name in traits.DENSE and not step.incident.run_history.has_adaptive_optimizer and not _is_normalized(op):
+    is_product = op.name in traits.DENSE or op.name == "multiply"
+    if is_product and not step.incident.run_history.has_adaptive_optimizer and not _is_normalized(op):
         return "huge_input"
     return None
 
@@ -69,7 +70,7 @@ def _is_normalized(op: Op) -> bool:
     return False
 
 
-def _huge_size(value: Value, step: OpEvidence) -> float | None:
+def _huge_size(value: Value, op: Op, step: OpEvidence) -> float | None:
     """Return the usual size of a sample, if the value is data and that size is huge."""
     step_inputs = step.step_inputs
     kind = step_inputs.kind_of(value) & ~(InputKind.TABLE | InputKind.RANDOM)
@@ -80,7 +81,10 @@ def _huge_size(value: Value, step: OpEvidence) -> float | None:
         return None
     # What the program computes from the model's outputs with NumPy looks like the batch, and grows with the weights.
     was_huge_at_first = step.incident.run_history.first_gradient >= _MIN_GRADIENT * usual
-    if was_huge_at_first or (usual <= _PLAUSIBLE_DATA and _is_surely_data(value, step_inputs)):
+    if was_huge_at_first:
+        return usual
+    # The scale may also have changed during the run. An elementwise product may have been scaled down again.
+    if op.name != "multiply" and usual <= _PLAUSIBLE_DATA and _is_surely_data(value, step_inputs):
         return usual
     return None
 
