@@ -14,6 +14,7 @@ import paddle
 import paddle.distributed as dist
 
 import nanwatch
+from nanwatch.framework import optimizers
 from tests.fleet import modes
 
 # Paddle's store thread can crash rank 0 while C++ destructors run at exit. This leaves them out.
@@ -85,6 +86,33 @@ def run(how=None, rank=LAST, attach="both", leave_out=False, scaled=False, **opt
     }
 
 
+def rolled_back():
+    """The rate of update 18 is far too high. A rollback goes to the snapshot after 16 updates."""
+    job = modes.build(MODE, False)
+    optimizer = optimizers.unwrap(job.optimizer)
+    optimizer.set_lr(0.003)
+    states = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        watch = nanwatch.attach(job.model, job.optimizer, on_fault="rollback")
+    if caught:
+        watch.detach()
+        return {"warning": str(caught[0].message)}
+    with watch:
+        for update in range(40):
+            states.append(held(job.inner).tobytes())
+            if update == 18:
+                optimizer.set_lr(1e30)
+            job.step(update, False)
+            if watch.faults:
+                break
+        is_restored = held(job.inner).tobytes() == states[16]
+        optimizer.set_lr(0.003)
+        job.step(0, False)
+    actions = [fault.action for fault in watch.faults]
+    return {"actions": actions, "is_restored": is_restored, "is_finite": bool(np.isfinite(held(job.inner)).all())}
+
+
 def counted(scenario, owner, name):
     """With the number of times that nanwatch called that."""
     real, calls = getattr(owner, name), []
@@ -146,6 +174,7 @@ SCENARIOS = {
     "skip in backward": lambda: run("backward", on_fault="skip"),
     "update": lambda: run("update"),
     "rescue": ended_by_a_stop,
+    "rollback": rolled_back,
     "unedited": lambda: run("forward", FIRST, attach=None),
 }
 

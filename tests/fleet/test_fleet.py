@@ -21,6 +21,8 @@ RANKS = {
 WITH_SCALER = ["tensor", "pipeline", "v1", "deep"]
 WITH_MORE = ["tensor", "pipeline", "v2+main_grad", "p_g_os", "auto", FULLY_SHARD]
 WITH_SLICES = ["p_g_os", FULLY_SHARD, "fused"]  # "fused" is `fully_shard` in auto-parallel mode
+WITH_ROLLBACK = ["tensor", "pipeline", "v1", "v2+main_grad", "os_g"]
+WITHOUT_ROLLBACK = ["p_g_os", "auto", FULLY_SHARD]
 COMMON = ["plain", "left out", "healthy", "forward", "backward", "skip"]
 OTHER_RANKS = {"fused": 2, "v1+expert": 4}  # the modes that only some tests use
 every_mode = pytest.mark.parametrize("mode", RANKS)
@@ -36,6 +38,7 @@ def seen(tmp_path_factory):
         names += ["skip in backward", "skip unrepeatable", "update"] * (mode in WITH_SLICES)
         names += ["batch", "warn", "traced"] * (mode in WITH_MORE)
         names += ["unrepeatable"] * (mode in ("tensor", "p_g_os", FULLY_SHARD))
+        names += ["rollback"] * (mode in WITH_ROLLBACK + WITHOUT_ROLLBACK)
         names += ["rescue"] * (mode in WITH_MORE)
         if mode == "v1+expert":
             names = ["backward"]
@@ -158,6 +161,17 @@ def test_each_rank_rescues_its_own_part_or_says_that_it_cannot(seen, mode):
             assert (rank["files"], "only the job's own saving code can write" in rank["line"]) == ([], True)
         else:
             assert (rank["files"][-1:], rank["is_held"]) == ([f"rescue-rank{number}.pdparams"], True), rank
+
+
+@pytest.mark.parametrize("mode", WITH_ROLLBACK)
+def test_every_rank_rolls_its_own_part_back(seen, mode):
+    assert seen(mode, "rollback") == [{"actions": ["rollback"], "is_restored": True, "is_finite": True}] * 2
+
+
+@pytest.mark.parametrize("mode", WITHOUT_ROLLBACK)
+def test_attach_says_that_sliced_weights_cannot_be_rolled_back(seen, mode):
+    for rank in seen(mode, "rollback"):
+        assert "cannot roll back weights that are spread over the ranks" in rank["warning"]
 
 
 def test_the_report_places_the_origin_in_the_mesh(seen):

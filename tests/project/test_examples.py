@@ -9,6 +9,7 @@ from tests.support import ROOT, python
 # What each needs (any one of them), and what it prints.
 EXAMPLES = {
     "digits.py": (["sklearn"], "The model survived the stop"),
+    "rollback.py": (["sklearn"], "With rollbacks ("),
     "compare_reciprocal.py": (["paddle"], "Amplifier: reciprocal"),
     "compare_rounding.py": (["paddle"], "Next:"),
     "with_hapi.py": (["paddle"], "Skipped 2 of 16 batches."),

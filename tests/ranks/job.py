@@ -20,6 +20,7 @@ import nanwatch
 from nanwatch.capture.record import Scans
 from nanwatch.guard import lifecycle
 from nanwatch.guard.ranks import barriers, membership
+from tests.recovery.jobs import Job, momentum, slipping
 from tests.support import Net, adam, batch, is_finite, state, tensor
 
 RANK = dist.get_rank()
@@ -89,6 +90,37 @@ def job(
         "weights": weights.tolist(),
         "state": str(state(model, optimizer)),
     }
+
+
+def diverging(make=momentum, high=3.0, window=1, by_hand=False, **options):
+    """Each rank has its own batches, and the rate is too high from update 100."""
+    training = Job(slipping(high, low=0.003), make)
+    (optimizer,) = training.optimizers
+    model = training.model
+    if not by_hand:
+        training.model = paddle.DataParallel(model)
+    states = []
+    with nanwatch.attach(model, optimizer if by_hand else None, on_fault="rollback", **options) as watch:
+        for step in range(window * 160):
+            states.append(state(model, optimizer))
+            is_last = step % window == window - 1
+            with contextlib.nullcontext() if is_last or by_hand else training.model.no_sync():
+                (training.loss(2 * step + RANK) / window).backward()
+            if by_hand:
+                for weight in model.parameters():
+                    if not weight.stop_gradient:
+                        dist.all_reduce(weight.grad)
+            if is_last:
+                training.update()
+            if watch.faults:
+                break
+        (fault,) = watch.faults
+        is_restored = state(model, optimizer) == states[fault.rollback.step]
+    return [fault.action, fault.kind, fault.rollback.step // window, step, is_restored]
+
+
+def adam_of(rate, parameters):
+    return [paddle.optimizer.Adam(rate, parameters=parameters)]
 
 
 def with_flags_on_the_device(run):
@@ -278,6 +310,15 @@ SCENARIOS = {
     "by hand": lambda: job("backward", by_hand=True),
     "skip by hand": lambda: job("backward", by_hand=True, on_fault="skip"),
     "by hand without that batch": lambda: job(by_hand=True, leave_out=2, ranks=()),
+    "rollback": diverging,
+    "rollback under no_sync": lambda: diverging(high=1e6, window=3),
+    "rollback by hand": lambda: diverging(by_hand=True),
+    "rollback of a finite blow-up": lambda: diverging(adam_of, 30.0),
+    "rollback of a finite blow-up by hand": lambda: with_flags_on_the_device(
+        lambda: diverging(adam_of, 30.0, by_hand=True)
+    ),
+    "rollback of a finite blow-up under no_sync": lambda: diverging(adam_of, 30.0, window=3),
+    "rollback of an update": lambda: diverging(adam_of, 1e39),
     "one rank attached": lambda: job(ranks=(0,)),
     "after a detached model": lambda: after_a_model_alike(is_trained=True, is_detached=True, kept_on=(0,)),
     "after a trained model": lambda: after_a_model_alike(is_trained=True, kept_on=(1,)),

@@ -48,6 +48,25 @@ def test_a_vote_from_the_flags_of_the_scans_counts_a_call_that_raised(seen):
     assert seen["skip after raising, with flags"] == seen["skip after raising"]
 
 
+@pytest.mark.parametrize(
+    "way",
+    [
+        "",
+        " under no_sync",
+        " by hand",
+        " of a finite blow-up",
+        " of a finite blow-up by hand",
+        " of a finite blow-up under no_sync",
+        " of an update",
+    ],
+)
+def test_all_ranks_roll_back_together(seen, way):
+    first, second = seen[f"rollback{way}"]
+    action, kind, update, _, is_restored = first
+    assert (action, update, is_restored, second) == ("rollback", 96, True, first)
+    assert (kind == "blow-up") == ("finite" in way)
+
+
 def test_a_healthy_step_adds_one_small_collective(seen):
     assert seen["collectives"] == [[[1]] * 6] * 2
 

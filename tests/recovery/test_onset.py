@@ -21,7 +21,12 @@ from tests.support import fault_of, tensor
 NOISY = sorted(RUNS.glob("noisy/*.py"))
 DIVERGING = sorted(RUNS.glob("diverging/*.py"))
 # These slide downhill for tens of steps first, so their labels are a matter of judgement.
-GRADUAL = ("accumulation_without_dividing", "batchnorm_cnn_squared_error", "transformer_adam_warmup")
+GRADUAL = (
+    "accumulation_without_dividing",
+    "batchnorm_cnn_squared_error",
+    "slow_growth_past_the_stable_rate",
+    "transformer_adam_warmup",
+)
 
 
 @pytest.mark.parametrize("path", NOISY, ids=lambda path: path.stem)

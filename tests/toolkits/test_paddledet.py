@@ -65,3 +65,16 @@ def test_a_run_resumed_from_the_rescue_files_has_its_twins_weights():
     command("run", det_job.__file__, "tiny.yml", prefix, env={"SPOIL": "103 1"})
     (fault,) = json.loads(command("report", "--json").stdout)["faults"]
     assert (fault["step"], fault["position"]) == (3, {"epoch": 2, "iteration": 1})
+
+
+def test_a_run_with_too_high_a_rate_finishes_under_rollback_with_a_sound_ema():
+    det_job.write_data("use_ema: true")
+    config = Path("tiny.yml").read_text().replace("base_lr: 0.001", "base_lr: 30.0").replace("epoch: 3,", "epoch: 40,")
+    Path("tiny.yml").write_text(config.replace("snapshot_epoch: 1", "snapshot_epoch: 40").replace("[2]", "[99]"))
+    run = command("run", "--on-fault", "rollback", "--max-rollbacks", 20, det_job.__file__, "tiny.yml")
+    assert (run.returncode, "were rolled back to step" in run.stderr) == (0, True), run.stderr[-3000:]
+    average = paddle.load("output/tiny/model_final.pdparams")
+    weights = paddle.load("output/tiny/model_final.pdema")
+    for name in weights:
+        if name.endswith("conv.weight"):
+            assert average[name].abs().max() < 10 * weights[name].abs().max()
