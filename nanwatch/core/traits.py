@@ -183,6 +183,11 @@ SWALLOWERS = _names("""
     thresholded_relu pool2d pool3d max_pool2d_with_index max_pool3d_with_index
 """)
 
+# The ops that find NaN, or that choose elements by a mask.
+NAN_MASKS = _names("""
+    isnan isfinite nan_to_num nanmedian fmax fmin where masked_fill masked_select nonzero index_put
+""")
+
 # Matches the start of the name of each op that belongs to communication between ranks.
 COLLECTIVE = re.compile(
     r"c_|p_(send|recv)|mp_|dist_|partial_(send|recv|allgather)|global_(gather|scatter)|(sparse_)?sync_|send_v2|recv_v2"

@@ -241,7 +241,7 @@ class _StepDiagnosis:
             if playback.tracer.saw_compiled and fault.op:
                 fault.notes.append(say("note.to_static"))
             elif playback.tracer.saw_compiled:
-                fault.notes.append(say("note.to_static_unknown"))
+                _explain_unknown_in_compiled(fault, playback.tracer)
             return draft
 
     def _from_playback(self, playback: Playback) -> _Draft:
@@ -354,3 +354,15 @@ def _failure_to_report(playback: Playback, last_failure: ReplayFailure | None) -
         if entry.snapshots:
             return failure
     return last_failure
+
+
+def _explain_unknown_in_compiled(fault: Fault, tracer: Tracer) -> None:
+    """Say how to get the op of a fault under `to_static`. level="op" does not help, since it sees no op in there."""
+    fault.notes.append(say("note.to_static_unknown"))
+    if fault.reason == say("unknown.not_reproduced"):
+        fault.reason = say("unknown.not_reproduced_compiled")
+    random_ops = [op for op in tracer.ops if op.spec.random]
+    if len(random_ops) > 1:
+        fault.advice = say("advice.sequential_run")
+    else:
+        fault.advice = say("advice.no_to_static")

@@ -11,7 +11,7 @@ from ..core.arrays import FLOAT_TYPES, Array
 from ..core.calls import OpCall, RerunResult, Target
 from ..fault import Rerun
 from ..messages import say
-from ..replay.rerun import CannotRerun, dtypes_of, rerun, rerun_wide
+from ..replay.rerun import CannotRerun, dtypes_of, rerun, rerun_as_reference, rerun_wide
 
 # Two results are far apart if they differ by this share of the largest value. It is well beyond the rounding of TF32
 # and float16. For a type that is coarser still, the share is a number of its machine epsilons.
@@ -31,7 +31,10 @@ class Verdict(NamedTuple):
 
 def find_verdict(call: OpCall, target: Target, device: str) -> Verdict:
     """Run an op again, and say whether its mathematics, its precision or its device made the target non-finite."""
-    on_cpu, cpu_result = _attempt("cpu", lambda: rerun(call, "cpu"), target)
+    if device == "cpu":
+        on_cpu, cpu_result = _attempt("cpu", lambda: rerun(call, "cpu"), target)
+    else:
+        on_cpu, cpu_result = _attempt("cpu", lambda: rerun_as_reference(call), target)
     reruns = [on_cpu]
 
     on_device = on_cpu

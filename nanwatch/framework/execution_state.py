@@ -34,6 +34,12 @@ class Amp(NamedTuple):
     promote: bool
     lists: tuple  # the ops that run in half precision, and those that must not
 
+    @property
+    def casts_products(self) -> bool:
+        """Whether a matrix product runs in half precision."""
+        _, in_float32 = self.lists
+        return not {"matmul", "matmul_v2"} & set(in_float32)
+
     def __str__(self) -> str:
         return f"{self.level.name} {self.dtype}"
 

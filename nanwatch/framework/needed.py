@@ -107,6 +107,7 @@ NEEDED_NAMES = (
     "paddle.jit.save",
     "paddle.load",
     "paddle.save",
+    "paddle.static.Executor.run",
     # Data loaders
     "paddle.io.dataloader.dataloader_iter._DataLoaderIterBase._index_sampler",
     "paddle.io.dataloader.dataloader_iter._DataLoaderIterMultiProcess",

@@ -45,6 +45,7 @@ class Allowances:
         self._suspected_masks: Counter[Hashable] = Counter()
         self._meant_infinities: set[float] = set()  # the signs that a traced call wrote on purpose
         self._traced_calls: set[Hashable] = set()
+        self._may_mask_nan: bool | None = None  # None until a call has been traced
 
         # What has been reported.
         self._passed: dict[str, Harm] = {}  # let pass under "warn"
@@ -183,6 +184,17 @@ class Allowances:
 
     def learn_infinities(self, signs: set[float]) -> None:
         self._meant_infinities |= signs
+
+    def learn_masking(self, may_mask_nan: bool) -> None:
+        self._may_mask_nan = self._may_mask_nan or may_mask_nan
+
+    def is_lost_by_accident(self, layer: LayerInfo) -> bool:
+        """Return whether a NaN in this layer's output is news, in a model whose traced calls never looked for NaN."""
+        return self._may_mask_nan is False and not self.names_layer(layer) and layer not in self._usual_layers
+
+    def stop_following(self, layer: LayerInfo) -> None:
+        """Ask for no trace on account of a NaN in this layer's output."""
+        self._sightings[layer] = _MAX_SIGHTINGS
 
     def is_mask(self, signature: Hashable) -> bool:
         return signature in self._masks

@@ -27,6 +27,7 @@ from ..settings import keywords_for
 from ..storage import folder
 from ..watch import Watch
 from .loops import loop_in
+from .static_graph import warn_at_first_static_run
 from .trainer import is_trainer, stay_ahead_of_loss_check
 
 
@@ -122,15 +123,10 @@ def _warn_of_bad_weights(layer: Layer) -> None:
             warn(say("run.bad_weights", model=type(layer).__name__, name=names[0], count=len(names)))
 
 
-def _note_static_graph(enable_static: Any) -> Any:
-    folder.notify("static")
-    return enable_static()
-
-
 def watch_everything() -> None:
     """Watch what this process trains, and what each process that it forks does."""
     _start()
-    Patches().wrap(paddle, "enable_static", _note_static_graph)
+    warn_at_first_static_run(Patches())
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_start)
     multiprocessing.util.register_after_fork(handle, _run_exit_handler_in_child)

@@ -27,6 +27,7 @@ SENTENCES = {
     "harm.sent_back": "the gradient that this stage sent back",
     # Why no op, or no verdict, is given.
     "unknown.not_reproduced": 'the fault did not happen again in the same way when the step was replayed; level="op" catches such faults as they happen',
+    "unknown.not_reproduced_compiled": "the fault did not happen again in the same way when the step was replayed in dynamic graph mode",
     "unknown.replay_failed": "the replay failed ({error})",
     "unknown.released": "the value was computed by {place}, too long before this step to be replayed",
     "unknown.unseen": "the value was computed by code that nanwatch did not see",
@@ -132,6 +133,7 @@ SENTENCES = {
     "totals.listed": "{totals} They are listed in {path}",
     "swallowed.made": "{op} turned a NaN into an ordinary number at step {step}. The NaN was produced by {maker}.",
     "swallowed.given": "{op} turned a NaN into an ordinary number at step {step}. No op of that step produced the NaN.",
+    "swallowed.untraced": "the output of {layer} held NaN in the evaluation at {site}, but the model's result holds none. An op such as relu or softmax has turned it into an ordinary number, or that value was not used.",
     "own_failure": "an internal error occurred in nanwatch's {part} ({error}). Training and the checks continue. Please report this error; set NANWATCH_DEBUG=1 to raise it.",
     "cannot_write": "cannot write to {folder} ({error}). The checks continue, but no journal or bundles are saved.",
     "no_cuda_kernel": "nanwatch's CUDA kernel cannot run on {device} ({error}), so the checks use Paddle's slower ops.",
@@ -149,7 +151,7 @@ SENTENCES = {
     "run.cannot_watch": "cannot watch this {model} ({error}).",
     "run.bad_weights": "this {model} is not being trained, so it is not watched, but it holds NaN or Inf in {name} (tensors affected: {count}).",
     "run.bad_save": "weights that are not watched are being saved with NaN or Inf in {name} (tensors affected: {count}).",
-    "run.static": "the script turned on Paddle's static-graph mode. What ran in that mode was not watched.",
+    "run.static_executor": "this script runs in Paddle's static-graph mode, where nanwatch watches nothing. Paddle's own check works there: set the environment variable FLAGS_check_nan_inf=1.",
     "run.nothing": "nothing was watched: no Python process called a layer that has trainable parameters while gradients were enabled.",
     # The parts of a report.
     "origin": "Rank {rank}: {parts}",
@@ -479,6 +481,8 @@ SENTENCES = {
     "advice.parameter": "find what writes to that tensor; nanwatch scan FOLDER finds the newest clean checkpoint.",
     "advice.optimizer": "look at the update, then resume from a clean checkpoint.",
     "advice.no_op": 'run again with level="op", which records every op as it happens.',
+    "advice.sequential_run": "run again with the environment variable FLAGS_new_executor_sequential_run=1. Without it, a compiled program may run random ops such as dropout in another order than the replay.",
+    "advice.no_to_static": "run again with paddle.jit.enable_to_static(False), so that nanwatch sees the ops inside that part.",
     "advice.no_cause": "find what gives {op} the inputs above; nanwatch found no evidence for a cause.",
     # The rescue checkpoint.
     "rescue.saved": "The state at step {step} is finite, and was saved: {path}",

@@ -27,6 +27,7 @@ SENTENCES = {
     "harm.sent_back": "本 stage 回传的梯度",
     # Why no op, or no verdict, is given.
     "unknown.not_reproduced": '重放这一步时，故障没有以同样的方式复现；level="op" 可以在这类故障发生时直接捕获',
+    "unknown.not_reproduced_compiled": "以动态图模式重放这一步时，故障没有以同样的方式再次出现",
     "unknown.replay_failed": "重放失败（{error}）",
     "unknown.released": "这个值由 {place} 算出，距这一步太久，无法重放",
     "unknown.unseen": "这个值由 nanwatch 没有观察到的代码算出",
@@ -132,6 +133,7 @@ SENTENCES = {
     "totals.listed": "{totals}清单见 {path}",
     "swallowed.made": "第 {step} 步，{op} 把一个 NaN 变成了普通数值。这个 NaN 由 {maker} 产生。",
     "swallowed.given": "第 {step} 步，{op} 把一个 NaN 变成了普通数值。这个 NaN 不是该步的算子产生的。",
+    "swallowed.untraced": "在 {site} 的评估中，{layer} 的输出含有 NaN，但模型的结果中没有。可能是 relu、softmax 等算子把它变成了普通的数，也可能该值没有被用到。",
     "own_failure": "内部错误，位于 {part}（{error}）。训练和检查都会继续；请反馈此问题。设置 NANWATCH_DEBUG=1 可将其抛出。",
     "cannot_write": "无法写入 {folder}（{error}）。监测继续，但不保存运行日志和现场包。",
     "no_cuda_kernel": "自带的 CUDA kernel 无法在 {device} 上运行（{error}），改用较慢的 Paddle 算子检查。",
@@ -149,7 +151,7 @@ SENTENCES = {
     "run.cannot_watch": "无法监测这个 {model}（{error}）。",
     "run.bad_weights": "这个 {model} 没有在训练，因此未被监测，但它的 {name} 含有 NaN 或 Inf（共 {count} 个 Tensor）。",
     "run.bad_save": "正在保存未被监测的参数，其中 {name} 含有 NaN 或 Inf（共 {count} 个 Tensor）。",
-    "run.static": "脚本开启了 Paddle 的静态图模式，该模式下运行的部分未被监测。",
+    "run.static_executor": "这个脚本运行在 Paddle 的静态图模式下，nanwatch 在该模式下不做任何监控。Paddle 自带的检查可以使用：请设置环境变量 FLAGS_check_nan_inf=1。",
     "run.nothing": "没有监测到任何内容：没有 Python 进程在开启梯度的情况下调用过带可训练参数的层。",
     # The parts of a report.
     "origin": "Rank {rank}：{parts}",
@@ -479,6 +481,8 @@ SENTENCES = {
     "advice.parameter": "查找是哪里写入了这个 Tensor；nanwatch scan FOLDER 可以找出最新的正常 checkpoint。",
     "advice.optimizer": "检查这次更新，再从正常的 checkpoint 恢复训练。",
     "advice.no_op": '用 level="op" 再运行一次，它会实时记录每个算子。',
+    "advice.sequential_run": "设置环境变量 FLAGS_new_executor_sequential_run=1 后重新运行。否则，编译后的程序执行 dropout 等随机算子的顺序可能与重放时不同。",
+    "advice.no_to_static": "调用 paddle.jit.enable_to_static(False) 后重新运行，让 nanwatch 能看到这部分内部的算子。",
     "advice.no_cause": "查找 {op} 的上述输入从何而来；nanwatch 没有找到能说明原因的证据。",
     # The rescue checkpoint.
     "rescue.saved": "第 {step} 步时的状态是有限的，已保存：{path}",

@@ -355,8 +355,11 @@ class Op:
 
         The cast happens inside the op, in C++, so only the type of the output shows it.
         """
-        if not self.execution_state.amp or not self.outputs:
+        amp = self.execution_state.amp
+        if not amp or not self.outputs:
             return None
+        if self.spec.attribute == "linear" and amp.casts_products and self.outputs[0].dtype == "float32":
+            return amp.dtype  # it is a product in half precision, and then a sum with a float32 bias
         if self.name in traits.NORMS or self.name == "cast":
             return None
         output_dtype = self.outputs[0].dtype

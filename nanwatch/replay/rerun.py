@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -49,6 +50,18 @@ def rerun(call: OpCall, device: str) -> RerunResult:
         return _emulate_half(call, device, half_dtype)
 
 
+def rerun_as_reference(call: OpCall) -> RerunResult:
+    """Run the op on the CPU, to judge another device by. A 16-bit op is computed in float32, and rounded once.
+
+    The CPU's own 16-bit kernels are no reference: Paddle 2.6's cast truncates, and a sum may add up in 16 bits.
+    """
+    half_dtype = call.compute_dtype or _half_dtype_of(call)
+    if half_dtype is not None:
+        with contextlib.suppress(CannotRerun):
+            return _emulate_half(call, "cpu", half_dtype)
+    return rerun(call, "cpu")
+
+
 def rerun_wide(call: OpCall) -> RerunResult:
     """Run the op on the CPU in float64, or in float32 for a 16-bit op that has no float64 kernel."""
     try:
@@ -80,7 +93,8 @@ def _half_dtype_of(call: OpCall) -> str | None:
 def _emulate_half(call: OpCall, device: str, half_dtype: str) -> RerunResult:
     """Run a 16-bit op in float32, and round its results to the types that they would have had."""
     inputs = call.inputs
-    if call.compute_dtype:  # mixed precision rounds the inputs first
+    if call.compute_dtype:  # mixed precision rounds the inputs first, and the gradients that enter backward
+        call = dataclasses.replace(call, seeds={index: seed.astype(half_dtype) for index, seed in call.seeds.items()})
         inputs = [_narrowed(array, half_dtype) for array in call.inputs]
     outcome = _run(call, inputs, device, _SINGLE_TYPES)
 

@@ -181,7 +181,6 @@ def test_two_jobs_that_share_a_folder_do_not_mix():
 
 QUIET_SCRIPTS = {
     "no model": ("paddle.ones([2]).sum()", "nothing was watched"),
-    "static graph": ("paddle.enable_static()", "static-graph mode"),
     "evaluation": ("with paddle.no_grad(): spoiled(paddle.ones([2]))", "holds NaN or Inf in bias"),
     "export": ("paddle.jit.save(spoiled, 'out', [paddle.static.InputSpec([2])])", "holds NaN or Inf in bias"),
     "conversion": ("paddle.save(spoiled.state_dict(), 'out')", "being saved with NaN or Inf in bias"),
@@ -194,6 +193,24 @@ def test_run_says_what_it_could_not_watch(name):
     start = "import paddle; spoiled = paddle.nn.Linear(2, 2); spoiled.bias.set_value(paddle.ones([2]) * float('nan'))"
     run = command("run", write_script(f"{start}\n{work}"))
     assert (run.returncode, words in run.stderr, os.path.exists("nanwatch_runs")) == (0, True, False), run.stderr
+
+
+STATIC_GRAPH = """
+    import sys, paddle
+    paddle.jit.save(paddle.nn.Linear(2, 2), "exported", [paddle.static.InputSpec([2])])
+    paddle.enable_static()
+    result = paddle.ones([2]) * 2
+    for number in range(2):
+        print(f"run {number}", file=sys.stderr, flush=True)
+        paddle.static.Executor().run(fetch_list=[result])
+"""
+
+
+def test_static_graph_mode_is_said_once_at_the_first_run():
+    run = command("run", write_script(STATIC_GRAPH))
+    lines = [line for line in run.stderr.splitlines() if line.startswith(("run ", "nanwatch"))]
+    assert (run.returncode, lines[0], lines[2:]) == (0, "run 0", ["run 1"]), run.stderr
+    assert "FLAGS_check_nan_inf" in lines[1]
 
 
 UNUSUAL = """

@@ -161,6 +161,34 @@ def test_a_swallowed_nan_earns_one_warning_and_a_masked_one_none(absorb, warning
     assert all("relu in middle" in message and "produced by sqrt in middle.root" in message for message in messages)
 
 
+def evaluated(absorb):
+    """Its first layer gives NaN for an input that holds NaN, and `absorb` makes a number of that."""
+    model = nn.Sequential(nn.Linear(4, 4), Apply(absorb), nn.Linear(4, 2))
+    model.eval()
+    return model
+
+
+@pytest.mark.parametrize("level", ["step", "layer"])
+def test_a_nan_that_is_swallowed_in_the_only_evaluation_call_earns_its_warning(level, warned):
+    model = evaluated(F.relu)
+    with nanwatch.attach(model, level=level), paddle.no_grad():
+        model(batch(poison=np.nan))
+    (message,) = warned()
+    assert "relu in 1" in message
+
+
+@pytest.mark.parametrize(("absorb", "warnings"), [(F.relu, 1), (paddle.nan_to_num, 0)])
+@pytest.mark.parametrize("bad_calls", [[5], [5, 6, 7, 8]])
+def test_a_nan_that_is_swallowed_in_a_later_evaluation_call_earns_one_warning(absorb, warnings, bad_calls, warned):
+    model = evaluated(absorb)
+    with nanwatch.attach(model), paddle.no_grad():
+        for call in range(10):
+            model(batch(poison=np.nan if call in bad_calls else None))
+    messages = warned()
+    assert len(messages) == warnings
+    assert all("the output of 0 held NaN" in message for message in messages)
+
+
 def test_growth_is_announced_once_and_dated(warned):
     model, ahead = Net(lambda x: x), []
     with pytest.raises(nanwatch.NonFiniteError) as stop, nanwatch.attach(model) as watch:

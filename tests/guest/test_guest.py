@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import paddle
+import paddle.nn.functional as F
 import pytest
 from paddle import nn
 
@@ -421,3 +422,26 @@ def test_no_output_is_held_through_backward():
         loss.register_hook(lambda gradient: alive.append(outputs[0]() is not None))
         loss.backward()
     assert alive == [False]
+
+
+class TwoTowers(nn.Layer):
+    def __init__(self, rate):
+        super().__init__()
+        self.rate = rate
+        self.offset = -1e9
+
+    def forward(self, x):
+        return paddle.log(F.dropout(x, self.rate) + F.dropout(x * 2, self.rate) + self.offset)
+
+
+@pytest.mark.parametrize(
+    ("rate", "advice"), [(0.5, "FLAGS_new_executor_sequential_run"), (0, "enable_to_static(False)")]
+)
+def test_a_compiled_fault_that_does_not_replay_is_not_sent_to_level_op(rate, advice):
+    model = paddle.jit.to_static(TwoTowers(rate), full_graph=True)
+    model(batch())
+    model.offset = 1e9  # the compiled program keeps the old value
+    with pytest.raises(nanwatch.NonFiniteError) as stop, nanwatch.attach(model), paddle.no_grad():
+        model(batch())
+    assert (stop.value.fault.op, advice in stop.value.fault.advice) == (None, True)
+    assert 'level="op"' not in stop.value.fault.reason

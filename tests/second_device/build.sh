@@ -10,5 +10,5 @@ else
   dir=$root/base lib=libpaddle.so    # 2.6
 fi
 mkdir -p "$2"
-g++ -std=c++17 -O1 -shared -fPIC -DPADDLE_WITH_CUSTOM_DEVICE -I"$root/include" \
-  "$(dirname "$0")/faultydev.cc" -L"$dir" -l:"$lib" -Wl,-rpath,"$dir" -o "$2/libfaultydev.so"
+g++ -std=c++17 -O1 -shared -fPIC -DPADDLE_WITH_CUSTOM_DEVICE -DPADDLE_WITH_CUSTOM_KERNEL -isystem "$root/include" \
+  "$(dirname "$0")"/*.cc -L"$dir" -l:"$lib" -Wl,-rpath,"$dir" -o "$2/libfaultydev.so"

@@ -11,7 +11,7 @@ from typing import Iterable
 from ...core import traits
 from ...core.calls import Target
 from ...replay.graph import NotKept, Op, Pass
-from ...replay.rerun import CannotRerun, rerun
+from ...replay.rerun import CannotRerun, rerun, rerun_as_reference
 from ..verdict import is_far
 from .propagation import BadResult
 
@@ -36,7 +36,7 @@ def first_wrong_result(ops: Iterable[Op], seconds: float, run: Pass | None = Non
 def _wrong_result(op: Op, run: Pass | None) -> BadResult | None:
     """Run one op on both devices, and return its first output or gradient that differs."""
     call = op.as_call(run)
-    on_cpu = rerun(call, "cpu")
+    on_cpu = rerun_as_reference(call)
     on_device = rerun(call, op.device)
 
     compared = []

@@ -12,8 +12,10 @@ from ...core.sites import user_site
 from ...core.trees import named_leaves
 from ...diagnose.incident import Harm
 from ...diagnose.intent import meant_infinities
+from ...diagnose.swallowed import may_mask_nan
 from ...framework.tensors import Tensor
-from ...report.notices import suppress_internal_errors
+from ...messages import say
+from ...report.notices import suppress_internal_errors, warn
 from .. import scan_groups
 from ..model import WatchedModel
 from ..program import Program
@@ -79,9 +81,28 @@ class EvaluationCheck(StepCheck):
     def accept(self, result: CheckResult) -> None:
         self.move_undo_point(result.harms)
         with suppress_internal_errors("search for swallowed NaN"):
-            if self.record.trace is not None:
-                self.models[0].allowances.learn_infinities(meant_infinities(self.record.trace))
+            model = self.models[0]
+            trace = self.record.trace
+            if trace is not None:
+                model.allowances.learn_infinities(meant_infinities(trace))
+                model.allowances.learn_masking(may_mask_nan(trace))
+            if not model.allowances.has_passed_harm:
+                self.warn_of_swallowed_nans(model)
+                self._warn_of_lost_nan(model)
             self.learn_from_healthy(self.record.calls[-1:], was_trained_on=False)
+
+    def _warn_of_lost_nan(self, model: WatchedModel) -> None:
+        """Warn if a layer gave NaN and the result has none. The call was not traced, so the op is not known."""
+        if self.record.trace is not None or not self.record.calls or not self.is_all_finite():
+            return
+        outputs = self.record.calls[-1].readings
+        if outputs is None:
+            return
+        layers = [outputs.layers[index] for index, counts in sorted(outputs.readings.bad.items()) if counts.nan]
+        if layers and model.allowances.is_lost_by_accident(layers[0]):
+            warn(say("swallowed.untraced", layer=layers[0].name, site=self.site))
+            for layer in layers:
+                model.allowances.stop_following(layer)
 
     def move_undo_point(self, harms: Sequence[Harm]) -> None:
         self.program.thread().undo.after_clean_calls(model.inventory for model in self.models)

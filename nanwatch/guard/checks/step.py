@@ -20,6 +20,7 @@ from ...report.notices import warn
 from .. import scan_groups
 from ..allowances import may_start_so
 from ..harm import harm_in
+from ..model import WatchedModel
 from . import masks
 from .check import Check, CheckResult
 
@@ -161,11 +162,15 @@ class StepCheck(Check):
                 continue
             model.allowances.learn_from_healthy(call, was_trained_on, was_traced=trace is not None)
             self.program.tracing.follow(model)
-            if trace is None:
-                continue
-            for place, message in swallowed_nans(trace, self.step).items():
-                if model.fault_log.note_place(place):
-                    warn(message)
+            self.warn_of_swallowed_nans(model)
+
+    def warn_of_swallowed_nans(self, model: WatchedModel) -> None:
+        """Warn once of each op that has swallowed a NaN, if the step was traced."""
+        if self.record.trace is None:
+            return
+        for place, message in swallowed_nans(self.record.trace, self.step, model.allowances.names_layer).items():
+            if model.fault_log.note_place(place):
+                warn(message)
 
     def let_step_stand(self, harms: Sequence[Harm], sealed_at: int) -> None:
         """Move the undo point past a whole step. Its update may yet be skipped, and undo it after all."""

@@ -15,6 +15,8 @@ from ...report.trend import Point, Trend
 _STEPS_BETWEEN_LOOKS = 4
 _STEPS_BETWEEN_SLOW_LOOKS = 64  # a multiple of those
 _SUDDEN_GROWTH = 1.2  # of the weights, in one update
+_SHOT_UP = 5.0  # within a few steps
+_FEW_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -77,8 +79,8 @@ class BlowUps:
         `tick` is that of the faulty step, and `rate` that of the last update.
         """
         if self.present is None and fault.phase not in ("input", "parameter"):
-            is_divergence = fault.cause.kind == "divergence"
             points = [point for point in self._trend.points if point.tick < tick or fault.phase == "optimizer"]
+            is_divergence = fault.cause.kind == "divergence" or self._have_weights_shot_up(points)
             excursion = onset.rise_at_end(points, is_divergence)
             if excursion is None:
                 if is_divergence and points and self._weights > _SUDDEN_GROWTH * points[-1].weights:
@@ -89,6 +91,11 @@ class BlowUps:
                 fault.lead_up = lead_up.growth(excursion, self._layers)
         if self.present is not None:
             self.present.describe_in(fault)
+
+    def _have_weights_shot_up(self, points: Sequence[Point]) -> bool:
+        """Return whether the last few updates have multiplied the weights. float16 overflows before they are huge."""
+        recent = points[-_FEW_STEPS:]
+        return bool(recent) and self._weights > _SHOT_UP * recent[0].weights
 
     def growth_so_far(self) -> Excursion | None:
         """Find an excursion that has risen far and is not over, whether or not it has lasted."""
