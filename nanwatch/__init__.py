@@ -1,7 +1,8 @@
 """A NaN/Inf sentinel for PaddlePaddle training. Start with `nanwatch.attach(model)`."""
 
 from . import integrations
-from .api import attach, compare, record
+from .api import attach, audit, compare, record
+from .auditing.result import Audit, LayerRange, Overflow
 from .comparison.result import ComparedOp, Comparison
 from .errors import NanWatchWarning, NonFiniteError, UnreadableFile
 from .fault import Cause, Fault, Rollback, Sample, StepValues, TensorSummary, Trial
@@ -9,12 +10,15 @@ from .version import __version__
 from .watch import Watch
 
 __all__ = [
+    "Audit",
     "Cause",
     "ComparedOp",
     "Comparison",
     "Fault",
+    "LayerRange",
     "NanWatchWarning",
     "NonFiniteError",
+    "Overflow",
     "Rollback",
     "Sample",
     "StepValues",
@@ -24,6 +28,7 @@ __all__ = [
     "Watch",
     "__version__",
     "attach",
+    "audit",
     "compare",
     "integrations",
     "record",

@@ -8,6 +8,7 @@ import os
 from typing import TYPE_CHECKING, Any, Callable, Iterable, Protocol
 
 from . import settings
+from .auditing.result import Audit
 from .comparison.result import Comparison
 from .errors import GPU_WHEELS
 from .options import DECLARATIONS, Options, suggestion
@@ -126,6 +127,25 @@ def attach(model: Any, optimizer: Any = None, **keywords: Any) -> Watch:
     from .integrations.dispatch import attach_to
 
     return attach_to(model, optimizer, options)
+
+
+def audit(
+    model: Any, *inputs: Any, loss: Callable[[Any], Any] | None = None, dtype: str = "float16", level: str = "O1"
+) -> Audit:
+    """Emulate mixed precision on one batch of a float32 model, and find what overflows and what to keep in float32.
+
+    It works on any device, and the model is unchanged. One batch is no bound: another may give larger values.
+
+    Args:
+        loss: Turns the model's output into a scalar. The loss scale depends on it.
+        dtype: "float16" or "bfloat16". With "float32" nothing is rounded, and it finds the ops that make NaN or Inf.
+        level: "O1" or "O2", as for `paddle.amp.auto_cast`.
+    """
+    _require_supported_paddle()
+    from .auditing.analysis import analyse
+    from .auditing.step import checked_step
+
+    return analyse(checked_step(model, inputs, loss), dtype, level)
 
 
 def compare(model: Any, *inputs: Any, loss: Callable[[Any], Any] | None = None, against: str = "cpu") -> Comparison:

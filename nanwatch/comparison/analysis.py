@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Iterator
 
 from ..doctor.installation import environment
+from ..errors import NoSuchDevice
 from ..framework import tensors
 from ..report.console import progress
 from .data import ComparedOp, LayerError
@@ -15,6 +16,8 @@ from .origin import write_origin
 from .recording import Recording, load_recording
 from .reference import FLOAT64
 from .result import Comparison
+
+_HALF_TYPES = ("float16", "bfloat16")
 
 # An amplifier is an op that makes the difference in its inputs, or else a gradient, at least so many times larger.
 _MIN_GAIN = 50.0
@@ -25,6 +28,11 @@ def checked_reference(against: str) -> str:
     """Return the full name of the reference. Raise NoSuchDevice if it is a device that does not exist here."""
     if against == FLOAT64:
         return against
+    if against in _HALF_TYPES:
+        raise NoSuchDevice(
+            f"{against} is not a device. To see what {against} does to a model, use"
+            f' nanwatch.audit(model, *inputs, dtype="{against}"), or `nanwatch run --audit {against} train.py`'
+        )
     return tensors.checked_device(against)
 
 

@@ -81,6 +81,8 @@ NEEDED_NAMES = (
     # Mixed precision and random numbers
     "paddle.amp.AmpScaler.scale",
     "paddle.base.core.AmpLevel.O0",
+    "paddle.base.core._get_phi_kernel_name",
+    "paddle.base.core.get_all_op_names",
     "paddle.base.core.Generator.get_state",
     "paddle.base.core.Tracer._amp_dtype",
     "paddle.base.core.Tracer._amp_level",

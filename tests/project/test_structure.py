@@ -12,8 +12,8 @@ PACKAGE = Path(nanwatch.__file__).parent
 MODULES = sources.modules_in(PACKAGE)
 # Each imports only from those after it.
 ORDER = """
-    __main__ cli commands __init__ api integrations comparison guard doctor diagnose replay capture scan framework
-    settings report watch options storage fault core native messages errors version
+    __main__ cli commands __init__ api integrations auditing comparison guard doctor diagnose replay capture scan
+    framework settings report watch options storage fault core native messages errors version
 """.split()  # noqa: SIM905
 
 

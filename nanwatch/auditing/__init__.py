@@ -1,0 +1,1 @@
+"""Emulates mixed precision on a float32 model, to find what would overflow before it does."""

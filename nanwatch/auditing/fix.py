@@ -1,0 +1,49 @@
+"""Writes the code that applies an audit's fix. The emulation runs the same `KEEP_FLOAT32` that the user is given."""
+
+from __future__ import annotations
+
+from .data import AuditData
+
+KEEP_FLOAT32 = """\
+def keep_float32(layer):
+    forward = layer.forward
+
+    def widen(x):
+        if paddle.is_tensor(x) and x.dtype in (paddle.float16, paddle.bfloat16):
+            return x.astype("float32")
+        return x
+
+    def forward_in_float32(*args, **kwargs):
+        with paddle.amp.auto_cast(enable=False):
+            args, kwargs = paddle.utils.map_structure(widen, (args, kwargs))
+            return forward(*args, **kwargs)
+
+    layer.forward = forward_in_float32
+"""
+
+
+def fix_code(result: AuditData) -> str:
+    """Return the code for the layers to keep, or else for the black list, or "" if there is neither."""
+    settings = f'level="{result.level}", dtype="{result.dtype}"'
+    if result.keep_float32:
+        return _code_for_layers(result, settings)
+    if result.custom_black_list:
+        return f"amp = dict({settings}, custom_black_list={result.custom_black_list!r})\n" + _USE_OF_SETTINGS
+    return ""
+
+
+_USE_OF_SETTINGS = "# Run the model and the loss inside `with paddle.amp.auto_cast(**amp):`\n"
+
+
+def _code_for_layers(result: AuditData, settings: str) -> str:
+    lines = [
+        KEEP_FLOAT32,
+        "layers = dict(model.named_sublayers())",
+        f"kept = [layers[name] for name in {result.keep_float32!r}]",
+        "for layer in kept:",
+        "    keep_float32(layer)",
+    ]
+    if result.level == "O2":
+        lines.append("# Use this in place of your call of decorate. To train, also pass optimizers=.")
+        lines.append(f"paddle.amp.decorate(model, {settings}, excluded_layers=kept)")
+    return "\n".join(lines) + "\n"
