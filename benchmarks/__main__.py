@@ -17,6 +17,12 @@ CPU_SECTIONS = {
     "accuracy": "accuracy",
     "remedies": "remedies",
     "divergence": "divergence",
+    "audit": "audit_cost",
+}
+# These need more than Paddle, so they run only if they are named.
+OTHER_SECTIONS = {
+    "audit-t5": "audit_t5",
+    "audit-real": "audit_real",
 }
 GPU_SECTIONS = {
     "gpu": "gpu_models",
@@ -24,12 +30,12 @@ GPU_SECTIONS = {
     "gpu-parts": "gpu_paddle",
     "torch": "gpu_torch",
 }
-SECTIONS = {**CPU_SECTIONS, **GPU_SECTIONS}
+SECTIONS = {**CPU_SECTIONS, **GPU_SECTIONS, **OTHER_SECTIONS}
 
 
 def sections_for_this_machine():
     if shutil.which("nvidia-smi"):
-        return SECTIONS
+        return {**CPU_SECTIONS, **GPU_SECTIONS}
     return CPU_SECTIONS
 
 

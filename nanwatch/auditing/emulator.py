@@ -124,6 +124,8 @@ class Emulator:
 
         place = self._place_of(spec, args)
         with unobserved():
+            for tensor in spec.written(args):
+                self._stand_ins.separate(tensor, place)
             args, kwargs = substitute((args, kwargs), Tensor, lambda each: self._stand_ins.argument_for(each, place))
         if spec.is_composite or spec.name == "register_hook":
             return self._run_composite(spec, args, kwargs)

@@ -44,6 +44,20 @@ class StandIns:
         self._unsaved.setdefault(tensors.storage(tensor), []).append(tensor)
         return stand_in
 
+    def separate(self, tensor: Tensor, place: Place) -> None:
+        """Give a weight's stand-in its own memory before an op writes it.
+
+        The two also share their count of writes, and the program's own backward fails if that has changed.
+        """
+        if tensor.stop_gradient or self._values.find(tensor) is not None:
+            return
+        stand_in = self.argument_for(tensor, place)
+        if tensors.storage(stand_in) == tensors.storage(tensor):
+            copy = tensors.copy_of(stand_in)
+            copy.stop_gradient = False
+            self._values.bind(copy, self._values.of(stand_in))
+            self._pairs[id(tensor)] = (tensor, copy)
+
     def before_write(self, tensor: Tensor) -> None:
         """Save the program's tensors that share this one's memory."""
         originals = self._unsaved.pop(tensors.storage(tensor), None)

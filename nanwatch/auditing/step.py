@@ -28,7 +28,7 @@ from .rules import Setting, decorated_tensors
 
 Loss = Callable[[Any], Any]
 
-_NO_BACKWARD = "Only forward was audited: there is no loss, or it needs no gradient."
+NO_BACKWARD = "Only forward was audited: there is no loss, or it needs no gradient."
 _MADE_UP_LOSS = "No loss was given. The gradients and the loss scale are for a randomly weighted mean of the outputs."
 
 
@@ -200,4 +200,4 @@ def _run_backward(roots: Sequence[tuple[Tensor, Any]], loss_scale: float, ledger
     if starts:
         tensors.backward_from(starts, seeds)
     else:
-        ledger.remark(_NO_BACKWARD)
+        ledger.remark(NO_BACKWARD)

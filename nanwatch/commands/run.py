@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import settings
+from ..auditing.data import LARGEST, LEVELS
+from ..auditing.request import Request
 from ..errors import UnreadableFile
 from ..messages import say
 from ..options import TEXT_OPTIONS, Declaration, Options, Switch
@@ -31,13 +33,18 @@ class _Notice(NamedTuple):
     """Holds what a process under this command has sent with `folder.notify`."""
 
     pid: int
-    event: str  # "watch", "off", "static" or "journal"
+    event: str  # "watch", "off", "static", "audit" or "journal"
     detail: str  # the path, for "journal"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     for declaration in TEXT_OPTIONS.values():
         _add_flag(parser, declaration)
+    parser.add_argument(
+        "--audit", choices=list(LARGEST), help="find what would overflow in this type, in the first steps"
+    )
+    parser.add_argument("--audit-level", choices=LEVELS, help="the level of mixed precision to audit (default: O1)")
+    parser.add_argument("--audit-steps", type=int, metavar="N", help="how many steps to audit (default: 5)")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
 
@@ -56,6 +63,7 @@ def _add_flag(parser: argparse.ArgumentParser, declaration: Declaration) -> None
 
 def main(args: argparse.Namespace) -> int:
     keywords = _keywords_in(args)
+    audit = _audit_request(args)
     command = _python_command(args.module, args.script)
     if settings.keywords_for({}) is None:  # nanwatch is switched off
         child = supervise(command, dict(os.environ))
@@ -64,10 +72,15 @@ def main(args: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory(prefix="nanwatch-") as scratch:
         notice_file = Path(scratch, "journals")
         notice_file.touch()
-        child = supervise(command, _child_environment(keywords, notice_file))
+        environment = _child_environment(keywords, notice_file)
+        if audit is not None:
+            environment.update(audit.environment())
+        child = supervise(command, environment)
         notices = _read_notices(notice_file)
     _report_deaths(notices, child)
     _report_if_unwatched(notices, child)
+    if audit is not None and not any(notice.event == "audit" for notice in notices):
+        tell("nothing was audited: the script called no layer that has parameters, in dynamic-graph mode.")
     return exit_like(child)
 
 
@@ -80,6 +93,22 @@ def _keywords_in(args: argparse.Namespace) -> dict[str, Any]:
             keywords[name] = value
     Options(**keywords)  # raises for a wrong value, before the script has started
     return keywords
+
+
+def _audit_request(args: argparse.Namespace) -> Request | None:
+    """Return what the flags of the audit ask for, or None if there is no audit."""
+    if args.audit is None:
+        if args.audit_level is not None or args.audit_steps is not None:
+            raise ValueError("--audit-level and --audit-steps need --audit, as in --audit float16")
+        return None
+    request = Request(args.audit)
+    if args.audit_level is not None:
+        request = request._replace(level=args.audit_level)
+    if args.audit_steps is not None:
+        request = request._replace(steps=args.audit_steps)
+    if request.steps < 1:
+        raise ValueError(f"--audit-steps must be at least 1, not {request.steps}")
+    return request
 
 
 def _python_command(module_args: list[str] | None, script_args: list[str]) -> list[str]:

@@ -50,7 +50,8 @@ def list_names(op: str) -> tuple[str, ...]:
 
 def is_cast_by_decorate(layer: Layer, dtype: str) -> bool:
     """Return whether `paddle.amp.decorate` casts the layer's own parameters and buffers at level O2."""
-    if not layer._cast_to_low_precision or isinstance(layer, _BATCH_NORMS):
+    is_excluded = not getattr(layer, "_cast_to_low_precision", True)  # Paddle 2.6 has no such mark
+    if is_excluded or isinstance(layer, _BATCH_NORMS):
         return False
     return dtype != "float16" or not isinstance(layer, _OTHER_NORMS)
 

@@ -19,6 +19,9 @@ def _start_watching() -> None:
         print(f"nanwatch: this process is not watched: {error}", file=sys.stderr)
         return
     if needed.check_paddle():
+        request = importlib.import_module("nanwatch.auditing.request").requested()
+        if request is not None:
+            importlib.import_module("nanwatch.auditing.script").audit_first_steps(request)
         importlib.import_module("nanwatch.integrations.script").watch_everything()
 
 
