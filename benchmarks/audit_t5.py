@@ -1,6 +1,6 @@
 """An audit of the encoder of google/flan-t5-small, with its released weights.
 
-It needs `pip install huggingface_hub safetensors tokenizers`, and downloads about 300 MB.
+It needs `pip install huggingface_hub safetensors sentencepiece`, and downloads about 300 MB.
 """
 
 import numpy as np
@@ -9,7 +9,7 @@ import paddle.nn.functional as F
 from huggingface_hub import hf_hub_download
 from paddle import nn
 from safetensors.numpy import load_file
-from tokenizers import Tokenizer
+from sentencepiece import SentencePieceProcessor
 
 import nanwatch
 
@@ -93,9 +93,9 @@ class Encoder(nn.Layer):
 def main():
     model = Encoder(load_file(hf_hub_download(REPOSITORY, "model.safetensors")))
     model.eval()
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    tokenizer = SentencePieceProcessor(hf_hub_download(REPOSITORY, "spiece.model"))
     for text in TEXTS:
-        ids = paddle.to_tensor([tokenizer.encode(text).ids])
+        ids = paddle.to_tensor([[*tokenizer.encode(text), tokenizer.eos_id()]])
         print(text)
         for dtype, level in [("float16", "O1"), ("float16", "O2"), ("bfloat16", "O1")]:
             result = nanwatch.audit(model, ids, dtype=dtype, level=level)

@@ -169,6 +169,7 @@ class Emulator:
         rule = self._rule_for(spec, inputs)
         is_half = self._is_half(spec, rule, typed, written)
         suspects = [place, *self._producers_of(inputs)]
+        entry = self._entry_for(place, rule, inputs)
         node = Node(place)
 
         replacements = {}
@@ -191,7 +192,7 @@ class Emulator:
         outputs = self._outputs_of(spec, args, result)
         taint = self._judge(spec, suspects, inputs, outputs, args, kwargs)
         for tensor, reading in outputs:
-            value = Value(is_half, reading, producer=place)
+            value = Value(is_half, reading, producer=place, entry=entry)
             if not reading.is_finite:
                 value = value._replace(taint=taint)
             self._finish(tensor, value, spec, inputs, suspects)
@@ -220,9 +221,19 @@ class Emulator:
         return taint is not None and not taint.is_mask
 
     def _producers_of(self, inputs: Sequence[Tensor]) -> list[Place]:
-        """List the ops that gave these inputs in half precision."""
-        values = map(self._values.of, inputs)
-        return [value.producer for value in values if value.is_half and value.producer is not None]
+        """List the ops that gave these inputs in half precision, and then those at which it began."""
+        values = [value for value in map(self._values.of, inputs) if value.is_half]
+        places = [value.producer for value in values] + [value.entry for value in values]
+        return [place for place in places if place is not None]
+
+    def _entry_for(self, place: Place, rule: Rule, inputs: Sequence[Tensor]) -> Place | None:
+        """Return the op at which the half precision of an op's results began."""
+        if rule is Rule.WHITE:
+            return place
+        for value in map(self._values.of, inputs):
+            if value.is_half and value.entry is not None:
+                return value.entry
+        return None
 
     def _prepare(self, tensor: Tensor, spec: OpSpec, rule: Rule, node: Node, suspects: Sequence[Place]) -> Tensor:
         """Return what an op gets for one input: cast if the op is on the white list, and with a hook for backward."""
@@ -286,7 +297,8 @@ class Emulator:
         if is_view and inputs:
             value = value._replace(is_half=self._values.of(inputs[0]).is_half)
         if value.is_half and not is_view:
-            is_inherited = any(self._values.is_too_large(self._values.of(each)) for each in inputs)
+            has_large_input = any(self._values.is_too_large(self._values.of(each)) for each in inputs)
+            is_inherited = has_large_input and value.entry != suspects[0]  # an op that casts its inputs is to blame
             value = self._values.narrow(tensor, value, suspects, spec.name in masks.CARRIERS, is_inherited)
         else:
             self._ledger.note_peak(suspects[0], value.is_half, value.reading.peak)

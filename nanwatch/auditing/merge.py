@@ -27,6 +27,10 @@ def merged(audits: Sequence[Audit]) -> Audit:
     elif keep_float32 or custom_black_list:
         notes.append(_JOINED_FIX)
 
+    loss_scale = None
+    if all(audit.is_safe or audit.max_loss_scale is not None for audit in audits):
+        loss_scale = min(_known(audit.max_loss_scale for audit in audits), default=None)
+
     return Audit(
         audits[0].dtype,
         audits[0].level,
@@ -34,7 +38,7 @@ def merged(audits: Sequence[Audit]) -> Audit:
         layers=_layers_of(audits),
         keep_float32=keep_float32,
         custom_black_list=custom_black_list,
-        max_loss_scale=min(_known(audit.max_loss_scale for audit in audits), default=None),
+        max_loss_scale=loss_scale,
         error=max(_known(audit.error for audit in audits), default=None),
         fixed_error=fixed_error,
         batches=sum(audit.batches for audit in audits),

@@ -153,6 +153,8 @@ class _ScriptAudit:
             self._depth -= 1
 
     def _note_call(self, model: Layer, args: tuple, kwargs: dict) -> _Call | None:
+        if not paddle.is_grad_enabled() and self._evaluations == self._request.steps:
+            return None
         if not model.parameters() or any(model is each for each in self._given_up):
             return None
         return _Call(model, args, kwargs)

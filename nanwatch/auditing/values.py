@@ -21,6 +21,7 @@ class Value(NamedTuple):
     reading: Reading = Reading()
     taint: Taint | None = None
     producer: Place | None = None
+    entry: Place | None = None  # the op on the white list at which half precision began
 
 
 def is_emulated(tensor: Tensor) -> bool:
@@ -89,4 +90,4 @@ class Values:
             reading = rounding.read(values)
         auto_cast.write_back(tensor, values)
         self._ledger.note_peak(place, True, reading.peak)
-        return Value(True, reading, taint, value.producer)
+        return value._replace(is_half=True, reading=reading, taint=taint)

@@ -15,7 +15,11 @@ from . import output, worker
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", type=Path, help="a file that nanwatch.record wrote")
-    parser.add_argument("--against", default="cpu", help="a device of this machine, or float64 (default: cpu)")
+    parser.add_argument(
+        "--against",
+        default="cpu",
+        help="a device of this machine, or float64 (default: cpu); for float16, see run --audit",
+    )
     parser.add_argument("--out-dir", help="the folder for the origin's repro.py")
     output.add_json_flag(parser)
     output.add_html_flag(parser)

@@ -94,6 +94,10 @@ def test_the_range_ends_where_rounding_gives_inf(value, is_safe):
     assert nanwatch.audit(linear(1), paddle.full([1, 4], value), loss=lambda y: y.detach().max()).is_safe == is_safe
 
 
+def test_the_peak_covers_the_input_and_the_result():
+    assert nanwatch.audit(linear(2), paddle.full([1, 4], 2.0**17)).overflows[0].peak == 2**18
+
+
 def test_one_pass_finds_overflows_that_the_first_would_hide():
     result = nanwatch.audit(nn.Sequential(*amplifying(), *amplifying()), rows())
     assert [each.layer for each in result.overflows] == result.keep_float32 == ["1", "5"]
@@ -128,6 +132,11 @@ def test_the_search_drops_a_layer_that_is_not_needed():
     model = nn.Sequential(linear(300), Square(), Square(), nn.LayerNorm(4))
     result = nanwatch.audit(model, rows())
     assert ([each.layer for each in result.overflows], result.keep_float32) == (["1", "2"], ["1"])
+
+
+def test_an_op_of_the_model_itself_is_fixed_through_the_layer_that_feeds_it():
+    result = nanwatch.audit(Then(lambda y: F.normalize((y + 1).abs() ** 9)), rows(), level="O2")
+    assert (result.overflows[0].layer, result.keep_float32) == ("", ["first"])
 
 
 def test_no_fix_is_claimed_for_a_cast_that_the_model_makes():
