@@ -20,7 +20,10 @@ from tests.support import Apply, fault_of, on_second_device, state, tensor
 pytestmark = on_second_device
 WIDTH = 8
 levels = pytest.mark.parametrize("level", ["O1", "O2"])
-modes = pytest.mark.parametrize(("level", "dtype"), [("O1", "float16"), ("O2", "float16"), ("O2", "bfloat16")])
+MODES = [("O1", "float16"), ("O2", "float16")]
+if paddle.__version__ >= "3":  # Paddle 2.6 allows bfloat16 on no plug-in
+    MODES.append(("O2", "bfloat16"))
+modes = pytest.mark.parametrize(("level", "dtype"), MODES)
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +31,8 @@ def lift_paddles_limits(monkeypatch):
     # GradScaler.update calls float() on a tensor of shape [1], which NumPy 2.4 refuses.
     monkeypatch.setattr(paddle.Tensor, "__float__", lambda tensor: float(tensor.item()))
     # Paddle allows bfloat16 only on the plug-ins that it knows by name.
-    monkeypatch.setattr(sys.modules["paddle.amp.auto_cast"], "_is_custom_device_bfloat16_supported", lambda: True)
+    auto_cast = sys.modules["paddle.amp.auto_cast"]
+    monkeypatch.setattr(auto_cast, "_is_custom_device_bfloat16_supported", lambda: True, raising=False)
 
 
 class Job:
@@ -206,3 +210,30 @@ def test_the_rescue_after_a_divergence_in_float16_is_from_before_it(level, monke
         diverge(job, states)
     warned()
     assert resumed_after(stop.value, job, monkeypatch, capfd).state() == states[16][0]
+
+
+@levels
+def test_the_audit_predicts_the_loss_scale_of_real_mixed_precision(level):
+    x = np.random.RandomState(0).randn(3, 5, 4)
+
+    def loss(output):
+        return F.mse_loss(output.astype("float32"), tensor(np.sin(x[..., :2])))
+
+    predicted = nanwatch.audit(Job("O1").model, tensor(x), loss=loss, level=level).max_loss_scale
+    for scale, next_scale in [(predicted, predicted), (2 * predicted, predicted)]:
+        job = Job(level, scale=float(scale))
+        job.step(0)
+        assert job.scale() == next_scale
+
+
+@levels
+def test_the_audit_predicts_the_layer_that_really_overflows(level):
+    def with_large_weight(job):
+        weight = job.model[1].linear2.weight
+        weight.set_value(np.full(weight.shape, 3e4, weight.numpy().dtype))
+        return job
+
+    x = tensor(np.random.RandomState(0).randn(3, 5, 4))
+    predicted = nanwatch.audit(with_large_weight(Job("O1")).model, x, level=level).overflows[0]
+    job = with_large_weight(Job(level, scale=1.0))
+    assert (predicted.layer, fault_of(job.model, lambda: job.step(0)).layer) == ("1.linear2", "1.linear2")
