@@ -11,6 +11,7 @@ from ..core.calls import OpCall, Target
 from ..core.sites import Site
 from ..fault import Fault, summarise
 from ..framework import tensors
+from ..framework.exported.program import Position
 from ..framework.tensors import Tensor
 from ..messages import say
 from ..replay.graph import NAN, Op, Value
@@ -50,6 +51,8 @@ def _describe_call(op: Op, call: OpCall, target: Target, result: Array | None, i
     """Summarise what an op was given and gave, and run it again for the verdict."""
     fault = Fault(incident.step, _phase(target.backward or op.in_backward), op=op.name, api=op.api, device=op.device)
     locate(fault, op.site, op.layer)
+    if op.position is not None:
+        fault.notes.append(_place_in_program(op.position))
     if op.execution_state.amp:
         fault.amp = str(op.execution_state.amp)
     for value, array in zip(op.inputs[:_MAX_INPUTS], call.inputs):
@@ -64,6 +67,15 @@ def _describe_call(op: Op, call: OpCall, target: Target, result: Array | None, i
     fault.reruns = verdict.reruns
     fault.reason = verdict.reason
     return Diagnosis(fault, op.layer, call, target)
+
+
+def _place_in_program(position: Position) -> str:
+    """Say where an op is in an exported program, which seldom has lines."""
+    index = position.instruction.index
+    parameter = position.program.nearest_parameter(position.instruction)
+    if parameter is None:
+        return say("note.exported_op", index=index)
+    return say("note.exported_op_near", index=index, parameter=parameter)
 
 
 def describe_datum(datum: Value, trail: Sequence[BadResult], incident: Incident) -> Diagnosis:
@@ -88,7 +100,9 @@ def describe_datum(datum: Value, trail: Sequence[BadResult], incident: Incident)
         if not fault.subject:  # with no name, it can only be found by the layer that uses it
             layer = first_use.layer
         locate(fault, first_use.site, layer)
-        if any(op.time < first_use.time for op in shown.consumers):
+        if first_use.position is not None and first_use.site is None:
+            fault.notes.append(say("note.exported_use", op=first_use.name, index=first_use.position.instruction.index))
+        elif any(op.time < first_use.time for op in shown.consumers):
             fault.notes.append(say("note.first_passed_on", op=first_use.name))
         else:
             fault.notes.append(say("note.first_used", op=first_use.name))

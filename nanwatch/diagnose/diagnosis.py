@@ -20,6 +20,7 @@ from ..core.sites import Site
 from ..errors import brief
 from ..fault import Fault
 from ..framework import execution_state
+from ..framework.exported import rehearsal
 from ..framework.observers import ReplayRefused, unobserved
 from ..messages import say
 from ..replay.graph import NotKept
@@ -242,6 +243,8 @@ class _StepDiagnosis:
                 fault.notes.append(say("note.to_static"))
             elif playback.tracer.saw_compiled:
                 fault.notes.append(say("note.to_static_unknown"))
+            if playback.tracer.saw_exported and getattr(fault.reason, "id", None) == "unknown.not_reproduced":
+                fault.reason = playback.tracer.not_interpreted or say("unknown.exported_differs")
             return draft
 
     def _from_playback(self, playback: Playback) -> _Draft:
@@ -258,7 +261,7 @@ class _StepDiagnosis:
         except Unreplayable as error:
             last_failure = error.failure
         else:
-            seconds = time.monotonic() - playback.began
+            seconds = time.monotonic() - playback.began - rehearsal.seconds_spent_since(playback.began)
             self._replay = dataclasses.replace(self._replay, seconds=seconds, mismatched=set(playback.failures))
             if incident.partners is not None:
                 incident.partners.leave()
@@ -313,6 +316,8 @@ class _StepDiagnosis:
         if failure is not None:
             return _Draft(describe_unexplained(self._incident, failure.reason, failure.layer))
         diagnosis = describe_unexplained(self._incident, say("unknown.not_reproduced"))
+        if tracer.saw_exported:  # the replay did not run the same code, so its finite result shows nothing
+            return _Draft(diagnosis)
         explanation = ask_detectors(UnreproducedEvidence(self._incident))
         if explanation is not None:
             set_cause(diagnosis.fault, explanation)

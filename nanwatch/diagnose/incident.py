@@ -16,6 +16,7 @@ from ..capture.tape import Entry, ExternalTensor, Source, ancestors, external_te
 from ..core.arrays import Array, Counts
 from ..core.calls import OpCall, Target
 from ..fault import Fault
+from ..framework.exported import rehearsal
 from ..framework.tensors import Tensor
 from ..messages import say
 from ..replay.partners import Partners
@@ -181,7 +182,8 @@ class Incident:
             step_seconds = replay_seconds / _STEPS_FOR_A_REPLAY
         if replay_seconds:
             step_seconds = min(step_seconds, replay_seconds)
-        return self.began + _STEPS_ALLOWED * step_seconds + _SECONDS_ALLOWED
+        began = self.began + rehearsal.seconds_spent_since(self.began)
+        return began + _STEPS_ALLOWED * step_seconds + _SECONDS_ALLOWED
 
     def first_flagged(self) -> LayerInfo | None:
         """Find the first layer whose output was non-finite, and is not so in healthy steps. Else find the first NaN."""

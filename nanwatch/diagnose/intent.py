@@ -44,7 +44,7 @@ def is_meant(harm: Harm, trace: Tracer, tape: Tape, registry: Registry) -> bool 
 def meant_infinities(trace: Tracer) -> set[float]:
     """Collect the signs of the infinities that the traced code wrote on purpose, wherever they went."""
     signs = set()
-    if trace.saw_compiled:  # its ops cannot be seen, and most infinities are masks
+    if trace.saw_compiled or trace.saw_exported:  # its ops cannot be seen, and most infinities are masks
         signs.add(-math.inf)
     values = list(trace.values.leaves)
     for op in trace.ops:

@@ -21,6 +21,7 @@ from ..core.sites import Site
 from ..core.trees import leaves, substitute
 from ..framework import tensors
 from ..framework.execution_state import ExecutionState
+from ..framework.exported.program import Position
 from ..framework.ops import OpSpec
 from ..framework.tensors import Tensor
 from ..messages import say
@@ -186,6 +187,7 @@ class Op:
         taped_at: int | None = None,
         in_model: bool = False,
         in_backward: bool = False,
+        position: Position | None = None,
     ) -> None:
         self.time = time
         self.spec = spec
@@ -197,6 +199,7 @@ class Op:
         self.taped_at = taped_at  # the time of its tape entry, if it ran outside any layer call
         self.in_model = in_model
         self.in_backward = in_backward  # whether a hand-written backward or a gradient hook ran it
+        self.position = position  # in an exported program
 
         self.arguments: tuple[Any, Any] = ((), {})  # args and kwargs, with a Value in place of each tensor
         self.inputs: list[Value] = []

@@ -13,6 +13,7 @@ import paddle
 
 from ..capture.inventory import LayerInfo
 from ..capture.tape import OBJECT_LEVELS, Entry
+from ..core.api_calls import ApiCall
 from ..core.calls import GROUP
 from ..core.interruptions import is_interruption
 from ..core.sites import Site, stack_frames, user_call
@@ -20,6 +21,10 @@ from ..core.trees import leaves, named_leaves, substitute
 from ..framework import gpu, intercept, tensors
 from ..framework.collectives import Collective
 from ..framework.execution_state import ExecutionState, RandomState, current_amp, grad_enabled
+from ..framework.exported.interpreter import running_position
+from ..framework.exported.layer import ExportedModel
+from ..framework.exported.loaded import input_names_of, is_loaded
+from ..framework.exported.program import CannotInterpret
 from ..framework.layers import Layer
 from ..framework.observers import MAX_LAYER_DEPTH, Observer, ReplayRefused, layer_calls_unobserved, unobserved
 from ..framework.ops import OpSpec, outs_in
@@ -103,12 +108,15 @@ class Tracer:
         self.layer_outputs: list[tuple[LayerInfo, list[Value]]] = []  # recorded only if the trace is not live
         self.saw_hooks = False  # whether the step registered a gradient hook
         self.saw_compiled = False  # whether the step called a compiled function
+        self.saw_exported = False  # whether it called a model that `paddle.jit.load` has made
+        self.not_interpreted: str | None = None  # why a replay could not run such a model op by op
         self.broken: BaseException | None = None  # the error that stopped the trace
         self.is_closed = False
 
         self._shield = Shield(self.values, has_partners=partners is not None)
         self._hooks = GradientHooks(self._on_gradient)
         self._call_layer: Callable[..., Any] = _plain_call
+        self._exported_layers: dict[str, LayerInfo] = {}  # the layers inside exported programs, by name
         self._roots: list[Tensor] = []  # keeps alive the tensors that backward began at
 
         # Where the step is now
@@ -334,6 +342,13 @@ class Tracer:
                 api_call = self._entry.api_call
                 taped_at = self._entry.time
 
+        layer = self._running_layer()
+        position = running_position()
+        if position is not None:  # the user's line is the same for all ops of an exported program
+            layer = self._exported_layer(layer, position.instruction.layer_path)
+            site = position.instruction.site
+            api_call = ApiCall(offset=position.instruction.index, codes=())
+
         name = spec.name
         if spec.attribute == "_run_custom_op":
             name = args[0]
@@ -342,14 +357,24 @@ class Tracer:
             spec,
             name,
             execution_state,
-            layer=self._running_layer(),
+            layer=layer,
             site=site,
             api_call=api_call,
             taped_at=taped_at,
             in_model=self._layer_depth > 0,
             # Under `recompute`, forward runs again inside backward. It does so with gradients on.
             in_backward=bool(self._running_passes) and not execution_state.gradients,
+            position=position,
         )
+
+    def _exported_layer(self, model: LayerInfo | None, path: tuple[str, ...]) -> LayerInfo | None:
+        """Describe a layer inside an exported model. Only its name is left, so the model stands for the object."""
+        if model is None or not path:
+            return model
+        name = ".".join(part for part in (model.name, *path) if part)
+        if name not in self._exported_layers:
+            self._exported_layers[name] = LayerInfo(name, model.ref(), model.inventory)
+        return self._exported_layers[name]
 
     def _add_inputs(self, op: Op, args: tuple, kwargs: dict) -> list[Tensor]:
         """Give an op its arguments, and each distinct value in them as an input. Return the inputs' tensors."""
@@ -398,12 +423,26 @@ class Tracer:
             self.saw_compiled = True
             if not self.is_live:
                 return spec.function(*args, **kwargs)
+        doubt = None
+        if spec.attribute == intercept.EXPORTED:
+            self.saw_exported = True
+            if not self.is_live:
+                try:
+                    return spec.function.interpret(*args)
+                except CannotInterpret as error:  # it runs as one op then, so that the rest of the step can be traced
+                    doubt = error.args[0]
+                    self.not_interpreted = doubt
         with _Bookkeeping(self), unobserved():
             op, inputs = self._begin_op(spec, args, kwargs)
+            if doubt is not None:
+                op.mark_as_doubtful(doubt)
         if self.broken:
             return spec.function(*args, **kwargs)
         if spec.attribute == intercept.GRAD:
             return self._run_grad(op, inputs, args, kwargs)
+
+        if spec.attribute == intercept.EXPORTED:
+            return self._run_exported(op, inputs, args)
 
         with self._inside_pylayer(op):
             result = spec.function(*args, **kwargs)
@@ -411,6 +450,16 @@ class Tracer:
             inner_results = [self.values.of(tensor, op) for tensor in leaves(result, Tensor)]
             self._finish_op(op, inputs, [], result)
             op.record_inner_results(inner_results, own_pass=None)
+        return result
+
+    def _run_exported(self, op: Op, inputs: list[Tensor], args: tuple) -> Any:
+        """Run an exported program with Paddle's Executor. Nothing inside it can be seen, so it is never blamed."""
+        __tracebackhide__ = True
+        result = op.spec.function(*args)
+        with _Bookkeeping(self), unobserved():
+            self._finish_op(op, inputs, [], result)
+            if op.doubt is None:
+                op.mark_as_doubtful(say("unknown.unseen"))
         return result
 
     def _run_grad(self, op: Op, inputs: list[Tensor], args: tuple, kwargs: dict) -> Any:
@@ -534,11 +583,17 @@ def _is_from_backward(value: Value) -> bool:
 
 def bound_arguments(layer: Layer, args: tuple, kwargs: dict) -> dict[str, Any]:
     """Return the arguments of a layer call, by their names in the layer's `forward`."""
+    if is_loaded(layer):
+        names = input_names_of(layer)
+        if len(set(names)) == len(args):
+            return dict(zip(names, args))
     forward = getattr(layer.forward, "dygraph_function", layer.forward)  # `to_static` wraps the user's function
     try:
         bound = inspect.signature(forward).bind(*args, **kwargs)
     except (TypeError, ValueError):
         return {"args": args, **kwargs}
+    if isinstance(layer, ExportedModel):
+        return kwargs
     return dict(bound.arguments)
 
 

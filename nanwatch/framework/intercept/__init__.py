@@ -12,12 +12,23 @@ from ..ops import intercept_ops
 from ..patches import Patches
 from .backward import GRAD, intercept_backward, intercept_grad
 from .layer_calls import intercept_layer_calls
+from .loaded_layers import EXPORTED, intercept_loaded_layers
 from .pylayers import PYLAYER, PYLAYER_BACKWARD, intercept_pylayers
 from .setters import SET_DATA, intercept_setters
 from .to_static import STATIC, intercept_static_functions
 
 # The constants are the `attribute` of each OpSpec that is not one of Paddle's ops, but is shown as one.
-__all__ = ["GRAD", "PYLAYER", "PYLAYER_BACKWARD", "SET_DATA", "STATIC", "acquire", "intercepting", "release"]
+__all__ = [
+    "EXPORTED",
+    "GRAD",
+    "PYLAYER",
+    "PYLAYER_BACKWARD",
+    "SET_DATA",
+    "STATIC",
+    "acquire",
+    "intercepting",
+    "release",
+]
 
 _patches = Patches()
 _users = 0
@@ -38,6 +49,7 @@ def acquire() -> None:
         intercept_setters(_patches)  # after the ops, since it uses the wrapper of `Tensor.copy_`
         intercept_pylayers(_patches)
         intercept_static_functions(_patches)
+        intercept_loaded_layers(_patches)
         gpu.announce_stream_changes(_patches)
         execution_state.announce_amp_changes(_patches)
         intercept_collectives(_patches)

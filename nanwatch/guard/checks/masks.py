@@ -19,6 +19,7 @@ from ...core.arrays import FLOAT_TYPES
 from ...diagnose import intent
 from ...diagnose.incident import Harm
 from ...framework import layers, tensors
+from ...framework.exported import loaded
 from ...scan.choose import scan_now
 from ..allowances import may_start_so
 from .check import Check, CheckResult
@@ -129,6 +130,8 @@ def _began_in_a_kernel(check: Check) -> bool:
     for info in _flagged_in_last_call(check):
         layer = info.ref()
         if layer is not None and not allowances.is_usually_non_finite(info):
+            if loaded.is_loaded(layer):  # if it is the whole model, a replay runs none of the user's code
+                return layer is info.inventory.model() or not loaded.may_write_infinity(layer)
             return layers.is_builtin(layer) and bool(layers.parameters_of(layer))
     return False
 
