@@ -107,6 +107,11 @@ NEEDED_NAMES = (
     "paddle.jit.save",
     "paddle.load",
     "paddle.save",
+    # Exported models
+    "paddle.inference.Predictor.clone",
+    "paddle.inference.Predictor.run",
+    "paddle.inference.create_predictor",
+    "paddle.jit.translated_layer._run_dygraph",
     # Data loaders
     "paddle.io.dataloader.dataloader_iter._DataLoaderIterBase._index_sampler",
     "paddle.io.dataloader.dataloader_iter._DataLoaderIterMultiProcess",

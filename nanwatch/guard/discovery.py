@@ -11,6 +11,9 @@ from ..framework.tensors import Tensor
 class Discovery:
     """Hears of what is not watched. This base class ignores it all."""
 
+    def before_call(self, layer: Layer) -> None:
+        """Look at any layer that is about to be called from outside a model, whether it is watched or not."""
+
     def on_call(self, layer: Layer) -> None:
         """Look at a layer that is about to be called. A watch that begins here covers this call."""
 

@@ -25,6 +25,7 @@ __all__ = [
     "bad_weights_in",
     "bad_weights_of",
     "discover_with",
+    "has_run_backward",
     "is_watched_layer",
     "is_watched_weight",
 ]
@@ -78,6 +79,10 @@ def discover_with(discovery: Discovery) -> None:
     program = lifecycle.session().program
     program.discover_with(discovery)
     program.thread()
+
+
+def has_run_backward() -> bool:
+    return lifecycle.session().program.steps.count > 0
 
 
 def is_watched_layer(layer: Layer) -> bool:

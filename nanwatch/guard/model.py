@@ -28,6 +28,7 @@ class Attachment(NamedTuple):
     loop: Loop = Loop()
     adopts_optimizers: bool = False  # any optimizer that trains the model counts as named by the user
     is_automatic: bool = False  # it gives way to an explicit watch of the same model
+    only_predicts: bool = False  # `nanwatch run` has seen no call of it that could train it
     after_stop: Callable[[BaseException], None] | None = None  # is called with a stop, before that is raised
 
 

@@ -212,6 +212,8 @@ def choose(origin: CheckResult, check: Check, rollback_time: RollbackTime) -> De
     """Ask the policy of each harmed model, and decide. `origin` has the fault, and `check` is running now."""
     if check.trigger is Trigger.CRASH:
         return Decision(RECORD)
+    if _is_only_a_prediction(origin):
+        return Decision(WARN)
     requests = {}
     with observing(_IN_POLICY):
         for model in _models_to_ask(origin):
@@ -252,6 +254,19 @@ def decide(requests: Iterable[Action], circumstances: Circumstances) -> Decision
     if circumstances.trigger is Trigger.CALLS:
         return Decision(UNDO_AND_WARN)
     return Decision(action)
+
+
+def _is_only_a_prediction(origin: CheckResult) -> bool:
+    """Return whether `nanwatch run` has found the fault in a script that has not trained. It then stops nothing."""
+    attachment = origin.owner.attachment
+    check = origin.check
+    if not attachment.is_automatic or check.program.steps.count > 0:
+        return False
+    if attachment.only_predicts:
+        return check.trigger not in (Trigger.BACKWARD, Trigger.GRAD, Trigger.UPDATE)
+    if check.trigger is not Trigger.EVALUATION or check.program.thread().recorder.has_training_call:
+        return False
+    return all(harm.role is TensorRole.OUTPUT for harm in origin.harms)
 
 
 def _calls_for_rollback(origin: CheckResult) -> bool:

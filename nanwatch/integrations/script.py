@@ -1,4 +1,4 @@
-"""Watches whatever a script under `nanwatch run` trains, and warns of bad weights in what it does not train."""
+"""Watches whatever a script under `nanwatch run` trains or, as long as it trains nothing, predicts with."""
 
 from __future__ import annotations
 
@@ -15,9 +15,11 @@ from ..core.interruptions import is_interruption
 from ..core.sites import stack_frames
 from ..errors import brief
 from ..framework import distributed
+from ..framework.exported.loaded import is_loaded
 from ..framework.layers import Layer, is_built
 from ..framework.observers import unobserved
 from ..framework.patches import Patches
+from ..framework.predictors import intercept_predictors
 from ..framework.tensors import Tensor
 from ..guard import handle
 from ..messages import say
@@ -27,6 +29,7 @@ from ..settings import keywords_for
 from ..storage import folder
 from ..watch import Watch
 from .loops import loop_in
+from .predictor import PredictorWatch
 from .trainer import is_trainer, stay_ahead_of_loss_check
 
 
@@ -37,19 +40,36 @@ class _ScriptDiscovery(handle.Discovery):
         self._given_up: weakref.WeakSet[Layer] = weakref.WeakSet()
         self._searched_for: set[str] = set()  # weights, by Paddle's name for them
         self._looked_at: weakref.WeakSet[Layer] = weakref.WeakSet()
+        self._predictions: list[handle.Handle] = []
+        self._is_training = False
+
+    def before_call(self, layer: Layer) -> None:
+        """End the watches of predictions when training begins. The model that is trained then gets a new watch."""
+        if self._is_training or not _may_be_trained(layer):
+            return
+        self._is_training = layer.training or handle.has_run_backward()
+        for prediction in list(self._predictions):
+            if self._is_training or prediction.watches(distributed.unwrap(layer)):
+                self._predictions.remove(prediction)
+                prediction.drop()
 
     def on_call(self, layer: Layer) -> None:
         inner = distributed.unwrap(layer)
         if handle.is_watched_layer(inner) or inner in self._given_up:
             return
-        weights = inner.parameters()
-        is_trained = paddle.is_grad_enabled() and not all(weight.stop_gradient for weight in weights)
-        if is_trained:
-            self._watch(layer, inner)
-        elif weights and inner not in self._looked_at:
-            # A model that is not trained is not watched, but its weights are read once.
+        if _may_be_trained(inner):
+            self._watch(layer, inner, only_predicts=False)
+        elif inner not in self._looked_at and (inner.parameters() or is_loaded(inner)):
+            # The weights of a model that is not trained are read once. If they are bad, that explains its outputs.
             self._looked_at.update(inner.sublayers(include_self=True))
-            _warn_of_bad_weights(inner)
+            if not _warn_of_bad_weights(inner) and self._watches_predictions():
+                self._watch(layer, inner, only_predicts=True)
+
+    def _watches_predictions(self) -> bool:
+        """Return whether this process may only predict. Ranks must agree on their watches, so they are left out."""
+        if self._is_training or handle.has_run_backward():
+            return False
+        return paddle.distributed.get_world_size() == 1 and paddle.io.get_worker_info() is None
 
     def on_weights(self, weights: Sequence[Tensor]) -> None:
         """Search all of the program's objects for the layers that hold these weights, and look at the largest first."""
@@ -76,7 +96,7 @@ class _ScriptDiscovery(handle.Discovery):
         if names:
             warn(say("run.bad_save", name=names[0], count=len(names)))
 
-    def _watch(self, wrapper: Layer, layer: Layer) -> None:
+    def _watch(self, wrapper: Layer, layer: Layer, only_predicts: bool) -> None:
         frames = list(stack_frames())
         callers = _objects_running(frames)
         model = _outermost_holder(layer, callers)
@@ -89,7 +109,7 @@ class _ScriptDiscovery(handle.Discovery):
         if model is layer:
             model = wrapper
         try:
-            attachment = handle.Attachment(loop, adopts_optimizers=True, is_automatic=True)
+            attachment = handle.Attachment(loop, adopts_optimizers=True, is_automatic=True, only_predicts=only_predicts)
             watched = handle.Handle(Watch(Options(**keywords)), model, attachment=attachment)
         except Exception as error:
             if is_interruption(error):
@@ -97,9 +117,17 @@ class _ScriptDiscovery(handle.Discovery):
             self._given_up.add(layer)
             warn(say("run.cannot_watch", model=type(layer).__name__, error=brief(error)))
             return
+        if only_predicts:
+            self._predictions = [*(each for each in self._predictions if each.is_watching), watched]
+            return
         trainers = [caller for caller in callers if is_trainer(caller)]
         if trainers:
             stay_ahead_of_loss_check(trainers[0], watched)
+
+
+def _may_be_trained(layer: Layer) -> bool:
+    """Return whether a call of the layer, made now, could give its weights gradients."""
+    return paddle.is_grad_enabled() and not all(weight.stop_gradient for weight in layer.parameters())
 
 
 def _objects_running(frames: Sequence[FrameType]) -> list[Any]:
@@ -115,11 +143,14 @@ def _outermost_holder(layer: Layer, callers: Sequence[Any]) -> Layer:
     return layer
 
 
-def _warn_of_bad_weights(layer: Layer) -> None:
+def _warn_of_bad_weights(layer: Layer) -> bool:
+    """Warn if the layer has non-finite weights, and return whether it has."""
     with suppress_internal_errors("check of the weights"), unobserved():
         names = handle.bad_weights_of(layer)
         if names:
             warn(say("run.bad_weights", model=type(layer).__name__, name=names[0], count=len(names)))
+            return True
+    return False
 
 
 def _note_static_graph(enable_static: Any) -> Any:
@@ -131,6 +162,7 @@ def watch_everything() -> None:
     """Watch what this process trains, and what each process that it forks does."""
     _start()
     Patches().wrap(paddle, "enable_static", _note_static_graph)
+    intercept_predictors(Patches(), PredictorWatch().after_run)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_start)
     multiprocessing.util.register_after_fork(handle, _run_exit_handler_in_child)

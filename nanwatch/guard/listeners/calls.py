@@ -80,6 +80,7 @@ class CallListener:
         if program.is_capturing_graph():
             with unobserved():
                 return call(layer, *args, **kwargs)
+        program.discovery.before_call(layer)
         info = program.registry.find(layer) or self._find_new(layer)
         if info is None:
             return self._call_unwatched(call, layer, args, kwargs)
