@@ -9,7 +9,7 @@ import sys
 from types import ModuleType
 from typing import NamedTuple, Sequence
 
-from .commands import compare, doctor, replay, report, run, scan
+from .commands import audit, compare, doctor, replay, report, run, scan
 from .commands.output import INTERRUPTED, UNUSABLE
 from .report.wording import escape_controls
 from .version import __version__
@@ -26,6 +26,7 @@ _COMMANDS = {
     "replay": _Command(replay, "run a bundle's op again on this machine"),
     "scan": _Command(scan, "find poisoned checkpoints, and the newest clean one"),
     "compare": _Command(compare, "compare a recorded step with this machine"),
+    "audit": _Command(audit, "find overflows, NaN and Inf in an exported model"),
     "doctor": _Command(doctor, "check the installation and its kernels"),
 }
 

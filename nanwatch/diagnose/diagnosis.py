@@ -41,6 +41,7 @@ from .cause.search import ask_detectors
 from .confirm import MadeEarlier, confirm_culprit
 from .describe import describe_op, describe_unexplained, locate, show_harm
 from .details import add_details
+from .file_names import note_names_in_file
 from .harmed_values import HarmedValue, harmed_in_live_trace, harmed_in_replay
 from .incident import Diagnosis, Incident
 from .remedies import Remedy
@@ -59,6 +60,7 @@ def diagnose(incident: Incident) -> Diagnosis:
     with defer_signals(), unobserved():
         diagnosis = _StepDiagnosis(incident).run()
     explain_initial_value(diagnosis, incident)
+    note_names_in_file(diagnosis.fault, incident.registry)
     return diagnosis
 
 
@@ -66,6 +68,7 @@ def diagnose_state(incident: Incident, write: WeightWrite) -> Diagnosis:
     """Describe non-finite weights or optimizer state that `write` has left, with no replay."""
     diagnosis = describe_state(incident, write)
     explain_initial_value(diagnosis, incident)
+    note_names_in_file(diagnosis.fault, incident.registry)
     return diagnosis
 
 

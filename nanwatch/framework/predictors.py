@@ -20,7 +20,21 @@ class Source(NamedTuple):
 
     program_path: str | None  # None if the model was not loaded from a file
     weights_path: str | None
-    uses_tensorrt: bool
+    uses_tensorrt: bool = False
+    versions: tuple = ()  # of the files, when the Predictor read them
+
+    def has_files(self) -> bool:
+        """Return whether the files still are those that the Predictor read."""
+        return self.program_path is not None and self.versions == _versions_of(self.program_path, self.weights_path)
+
+
+def _versions_of(*paths: str | None) -> tuple:
+    versions = []
+    for path in filter(None, paths):
+        with contextlib.suppress(OSError):
+            status = os.stat(path)
+            versions.append((status.st_mtime_ns, status.st_size))
+    return tuple(versions)
 
 
 class Prediction(NamedTuple):
@@ -57,7 +71,7 @@ def intercept_predictors(patches: Patches, listener: Callable[[Prediction], None
             outputs = _arrays(predictor.get_output_names(), predictor.get_output_handle, result)
         else:
             outputs = _arrays(predictor.get_output_names(), predictor.get_output_handle)
-        listener(Prediction(sources.get(predictor, Source(None, None, False)), inputs, outputs))
+        listener(Prediction(sources.get(predictor, Source(None, None)), inputs, outputs))
         return result
 
     patches.wrap(inference, "create_predictor", around_create)
@@ -71,8 +85,10 @@ def _source_of(config: Any) -> Source:
             weights_path = None
             if config.params_file():
                 weights_path = os.path.abspath(config.params_file())
-            return Source(os.path.abspath(config.prog_file()), weights_path, config.tensorrt_engine_enabled())
-    return Source(None, None, False)
+            program_path = os.path.abspath(config.prog_file())
+            versions = _versions_of(program_path, weights_path)
+            return Source(program_path, weights_path, config.tensorrt_engine_enabled(), versions)
+    return Source(None, None)
 
 
 def _arrays(names: Sequence[str], handle_of: Any, tensors: Sequence[paddle.Tensor] | None = None) -> dict[str, Any]:

@@ -101,7 +101,7 @@ def _headline(kinds: dict[str, tuple[bool, ...]], run: int) -> str:
 
 
 def _ask_child(prediction: Prediction) -> _Finding:
-    if prediction.source.program_path is None:
+    if not prediction.source.has_files():
         return _unknown(prediction, say("unknown.exported_no_file"))
     try:
         return call_in_child(_examine, prediction, patience=_PATIENCE_SECONDS)
@@ -135,7 +135,10 @@ def _examine(prediction: Prediction) -> _Finding:
         return _Finding(remark=_blame_engine(source))
     if kinds != _bad_kinds(prediction.outputs):
         return _Finding(remark=say("predictor.unknown", reason=say("unknown.predictor_differs")))
-    return _Finding(fault=_fault_of(ExportedModel(file), inputs))
+    fault = _fault_of(ExportedModel(file), inputs)
+    if fault is None and any(has_nan for has_nan, _, _ in kinds.values()):
+        return _unknown(prediction, say("unknown.predictor_differs"))
+    return _Finding(fault)
 
 
 def _blame_engine(source: Source) -> str:

@@ -62,11 +62,13 @@ class _ScriptDiscovery(handle.Discovery):
         elif inner not in self._looked_at and (inner.parameters() or is_loaded(inner)):
             # The weights of a model that is not trained are read once. If they are bad, that explains its outputs.
             self._looked_at.update(inner.sublayers(include_self=True))
-            if not _warn_of_bad_weights(inner) and self._watches_predictions():
+            if not _warn_of_bad_weights(inner) and self._watches_predictions_of(inner):
                 self._watch(layer, inner, only_predicts=True)
 
-    def _watches_predictions(self) -> bool:
-        """Return whether this process may only predict. Ranks must agree on their watches, so they are left out."""
+    def _watches_predictions_of(self, layer: Layer) -> bool:
+        """Return whether to watch a model that is not trained. Ranks must agree on their watches, so they do not."""
+        if any(handle.is_watched_layer(each) for each in layer.sublayers()):
+            return False
         if self._is_training or handle.has_run_backward():
             return False
         return paddle.distributed.get_world_size() == 1 and paddle.io.get_worker_info() is None

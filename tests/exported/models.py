@@ -1,9 +1,13 @@
 """Small models to export."""
 
+from pathlib import Path
+
 import numpy as np
 import paddle
 import pytest
 from paddle import nn
+
+SAMPLE = Path(__file__).parent.parent / "samples" / "exported" / "inference"  # written by Paddle 2.6.2
 
 needs_paddle_3 = pytest.mark.skipif(paddle.__version__ < "3", reason="only Paddle 3 can interpret an exported model")
 

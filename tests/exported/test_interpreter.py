@@ -4,7 +4,6 @@
 """
 
 import os
-from pathlib import Path
 
 import numpy as np
 import paddle
@@ -17,11 +16,10 @@ from nanwatch.framework.exported.kernels import kernel_of
 from nanwatch.framework.exported.layer import checked_outputs
 from nanwatch.framework.exported.program import CannotInterpret
 from nanwatch.framework.exported.tested_ops import TESTED_OPS
-from tests.exported.models import After, export, needs_paddle_3, rows
+from tests.exported.models import SAMPLE, After, export, needs_paddle_3, rows
 
 pytestmark = needs_paddle_3
 
-SAMPLE = Path(__file__).parent.parent / "samples" / "exported" / "inference"
 FAMILIES = """
     LeNet alexnet densenet121 googlenet inception_v3 mobilenet_v1 mobilenet_v2 mobilenet_v3_small resnet18
     resnext50_32x4d wide_resnet50_2 shufflenet_v2_swish squeezenet1_1 vgg11
@@ -29,9 +27,9 @@ FAMILIES = """
 IMAGE_SHAPES = {"LeNet": (1, 28, 28), "inception_v3": (3, 299, 299)}
 
 UNARY = """
-    abs acos asin atan ceil cos cosh erf exp expm1 floor isfinite isinf isnan log log10 log1p log2 reciprocal round rsqrt
-    sign sin sinh sqrt square tan tanh sum mean max min prod logsumexp argmax argmin argsort cumsum tril triu nonzero
-    zeros_like flatten assign numel shape
+    abs acos asin atan ceil cos cosh erf exp expm1 floor isfinite isinf isnan log log10 log1p log2 reciprocal round
+    rsqrt sign sin sinh sqrt square tan tanh sum mean max min prod logsumexp argmax argmin argsort cumsum tril triu
+    nonzero zeros_like flatten assign numel shape
 """.split()  # noqa: SIM905
 ACTIVATIONS = """
     relu relu6 gelu silu swish mish elu selu celu sigmoid hardsigmoid hardswish hardtanh leaky_relu softplus softsign
@@ -129,7 +127,7 @@ class ManyOps(nn.Layer):
 def test_each_op_that_is_not_rehearsed():
     program = assert_same_as_executor(ManyOps(), random(3, 4), random(1, 4, 6, 6), np.array([[0, 1], [2, 1], [1, 0]]))
     kernels = {kernel_of(instruction) for instruction in program.instructions}
-    assert TESTED_OPS <= kernels
+    assert kernels >= TESTED_OPS
 
 
 class Loops(nn.Layer):

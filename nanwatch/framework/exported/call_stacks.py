@@ -13,7 +13,7 @@ _IN_EXPORT = re.compile(r"[/\\]paddle[/\\](jit|fluid[/\\]dygraph[/\\](jit|dygrap
 
 
 class _StoredSite(Site):
-    """A line as a model file gives it. The source file may have changed, or be on another machine, so it is not read."""
+    """A line as a model file gives it. The source file may have changed since, so it is not read."""
 
     @property
     def source(self) -> str:

@@ -33,15 +33,15 @@ class ExportedModel(Layer):
         self.eval()
 
     def forward(self, **inputs: Tensor) -> Any:
-        weights = {**self._file.weights, **parameters_of(self)}
-        outputs = self.interpreter(weights).run([inputs[spec.name] for spec in self.program.inputs])
+        interpreter = Interpreter(self.program, self.weights(), rehearses=False)
+        outputs = interpreter.run([inputs[spec.name] for spec in self.program.inputs])
         if len(outputs) == 1:
             return outputs[0]
         return outputs
 
-    def interpreter(self, weights: dict[str, Tensor]) -> Interpreter:
-        """Make the interpreter for one call."""
-        return Interpreter(self.program, weights, rehearses=False)
+    def weights(self) -> dict[str, Tensor]:
+        """Return the tensor of each parameter, by its name in the file."""
+        return {**self._file.weights, **parameters_of(self)}
 
 
 def checked_outputs(file: ModelFile, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:

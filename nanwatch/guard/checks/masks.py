@@ -92,7 +92,7 @@ def _may_be_meant(result: CheckResult, harm: Harm) -> bool:
         written |= entry.infinities
     if harm.role is TensorRole.STATE:
         return may_start_so(harm) and _is_a_reset_or_a_mask(harm, is_written=signs <= written)
-    if _began_in_a_kernel(check) or _is_near_overflow(harm):
+    if _is_call_of_loaded_model(check) or _began_in_a_kernel(check) or _is_near_overflow(harm):
         return False
     known = written | check.models[0].allowances.meant_infinities
     if signs <= known:
@@ -124,14 +124,20 @@ def _is_a_reset_or_a_mask(harm: Harm, is_written: bool) -> bool:
     return harm.counts.only_neginf and levels == [0]
 
 
+def _is_call_of_loaded_model(check: Check) -> bool:
+    """Return whether the call ran only an exported program. A replay of that runs none of the user's code."""
+    calls = check.record.calls
+    return bool(calls) and calls[-1].layer is not None and loaded.is_loaded(calls[-1].layer())
+
+
 def _began_in_a_kernel(check: Check) -> bool:
     """Return whether the first layer to turn non-finite, and not for a known reason, is one such as Linear."""
     allowances = check.models[0].allowances
     for info in _flagged_in_last_call(check):
         layer = info.ref()
         if layer is not None and not allowances.is_usually_non_finite(info):
-            if loaded.is_loaded(layer):  # if it is the whole model, a replay runs none of the user's code
-                return layer is info.inventory.model() or not loaded.may_write_infinity(layer)
+            if loaded.is_loaded(layer):
+                return not loaded.may_write_infinity(layer)
             return layers.is_builtin(layer) and bool(layers.parameters_of(layer))
     return False
 
