@@ -110,6 +110,11 @@ NEEDED_NAMES = (
     "paddle.load",
     "paddle.save",
     # Exported models
+    "paddle._C_ops.assign_value_",
+    "paddle._C_ops.full",
+    "paddle.base.core.ProgramDesc",
+    "paddle.base.core.eager.Tensor",
+    "paddle.base.framework._dygraph_guard",
     "paddle.inference.Predictor.clone",
     "paddle.inference.Predictor.run",
     "paddle.inference.create_predictor",

@@ -18,8 +18,16 @@ from tests.support import Apply, fault_of, state, tensor
 
 IS_PADDLE_2 = paddle.__version__ < "3"
 
+needs_gradients = pytest.mark.skipif(IS_PADDLE_2, reason="a loaded model gets no gradients in Paddle 2.6.2")
+
+
+def with_a_file(y):
+    """Has an op that nanwatch does not run."""
+    return y - paddle.vision.ops.read_file("data").astype("float32").sum()
+
 
 def load(model):
+    Path("data").write_text("1")
     return paddle.jit.load(export(model))
 
 
@@ -49,15 +57,18 @@ def test_the_op_with_its_layer_and_parameter(run, level):
     assert any(trial.finite for trial in fault.trials)
 
 
+@needs_gradients
 def test_a_fault_in_backward():
     model = load(After(lambda y: paddle.sqrt(y * y)))
     before = state(model)
     fault = fine_tune(model, rows(empty=0))
-    assert (fault.phase, state(model)) == ("backward", before)
-    if IS_PADDLE_2:
-        assert (fault.op, "Paddle 3" in fault.reason) == (None, True)
-    else:
-        assert fault.op == "sqrt"
+    assert (fault.phase, fault.op, state(model)) == ("backward", "sqrt", before)
+
+
+@needs_gradients
+def test_a_fault_in_the_backward_of_a_model_that_is_not_interpreted():
+    fault = fine_tune(load(After(lambda y: with_a_file(paddle.sqrt(y * y)))), rows(empty=0))
+    assert (fault.phase, fault.op, "read_file" in fault.reason) == ("backward", None, True)
 
 
 def test_a_fault_after_the_loaded_model_is_found_on_any_paddle():
@@ -66,13 +77,15 @@ def test_a_fault_after_the_loaded_model_is_found_on_any_paddle():
     assert (fault.op, fault.layer, fault.file) == ("log", "1", __file__)
 
 
-def test_a_replay_adds_nothing_to_the_gradients(warned):
+@needs_gradients
+@pytest.mark.parametrize("function", [paddle.tanh, with_a_file])
+def test_a_replay_adds_nothing_to_the_gradients(function, warned):
     """The step goes on with the fault, in which only the gradient of the second layer is non-finite."""
 
     class Two(nn.Layer):
         def __init__(self):
             super().__init__()
-            self.loaded = load(After(paddle.tanh))
+            self.loaded = load(After(function))
             self.zero = self.create_parameter([1], default_initializer=nn.initializer.Constant(0))
 
         def forward(self, x):
@@ -124,8 +137,7 @@ def test_the_log_of_zero_is_no_mask():
 
 @needs_paddle_3
 def test_an_op_that_is_not_run_gives_an_unknown():
-    Path("data").write_text("1")
-    model = load(After(lambda y: paddle.log(y - paddle.vision.ops.read_file("data").astype("float32").sum())))
+    model = load(After(lambda y: paddle.log(with_a_file(y))))
     fault = predict(model, rows())
     assert (fault.op, fault.verdict, "read_file" in fault.reason) == (None, "unknown", True)
 

@@ -135,6 +135,10 @@ NOT_NEEDED = (
     "paddle.base.core.AmpAttrs",
     "paddle.base.core.CUDAGraph",
     "paddle.base.core._has_grad",
+    # Only Paddle 3 has these. Nothing but the reader of model files uses them, and it asks for the second.
+    "paddle.base.core.VarDesc.VarType.DENSE_TENSOR",
+    "paddle.base.core.deserialize_pir_program",
+    "paddle.base.core.load_combine_func",
     # Only a job with several ranks, or one on such a device, reaches these.
     "paddle.base.core.create_or_get_global_tcp_store",
     "paddle.base.core.default_custom_device_generator",
