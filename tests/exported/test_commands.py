@@ -127,6 +127,7 @@ def test_run_still_stops_a_script_that_trains_after_it_has_predicted():
 WITH_PREDICTOR = """
     import glob, shutil, sys
     import numpy as np
+    import paddle
     from paddle import inference
     from tests.exported.models import rows
 
@@ -141,12 +142,15 @@ WITH_PREDICTOR = """
         output = predictor.get_output_handle(predictor.get_output_names()[0]).copy_to_cpu()
         print(np.isfinite(output).all())
 
+    if "healthy" in sys.argv:
+        with paddle.no_grad():
+            paddle.nn.Linear(4, 2)(paddle.ones([4]))
     for name in sys.argv[1:]:
         predict(name, rows(empty=1))
 """
 
 
-def test_run_is_silent_for_a_healthy_predictor_and_for_its_mask():
+def test_run_is_silent_for_healthy_predictions_and_for_a_mask():
     export(After(paddle.tanh), prefix="healthy")
     export(After(masked), prefix="masked")
     run = command("run", write_script(WITH_PREDICTOR), "healthy", "masked")
@@ -173,6 +177,7 @@ def test_run_tells_a_fault_of_the_model_from_one_of_the_engine():
     export(Fused(), prefix="fused")
     run = command("run", write_script(WITH_PREDICTOR), "normalized", "fused", "replaced")
     assert (run.returncode, run.stderr.count("reported before")) == (0, 3), run.stderr
+    assert "nothing was watched" not in run.stderr
     assert run.stderr.count("have changed since it read them") == 1
     if paddle.__version__ < "3":
         assert run.stderr.count("only with Paddle 3") == 2
