@@ -20,6 +20,7 @@ from ..core.sites import Site
 from ..errors import brief
 from ..fault import Fault
 from ..framework import execution_state
+from ..framework.exported import rehearsal
 from ..framework.observers import ReplayRefused, unobserved
 from ..messages import say
 from ..replay.graph import NotKept
@@ -40,6 +41,7 @@ from .cause.search import ask_detectors
 from .confirm import MadeEarlier, confirm_culprit
 from .describe import describe_op, describe_unexplained, locate, show_harm
 from .details import add_details
+from .file_names import note_names_in_file
 from .harmed_values import HarmedValue, harmed_in_live_trace, harmed_in_replay
 from .incident import Diagnosis, Incident
 from .remedies import Remedy
@@ -58,6 +60,7 @@ def diagnose(incident: Incident) -> Diagnosis:
     with defer_signals(), unobserved():
         diagnosis = _StepDiagnosis(incident).run()
     explain_initial_value(diagnosis, incident)
+    note_names_in_file(diagnosis.fault, incident.registry)
     return diagnosis
 
 
@@ -65,6 +68,7 @@ def diagnose_state(incident: Incident, write: WeightWrite) -> Diagnosis:
     """Describe non-finite weights or optimizer state that `write` has left, with no replay."""
     diagnosis = describe_state(incident, write)
     explain_initial_value(diagnosis, incident)
+    note_names_in_file(diagnosis.fault, incident.registry)
     return diagnosis
 
 
@@ -242,6 +246,8 @@ class _StepDiagnosis:
                 fault.notes.append(say("note.to_static"))
             elif playback.tracer.saw_compiled:
                 _explain_unknown_in_compiled(fault, playback.tracer)
+            if playback.tracer.saw_exported and getattr(fault.reason, "id", None) == "unknown.not_reproduced":
+                fault.reason = playback.tracer.not_interpreted or say("unknown.exported_differs")
             return draft
 
     def _from_playback(self, playback: Playback) -> _Draft:
@@ -258,7 +264,7 @@ class _StepDiagnosis:
         except Unreplayable as error:
             last_failure = error.failure
         else:
-            seconds = time.monotonic() - playback.began
+            seconds = time.monotonic() - playback.began - rehearsal.seconds_spent_since(playback.began)
             self._replay = dataclasses.replace(self._replay, seconds=seconds, mismatched=set(playback.failures))
             if incident.partners is not None:
                 incident.partners.leave()
@@ -313,6 +319,8 @@ class _StepDiagnosis:
         if failure is not None:
             return _Draft(describe_unexplained(self._incident, failure.reason, failure.layer))
         diagnosis = describe_unexplained(self._incident, say("unknown.not_reproduced"))
+        if tracer.saw_exported:  # the replay did not run the same code, so its finite result shows nothing
+            return _Draft(diagnosis)
         explanation = ask_detectors(UnreproducedEvidence(self._incident))
         if explanation is not None:
             set_cause(diagnosis.fault, explanation)

@@ -18,6 +18,7 @@ from ..report.notices import warn
 NEEDED_NAMES = (
     # Ops and backward
     "paddle._C_ops",
+    "paddle._C_ops.reshape",
     "paddle._legacy_C_ops",
     "paddle.autograd.py_layer.PyLayer",
     "paddle.autograd.py_layer.PyLayerBackward.backward",
@@ -110,6 +111,16 @@ NEEDED_NAMES = (
     "paddle.load",
     "paddle.save",
     "paddle.static.Executor.run",
+    # Exported models
+    "paddle._C_ops.assign_value_",
+    "paddle._C_ops.full",
+    "paddle.base.core.ProgramDesc",
+    "paddle.base.core.eager.Tensor",
+    "paddle.base.framework._dygraph_guard",
+    "paddle.inference.Predictor.clone",
+    "paddle.inference.Predictor.run",
+    "paddle.inference.create_predictor",
+    "paddle.jit.translated_layer._run_dygraph",
     # Data loaders
     "paddle.io.dataloader.dataloader_iter._DataLoaderIterBase._index_sampler",
     "paddle.io.dataloader.dataloader_iter._DataLoaderIterMultiProcess",
