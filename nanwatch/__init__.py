@@ -1,13 +1,16 @@
 """A NaN/Inf sentinel for PaddlePaddle training. Start with `nanwatch.attach(model)`."""
 
-from . import integrations
+from . import fault, integrations
 from .api import attach, audit, compare, record
 from .auditing.result import Audit, LayerRange, Overflow
 from .comparison.result import ComparedOp, Comparison
 from .errors import NanWatchWarning, NonFiniteError, UnreadableFile
-from .fault import Cause, Fault, Rollback, Sample, StepValues, TensorSummary, Trial
+from .fault import Cause, Fault, FaultTensors, Rollback, Sample, StepValues, TensorSummary, Trial
+from .report import fault_views
 from .version import __version__
 from .watch import Watch
+
+fault.use_views(fault_views)
 
 __all__ = [
     "Audit",
@@ -15,6 +18,7 @@ __all__ = [
     "ComparedOp",
     "Comparison",
     "Fault",
+    "FaultTensors",
     "LayerRange",
     "NanWatchWarning",
     "NonFiniteError",

@@ -1,8 +1,9 @@
 """Defines what a diagnosis gives: plain data, with no Paddle in it."""
 
 # These annotations are evaluated when a report is loaded, so they keep to what Python 3.8 can evaluate.
+import textwrap
 from dataclasses import dataclass, field
-from typing import Any, Dict, List, Optional, Union
+from typing import Any, Dict, List, NamedTuple, Optional, Protocol, Union
 
 import numpy as np
 
@@ -15,6 +16,8 @@ RATE_FACTOR = 0.5  # by which each rollback multiplies the learning rate
 _MAX_MAP_ROWS = 32
 _MAX_MAP_COLUMNS = 64
 _MAX_SAMPLES = 8
+
+_MAX_HEADLINE_IN_REPR = 160
 
 # Whether a verdict means that only this device fails. For any other verdict, that is not known.
 _DEVICE_SPECIFIC = {"device": True, "precision": False, "math": False, "data": False}
@@ -164,7 +167,34 @@ class Rollback:
     rate_factor: float  # by which the learning rate is multiplied from here on
 
 
-@dataclass
+class FaultTensors(NamedTuple):
+    """The arrays of a fault. bfloat16 values are given as float32."""
+
+    inputs: List[np.ndarray]  # of the op, in the order of `Fault.inputs`
+    output: Optional[np.ndarray]  # the result or the gradient that `Fault.output` describes
+    upstream: List[np.ndarray]  # the gradients that entered a backward op
+    batch: Dict[str, np.ndarray]
+
+
+class Views(Protocol):
+    """Shows a fault and reads its files. The module that does so imports this one, so it is given to `use_views`."""
+
+    def show(self, fault: "Fault") -> None: ...
+    def as_text(self, fault: "Fault") -> str: ...
+    def as_line(self, fault: "Fault") -> str: ...
+    def as_html(self, fault: "Fault") -> str: ...
+    def tensors(self, fault: "Fault") -> FaultTensors: ...
+
+
+_views: Views
+
+
+def use_views(views: Views) -> None:
+    global _views
+    _views = views
+
+
+@dataclass(repr=False)
 class Fault:
     """A harmful non-finite value and its cause."""
 
@@ -233,3 +263,21 @@ class Fault:
     def to_dict(self) -> Dict[str, Any]:
         """Return the fields as values that strict JSON can hold."""
         return {**to_plain(self), "device_specific": self.device_specific}
+
+    def show(self) -> None:
+        """Print the report."""
+        _views.show(self)
+
+    def tensors(self) -> FaultTensors:
+        """Read the op's inputs, output and upstream gradients, and the batch, from the bundle as NumPy arrays."""
+        return _views.tensors(self)
+
+    def __str__(self) -> str:
+        return _views.as_text(self)
+
+    def __repr__(self) -> str:
+        headline = textwrap.shorten(_views.as_line(self), _MAX_HEADLINE_IN_REPR, placeholder=" ...")
+        return f"<nanwatch.Fault: {headline}>"
+
+    def _repr_html_(self) -> str:
+        return _views.as_html(self)

@@ -11,6 +11,7 @@ from ..core.plain import from_plain
 from ..errors import NoSuchDevice, UnreadableFile
 from ..fault import Fault
 from ..messages import say, table
+from ..report import fault_report, wording
 from ..report.console import Screen
 from ..storage.bundle import Bundle, plain_report, read_bundle
 from . import output, worker
@@ -45,13 +46,21 @@ def main(args: argparse.Namespace) -> int:
             }
         )
     else:
-        Screen().fault(fault)
+        _show(fault)
 
     if fault.verdict == "transient":
         return output.NOTHING_WRONG
     if fault.verdict == "unknown":
         return output.UNUSABLE
     return output.FOUND
+
+
+def _show(fault: Fault) -> None:
+    """Print the report, and the verdict even where a report leaves it out: it is this command's answer."""
+    screen = Screen()
+    screen.fault(fault)
+    if fault_report.telling_verdict(fault) is None:
+        screen.line(wording.verdict(fault))
 
 
 def _fault_without_replay(bundle: Bundle) -> Fault:

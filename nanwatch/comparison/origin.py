@@ -30,7 +30,7 @@ def write_origin(
     if size:
         tolerance *= size
     script = functools.partial(repro.script, call, target, fault, tolerance)
-    contents = Contents(call, target, {}, recording.environment, script)
+    contents = Contents(call, target, None, {}, recording.environment, script)
 
     options = Options(out_dir=out_dir)
     name = f"compare-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"

@@ -66,7 +66,7 @@ def _describe_call(op: Op, call: OpCall, target: Target, result: Array | None, i
     fault.verdict = verdict.name
     fault.reruns = verdict.reruns
     fault.reason = verdict.reason
-    return Diagnosis(fault, op.layer, call, target)
+    return Diagnosis(fault, op.layer, call, target, result)
 
 
 def _place_in_program(position: Position) -> str:
@@ -111,11 +111,12 @@ def describe_datum(datum: Value, trail: Sequence[BadResult], incident: Incident)
     else:
         locate(fault, None, layer)
 
-    _show_value(fault, shown.array(), fault.subject or "")
+    array = shown.array()
+    _show_value(fault, array, fault.subject or "")
     fault.device = shown.device or "cpu"
     if fault.phase == "input" and any(result.run is not None for result in trail):
         fault.notes.append(say("note.masked_too_late"))
-    return Diagnosis(fault, layer, datum=tensor)
+    return Diagnosis(fault, layer, output=array, datum=tensor)
 
 
 def _first_use(value: Value, on_trail: Op) -> Op:

@@ -16,8 +16,8 @@ from typing import NamedTuple, Sequence
 from ..capture.record import TensorRole
 from ..capture.tape import Entry, TapedTensor, ancestors
 from ..core.interruptions import defer_signals
+from ..core.paddle_errors import plain_cause
 from ..core.sites import Site
-from ..errors import brief
 from ..fault import Fault
 from ..framework import execution_state
 from ..framework.exported import rehearsal
@@ -184,7 +184,7 @@ class _StepDiagnosis:
         except Exception as error:
             if not isinstance(error, MemoryError):
                 report_internal_error("diagnosis", error)
-            return self._unexplained(say("unknown.replay_failed", error=brief(error)))
+            return self._unexplained(say("unknown.replay_failed", error=plain_cause(error)))
 
     def _unexplained(self, reason: str) -> _Draft:
         return _Draft(describe_unexplained(self._incident, reason))

@@ -251,6 +251,7 @@ class Diagnosis:
     layer: LayerInfo | None = None
     call: OpCall | None = None
     target: Target | None = None
+    output: Array | None = None  # what `fault.output` describes, for an op or an input
     batch: dict[str, Array] = field(default_factory=dict)
     is_intended: bool = False  # it is only an infinity that the program wrote on purpose
     is_finite_alone: bool = False  # run again by itself, the step is finite
@@ -258,6 +259,7 @@ class Diagnosis:
     datum: Tensor | None = None  # the tensor that held the value, if no op made it
 
     def drop_tensors(self) -> None:
-        """Free the op's inputs and the batch, once the bundle has been written."""
+        """Free the op's arrays and the batch, once the bundle has been written."""
         self.call = None
+        self.output = None
         self.batch = {}

@@ -9,6 +9,7 @@ import numpy as np
 from ..core import traits
 from ..core.arrays import FLOAT_TYPES, Array
 from ..core.calls import OpCall, RerunResult, Target
+from ..core.paddle_errors import in_plain_words
 from ..fault import Rerun
 from ..messages import say
 from ..replay.rerun import CannotRerun, dtypes_of, rerun, rerun_as_reference, rerun_wide
@@ -75,7 +76,7 @@ def _verdict_from(on_cpu: Rerun, on_device: Rerun, wide: Rerun, reruns: list[Rer
 
 
 def _unknown(failed: Rerun, reruns: list[Rerun]) -> Verdict:
-    return Verdict("unknown", reruns, say("unknown.no_rerun", where=failed.where, error=failed.detail))
+    return Verdict("unknown", reruns, say("unknown.no_rerun", where=failed.where, error=in_plain_words(failed.detail)))
 
 
 def _attempt(where: str, run: Callable[[], RerunResult], target: Target) -> tuple[Rerun, Array | None]:

@@ -7,7 +7,7 @@ import os
 import socket
 import sys
 import time
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 
@@ -70,6 +70,11 @@ class History:
     def note_checkpoint(self, name: str, file: str, tick: int) -> None:
         """Note a clean save to `file`. `name` is what the toolkit's resume option takes."""
         self._checkpoints.add(name, file, tick)
+        self._write_note()
+
+    def note_replaced_checkpoint(self, file: str, copy: str | None, name_for: Callable[[str], str]) -> None:
+        """Note that a poisoned save replaces a file. `name_for` gives what the resume option takes for a file."""
+        self._checkpoints.replace(file, copy, name_for)
         self._write_note()
 
     def last_checkpoint(self) -> str | None:

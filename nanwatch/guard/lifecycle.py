@@ -73,7 +73,7 @@ def begin(watch: Watch, wrapper: Layer, optimizer: Any, attachment: Attachment) 
         for earlier in replaced:
             if earlier.inventory.model() is layer:
                 installation.session.ranks.hand_over(earlier, model)
-            _drop(earlier)
+            _give_way(earlier, watch)
         installation.add(model)
         with suppress_internal_errors("agreement between ranks"):
             installation.session.join_ranks(model, None if wrapper is layer else wrapper, is_call=False)
@@ -114,20 +114,26 @@ def _device_of(layer: Layer) -> str:
 
 
 def _watches_to_replace(layer: Layer) -> list[WatchedModel]:
-    """List the watches that give way to one of this layer: those of `nanwatch run`, and those that have ended."""
+    """List the watches that give way to a new one: this layer's own, those of `nanwatch run`, and those that ended."""
     if _installation is None:
         return []
     program = _installation.session.program
     info = program.registry.find(layer)
     replaced = []
     for model in program.models_in(layer):
-        if model.attachment.is_automatic or model.is_detached:
+        if model.inventory.model() is layer or model.attachment.is_automatic or model.is_detached:
             replaced.append(model)
         elif info is not None and info.inventory is model.inventory:
-            raise RuntimeError(
-                "nanwatch is already attached to this model, or to one that holds it. Detach that watch first."
-            )
+            raise RuntimeError("nanwatch is already attached to a model that holds this one. Detach that watch first.")
     return replaced
+
+
+def _give_way(earlier: WatchedModel, watch: Watch) -> None:
+    """Drop a model for a new watch, and end its own watch with it. One that had ended may have moved on since."""
+    was_watched = is_watching(earlier)
+    _drop(earlier)
+    if was_watched and earlier.watch is not watch:
+        earlier.watch.end(None)
 
 
 def is_watching(model: WatchedModel) -> bool:

@@ -55,11 +55,7 @@ class Warn(Action):
 
     def carry_out(self, result: CheckResult, may_stop: bool) -> Action:
         result.check.let_pass(result.harms)
-        only_results = all(harm.role in (TensorRole.OUTPUT, TensorRole.LOSS) for harm in result.harms)
-        if only_results and not result.fault.training:
-            result.fault.state = say("state.evaluation")
-        else:
-            result.fault.state = say("state.unchanged")
+        result.fault.state = result.check.describe_passing(result.fault, result.harms)
         return self
 
     def count(self, model: WatchedModel, fault: Fault, headline: str, is_new: bool) -> None:
@@ -242,7 +238,7 @@ def decide(requests: Iterable[Action], circumstances: Circumstances) -> Decision
     action = max(requests, key=_strictness)
     if action is ROLL_BACK:  # the fault is no divergence
         action = SKIP
-    if circumstances.trigger is Trigger.SAVE:
+    if circumstances.trigger is Trigger.SAVE and action.skips:  # the program counts on its file
         return Decision(STOP)
     if not action.skips:
         return Decision(action)

@@ -17,6 +17,7 @@ from .discovery import Discovery
 from .gradients import GradientTracker
 from .model import WatchedModel
 from .optimizers import Optimizers
+from .recovery.clean_copies import CleanCopies
 from .thread_state import ThreadState
 from .tracing import Tracing
 
@@ -43,6 +44,7 @@ class Program:
         self.gradients = GradientTracker()
         self.tracing = Tracing(self.registry)
         self.discovery = Discovery()
+        self.clean_copies = CleanCopies()
         self.local = _Local()
         self.steps = StepCounter()  # of backward calls, which all watches share
         self.updates = 0  # of any optimizer

@@ -16,7 +16,7 @@ from ..errors import NonFiniteError
 from ..fault import Fault
 from ..framework import fleet
 from ..messages import say
-from ..report import console, repro, wording
+from ..report import console, fault_report, repro, wording
 from ..report.notices import log, suppress_internal_errors
 from ..storage import folder
 from ..storage.bundle import Contents, samples_for_a_file, write_bundle, write_report
@@ -66,7 +66,7 @@ class Publisher:
         options = model.options
         script = functools.partial(repro.script, diagnosis.call, diagnosis.target, fault)
         environment = model.history.journal.meta.environment
-        contents = Contents(diagnosis.call, diagnosis.target, diagnosis.batch, environment, script)
+        contents = Contents(diagnosis.call, diagnosis.target, diagnosis.output, diagnosis.batch, environment, script)
         parent = self._files.folder(model.out_dir).path
         name = f"step{fault.step}-rank{fault.rank}"
         with suppress_internal_errors("bundle"):
@@ -97,7 +97,7 @@ class Publisher:
             self._write_files(outcome)
         if is_new or action.is_always_printed:
             console.announce(fault, self._names_ranks)
-            log(action.log_level, wording.message(fault, self._names_ranks))
+            log(action.log_level, fault_report.log_text(fault, self._names_ranks))
         action.count(outcome.owner, fault, wording.headline(fault, self._names_ranks), is_new)
 
     def _write_files(self, outcome: Outcome) -> None:
@@ -115,7 +115,7 @@ class Publisher:
         """Make the exception of a stop."""
         message = f"{fault.kind} at step {fault.step}"
         with suppress_internal_errors("report"):
-            message = wording.message(fault, self._names_ranks)
+            message = fault_report.exception_text(fault, self._names_ranks)
         return NonFiniteError(message, fault)
 
 

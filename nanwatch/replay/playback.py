@@ -21,8 +21,8 @@ import paddle
 from ..capture.inventory import LayerInfo
 from ..capture.registry import Registry
 from ..capture.tape import OBJECT_LEVELS, Entry, ExternalArray, ExternalTensor, Source, TapedTensor, external_tensors
+from ..core.paddle_errors import plain_cause
 from ..core.trees import leaves, substitute
-from ..errors import brief
 from ..framework import execution_state, fleet, intercept, tensors
 from ..framework.layers import Layer, parameters_of
 from ..framework.observers import ReplayRefused, observing, unobserved
@@ -401,7 +401,7 @@ def _failure_from(error: BaseException) -> ReplayFailure:
     """Describe an exception that the replay raised."""
     if isinstance(error, ReplayRefused):
         return ReplayFailure(error.args[0])
-    return ReplayFailure(say("unknown.replay_failed", error=brief(error)))
+    return ReplayFailure(say("unknown.replay_failed", error=plain_cause(error)))
 
 
 def _layer_of(entry: Entry) -> Layer | None:

@@ -10,8 +10,7 @@ import sys
 from typing import IO, TYPE_CHECKING, Iterable, Iterator, Sequence, TypeVar
 
 from ..fault import Fault
-from ..messages import say
-from . import wording
+from . import fault_report, wording
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -20,18 +19,17 @@ T = TypeVar("T")
 
 _PIPED_WIDTH = 200
 _INDENT = 2
-_INPUTS_SHOWN = 4
 
 
 class Screen:
     """Prints lines, tables and fault reports to a stream, which is stdout by default."""
 
-    def __init__(self, stream: IO[str] | None = None) -> None:
+    def __init__(self, stream: IO[str] | None = None, has_colour: bool = True) -> None:
         if stream is None:
             stream = sys.stdout
         self.console = _new_console(stream)
-        if not self.console.is_terminal:
-            self.console = _new_console(stream, width=_PIPED_WIDTH)
+        if not (has_colour and self.console.is_terminal):
+            self.console = _new_console(stream, width=_PIPED_WIDTH, is_terminal=False)
 
     def line(self, text: str | None = "", style: str = "", indent: int = _INDENT) -> None:
         """Print an indented line in one of rich's styles. "" prints an empty line, and None prints nothing."""
@@ -73,32 +71,34 @@ class Screen:
     def fault(self, fault: Fault, ranks: bool = False) -> None:
         """Print a fault's report. `ranks` says that the job has several ranks, so that the rank is named."""
         self.title(wording.headline(fault, ranks), "bold red")
-        self.line(wording.location(fault), "cyan")
-        self.line(wording.origin(fault))
-        rows = wording.range_rows(fault, _INPUTS_SHOWN)
-        if rows:
-            self.line()
-            self.table(wording.range_columns(), rows, wording.NUMERIC_RANGE_COLUMNS)
-        self.line()
-        self.line(wording.verdict(fault))
-        for line in wording.explanation(fault):
-            self.line(line, "bold")
-        for line in wording.lead_up(fault.lead_up):
-            self.line(line)
-        header, steps = wording.onset_table(fault)
-        if steps:
-            self.table(header, steps, range(1, len(header)))
-        for detail in wording.details(fault):
-            self.line(detail)
-        if fault.path:
-            self.line(say("report_at", path=wording.short_path(fault.path)), "dim")
-        self.line(wording.next_step(fault), "bold green")
+        place, *others = fault_report.paragraphs(fault)
+        self._parts(place)
+        for paragraph in others:
+            if paragraph:
+                self.line()
+                self._parts(paragraph)
+
+    def _parts(self, parts: Sequence[fault_report.Part]) -> None:
+        for part in parts:
+            if isinstance(part, fault_report.Line):
+                self.line(part.text, part.style)
+            else:
+                self.table(part.header, part.rows, part.numeric)
 
 
-def _new_console(stream: IO[str], width: int | None = None) -> Console:
+def _new_console(stream: IO[str], width: int | None = None, is_terminal: bool | None = None) -> Console:
+    """Make a console. With `is_terminal` None, rich finds that out from the stream and the environment."""
     from rich.console import Console
 
-    return Console(file=stream, width=width, highlight=False, markup=False, emoji=False, force_jupyter=False)
+    return Console(
+        file=stream,
+        width=width,
+        force_terminal=is_terminal,
+        force_jupyter=False,
+        highlight=False,
+        markup=False,
+        emoji=False,
+    )
 
 
 def announce(fault: Fault, ranks: bool) -> None:

@@ -47,6 +47,12 @@ def section(title: str, *parts: str) -> str:
     return f"<section>{heading}{content}</section>"
 
 
+def text_section(title: str, lines: Iterable[str]) -> str:
+    """Put lines of text under a heading. Return "" if there are none."""
+    paragraphs = [tag("p", line) for line in lines]
+    return section(title, *paragraphs)
+
+
 def side_by_side(*parts: str) -> str:
     """Put parts, which are HTML already, into columns. Return "" if all of them are empty."""
     content = "".join(parts)
@@ -57,7 +63,6 @@ def side_by_side(*parts: str) -> str:
 
 def page(title: str, is_bad: bool, parts: Iterable[str]) -> str:
     """Return the whole document. Its title is red if `is_bad`, and green otherwise."""
-    style = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
     title_css = "bad" if is_bad else "good"
     pieces = [
         "<!doctype html>\n",
@@ -65,10 +70,21 @@ def page(title: str, is_bad: bool, parts: Iterable[str]) -> str:
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f'<meta http-equiv="Content-Security-Policy" content="{_CONTENT_SECURITY_POLICY}">',
         tag("title", f"nanwatch: {printable(title)}"),
-        f"<style>{style}</style></head><body><main>",
+        f"<style>body {{ margin: 0; }}{_style()}</style></head><body>",
+        '<main class="nanwatch">',
         tag("p", "nanwatch", "brand"),
         tag("h1", title, title_css),
         *parts,
         "</main></body></html>\n",
     ]
     return "".join(pieces)
+
+
+def fragment(title: str, parts: Iterable[str]) -> str:
+    """Return a report to put into another page, such as a notebook. Its style applies to nothing outside it."""
+    heading = tag("h1", title, "bad")
+    return f'<style>{_style()}</style><div class="nanwatch">{heading}{"".join(parts)}</div>'
+
+
+def _style() -> str:
+    return Path(__file__).with_name("page.css").read_text(encoding="utf-8")

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..messages import say
 from ..storage.journal import SavedJournal
-from . import wording
+from . import fault_report, wording
 from .console import Screen
 from .notices import log
 from .postmortem import read_run
@@ -42,7 +42,7 @@ def announce_postmortem(folder: Path, is_own: bool = False) -> None:
         screen.title(say("title.post_mortem"), "dim")
         show_postmortem(screen, run)
         if run.main_fault is not None:
-            log(logging.ERROR, wording.message(run.main_fault))
+            log(logging.ERROR, fault_report.log_text(run.main_fault))
         else:
             log(logging.ERROR, wording.escape_controls(run.ranks[0].headline(run.has_many_ranks)))
 

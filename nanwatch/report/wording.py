@@ -1,4 +1,4 @@
-"""Words the parts of a fault's report. The console, the page and the exception all use these sentences.
+"""Words the parts of a fault's report. The console, the page and the log all use these sentences.
 
 What `say` returns can still be translated. Formatting it into another string loses that, so a sentence is passed on
 whole, or as a field of another sentence, until `printable` turns it into the reader's language.
@@ -19,7 +19,6 @@ NUMERIC_RANGE_COLUMNS = range(3, 9)  # those of `range_columns` from "min" to "-
 _CONTROL_CHARACTER = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _POSITIONS_SHOWN = 8
 _SAMPLES_SHOWN = 3
-_INPUTS_IN_MESSAGE = 3
 
 
 def escape_controls(text: object) -> str:
@@ -211,6 +210,8 @@ def verdict(fault: Fault) -> str | None:
         sentence = say("verdict.data")
     elif fault.verdict in ("math", "precision") and fault.cause.kind == "kernel":
         sentence = say("verdict.kernel")
+    elif fault.verdict == "precision" and fault.device == "cpu":
+        sentence = say("verdict.precision_on_cpu")
     else:
         sentence = say_if_known(f"verdict.{fault.verdict}", fault.verdict, device=fault.device)
     if not fault.reruns:
@@ -224,8 +225,8 @@ def verdict(fault: Fault) -> str | None:
 
 
 def explanation(fault: Fault) -> list[str]:
-    """Return the lines about the cause: the evidence, the bad samples, and the changes that were tried."""
-    lines = [why(fault), *_sample_lines(fault), _trials_line(fault)]
+    """Return the lines about the cause: the evidence, and the bad samples."""
+    lines = [why(fault), *_sample_lines(fault)]
     return [line for line in lines if line]
 
 
@@ -263,7 +264,8 @@ def _sample_lines(fault: Fault) -> list[str]:
     return lines
 
 
-def _trials_line(fault: Fault) -> str | None:
+def trials(fault: Fault) -> str | None:
+    """Say which changes were tried on the step, and what each gave."""
     if not fault.trials:
         return None
     results = []
@@ -276,7 +278,7 @@ def _trials_line(fault: Fault) -> str | None:
 
 
 def next_step(fault: Fault) -> str:
-    """Return the last line of a report, which says what to do."""
+    """Return the line that says what to do."""
     return say("next", advice=_advice(fault))
 
 
@@ -330,30 +332,11 @@ def onset_table(fault: Fault) -> tuple[list[str], list[list[str]]]:
     return header, rows
 
 
-def message(fault: Fault, ranks: bool = False) -> str:
-    """Return the text of the exception. It is always in English.
-
-    It says enough to act on by itself, because some logs keep only the exception.
-    """
-    lines = [headline(fault, ranks), location(fault), origin(fault)]
-    if fault.inputs:
-        ranges = "; ".join(_describe_range(tensor) for tensor in fault.inputs[:_INPUTS_IN_MESSAGE])
-        lines.append(f"Inputs: {ranges}")
-    lines.append(verdict(fault))
-    lines += explanation(fault)
-    if fault.onset is not None:
-        lines += lead_up(fault.lead_up[:1])
-    if fault.op is None:
-        lines += fault.notes
-    lines.append(fault.state)
-    lines.append(next_step(fault))
-    if fault.path:
-        lines.append(say("report_at", path=short_path(fault.path)))
-    return "\n  ".join(escape_controls(line) for line in lines if line)
-
-
-def _describe_range(tensor: TensorSummary) -> str:
-    return f"{tensor.dtype}{tensor.shape} in [{number(tensor.min)}, {number(tensor.max)}]"
+def report_path(fault: Fault) -> str | None:
+    """Say where the fault's bundle is, if it has one."""
+    if not fault.path:
+        return None
+    return say("report_at", path=short_path(fault.path))
 
 
 def totals(skipped: int, passed: int, steps: int, rollbacks: int) -> list[str]:

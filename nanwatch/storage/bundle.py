@@ -14,19 +14,20 @@ from ..core.arrays import Array
 from ..core.calls import NotPortable, OpCall, Target
 from ..core.trees import leaves
 from ..errors import UnreadableFile
-from ..fault import Fault, Sample, summarise
+from ..fault import Fault, FaultTensors, Sample, summarise
 from ..messages import say, table
 from .archive import Stored, StoredCall, load_call, open_archive, store_call, write_archive
 from .folder import create_private, new_folder
 
 REPORT_VERSION = 3
-BUNDLE_VERSION = 2
+BUNDLE_VERSION = 3
 
 # The files of a bundle.
 REPORT = "report.json"
 _MANIFEST = "bundle.json"
 _CALL_DATA = "data.npz"
 _BATCH_DATA = "batch.npz"
+_OUTPUT_DATA = "output.npz"
 _SCRIPT = "repro.py"
 
 _MIB = 1 << 20
@@ -45,6 +46,7 @@ class Manifest:
     mask: Optional[Stored] = None
     synthetic: bool = False  # the inputs are random numbers in the real ones' ranges
     batch: Dict[str, Stored] = field(default_factory=dict)
+    output: Optional[Stored] = None
 
 
 class Contents(NamedTuple):
@@ -52,6 +54,7 @@ class Contents(NamedTuple):
 
     call: Optional[OpCall]
     target: Optional[Target]
+    output: Optional[Array]
     batch: Mapping[str, Array]
     environment: Dict[str, str]
     script: Callable[[], str]  # returns the source of repro.py
@@ -95,7 +98,10 @@ def _write_files(folder: Path, fault: Fault, contents: Contents, limit: int, wit
             manifest.no_call = str(reason)
             fault.notes.append(say("note.no_repro", reason=reason.args[0]))
     if with_data:
-        manifest.batch = _write_batch(folder, contents.batch, bytes_left)
+        manifest.batch = _write_arrays(folder / _BATCH_DATA, contents.batch, bytes_left)
+        bytes_left -= sum(contents.batch[name].data.nbytes for name in manifest.batch)
+    if with_data and contents.output is not None:
+        manifest.output = _write_arrays(folder / _OUTPUT_DATA, {"output": contents.output}, bytes_left).get("output")
     fault.path = str(folder)
     _write_text(folder / _MANIFEST, plain.dumps("bundle", BUNDLE_VERSION, manifest))
     write_report(fault, with_data)
@@ -166,11 +172,11 @@ def _synthetic_copy(array: Array) -> Array:
     return Array(values.reshape(array.data.shape), "float64").astype(array.dtype)
 
 
-def _write_batch(folder: Path, batch: Mapping[str, Array], limit: int) -> Dict[str, Stored]:
-    """Write those entries of the batch that fit into `limit` bytes, and return where each of them is."""
+def _write_arrays(path: Path, named: Mapping[str, Array], limit: int) -> Dict[str, Stored]:
+    """Write those of the arrays that fit into `limit` bytes, and return where each of them is."""
     stored = {}
     arrays: Dict[str, np.ndarray] = {}
-    for name, array in batch.items():
+    for name, array in named.items():
         if _total_bytes(arrays) + array.data.nbytes > limit:
             continue
         key = name
@@ -179,7 +185,7 @@ def _write_batch(folder: Path, batch: Mapping[str, Array], limit: int) -> Dict[s
         stored[name] = Stored(key, array.dtype)
         arrays[key] = array.data
     if arrays:
-        write_archive(folder / _BATCH_DATA, arrays.items())
+        write_archive(path, arrays.items())
     return stored
 
 
@@ -219,11 +225,15 @@ def read_report(folder: Path) -> Fault:
     return dataclasses.replace(fault, path=str(folder))
 
 
-def read_bundle(folder: Path) -> Bundle:
-    """Read a bundle's fault and op, without its batch. Its script is never run."""
+def _read_manifest(folder: Path) -> Manifest:
     if not (folder / _MANIFEST).is_file():
         raise UnreadableFile(f"not a nanwatch bundle: it holds no {_MANIFEST}")
-    manifest = plain.loads("bundle", BUNDLE_VERSION, Manifest, plain.read_bytes(folder / _MANIFEST))
+    return plain.loads("bundle", BUNDLE_VERSION, Manifest, plain.read_bytes(folder / _MANIFEST))
+
+
+def read_bundle(folder: Path) -> Bundle:
+    """Read a bundle's fault and op, without its batch. Its script is never run."""
+    manifest = _read_manifest(folder)
     call = None
     mask = None
     if manifest.call is not None:
@@ -233,3 +243,29 @@ def read_bundle(folder: Path) -> Bundle:
                 mask = archive.array(manifest.mask).data.astype(bool)
     target = Target(manifest.backward, manifest.index, mask)
     return Bundle(read_report(folder), manifest, call, target)
+
+
+def read_tensors(folder: Path) -> FaultTensors:
+    """Read all the arrays of a bundle. Raise UnreadableFile if they are only random stand-ins for the real ones."""
+    if not folder.is_dir():
+        raise UnreadableFile(f"{folder}: this bundle no longer exists")
+    manifest = _read_manifest(folder)
+    if manifest.synthetic:
+        raise UnreadableFile(f"{folder}: this bundle holds none of the real values, because of bundle_data=False")
+    inputs = []
+    upstream = []
+    if manifest.call is not None:
+        inputs = _read_arrays(folder / _CALL_DATA, [stored for stored in manifest.call.inputs if stored is not None])
+        upstream = _read_arrays(folder / _CALL_DATA, list(manifest.call.seeds.values()))
+    output = None
+    if manifest.output is not None:
+        (output,) = _read_arrays(folder / _OUTPUT_DATA, [manifest.output])
+    batch = _read_arrays(folder / _BATCH_DATA, list(manifest.batch.values()))
+    return FaultTensors(inputs, output, upstream, dict(zip(manifest.batch, batch)))
+
+
+def _read_arrays(path: Path, references: List[Stored]) -> List[np.ndarray]:
+    if not references:
+        return []
+    with open_archive(path) as archive:
+        return [archive.array(stored).data for stored in references]

@@ -100,6 +100,8 @@ def leaks_per_step(leak):
         warned_of.clear()
         recorder.tape._sweep()  # its lists of dead entries are emptied only now and then
         recorder.tape._prune_graph()
+        for each in session.models.values():
+            each.history.blow_ups._trend.points.clear()  # it grows with the logarithm of the run's length
         gc.collect()
         return np.array([*map(sys.getrefcount, watched)]), len(gc.get_objects()), sys.getallocatedblocks()
 

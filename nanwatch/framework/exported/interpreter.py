@@ -15,7 +15,7 @@ from paddle import _C_ops
 from paddle.base import framework
 
 from ...core.interruptions import is_interruption
-from ...errors import brief
+from ...core.paddle_errors import plain_cause
 from ...messages import say
 from .. import tensors
 from ..tensors import Tensor
@@ -110,7 +110,9 @@ class Interpreter:
         except Exception as error:
             if is_interruption(error):
                 raise
-            raise CannotInterpret(say("unknown.exported_op_failed", op=instruction.name, error=brief(error))) from None
+            raise CannotInterpret(
+                say("unknown.exported_op_failed", op=instruction.name, error=plain_cause(error))
+            ) from None
         finally:
             _running.position = outer
 

@@ -7,8 +7,8 @@ from typing import Any, Sequence
 import numpy as np
 import paddle
 
+from ...core.paddle_errors import plain_cause
 from ...core.trees import leaves
-from ...errors import brief
 from ...messages import say
 from ..layers import Layer, parameters_of
 from ..tensors import Tensor
@@ -54,7 +54,7 @@ def checked_outputs(file: ModelFile, inputs: Sequence[np.ndarray]) -> list[np.nd
     try:
         expected = leaves(file.execute(inputs), np.ndarray)
     except Exception as error:
-        raise CannotInterpret(say("unknown.exported_no_executor", error=brief(error))) from None
+        raise CannotInterpret(say("unknown.exported_no_executor", error=plain_cause(error))) from None
     if len(outputs) != len(expected) or not all(map(are_close, outputs, expected)):
         raise CannotInterpret(say("unknown.exported_differs"))
     return outputs

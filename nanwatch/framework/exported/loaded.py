@@ -8,7 +8,7 @@ import weakref
 from types import ModuleType
 from typing import Any
 
-from ...errors import brief
+from ...core.paddle_errors import plain_cause
 from ...messages import say
 from ..layers import Layer
 from ..tensors import Tensor
@@ -44,7 +44,7 @@ def program_in(holder: Any) -> Program:
                 holder.infer_program, holder.input_vars, holder.output_vars, holder._suffix_varname_dict, {}
             )
         except Exception as error:
-            raise CannotInterpret(say("unknown.exported_unread", error=brief(error))) from None
+            raise CannotInterpret(say("unknown.exported_unread", error=plain_cause(error))) from None
         _programs[holder] = program
     return _programs[holder]
 

@@ -188,6 +188,13 @@ class Check:
             self.model_of(harm.inventory).allowances.let_pass(harm)
         self.move_undo_point(harms)
 
+    def describe_passing(self, fault: Fault, harms: Sequence[Harm]) -> str:
+        """Say what follows from harm that was let pass."""
+        only_results = all(harm.role in (TensorRole.OUTPUT, TensorRole.LOSS) for harm in harms)
+        if only_results and not fault.training:
+            return say("state.evaluation")
+        return say("state.unchanged")
+
     def drop_gradients(self) -> None:
         """Take the checked work out of the gradients, for a skip."""
 

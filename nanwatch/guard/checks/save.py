@@ -12,6 +12,7 @@ from ...diagnose.incident import Harm
 from ...diagnose.weight_writes import WeightWrite, WriteKind
 from ...fault import Fault
 from ...messages import say
+from ...report.notices import suppress_internal_errors
 from ..harm import harm_in
 from ..model import WatchedModel
 from ..program import Program
@@ -47,7 +48,23 @@ class SaveCheck(Check):
             diagnosis.fault.harm = say("harm.stream")
         else:
             diagnosis.fault.harm = say("harm.save", path=self.path)
+        if self.model_of(result.harms[0].inventory).allowances.has_passed_harm:
+            diagnosis.fault.cause.why = say("why.passed_earlier")
+            diagnosis.fault.advice = say("advice.first_fault")
         return result.diagnosed(diagnosis)
+
+    def let_pass(self, harms: Sequence[Harm]) -> None:
+        """Let the save go ahead, once the clean checkpoint that it would replace has been copied."""
+        if self.path is None:
+            return
+        with suppress_internal_errors("copy of a checkpoint"):
+            for file, copy in self.program.clean_copies.keep_before_saving(self.path).items():
+                for model in self.models:
+                    model.history.note_replaced_checkpoint(file, copy, model.attachment.loop.checkpoint_at)
+
+    def describe_passing(self, fault: Fault, harms: Sequence[Harm]) -> str:
+        fault.last_checkpoint = self.model_of(harms[0].inventory).history.last_checkpoint()
+        return say("state.saved_anyway")
 
     def undo_for_stop(self, harms: Sequence[Harm]) -> Undone:
         """Undo nothing, since the save has not begun."""

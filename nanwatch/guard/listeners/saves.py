@@ -40,15 +40,16 @@ class SaveListener:
         with observing(IN_SAVE):
             result = run()
         path = saved_state.path_of(target)
-        if path is not None:
+        if path is not None and models:
             with suppress_internal_errors("journal"):
+                self._program.clean_copies.note_written(path)
                 for model in models:
                     name = model.attachment.loop.checkpoint_at(path)
                     model.history.note_checkpoint(name, path, self._program.steps.count)
         return result
 
     def _check(self, content: Any, target: Any, exported: Layer | None = None) -> list[WatchedModel]:
-        """Check the content, and return the watched models whose weights it holds."""
+        """Check the content, and return the watched models whose clean weights it holds."""
         __tracebackhide__ = True
         saved: dict[WatchedModel, list[ScanGroup]] = {}
         with suppress_internal_errors("check of a save"), unobserved():
@@ -62,14 +63,17 @@ class SaveListener:
         # signal handler may save from the middle of nanwatch's own work, and they cannot run there.
         if current.observer.is_watching and self._program.local.thread is not None:
             self._session.settle(self._models_of_this_checkpoint(saved))
-        self._session.run_check(self._seal(saved, saved_state.path_of(target)))
+        path = saved_state.path_of(target)
+        outcome = self._session.run_check(self._seal(saved, path))
 
         with_weights = []
         for model, groups in saved.items():
             if _holds_optimizer_state(groups):
                 model.note_saved_optimizer()
-            if any(map(saved_state.holds_weights, groups)):
+            if outcome is None and any(map(saved_state.holds_weights, groups)):
                 with_weights.append(model)
+        if with_weights and path is not None:
+            self._program.clean_copies.note_clean_save(path)
         return with_weights
 
     def _watched_state(self, content: Any) -> dict[WatchedModel, list[ScanGroup]]:

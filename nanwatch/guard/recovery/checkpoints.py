@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
-from typing import NamedTuple
+from pathlib import Path
+from typing import Callable, NamedTuple
+
+from ...storage.checkpoints.copies import counterpart, name_of
 
 _MAX_KEPT = 1000
 
@@ -25,6 +28,17 @@ class Checkpoints:
         self._saved[name] = _Checkpoint(tick, file)
         if len(self._saved) > _MAX_KEPT:
             del self._saved[next(iter(self._saved))]
+
+    def replace(self, file: str, copy: str | None, name_for: Callable[[str], str]) -> None:
+        """Note that a poisoned save replaces a file. Its checkpoint lives on in the copy, if there is one."""
+        saved = {}
+        for name, checkpoint in self._saved.items():
+            if name_of(Path(checkpoint.file)) != name_of(Path(file)):
+                saved[name] = checkpoint
+            elif copy is not None:
+                copied_file = str(counterpart(Path(checkpoint.file), Path(file), Path(copy)))
+                saved[name_for(copied_file)] = checkpoint._replace(file=copied_file)
+        self._saved = saved
 
     def newest(self) -> str | None:
         return next(reversed(self._saved), None)
