@@ -10,6 +10,7 @@ from ..fault import Fault
 from ..messages import say, say_if_known
 from ..storage.journal import HAS_INF, HAS_NAN, SavedJournal
 from . import charts, heat_maps, html, wording
+from .sample_lines import describe_sample
 from .saved_run import SavedRun
 
 _SAMPLES_SHOWN = 12
@@ -105,7 +106,7 @@ def _trials_section(fault: Fault) -> str:
 
 
 def _samples_section(fault: Fault) -> str:
-    lines = [wording.describe_sample(sample) for sample in fault.samples[:_SAMPLES_SHOWN]]
+    lines = [describe_sample(sample) for sample in fault.samples[:_SAMPLES_SHOWN]]
     return _text_section(say("title.samples"), lines)
 
 

@@ -11,14 +11,14 @@ import re
 from typing import Mapping, Sequence
 
 from ..core.sites import Site
-from ..fault import RATE_FACTOR, Fault, Sample, TensorSummary
+from ..fault import RATE_FACTOR, Fault, TensorSummary
 from ..messages import localised, say, say_if_known
+from .sample_lines import sample_lines
 
 NUMERIC_RANGE_COLUMNS = range(3, 9)  # those of `range_columns` from "min" to "-Inf"
 
 _CONTROL_CHARACTER = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _POSITIONS_SHOWN = 8
-_SAMPLES_SHOWN = 3
 _INPUTS_IN_MESSAGE = 3
 
 
@@ -225,7 +225,7 @@ def verdict(fault: Fault) -> str | None:
 
 def explanation(fault: Fault) -> list[str]:
     """Return the lines about the cause: the evidence, the bad samples, and the changes that were tried."""
-    lines = [why(fault), *_sample_lines(fault), _trials_line(fault)]
+    lines = [why(fault), *sample_lines(fault), _trials_line(fault)]
     return [line for line in lines if line]
 
 
@@ -234,33 +234,6 @@ def why(fault: Fault) -> str | None:
     if not fault.cause.why:
         return None
     return say("why", why=fault.cause.why)
-
-
-def describe_sample(sample: Sample) -> str:
-    """Return a line with a sample's position in the batch, its index in the data set and its labels."""
-    parts = []
-    if sample.index is not None:
-        parts.append(say("sample.index", index=sample.index))
-    parts += [f"{key}={value!r}" for key, value in sample.labels.items()]
-    if parts:
-        return say("sample", position=sample.position, parts=parts)
-    return say("sample.bare", position=sample.position)
-
-
-def _sample_lines(fault: Fault) -> list[str]:
-    """Return a line for each of the first bad samples, or one line for all if only their positions are known."""
-    lines = []
-    has_names = any(sample.labels or sample.index is not None for sample in fault.samples)
-    if has_names:
-        shown_count = _SAMPLES_SHOWN
-        lines += [describe_sample(sample) for sample in fault.samples[:shown_count]]
-    else:
-        shown_count = _POSITIONS_SHOWN
-        if fault.samples and fault.phase != "input":  # the headline of a fault in the input has the positions
-            lines.append(say("samples", positions=_sample_positions(fault)))
-    if len(fault.samples) > shown_count:
-        lines.append(say("samples.more", count=len(fault.samples) - shown_count))
-    return lines
 
 
 def _trials_line(fault: Fault) -> str | None:
