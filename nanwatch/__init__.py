@@ -5,7 +5,7 @@ from .api import attach, audit, compare, record
 from .auditing.result import Audit, LayerRange, Overflow
 from .comparison.result import ComparedOp, Comparison
 from .errors import NanWatchWarning, NonFiniteError, UnreadableFile
-from .fault import Cause, Fault, Rollback, Sample, StepValues, TensorSummary, Trial
+from .fault import Cause, Fault, Frame, Rollback, Sample, StepValues, TensorSummary, Trial
 from .version import __version__
 from .watch import Watch
 
@@ -15,6 +15,7 @@ __all__ = [
     "ComparedOp",
     "Comparison",
     "Fault",
+    "Frame",
     "LayerRange",
     "NanWatchWarning",
     "NonFiniteError",

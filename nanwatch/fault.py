@@ -123,7 +123,19 @@ class Sample:
 
     position: int
     index: Optional[int] = None  # in the data set
-    labels: Dict[str, Union[str, int]] = field(default_factory=dict)  # its strings and integer ids
+    labels: Dict[str, Union[str, int]] = field(default_factory=dict)  # the batch's strings and ids that name it
+    name: Optional[str] = None  # its file, or what `describe_sample` gave
+    doubt: Optional[str] = None  # "mixed", "varies", "replaced" or "differs"; docs/reports.md says what each means
+
+
+@dataclass
+class Frame:
+    """One of the user's frames at the op."""
+
+    file: str
+    line: int
+    function: str
+    source: str = ""
 
 
 @dataclass
@@ -204,6 +216,9 @@ class Fault:
     training: bool = True
     advice: str = ""
     chain: List[ChainLink] = field(default_factory=list)
+    term: Optional[str] = None  # the key or variable of the loss term that the value reached first
+    stack: List[Frame] = field(default_factory=list)  # outermost first
+    caller: Optional[Frame] = None  # the user's calling line, if the op is in a helper or an installed package
     # In a job with several ranks: where the origin is, and when.
     mesh: Dict[str, int] = field(default_factory=dict)  # its stage, and its rank along each other axis
     host: Optional[str] = None

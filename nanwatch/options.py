@@ -189,6 +189,15 @@ class ScalarWriter(ValueKind):
         return value
 
 
+class Function(ValueKind):
+    """Takes any callable."""
+
+    def check(self, name: str, value: Any) -> Any:
+        if not callable(value):
+            raise TypeError(f"{name} must be a callable, not {type(value).__name__}")
+        return value
+
+
 @dataclass(frozen=True)
 class Declaration:
     """Holds all that is declared of one option. `option` explains the fields."""
@@ -292,6 +301,12 @@ class Options:
         default=None,
         kind=ScalarWriter(),
         help="Anything with `add_scalar(tag, value, step)`. It gets the loss scale, the peaks and the skips.",
+        in_code_only=True,
+    )
+    describe_sample: Callable[[int], object] | None = option(
+        default=None,
+        kind=Function(),
+        help="A callable from a sample's index in the training data set to the text that names it, such as its file.",
         in_code_only=True,
     )
 

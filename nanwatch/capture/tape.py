@@ -18,7 +18,7 @@ import numpy as np
 
 from .. import native
 from ..core.api_calls import NO_API_CALL, ApiCall
-from ..core.sites import Site
+from ..core.sites import Site, Stack, user_stack
 from ..core.trees import ATOMS, MAX_DEPTH, substitute
 from ..framework import tensors
 from ..framework.execution_state import ExecutionState
@@ -181,6 +181,7 @@ class Entry:
         "snapshots",
         "sources",
         "spec",
+        "stack",
         "time",
         "unwatched",
         "writes_to_state",
@@ -194,11 +195,13 @@ class Entry:
         api_call: ApiCall,
         execution_state: ExecutionState,
         generation: int,
+        stack: Stack = (),
     ) -> None:
         # The compiled core's entries all share the defaults below, so only `sources` may be changed in place.
         self.time = next(clock)
         self.spec = spec
         self.site = site
+        self.stack = stack
         self.api_call = api_call
         self.execution_state = execution_state
         self.generation = generation  # how many backward calls the tape had seen
@@ -434,7 +437,7 @@ class Tape:
         """Make the entry of an op or a call that is about to run."""
         if len(self._constants) > _MAX_ENTRIES or self._calls > _MAX_CALLS // 2 or self._bytes > _MAX_BYTES:
             self._sweep()
-        entry = Entry(spec, site, api_call, execution_state, self._generation)
+        entry = Entry(spec, site, api_call, execution_state, self._generation, user_stack())
         taped_args = self._with_sources(entry, args)
         taped_kwargs = {}
         if kwargs:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import importlib.util
 import linecache
@@ -9,14 +10,20 @@ import os
 import re
 import sys
 from types import CodeType, FrameType
-from typing import Iterator, NamedTuple
+from typing import Any, Iterator, NamedTuple, Tuple
 
 from .. import native
 from .api_calls import ApiCall
 
 _GENERATED_PREFIXES = ("<decorator-gen", "<frozen ")
 _NAMED_AFTER_A_THREAD = re.compile(r"_\d{6,}\.py$")  # as in "custom_relu_140203587.py"
+_IN_SITE_PACKAGES = re.compile(r"[/\\](?:site|dist)-packages[/\\]([^/\\.]+)")
 _NO_OFFSET = -1  # in the bytecode of a user's line, where there is no such line
+_MAX_STACK_ITEMS = 128  # two for each frame; native/sites.c has the same limit
+
+# The user's frames, innermost first. Each gives two items: its code, and the offset in that code. One is made for each
+# taped op, so it is flat and has no line numbers. It holds no frame, and so keeps no variable alive.
+Stack = Tuple[Any, ...]
 
 _is_user_by_file: dict[str, bool] = {}  # what `_classify` has found
 
@@ -92,7 +99,7 @@ def is_user_frame(frame: FrameType) -> bool:
     return is_user
 
 
-# The next two functions run for each op. They repeat the lines of `is_user_frame`, to save a call for each frame.
+# The next three functions run for each op. They repeat the lines of `is_user_frame`, to save a call for each frame.
 
 
 @native.twin
@@ -124,6 +131,48 @@ def user_call(boundary: FrameType | None = None) -> tuple[Site | None, ApiCall]:
         codes.append(code)
         frame = frame.f_back
     return None, ApiCall(offset=_NO_OFFSET, codes=tuple(codes))
+
+
+@native.twin
+def user_stack(boundary: FrameType | None = None) -> Stack:
+    """Return the user's frames. The search starts at the caller's caller, and stops before `boundary`."""
+    frame: FrameType | None = sys._getframe(2)
+    items: list[Any] = []
+    while frame is not None and frame is not boundary:
+        code = frame.f_code
+        is_user = _is_user_by_file.get(code.co_filename)
+        if is_user is None:
+            is_user = _classify(frame)
+        if is_user:
+            items += (code, frame.f_lasti)
+            if len(items) == _MAX_STACK_ITEMS:
+                break
+        frame = frame.f_back
+    return tuple(items)
+
+
+def calls_in(stack: Stack) -> list[tuple[CodeType, int]]:
+    """List the code and the offset of each frame of a stack, innermost first."""
+    return list(zip(stack[::2], stack[1::2]))
+
+
+def site_at(code: CodeType, offset: int) -> Site:
+    """Find the line that an offset in the bytecode belongs to."""
+    found = code.co_firstlineno
+    for start, line in dis.findlinestarts(code):
+        if start > offset:
+            break
+        if line is not None:
+            found = line
+    return Site(code, found)
+
+
+def installed_package_of(file: str) -> str | None:
+    """Return the name of the package that a file belongs to, if the file is in site-packages."""
+    match = _IN_SITE_PACKAGES.search(file)
+    if match is None:
+        return None
+    return match.group(1)
 
 
 def stack_frames() -> Iterator[FrameType]:

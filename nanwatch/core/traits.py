@@ -106,6 +106,9 @@ ELEMENTWISE = (ARITHMETIC - _names("matmul sum mean")) | _names("""
 """)
 # Ops in which one term or factor can be blamed for a result that is outside a later op's domain.
 SUMS_AND_PRODUCTS = _names("add subtract multiply divide scale sum mean")
+# Ops that add up the terms of a loss, or gather them for a sum; and those with the ops that weigh a term.
+LOSS_SUMS = _names("add add_n subtract stack concat")
+LOSS_ARITHMETIC = LOSS_SUMS | _names("scale multiply divide sum mean cast assign reshape squeeze unsqueeze flatten")
 # Ops that compute one number from many.
 REDUCTIONS = _names("mean mean_all sum max min amax amin std var nanmean median logsumexp")
 # Experiments fill a tensor with 0.5 to make a harmless input. These ops fail on such a tensor.

@@ -6,6 +6,7 @@ from typing import Sequence
 
 from ..capture.inventory import LayerInfo
 from ..capture.registry import Registry
+from ..core import traits
 from ..core.arrays import Array
 from ..core.calls import OpCall, Target
 from ..core.sites import Site
@@ -19,6 +20,7 @@ from .blame.culprit import tensor_of_datum
 from .blame.derivatives import Derivative
 from .blame.infinities import first_to_make_nan
 from .blame.propagation import BadResult
+from .call_stack import frames_of
 from .incident import Diagnosis, Harm, Incident
 from .variables import variable_holding
 from .verdict import find_verdict
@@ -51,6 +53,7 @@ def _describe_call(op: Op, call: OpCall, target: Target, result: Array | None, i
     """Summarise what an op was given and gave, and run it again for the verdict."""
     fault = Fault(incident.step, _phase(target.backward or op.in_backward), op=op.name, api=op.api, device=op.device)
     locate(fault, op.site, op.layer)
+    fault.stack = frames_of(op)
     if op.position is not None:
         fault.notes.append(_place_in_program(op.position))
     if op.execution_state.amp:
@@ -88,7 +91,8 @@ def describe_datum(datum: Value, trail: Sequence[BadResult], incident: Incident)
         shown, uses = _as_passed_to_model(datum, trail)
         fault.phase = "input"
         fault.subject = shown.label
-        if not shown.label and tensor is not None:
+        is_named_by_sublayer = shown is datum and shown.is_inner_argument
+        if tensor is not None and (is_named_by_sublayer or not shown.label):
             fault.subject = variable_holding(tensor, incident.frames)
 
     layer = None
@@ -100,6 +104,7 @@ def describe_datum(datum: Value, trail: Sequence[BadResult], incident: Incident)
         if not fault.subject:  # with no name, it can only be found by the layer that uses it
             layer = first_use.layer
         locate(fault, first_use.site, layer)
+        fault.stack = frames_of(first_use)
         if first_use.position is not None and first_use.site is None:
             fault.notes.append(say("note.exported_use", op=first_use.name, index=first_use.position.instruction.index))
         elif any(op.time < first_use.time for op in shown.consumers):
@@ -129,13 +134,20 @@ def _first_use(value: Value, on_trail: Op) -> Op:
 def _as_passed_to_model(datum: Value, trail: Sequence[BadResult]) -> tuple[Value, Sequence[BadResult]]:
     """Find the model's argument that a datum became, and the rest of the trail from there.
 
-    The datum may be a whole data set. What the user needs is the batch that was cut from it.
+    The datum may be a whole data set. What the user needs is the batch that was cut from it. What a sublayer is
+    given counts only if it is such a cut, since the model may have computed it from several inputs.
     """
     if not datum.label:
         for index, result in enumerate(trail):
+            if result.value.is_inner_argument and not _only_cuts(trail[: index + 1]):
+                break
             if result.value.label:
                 return result.value, trail[index + 1 :]
     return datum, trail
+
+
+def _only_cuts(trail: Sequence[BadResult]) -> bool:
+    return all(result.op.name in traits.PICKERS for result in trail)
 
 
 def describe_received(value: Value, ranks: Sequence[int], uses: Sequence[BadResult], incident: Incident) -> Diagnosis:

@@ -1,23 +1,28 @@
-"""Adds to a fault its cause, its samples, and the chain of ops from the cause to the harm."""
+"""Adds to a fault its cause, its samples, its loss term, and the chain of ops from the cause to the harm."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from typing import Iterable
 
 from ..core import traits
 from ..fault import ChainLink, Fault
+from ..messages import say
 from ..replay.graph import Op, Value
 from ..replay.tracer import Tracer
 from .blame.culprit import Culprit, tensor_of_datum
 from .blame.propagation import BadResult
+from .call_stack import caller_of_library, find_caller
 from .cause.evidence import DatumEvidence, OpEvidence
 from .cause.explanation import CauseKind, Explanation, set_cause
 from .cause.failing_input import FailingInput
 from .cause.search import ask_detectors, explain_op
 from .drift import find_drifter
+from .empty_mask import find_empty_mask
 from .experiments import Experiments, NoEvidence
 from .incident import Incident
+from .loss_term import find_term
 from .remedies import Remedy, RemedyInputs, remedies_for
 from .replay_record import ReplayRecord
 from .samples import Rows, rows_of, samples_at
@@ -59,12 +64,22 @@ def add_details(
         explanation = _explain_datum(culprit.datum, fault.subject, incident, experiments, step_inputs)
         if explanation.kind is CauseKind.INITIAL:
             fault.subject = explanation.subject
-    set_cause(fault, explanation)
-    fault.chain = _chain(explanation, op, culprit.trail)
 
     rows = None
     with contextlib.suppress(NoEvidence):
         rows = _affected_rows(explanation, failing, experiments, step_inputs, is_datum=op is None)
+        empty_mask = find_empty_mask(explanation, experiments, step_inputs)
+        if empty_mask is not None:
+            explanation, rows = empty_mask
+    if _is_every_sample_bad(explanation, rows, step_inputs):
+        explanation = dataclasses.replace(explanation, advice=say("advice.every_sample", count=step_inputs.batch_size))
+    set_cause(fault, explanation)
+    fault.chain = _chain(explanation, op, culprit.trail)
+    fault.term = find_term(culprit, incident, tracer)
+    if op is not None:
+        fault.caller = find_caller(op, tracer.ops, incident.frames)
+    else:
+        fault.caller = caller_of_library(fault.stack)
     if rows is not None:
         fault.samples = samples_at(rows, step_inputs, incident, replay.entries)
     return remedies_for(RemedyInputs(explanation, op, failing, rows, step_inputs, tracer, drifter))
@@ -80,6 +95,13 @@ def _explain_datum(
     return explanation
 
 
+def _is_every_sample_bad(explanation: Explanation, rows: Rows | None, step_inputs: StepInputs) -> bool:
+    """Return whether the cause is in each sample of a batch of several."""
+    if rows is None or explanation.kind is not CauseKind.BATCH:
+        return False
+    return len(rows.positions) > 1 and len(rows.positions) == step_inputs.batch_size
+
+
 def _affected_rows(
     explanation: Explanation,
     failing: FailingInput | None,
@@ -89,10 +111,17 @@ def _affected_rows(
 ) -> Rows | None:
     """Find the rows of the batch that hold the cause, or else those at which the op failed."""
     if explanation.value is not None and explanation.mask is not None:
-        return rows_of(experiments, step_inputs, explanation.value, explanation.mask, is_datum)
+        is_in_data = is_datum or _is_in_batch_itself(explanation, step_inputs)
+        return rows_of(experiments, step_inputs, explanation.value, explanation.mask, is_in_data)
     if failing is not None and explanation.allows_trials and explanation.kind in _MAY_HIT_SOME_SAMPLES:
         return rows_of(experiments, step_inputs, failing.value, failing.mask)
     return None
+
+
+def _is_in_batch_itself(explanation: Explanation, step_inputs: StepInputs) -> bool:
+    if explanation.kind is not CauseKind.BATCH or explanation.value is None:
+        return False
+    return step_inputs.starts_the_batch(explanation.value)
 
 
 def _chain(explanation: Explanation, culprit: Op | None, trail: Iterable[BadResult]) -> list[ChainLink]:

@@ -44,6 +44,7 @@ from .details import add_details
 from .file_names import note_names_in_file
 from .harmed_values import HarmedValue, harmed_in_live_trace, harmed_in_replay
 from .incident import Diagnosis, Incident
+from .library_advice import advice_outside_library
 from .remedies import Remedy
 from .replay_record import ReplayRecord
 from .state import describe_state, explain_initial_value
@@ -161,6 +162,7 @@ class _StepDiagnosis:
         if not incident.run_history.has_seen(fault):
             with suppress_internal_errors("trials"):
                 run_trials(remedies, incident, self._replay, fault)
+        fault.advice = advice_outside_library(fault)
 
         has_run_users_code = bool(fault.trials) or not self._has_live_answer
         if side_effects is not None and has_run_users_code:

@@ -154,6 +154,13 @@ class Experiments:
                 return by_row[:, 0].astype(int)
         return None
 
+    def rows_taken(self, op: Op, result: Value) -> list[int]:
+        """Return which rows of its first input an op that only picks elements has put into `result`."""
+        shape = op.inputs[0].shape
+        column = np.arange(shape[0], dtype=np.float64).reshape([-1] + [1] * (len(shape) - 1))
+        row_numbers = Array(np.broadcast_to(column, shape).copy(), "float64")
+        return np.unique(self._run_on(op, row_numbers, result)).astype(int).tolist()
+
     def _run_on(self, op: Op, first_input: Array, result: Value) -> np.ndarray:
         """Compute one result of an op in float64, with another first input. The real one is never copied."""
 

@@ -2,31 +2,26 @@
 
 from __future__ import annotations
 
-import numbers
-import weakref
-from typing import Any, Iterable, Iterator, NamedTuple, Sequence
+from typing import Any, Iterable, NamedTuple, Sequence
 
 import numpy as np
 
-from ..capture.tape import Entry, ExternalArray, ExternalTensor, TapedTensor, tensor_of
+from ..capture.tape import Entry
 from ..core import traits
 from ..fault import Sample
-from ..framework import loaders, tensors
-from ..framework.tensors import Tensor
+from ..framework import loaders
 from ..replay.graph import Op, Value
 from ..replay.tracer import bound_arguments
 from .experiments import Experiments, can_rerun, is_float
 from .incident import Incident
+from .sample_labels import naming_columns
+from .sample_names import with_records
 from .step_inputs import InputKind, StepInputs
 from .variables import container_holding
 
 _MAX_SAMPLES = 64
-_MAX_LABELS = 8
-_MAX_LABEL_LENGTH = 300
 _MAX_OPS_FOLLOWED = 24
 _MAX_ROWS_FOLLOWED = 1024
-_MAX_CONTAINER_DEPTH = 4
-_MAX_CONTAINER_LENGTH = 64
 
 
 class Rows(NamedTuple):
@@ -64,8 +59,19 @@ def rows_of(
     is_every_sample = len(positions) == step_inputs.batch_size and len(positions) > 1
     if not positions or (is_every_sample and not is_datum):
         return None
+    return rows_at(positions, value, experiments, step_inputs)
+
+
+def rows_at(positions: list[int], value: Value, experiments: Experiments, step_inputs: StepInputs) -> Rows:
+    """Describe the samples at these positions of a value that is as long as the batch."""
     start, in_start = _rows_before_cuts(positions, experiments, step_inputs)
+    if start is None and _is_from_loader(value, step_inputs):
+        return Rows(positions, value, positions)
     return Rows(positions, start, in_start)
+
+
+def _is_from_loader(value: Value, step_inputs: StepInputs) -> bool:
+    return step_inputs.loaded is not None and step_inputs.loaded.holds_any({id(value.original)})
 
 
 def _first_from_batch(values: Iterable[Value], step_inputs: StepInputs) -> Value | None:
@@ -131,7 +137,7 @@ def samples_at(rows: Rows, step_inputs: StepInputs, incident: Incident, entries:
     """Describe the samples at these rows, each with its index in the data set and its labels where they are known."""
     start = rows.start
     loaded = step_inputs.loaded
-    if start is not None and loaded is not None and loaded.holds_any({id(start.original)}):
+    if start is not None and loaded is not None and _is_from_loader(start, step_inputs):
         return _samples_from_loader(list(rows.in_start), start.shape[0], loaded)
 
     tensor = None
@@ -153,27 +159,21 @@ def samples_at(rows: Rows, step_inputs: StepInputs, incident: Incident, entries:
 
 def _samples_from_loader(positions: list[int], size: int, loaded: loaders.Batch) -> list[Sample]:
     """Describe samples of a batch that a loader gave. The loader knows which indices it drew."""
-    indices: list[Any] = [None] * len(positions)
-    if loaded.indices and len(loaded.indices) == size:
-        indices = [loaded.indices[position] for position in positions]
-    return _make_samples(positions, indices, [loaded.content], size)
+    samples = _make_samples(positions, [None] * len(positions), [loaded.content], size)
+    if not loaded.indices or len(loaded.indices) != size:
+        return samples
+    return with_records(samples, loaded)
 
 
-def _make_samples(positions: list[int], indices: Sequence[Any], containers: list[object], size: int) -> list[Sample]:
-    """Build the samples. Their labels are whatever the containers hold for each of the `size` samples."""
-    columns: dict[str, Any] = {}
-    for container in containers:
-        for key, column in _label_columns(container, "", size, _MAX_CONTAINER_DEPTH):
-            columns.setdefault(key, column)
-    keys = list(columns)[:_MAX_LABELS]
-
+def _make_samples(
+    positions: list[int], indices: Sequence[int | None], containers: list[object], size: int
+) -> list[Sample]:
+    """Build the samples, with the labels that the containers hold for each of the `size` samples."""
+    columns = naming_columns(containers, size)
     samples = []
     for position, index in zip(positions[:_MAX_SAMPLES], indices):
-        whole_index = None
-        if isinstance(index, numbers.Integral):
-            whole_index = int(index)
-        labels = {key: _as_label(columns[key][position]) for key in keys}
-        samples.append(Sample(position, whole_index, labels))
+        labels = {key: column[position] for key, column in columns.items()}
+        samples.append(Sample(position, index, labels))
     return samples
 
 
@@ -185,56 +185,3 @@ def _arguments_of_first_call(entries: Sequence[Entry]) -> dict[str, Any]:
         if layer is not None:
             return bound_arguments(layer, *entry.arguments)
     return {}
-
-
-def _as_label(element: Any) -> str | int:
-    """Return a whole number, or a string. Of a long one keep the end, which tells paths apart."""
-    if isinstance(element, numbers.Integral):
-        return int(element)
-    if isinstance(element, bytes):
-        text = element.decode(errors="replace")
-    else:
-        text = str(element)
-    return text[-_MAX_LABEL_LENGTH:]
-
-
-def _label_columns(node: Any, key: str, size: int, depth: int) -> Iterator[tuple[str, Any]]:
-    """Yield the parts of a batch that hold one string or one whole number for each sample, each with its name."""
-    node = _dereferenced(node)
-    column = _as_column(node, size)
-    if column is not None:
-        yield key, column
-        return
-    if not isinstance(node, (list, tuple, dict)) or depth == 0 or len(node) > _MAX_CONTAINER_LENGTH:
-        return
-    if isinstance(node, dict):
-        for name, child in node.items():
-            yield from _label_columns(child, str(name), size, depth - 1)
-    else:
-        for index, child in enumerate(node):
-            yield from _label_columns(child, f"{key}[{index}]", size, depth - 1)
-
-
-def _dereferenced(node: Any) -> Any:
-    """Return the tensor or array that the tape or a loader has a reference to. Return anything else as it is."""
-    if isinstance(node, (ExternalTensor, TapedTensor)):
-        return tensor_of(node)
-    if isinstance(node, weakref.ref):
-        return node()
-    if isinstance(node, ExternalArray):
-        return node.as_it_was()
-    return node
-
-
-def _as_column(node: Any, size: int) -> Any:
-    """Return a flat sequence if the node holds one string or one whole number for each sample, and else None."""
-    column_shapes = ([size], [size, 1])
-    if isinstance(node, Tensor):
-        if list(node.shape) in column_shapes and tensors.name_of_dtype(node.dtype).startswith(("int", "uint")):
-            return tensors.to_host(node).data.ravel()
-    elif isinstance(node, np.ndarray):
-        if list(node.shape) in column_shapes and node.dtype.kind in "iuUS":  # integers and strings
-            return node.ravel()
-    elif isinstance(node, (list, tuple)) and len(node) == size and all(isinstance(each, (str, bytes)) for each in node):
-        return node
-    return None

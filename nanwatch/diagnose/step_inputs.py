@@ -124,7 +124,9 @@ class StepInputs:
         taped = self._incident.record.tape.taped_tensor_of(tensor)
         if taped is not None and taped.state_name is not None:
             return taped.state_name
-        name = value.label or variable_holding(tensor, self._incident.frames)
+        name = value.label
+        if not name or value.is_inner_argument:
+            name = variable_holding(tensor, self._incident.frames) or name
         if not name and tensor.persistable:
             return tensor.name
         return name

@@ -12,7 +12,7 @@ from ..fault import Fault, Trial
 from ..framework import tensors
 from ..framework.observers import ReplayRefused
 from ..framework.tensors import Tensor
-from ..messages import say
+from ..messages import id_of, say
 from ..replay.changes import StepChange
 from ..replay.playback import Playback, Unreplayable, replayed
 from ..replay.values import Keep
@@ -24,6 +24,8 @@ from .replay_record import ReplayRecord
 
 # The advice for these causes is right even if no trial works.
 _NEED_NO_TRIAL = (CauseKind.WEIGHTS, CauseKind.KERNEL)
+# No trial can leave out all samples of a batch, so this advice stays, and comes before that of any trial.
+_ABOUT_THE_DATA = ("advice.every_sample", "advice.empty_mask")
 
 
 def run_trials(remedies: Sequence[Remedy], incident: Incident, replay: ReplayRecord, fault: Fault) -> None:
@@ -55,6 +57,10 @@ def run_trials(remedies: Sequence[Remedy], incident: Incident, replay: ReplayRec
 def _best_advice(fault: Fault, proven_advice: list[str]) -> str:
     """Choose between the advice of the trials that worked and that of the cause."""
     kind = fault.cause.kind
+    if id_of(fault.advice) in _ABOUT_THE_DATA:
+        if proven_advice:
+            return say("advice.either", first=fault.advice, second=proven_advice[0])
+        return fault.advice
     if len(proven_advice) > 1 and kind == CauseKind.BATCH:
         return say("advice.either", first=proven_advice[0], second=proven_advice[1])
     if proven_advice and kind == CauseKind.KERNEL:

@@ -26,6 +26,7 @@ class Batch(NamedTuple):
 
     content: Any  # with a weak reference in place of each tensor
     indices: list[Any] | None  # None if the loader began before the watch, or its data set has no indices
+    data_set: weakref.ref[Any] | None = None
 
     def holds_any(self, ids: Container[int]) -> bool:
         """Return whether one of its tensors is still alive, and has one of these ids."""
@@ -81,8 +82,15 @@ def _around_next(next_batch: Any, loader: Any) -> Any:
         indices = None
         if pending:
             indices = pending.popleft()
-        recent.append(Batch(content, indices))
+        recent.append(Batch(content, indices, _reference_to(loader._dataset)))
     return batch
+
+
+def _reference_to(data_set: Any) -> weakref.ref[Any] | None:
+    try:
+        return weakref.ref(data_set)
+    except TypeError:  # a plain list can be a data set too
+        return None
 
 
 def follow_threads(patches: Patches, on_error: Callable[[BaseException, bool], None]) -> None:

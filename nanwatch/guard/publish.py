@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Sequence
 
 from ..diagnose.incident import Diagnosis
+from ..diagnose.sample_names import add_users_names
 from ..doctor.installation import installation_problems
 from ..errors import NonFiniteError
 from ..fault import Fault
@@ -50,6 +51,7 @@ class Publisher:
         fault.time = time.time()
         fault.notes += result.notes
         fault.advice = model.fault_log.best_advice(fault)
+        add_users_names(fault, model.options.describe_sample)
         with suppress_internal_errors("report"):
             fault.position = model.attachment.loop.position(frames)
             if self._names_ranks:

@@ -51,6 +51,13 @@ def say_if_known(id: str, otherwise: str, /, **fields: object) -> str:
     return say(id, **fields)
 
 
+def id_of(text: object) -> str | None:
+    """Return the id of a sentence, or None for any other text."""
+    if isinstance(text, Sentence):
+        return text.id
+    return None
+
+
 def language() -> str:
     """Return the reader's language, "zh" or "en". `NANWATCH_LANG` decides, or else the locale."""
     if _locale_name().lower().startswith(_CHINESE_PREFIXES):

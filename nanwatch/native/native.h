@@ -137,6 +137,7 @@
   X(Entry, time)                    \
   X(Entry, spec)                    \
   X(Entry, site)                    \
+  X(Entry, stack)                   \
   X(Entry, api_call)                \
   X(Entry, execution_state)         \
   X(Entry, generation)              \
@@ -343,6 +344,9 @@ Reading measure(const void* address, size_t elements, int kind);
 int report_failure(PyObject* handler, PyObject* first);
 
 // sites.c
+
+// Returns what user_stack in core/sites.py does. `boundary` may be NULL.
+PyObject* find_user_stack(PyObject* boundary);
 
 // Returns what user_call in core/sites.py does. `boundary` may be NULL.
 PyObject* find_user_call(PyObject* boundary);

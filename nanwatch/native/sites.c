@@ -1,4 +1,4 @@
-// Defines the twins of user_site and user_call in core/sites.py.
+// Defines the twins of user_site, user_call and user_stack in core/sites.py.
 #include "native.h"
 
 #if PY_VERSION_HEX < 0x03090000
@@ -16,6 +16,7 @@ enum {
   CACHED_CALLS = 4096,
   ALIGNMENT_BITS = 4,  // these lowest bits of an object's address are the same for all objects
   HASH_FACTOR = 31,
+  MAX_STACK_ITEMS = 128,  // as in core/sites.py
 };
 
 // Does as `pair_of`, but returns an instance of a NamedTuple.
@@ -173,7 +174,60 @@ static PyObject* user_site(PyObject* module, PyObject* const* args, Py_ssize_t c
   return site;
 }
 
+// Adds the frame's code and offset to `items` if it runs the user's code. Returns the new count, or -1 on an error.
+static int add_user_frame(PyFrameObject* frame, PyObject** items, int count) {
+  PyCodeObject* code = PyFrame_GetCode(frame);
+  Py_DECREF(code);  // the frame keeps it alive
+  const int is_user = is_user_frame(frame, code);
+  if (is_user <= 0) {
+    return is_user < 0 ? -1 : count;
+  }
+  PyObject* offset = PyObject_GetAttr((PyObject*)frame, name.f_lasti);
+  if (!offset) {
+    return -1;
+  }
+  items[count] = new_reference((PyObject*)code);
+  items[count + 1] = offset;
+  return count + 2;
+}
+
+PyObject* find_user_stack(PyObject* boundary) {
+  PyObject* items[MAX_STACK_ITEMS];
+  int count = 0;
+  PyFrameObject* caller = PyEval_GetFrame();
+  PyFrameObject* frame = caller ? PyFrame_GetBack(caller) : NULL;
+  while (frame && (PyObject*)frame != boundary && count < MAX_STACK_ITEMS) {
+    const int new_count = add_user_frame(frame, items, count);
+    if (new_count < 0) {
+      break;
+    }
+    count = new_count;
+    Py_SETREF(frame, PyFrame_GetBack(frame));
+  }
+  Py_XDECREF(frame);
+
+  PyObject* stack = PyErr_Occurred() ? NULL : PyTuple_New(count);
+  for (int index = 0; index < count; ++index) {
+    if (stack) {
+      PyTuple_SET_ITEM(stack, index, items[index]);
+    } else {
+      Py_DECREF(items[index]);
+    }
+  }
+  return stack;
+}
+
+// Implements user_stack(boundary=None).
+static PyObject* user_stack(PyObject* module, PyObject* const* args, Py_ssize_t count) {
+  if (!has_arguments(count, 0, 1)) {
+    return NULL;
+  }
+  PyObject* boundary = count ? args[0] : NULL;
+  return find_user_stack(boundary);
+}
+
 PyMethodDef site_functions[] = {
+    {"user_stack", FAST(user_stack), NULL},
     {"user_site", FAST(user_site), NULL},
     {"user_call", FAST(user_call), NULL},
     {NULL, NULL, 0, NULL},

@@ -253,6 +253,7 @@ static PyObject* begin(PyObject* tape, PyObject* const* args, Py_ssize_t count) 
   put(&FIELD(entry, Entry, is_call), new_bool(is_call));
   put(&FIELD(entry, Entry, generation), new_reference(FIELD(tape, Tape, _generation)));
   if (put(&FIELD(entry, Entry, time), PyIter_Next(shared.clock)) < 0 ||
+      put(&FIELD(entry, Entry, stack), find_user_stack(NULL)) < 0 ||
       set_arguments(tape, entry, args[ARGS], args[KWARGS]) < 0) {
     Py_CLEAR(entry);
   }

@@ -17,7 +17,7 @@ from ..core import traits
 from ..core.api_calls import NO_API_CALL, ApiCall, outermost, public_name
 from ..core.arrays import FLOAT_TYPES, HALF_TYPES, Array, Counts
 from ..core.calls import DType, Here, Input, OpCall
-from ..core.sites import Site
+from ..core.sites import Site, Stack
 from ..core.trees import leaves, substitute
 from ..framework import tensors
 from ..framework.execution_state import ExecutionState
@@ -97,6 +97,7 @@ class Value:
         self.consumers: list[Op] = []
         self.source = self  # where its non-finite numbers began, as far as the scans alone can tell
         self.label: str | None = None  # the model argument that it was passed as
+        self.is_inner_argument = False  # the label is from a sublayer, as when the program calls `model.forward`
         self.written_to: weakref.ref[Tensor] | None = None  # for the result of an in-place op: the tensor written
 
         self.hooked = False  # whether the trace has a gradient hook on it
@@ -107,6 +108,11 @@ class Value:
         self.original: Tensor | None = None  # its tensor in the user's program
         self.inside: Op | None = None  # the PyLayer in which it first appeared
         self.opaque: str | None = None  # the reason, if it cannot be treated as input data
+
+    @property
+    def is_scalar(self) -> bool:
+        """Whether it has exactly one element."""
+        return self.defined and math.prod(self.shape) == 1
 
     def array(self) -> Array | None:
         """Return a host copy, or None for a placeholder. Raise NotKept if the contents were dropped."""
@@ -128,10 +134,11 @@ class Value:
         self.inside = inside
         self.opaque = opaque
 
-    def mark_as_argument(self, path: str) -> None:
+    def mark_as_argument(self, path: str, is_inner: bool) -> None:
         """Record that the model was called with this value. The first name is the one that stays."""
         if not self.label:
             self.label = path
+            self.is_inner_argument = is_inner
 
     def mark_as_written_to(self, target: Tensor) -> None:
         """Record that an in-place op left this value in `target`."""
@@ -183,6 +190,7 @@ class Op:
         *,
         layer: LayerInfo | None = None,
         site: Site | None = None,
+        stack: Stack = (),
         api_call: ApiCall = NO_API_CALL,
         taped_at: int | None = None,
         in_model: bool = False,
@@ -195,6 +203,7 @@ class Op:
         self.execution_state = execution_state
         self.layer = layer
         self.site = site
+        self.stack = stack
         self.api_call = api_call
         self.taped_at = taped_at  # the time of its tape entry, if it ran outside any layer call
         self.in_model = in_model

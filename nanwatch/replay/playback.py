@@ -242,6 +242,7 @@ class Playback:
                 return ReplayFailure(say("unknown.not_reproduced"), mismatch.layer, mismatch.values)
 
         self._outputs[entry] = outputs
+        self.tracer.finish_entry(entry, outputs)
         for taped in self._handed_over:
             if taped.entry is entry:
                 self._hand_over(taped)

@@ -12,11 +12,12 @@ from typing import Any, Callable, Iterator, Mapping, Sequence
 import paddle
 
 from ..capture.inventory import LayerInfo
-from ..capture.tape import OBJECT_LEVELS, Entry
+from ..capture.tape import OBJECT_LEVELS, Entry, TapedTensor
+from ..core import traits
 from ..core.api_calls import ApiCall
 from ..core.calls import GROUP
 from ..core.interruptions import is_interruption
-from ..core.sites import Site, stack_frames, user_call
+from ..core.sites import Site, Stack, is_user_frame, stack_frames, user_call, user_stack
 from ..core.trees import leaves, named_leaves, substitute
 from ..framework import gpu, intercept, tensors
 from ..framework.collectives import Collective
@@ -34,6 +35,7 @@ from .changes import StepChange
 from .gradient_hooks import GradientHooks
 from .graph import Op, Pass, Value, kinds_of
 from .partners import Partners
+from .scalar_names import ScalarNames
 from .shield import Shield
 from .values import Keep, Values
 
@@ -106,6 +108,8 @@ class Tracer:
         self.ops: list[Op] = []
         self.passes: list[Pass] = []
         self.layer_outputs: list[tuple[LayerInfo, list[Value]]] = []  # recorded only if the trace is not live
+        self.scalar_names = ScalarNames(self.values)
+        self._entry_outputs: dict[int, list[Value | None]] = {}  # of each replayed entry, by its time
         self.saw_hooks = False  # whether the step registered a gradient hook
         self.saw_compiled = False  # whether the step called a compiled function
         self.saw_exported = False  # whether it called a model that `paddle.jit.load` has made
@@ -124,6 +128,7 @@ class Tracer:
         self._layer_depth = 0
         self._boundary: FrameType | None = None  # the search for an op's line stops at this frame
         self._default_site = site  # the line of an op that has no user code between it and the boundary
+        self._outer_stack: Stack = ()  # the frames that the real step had beyond the boundary
         self._entry: Entry | None = None  # the tape entry that is being replayed
         self._running_passes: list[Pass] = []  # innermost last
         self._running_pylayers: list[Op] = []  # innermost last
@@ -149,11 +154,26 @@ class Tracer:
         """Take note that the next ops replay a tape entry, which ran inside `layer`."""
         self._entry = entry
         self._default_site = entry.site
+        self._outer_stack = entry.stack
         self._layer = layer
+
+    def finish_entry(self, entry: Entry, outputs: Sequence[Tensor]) -> None:
+        """Take note of the tensors that the replay of an entry gave."""
+        self._entry_outputs[entry.time] = [self.values.last_value_of(tensor) for tensor in outputs]
+
+    def value_for(self, taped: TapedTensor) -> Value | None:
+        """Find the value that stands in this trace for a tensor of the real step."""
+        if self.is_live:
+            return self.values.last_value_of(taped())
+        outputs = self._entry_outputs.get(taped.entry.time, ())
+        if taped.index < len(outputs):
+            return outputs[taped.index]
+        return None
 
     def end_entries(self) -> None:
         """Take note that forward has been replayed. Later ops do not belong to the last entry's line or layer."""
         self._default_site = None
+        self._outer_stack = ()
         self._layer = None
 
     def call_layers_with(self, call_layer: Callable[..., Any]) -> None:
@@ -193,10 +213,10 @@ class Tracer:
         __tracebackhide__ = True
         info = self._names.get(id(layer))
         if info is None:
-            return self._call_layer(call, layer, args, kwargs)
+            return self._with_keys_noted(self._call_layer(call, layer, args, kwargs))
         if self._layer_depth == 0 and not self._running_passes:
             with _Bookkeeping(self), unobserved():
-                self._label_arguments(layer, args, kwargs)
+                self._label_arguments(layer, args, kwargs, is_inner=layer is not info.inventory.model())
 
         outer_layer = self._layer
         self._layer = info
@@ -215,13 +235,20 @@ class Tracer:
             with _Bookkeeping(self), unobserved():
                 outputs = [self.values.of(tensor) for tensor in leaves(result, Tensor, OBJECT_LEVELS)]
                 self.layer_outputs.append((info, outputs))
+        return self._with_keys_noted(result)
+
+    def _with_keys_noted(self, result: Any) -> Any:
+        """Return a layer's result. If it is a dict, note its keys, since they may name the terms of the loss."""
+        if isinstance(result, (dict, tuple)) and not self.broken:
+            with _Bookkeeping(self), unobserved():
+                self.scalar_names.note_keys(result)
         return result
 
-    def _label_arguments(self, layer: Layer, args: tuple, kwargs: dict) -> None:
+    def _label_arguments(self, layer: Layer, args: tuple, kwargs: dict, is_inner: bool) -> None:
         """Name and keep the tensors that a model is called with."""
         for path, tensor in named_arguments(layer, args, kwargs):
             value = self.values.of(tensor)
-            value.mark_as_argument(path)
+            value.mark_as_argument(path, is_inner)
             self.values.keep(value, tensor)
 
     def _running_layer(self) -> LayerInfo | None:
@@ -320,12 +347,21 @@ class Tracer:
                 self.values.keep(self.values.of(tensor), tensor)
 
         inputs = self._add_inputs(op, args, kwargs)
+        # Only a replay's frames are read: Python keeps what `f_locals` gave alive until the frame ends.
+        may_use_terms = op.name in traits.LOSS_ARITHMETIC and all(value.is_scalar for value in op.inputs)
+        if may_use_terms and not self.is_live and self.change is None:
+            self.scalar_names.note_variables(self._replayed_frames())
         # A gradient hook may run with gradients on, as `recompute` does. But it works on what backward made.
         may_be_in_hook = self._running_passes and not self._running_pylayers
         if may_be_in_hook and any(_is_from_backward(value) for value in op.inputs):
             op.mark_as_in_backward()
         self.values.keep_inputs(op, inputs, [*spec.written(args), *outs])
         return op, inputs
+
+    def _replayed_frames(self) -> list[FrameType]:
+        """List the user's frames that the replay itself has entered, innermost first."""
+        frames = itertools.takewhile(lambda frame: frame is not self._boundary, stack_frames())
+        return [frame for frame in frames if is_user_frame(frame)]
 
     def _new_op(self, spec: OpSpec, args: tuple) -> Op:
         """Make an Op that says where the step is now. It has no inputs yet."""
@@ -359,6 +395,7 @@ class Tracer:
             execution_state,
             layer=layer,
             site=site,
+            stack=user_stack(self._boundary) + self._outer_stack,
             api_call=api_call,
             taped_at=taped_at,
             in_model=self._layer_depth > 0,
@@ -493,16 +530,19 @@ class Tracer:
 
         outer_layer = self._layer
         outer_site = self._default_site
+        outer_stack = self._outer_stack
         outer_boundary = self._boundary
         try:
             self._layer = op.layer
             self._default_site = op.site
+            self._outer_stack = op.stack
             self._boundary = sys._getframe()
             with self._inside_pylayer(op):
                 result = spec.function(*args)
         finally:
             self._layer = outer_layer
             self._default_site = outer_site
+            self._outer_stack = outer_stack
             self._boundary = outer_boundary
 
         with _Bookkeeping(self), unobserved():

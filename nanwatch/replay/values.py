@@ -111,6 +111,15 @@ class Values:
         """Return whether the trace has seen the tensor, or keeps a value in its memory."""
         return id(tensor) in self._bindings or tensors.storage(tensor) in self._kept_by_storage
 
+    def last_value_of(self, tensor: Tensor | None) -> Value | None:
+        """Return the value that the trace last saw in a tensor. Unlike `of`, this adds nothing to the trace."""
+        if tensor is None:
+            return None
+        binding = self._binding_of(tensor)
+        if binding is None:
+            return None
+        return binding.value
+
     def was_made_non_finite(self, tensor: Tensor) -> bool:
         """Return whether an op of this trace gave the tensor a non-finite value."""
         binding = self._binding_of(tensor)

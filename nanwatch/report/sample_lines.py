@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from ..fault import Fault, Sample
-from ..messages import say
+from ..messages import say, say_if_known
 
 _POSITIONS_SHOWN = 8
 _SAMPLES_SHOWN = 3
 
 
 def describe_sample(sample: Sample) -> str:
-    """Return a line with a sample's position in the batch, its index in the data set and its labels."""
+    """Return a line with a sample's position in the batch, its name, its index in the data set and its labels."""
     parts = []
+    if sample.name is not None:
+        parts.append(sample.name)
     if sample.index is not None:
         parts.append(say("sample.index", index=sample.index))
-    parts += [f"{key}={value!r}" for key, value in sample.labels.items()]
+    parts += [f"{key}={value!r}" for key, value in sample.labels.items() if value != sample.name]
+    if sample.doubt is not None:
+        parts.append(say_if_known(f"sample.{sample.doubt}", sample.doubt))
     if parts:
         return say("sample", position=sample.position, parts=parts)
     return say("sample.bare", position=sample.position)
@@ -23,7 +27,7 @@ def describe_sample(sample: Sample) -> str:
 def sample_lines(fault: Fault) -> list[str]:
     """Return a line for each of the first bad samples, or one line for all if only their positions are known."""
     lines = []
-    has_names = any(sample.labels or sample.index is not None for sample in fault.samples)
+    has_names = any(sample != Sample(sample.position) for sample in fault.samples)
     if has_names:
         shown_count = _SAMPLES_SHOWN
         lines += [describe_sample(sample) for sample in fault.samples[:shown_count]]

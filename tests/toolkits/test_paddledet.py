@@ -44,6 +44,7 @@ def test_a_nan_pixel_is_named_by_image_and_skipped(way, monkeypatch, warned, cap
     (sample,) = fault.samples
     assert (fault.action, fault.position, is_finite(trainer.model)) == ("skip", {"epoch": 1, "iteration": 1}, True)
     assert (sample.position, sample.index, sample.labels["im_id"]) == (1, 3, 104)
+    assert (sample.name, sample.doubt) == (trainer.dataset.roidbs[3]["im_file"], None)
     assert fault.last_checkpoint == os.path.abspath("output/tiny/0")
     assert "1 of 6 steps were skipped" in capfd.readouterr().err
 
