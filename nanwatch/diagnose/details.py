@@ -8,7 +8,7 @@ from typing import Iterable
 
 from ..core import traits
 from ..fault import ChainLink, Fault
-from ..messages import say
+from ..messages import id_of, say
 from ..replay.graph import Op, Value
 from ..replay.tracer import Tracer
 from .blame.culprit import Culprit, tensor_of_datum
@@ -32,6 +32,8 @@ _MAX_LINKS = 3  # on each side of the culprit
 
 # These causes are not in the batch, but the op may still fail for only some of the samples.
 _MAY_HIT_SOME_SAMPLES = (CauseKind.ROUNDING, CauseKind.FORMULA, CauseKind.KERNEL, CauseKind.UNKNOWN)
+# These causes may lie in how the samples relate, so that none of them is bad by itself.
+_BETWEEN_SAMPLES = ("why.equal_in_batch", "why.singular_batch")
 
 
 def add_details(
@@ -99,6 +101,8 @@ def _is_every_sample_bad(explanation: Explanation, rows: Rows | None, step_input
     """Return whether the cause is in each sample of a batch of several."""
     if rows is None or explanation.kind is not CauseKind.BATCH:
         return False
+    if id_of(explanation.why) == "why.non_finite_target":  # it may have been computed from the model's output
+        return False
     return len(rows.positions) > 1 and len(rows.positions) == step_inputs.batch_size
 
 
@@ -120,6 +124,8 @@ def _affected_rows(
 
 def _is_in_batch_itself(explanation: Explanation, step_inputs: StepInputs) -> bool:
     if explanation.kind is not CauseKind.BATCH or explanation.value is None:
+        return False
+    if id_of(explanation.why) in _BETWEEN_SAMPLES:
         return False
     return step_inputs.starts_the_batch(explanation.value)
 

@@ -9,10 +9,9 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
-import random
 import re
 import weakref
-from typing import Any, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -45,7 +44,7 @@ def doubt_after_reload(located: Located, loaded: loaders.Batch, position: int) -
     row = _row_of(loaded, position)
     is_mixed = located.record.is_mixed
     is_non_finite = _has_non_finite(row)
-    with _random_state_kept():
+    with execution_state.random_state_kept():
         for _ in range(_TRIES):
             try:
                 parts = [_as_array(part) for part in leaves(_load(located.data_set, located.key), _PARTS)]
@@ -76,18 +75,6 @@ def _load(data_set: Any, key: Any) -> Any:
     duplicate = copy.copy(data_set)
     duplicate.__class__ = type(cls.__name__, (cls,), {"__getitem__": refuse, "__slots__": ()})
     return cls.__getitem__(duplicate, key)
-
-
-@contextlib.contextmanager
-def _random_state_kept() -> Iterator[None]:
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
-    try:
-        with execution_state.random_state_kept():
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
 def _row_of(loaded: loaders.Batch, position: int) -> list[np.ndarray]:

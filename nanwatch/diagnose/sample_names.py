@@ -24,8 +24,8 @@ def with_records(samples: list[Sample], loaded: loaders.Batch) -> list[Sample]:
     data_set = None
     if loaded.data_set is not None:
         data_set = loaded.data_set()
-        if data_set is None:  # it may have been a Subset, whose indices mean nothing without it
-            return samples
+    if data_set is None and loaded.has_own_order:
+        return samples
     deadline = time.monotonic() + _SECONDS_FOR_RELOADS
     described = list(samples)
     with suppress_internal_errors("names of the samples"):

@@ -12,6 +12,7 @@ import paddle
 _WHOLE_NUMBERS = (int, np.integer)
 _PATHS = (str, os.PathLike)
 _INDEX_IN_MULTI_SCALE_KEY = 2  # the samplers of PaddleClas and PaddleOCR give (width, height, index, ...)
+_ORDER_ATTRIBUTES = frozenset(["indices", "datasets", "data_lines", "data_idx_order_list"])
 _MIXING_EPOCHS = ("mixup_epoch", "cutmix_epoch", "mosaic_epoch", "pre_img_epoch")
 
 
@@ -31,6 +32,11 @@ class Located(NamedTuple):
     record: Record
     data_set: Any
     key: Any
+
+
+def has_own_order(data_set: Any) -> bool:
+    """Return whether the data set turns a sampler's index into another."""
+    return not _ORDER_ATTRIBUTES.isdisjoint(getattr(data_set, "__dict__", ()))
 
 
 def locate(data_set: Any, key: Any) -> Located:

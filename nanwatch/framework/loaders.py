@@ -14,6 +14,7 @@ from paddle.io.dataloader.worker import _DatasetKind
 
 from ..core.trees import leaves, substitute
 from ..report.notices import suppress_internal_errors
+from .data_sets import has_own_order
 from .patches import Patches
 from .tensors import Tensor
 
@@ -27,6 +28,7 @@ class Batch(NamedTuple):
     content: Any  # with a weak reference in place of each tensor
     indices: list[Any] | None  # None if the loader began before the watch, or its data set has no indices
     data_set: weakref.ref[Any] | None = None
+    has_own_order: bool = False  # of its data set; the indices then mean nothing once that has been freed
 
     def holds_any(self, ids: Container[int]) -> bool:
         """Return whether one of its tensors is still alive, and has one of these ids."""
@@ -82,7 +84,8 @@ def _around_next(next_batch: Any, loader: Any) -> Any:
         indices = None
         if pending:
             indices = pending.popleft()
-        recent.append(Batch(content, indices, _reference_to(loader._dataset)))
+        data_set = loader._dataset
+        recent.append(Batch(content, indices, _reference_to(data_set), has_own_order(data_set)))
     return batch
 
 

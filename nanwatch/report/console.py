@@ -11,7 +11,7 @@ from typing import IO, TYPE_CHECKING, Iterable, Iterator, Sequence, TypeVar
 
 from ..fault import Fault
 from ..messages import say
-from . import wording
+from . import whereabouts, wording
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -74,6 +74,8 @@ class Screen:
         """Print a fault's report. `ranks` says that the job has several ranks, so that the rank is named."""
         self.title(wording.headline(fault, ranks), "bold red")
         self.line(wording.location(fault), "cyan")
+        for line in whereabouts.lines(fault):
+            self.line(line)
         self.line(wording.origin(fault))
         rows = wording.range_rows(fault, _INPUTS_SHOWN)
         if rows:

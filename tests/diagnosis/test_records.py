@@ -151,6 +151,18 @@ def test_names_are_data(bundle_data, capfd):
     assert "\\x1b[2Jpatient9" in capfd.readouterr().err
 
 
+def test_describe_sample_is_not_asked_about_the_validation_set(warned):
+    model = nn.Linear(4, 2)
+    with nanwatch.attach(model, on_eval_fault="warn", describe_sample="train/{}.png".format) as watch:
+        model(batch()).mean().backward()
+        model.eval()
+        with paddle.no_grad():
+            for images, _ in DataLoader(Plain(files_with(blank=9)), batch_size=4):
+                model(images)
+    warned()
+    assert [records(fault) for fault in watch.faults] == [[(9, None, {}, None)]]
+
+
 def test_describe_sample_must_be_callable():
     with pytest.raises(TypeError, match="describe_sample must be a callable"):
         nanwatch.attach(nn.Linear(4, 2), describe_sample=["a.png"])

@@ -18,7 +18,7 @@ import pytest
 import nanwatch
 from nanwatch.capture.inventory import Inventory
 from nanwatch.core.arrays import Array
-from nanwatch.core.sites import calls_in, user_call
+from nanwatch.core.sites import user_call
 from nanwatch.framework.observers import current
 from nanwatch.framework.tensors import from_host
 from nanwatch.native import core_in_use
@@ -257,7 +257,7 @@ RECORDED = """
         through = [code.co_name for code in each.api_call.codes if not code.co_filename.startswith(ours)]
         flags = [str(each.execution_state.amp), each.execution_state.gradients, each.execution_state.random is None]
         flags += [each.is_call, each.is_finished, each.is_differentiable, each.is_released, each.generation]
-        stack = [(code.co_name, offset) for code, offset in calls_in(each.stack)]
+        stack = [getattr(item, "co_name", item) for item in each.stack]
         return [each.spec and each.spec.name, each.site.line, each.api_call.offset, through, flags, arguments, stack]
 
     model, large = Net(outputs, norm=True), paddle.ones([200, 200])

@@ -5,10 +5,11 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import paddle
 import pytest
 
-from tests.support import command, python
+from tests.support import command, fault_of, python
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("paddleseg"), reason="needs paddleseg")
 JOB = Path(__file__).with_name("seg_job.py")
@@ -37,3 +38,26 @@ def test_a_run_resumed_from_the_rescue_folder_has_its_twins_weights():
     assert final_weights() == expected
     command("run", JOB, 3, folder)
     assert newest_fault()["position"] == {"epoch": 2, "iteration": 7}
+
+
+def test_a_blank_image_is_named_with_its_labels():
+    import cv2
+    from paddleseg.datasets import Dataset
+
+    def standardize(data):
+        data["img"] = (data["img"] - data["img"].mean()) / data["img"].std()
+        return data
+
+    for number in range(4):
+        cv2.imwrite(f"{number}.png", np.eye(8, dtype="uint8") * (number != 2))
+    cv2.imwrite("label.png", np.eye(8, dtype="uint8"))
+    Path("list.txt").write_text("".join(f"{number}.png label.png\n" for number in range(4)))
+    tiles = Dataset(mode="train", dataset_root=".", transforms=[standardize], num_classes=2, train_path="list.txt")
+    model = paddle.nn.Conv2D(3, 2, 1)
+
+    def epoch():
+        for data in paddle.io.DataLoader(tiles, batch_size=2, shuffle=True):
+            model(data["img"]).mean().backward()
+
+    (sample,) = fault_of(model, epoch).samples
+    assert (sample.index, sample.name, sample.doubt) == (2, "./2.png, ./label.png", None)

@@ -14,7 +14,7 @@ import nanwatch
 from nanwatch.cli import main
 from nanwatch.integrations.trainer import NanWatchCallback
 from tests.fleet.launch import HERE, launch
-from tests.support import ROOT, state
+from tests.support import ROOT, fault_of, state
 
 if not any(map(importlib.util.find_spec, ("paddleformers", "paddlenlp"))):
     pytest.skip("needs PaddleFormers or PaddleNLP", allow_module_level=True)
@@ -101,3 +101,25 @@ def test_two_ranks_with_the_default_sharding(tmp_path):
             steps,
             True,
         )
+
+
+def test_a_sample_with_no_label_is_named_inside_the_librarys_loss():
+    class Texts(paddle.io.Dataset):
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            labels = np.arange(3, 11)
+            if index == 2:
+                labels[:] = -100
+            return {"input_ids": np.arange(3, 11), "labels": labels}
+
+    model = build([], 1e-3, "output").model
+
+    def epoch():
+        for texts in paddle.io.DataLoader(Texts(), batch_size=1):
+            model(**texts)[0].backward()
+
+    fault = fault_of(model, epoch, describe_sample="line {}".format)
+    assert ([sample.name for sample in fault.samples], fault.caller.function) == (["line 2"], "epoch")
+    assert fault.advice.startswith("fix or drop these samples")
