@@ -19,7 +19,7 @@ from .cause.explanation import CauseKind, Explanation, set_cause
 from .cause.failing_input import FailingInput
 from .cause.search import ask_detectors, explain_op
 from .drift import find_drifter
-from .empty_mask import find_empty_mask
+from .empty_mask import as_empty_count, find_empty_mask
 from .experiments import Experiments, NoEvidence
 from .incident import Incident
 from .loss_term import find_term
@@ -59,6 +59,8 @@ def add_details(
             incident, experiments, step_inputs, culprit.result, tracer.ops, fault.verdict, tuple(fault.reruns)
         )
         explanation, failing = explain_op(evidence)
+        with contextlib.suppress(NoEvidence):
+            explanation = as_empty_count(explanation, op, experiments)
         if explanation.kind is CauseKind.ROUNDING:
             drifter = find_drifter(evidence)
     else:

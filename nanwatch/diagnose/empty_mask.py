@@ -12,7 +12,7 @@ from ..messages import id_of, say
 from ..replay.graph import Op, Value
 from .ancestry import ancestor_ops, ancestor_values
 from .cause.explanation import CauseKind, Explanation, explain, name_with_place
-from .experiments import Experiments
+from .experiments import Experiments, is_float
 from .samples import Rows, rows_at
 from .step_inputs import InputKind, StepInputs
 
@@ -21,6 +21,7 @@ _LOSSES_THAT_IGNORE = traits.IGNORERS | {"cross_entropy_with_softmax"}
 _CUTS = traits.PICKERS | {"split", "split_with_num", "unbind", "unstack"}
 _KEEP_ALL_ELEMENTS = (traits.ELEMENTWISE | traits.MOVERS | traits.REDUCTIONS) - _CUTS
 _MAKE_MASKS = frozenset(["equal", "not_equal", "greater_than", "greater_equal", "less_than", "less_equal", "one_hot"])
+_KEEP_A_SCALAR = ("cast", "assign", "detach", "reshape", "squeeze", "unsqueeze")
 _LOGIC_PREFIXES = ("logical_", "bitwise_")
 
 
@@ -61,6 +62,23 @@ def find_empty_mask(explanation: Explanation, experiments: Experiments, step_inp
     if rows is not None:
         advice = better.advice
     return EmptyMask(dataclasses.replace(explanation, why=why, advice=advice, subject=subject), rows)
+
+
+def as_empty_count(explanation: Explanation, culprit: Op, experiments: Experiments) -> Explanation:
+    """Recognize a division by a count of 0 that is made in whole numbers, which the detectors cannot follow."""
+    if culprit.name != "divide" or len(culprit.inputs) != 2:
+        return explanation
+    if explanation.kind is not CauseKind.UNKNOWN and id_of(explanation.why) != "why.picked_by_batch":
+        return explanation
+    count = culprit.inputs[1]
+    while count.producer is not None and count.producer.name in _KEEP_A_SCALAR:
+        count = count.producer.inputs[0]
+    op = count.producer
+    if op is None or op.name != "sum" or not count.is_scalar or is_float(count):
+        return explanation
+    if experiments.array(op.inputs[0]).data.any():
+        return explanation
+    return explain(CauseKind.TOO_FEW, "empty_count", op)
 
 
 def _mask_of(op: Op, is_count: bool) -> Value | None:

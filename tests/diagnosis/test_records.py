@@ -12,7 +12,7 @@ from paddle import nn
 from paddle.io import DataLoader, Subset
 
 import nanwatch
-from tests.support import batch, fault_of, tensor
+from tests.support import batch, fault_of, needs_paddle_3_3, tensor
 
 
 def pixels(file):
@@ -191,6 +191,10 @@ def by_count(each, labels):
     return (each[:, 1:] * mask).sum() / mask.sum()
 
 
+def by_whole_count(each, labels):
+    return each.sum() / (labels != -100).astype("int64").sum().astype("float32")
+
+
 def by_positive_losses(each, labels):
     mask = paddle.where(each > 0, paddle.ones_like(each), paddle.zeros_like(each))
     return (each * mask).sum() / mask.sum()
@@ -210,8 +214,9 @@ def of_last_sample(each, labels):
     [
         (by_count, 1, [4]),
         (by_count, 2, [4, 5]),
+        (by_whole_count, 2, [4, 5]),
         (by_positive_losses, 1, [4]),
-        (by_selection, 2, [4, 5]),
+        pytest.param(by_selection, 2, [4, 5], marks=needs_paddle_3_3),  # 2.6 raises at the mean of nothing
         (of_last_sample, 3, [5]),
         (of_last_sample, 5, [4]),
     ],

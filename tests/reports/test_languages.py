@@ -91,7 +91,8 @@ def test_what_is_read_is_chinese_and_what_programs_get_is_english(function, monk
     post_mortem = capfd.readouterr().out
     page = re.sub("<style>.*</style>|<[^>]*>", " ", Path("page.html").read_text(encoding="utf-8"), flags=re.DOTALL)
     for text in (printed, post_mortem, page):
-        assert ("建议" in text, ENGLISH_WORDS.findall(text)) == (True, [])
+        own_words = text.replace("step == BAD_STEP", "")  # in the calling line, which is the user's text
+        assert ("建议" in text, ENGLISH_WORDS.findall(own_words)) == (True, [])
     main(["report", "--json"])
     assert not CHINESE.search(str([json.loads(capfd.readouterr().out), stop.value, stop.value.fault]))
 
