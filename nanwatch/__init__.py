@@ -5,7 +5,7 @@ from .api import attach, audit, compare, record
 from .auditing.result import Audit, LayerRange, Overflow
 from .comparison.result import ComparedOp, Comparison
 from .errors import NanWatchWarning, NonFiniteError, UnreadableFile
-from .fault import Cause, Fault, FaultTensors, Rollback, Sample, StepValues, TensorSummary, Trial
+from .fault import Cause, Fault, FaultTensors, Frame, Rollback, Sample, StepValues, TensorSummary, Trial
 from .report import fault_views
 from .version import __version__
 from .watch import Watch
@@ -19,6 +19,7 @@ __all__ = [
     "Comparison",
     "Fault",
     "FaultTensors",
+    "Frame",
     "LayerRange",
     "NanWatchWarning",
     "NonFiniteError",

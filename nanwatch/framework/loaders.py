@@ -14,6 +14,7 @@ from paddle.io.dataloader.worker import _DatasetKind
 
 from ..core.trees import leaves, substitute
 from ..report.notices import suppress_internal_errors
+from .data_sets import has_own_order
 from .patches import Patches
 from .tensors import Tensor
 
@@ -26,6 +27,8 @@ class Batch(NamedTuple):
 
     content: Any  # with a weak reference in place of each tensor
     indices: list[Any] | None  # None if the loader began before the watch, or its data set has no indices
+    data_set: weakref.ref[Any] | None = None
+    has_own_order: bool = False  # of its data set; the indices then mean nothing once that has been freed
 
     def holds_any(self, ids: Container[int]) -> bool:
         """Return whether one of its tensors is still alive, and has one of these ids."""
@@ -81,8 +84,16 @@ def _around_next(next_batch: Any, loader: Any) -> Any:
         indices = None
         if pending:
             indices = pending.popleft()
-        recent.append(Batch(content, indices))
+        data_set = loader._dataset
+        recent.append(Batch(content, indices, _reference_to(data_set), has_own_order(data_set)))
     return batch
+
+
+def _reference_to(data_set: Any) -> weakref.ref[Any] | None:
+    try:
+        return weakref.ref(data_set)
+    except TypeError:  # a plain list can be a data set too
+        return None
 
 
 def follow_threads(patches: Patches, on_error: Callable[[BaseException, bool], None]) -> None:

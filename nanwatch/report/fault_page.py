@@ -6,7 +6,8 @@ import os
 
 from ..fault import Fault
 from ..messages import say, say_if_known
-from . import fault_report, heat_maps, html, wording
+from . import fault_report, heat_maps, html, whereabouts, wording
+from .sample_lines import describe_sample
 
 _SAMPLES_SHOWN = 12
 
@@ -17,6 +18,7 @@ def fault_parts(fault: Fault) -> list[str]:
     location = wording.location(fault)
     if location:
         parts.append(html.tag("pre", location))
+    parts += [html.tag("p", line) for line in whereabouts.lines(fault)]
     parts.append(_chain(fault))
     why = wording.why(fault)
     if why:
@@ -76,5 +78,5 @@ def _trials_section(fault: Fault) -> str:
 
 
 def _samples_section(fault: Fault) -> str:
-    lines = [wording.describe_sample(sample) for sample in fault.samples[:_SAMPLES_SHOWN]]
+    lines = [describe_sample(sample) for sample in fault.samples[:_SAMPLES_SHOWN]]
     return html.text_section(say("title.samples"), lines)

@@ -6,7 +6,7 @@ from typing import NamedTuple, Sequence, Union
 
 from ..fault import Fault, TensorSummary
 from ..messages import say
-from . import wording
+from . import whereabouts, wording
 
 _INPUTS_SHOWN = 4
 
@@ -31,7 +31,9 @@ Part = Union[Line, Table]
 
 def paragraphs(fault: Fault) -> list[list[Part]]:
     """Return what follows the headline. The first paragraph belongs to the headline, and any of them may be empty."""
-    place: list[Part] = [Line(wording.location(fault), "cyan"), Line(wording.origin(fault))]
+    place: list[Part] = [Line(wording.location(fault), "cyan")]
+    place += [Line(line) for line in whereabouts.lines(fault)]
+    place.append(Line(wording.origin(fault)))
     everything = (place, _cause(fault), _evidence(fault), _consequences(fault))
     return [list(filter(_has_content, parts)) for parts in everything]
 

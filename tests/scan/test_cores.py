@@ -259,7 +259,8 @@ RECORDED = """
         through = [code.co_name for code in each.api_call.codes if not code.co_filename.startswith(ours)]
         flags = [str(each.execution_state.amp), each.execution_state.gradients, each.execution_state.random is None]
         flags += [each.is_call, each.is_finished, each.is_differentiable, each.is_released, each.generation]
-        return [each.spec and each.spec.name, each.site.line, each.api_call.offset, through, flags, arguments]
+        stack = [getattr(item, "co_name", item) for item in each.stack]
+        return [each.spec and each.spec.name, each.site.line, each.api_call.offset, through, flags, arguments, stack]
 
     model, large = Net(outputs, norm=True), paddle.ones([200, 200])
     model.inner = Apply(lambda value: value)
