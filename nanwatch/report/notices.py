@@ -19,6 +19,7 @@ from ..core.interruptions import is_interruption
 from ..core.sites import user_site
 from ..errors import NanWatchWarning, NonFiniteError, brief
 from ..messages import say
+from .toolkit_logs import toolkit_log_files
 from .wording import escape_controls, printable
 
 _EVENTS_ALWAYS_PRINTED = 5
@@ -74,8 +75,13 @@ def tell(message: str, level: int = logging.WARNING, is_printed: bool = True) ->
 
 
 def log(level: int, text: str) -> None:
-    """Log text that nanwatch prints by itself. Every handler gets it, except those that write to stderr."""
+    """Log text that nanwatch prints by itself. Every handler gets it, except those that write to stderr.
+
+    A warning or an error goes to the toolkit's own log file too.
+    """
     handlers = [handler for handler in _reachable_handlers() if not _writes_to_stderr(handler)]
+    if level >= logging.WARNING:
+        handlers += toolkit_log_files(besides=handlers)
     if not handlers or not logger.isEnabledFor(level):
         return
     # A logger cannot leave out some of its handlers, so a temporary copy of it sends the record.

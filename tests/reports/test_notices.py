@@ -42,6 +42,36 @@ def test_each_line_is_printed_once_and_logged_once(setup):
     assert run.returncode == 0
 
 
+TOOLKIT = """
+import logging, sys
+from nanwatch.report import notices
+for name in ("ppdet.engine", "ppdet.data", "other"):
+    toolkit = logging.getLogger(name)
+    toolkit.propagate = False
+    toolkit.addHandler(logging.StreamHandler(sys.stdout))
+    toolkit.addHandler(logging.FileHandler(name.partition(".")[0] + ".log"))
+logging.getLogger("nanwatch").setLevel(logging.INFO)
+{setup}
+notices.tell("news", logging.INFO)
+notices.tell("report")
+"""
+
+
+@pytest.mark.parametrize(
+    ("setup", "logged"),
+    [
+        ("", ["report"]),
+        ("logging.getLogger('ppocr').addHandler(logging.FileHandler('/dev/stdout'))", ["report"]),
+        ("logging.getLogger().addHandler(logging.FileHandler('ppdet.log'))", ["news", "report"]),
+    ],
+)
+def test_a_toolkits_log_file_gets_each_warning_once(setup, logged):
+    run = python("-c", TOOLKIT.format(setup=setup))
+    assert (run.stdout, run.stderr.splitlines()) == ("", ["nanwatch: news", "nanwatch: report"])
+    assert Path("ppdet.log").read_text().splitlines() == logged
+    assert Path("other.log").read_text() == ""
+
+
 def test_a_log_that_captures_warnings_gets_each_line_once():
     python("-c", PROGRAM.format(setup="logging.basicConfig(filename='root.log'); logging.captureWarnings(True)"))
     assert Path("root.log").read_text().splitlines() == [
