@@ -148,7 +148,10 @@ def test_warnings_as_errors_end_no_run(capfd):
         warnings.simplefilter("error", nanwatch.NanWatchWarning)
         with nanwatch.attach(model, out_dir="file/runs"):
             train(model, adam(model), [batch()])
-    assert "cannot write" in capfd.readouterr().err
+    warning = capfd.readouterr().err
+    assert "cannot write" in warning
+    assert "rescue checkpoint" in warning
+    assert "NANWATCH_DIR" in warning
 
 
 def test_an_unwritable_out_dir_costs_one_warning(warned):

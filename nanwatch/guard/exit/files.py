@@ -39,7 +39,7 @@ class Files:
         """Warn, once, that the folder cannot be written."""
         if not self._has_complained:
             self._has_complained = True
-            warn(say("cannot_write", folder=out_dir, error=error.strerror or error))
+            warn(say("cannot_write_folder", folder=out_dir, error=error.strerror or error))
 
     def list_fault(self, out_dir: Path, line: ListedFault) -> Path | None:
         """Add a line to the list of faults, and return the path of that list."""
