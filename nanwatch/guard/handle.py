@@ -11,7 +11,7 @@ from . import lifecycle
 from .discovery import Discovery
 from .lifecycle import at_exit
 from .listeners.early_vote import vote_early
-from .loop import Average, Loop
+from .loop import Average, Loop, Rescued, ResumePlan
 from .model import Attachment
 from .unwatched_weights import bad_weights_in, bad_weights_of
 
@@ -21,6 +21,8 @@ __all__ = [
     "Discovery",
     "Handle",
     "Loop",
+    "Rescued",
+    "ResumePlan",
     "at_exit",
     "bad_weights_in",
     "bad_weights_of",

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from pathlib import Path
 from types import FrameType
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 
 class Average(NamedTuple):
@@ -23,6 +24,21 @@ class Average(NamedTuple):
     def set_updates(self, updates: int) -> None:
         if self.counter is not None:
             setattr(self.owner, self.counter, updates)
+
+
+class Rescued(NamedTuple):
+    """What has just been written to a rescue checkpoint."""
+
+    position: dict[str, int]  # the toolkit's counters
+    models: Sequence[Any]  # in the order of their files
+    optimizer_endings: Mapping[Any, str]  # for each optimizer, how the name of its file ends
+
+
+class ResumePlan(NamedTuple):
+    """How to make a rescue fit a toolkit's resume option. It waits for the exit, so it must keep no model alive."""
+
+    prepare: Callable[[Path], str | None]  # as `Loop.prepare_resume`, given the stem
+    loads_all: bool = False  # whether the option loads more than the first model and the first optimizer
 
 
 class Loop:
@@ -45,6 +61,10 @@ class Loop:
     def counters_in_optimizer_state(self, position: dict[str, int]) -> dict[str, int]:
         """Return the entries that the toolkit adds to an optimizer's state when it saves that."""
         return {}
+
+    def plan_resume(self, frames: Sequence[FrameType], rescued: Rescued) -> ResumePlan | None:
+        """Take from the running toolkit what its resume option will need. Return None if the option would not work."""
+        return ResumePlan(functools.partial(self.prepare_resume, position=rescued.position))
 
     def prepare_resume(self, stem: Path, position: dict[str, int]) -> str | None:
         """Write what else the toolkit's resume option needs, and say how to use it. Return None if there is none.

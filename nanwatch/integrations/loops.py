@@ -11,10 +11,12 @@ from typing import Any, Callable, Iterable, Mapping, Sequence
 
 import paddle
 
-from ..guard.handle import Average, Loop
+from ..guard.handle import Average, Loop, Rescued, ResumePlan
 from ..messages import say
 from ..report.wording import short_path
 from ..settings import config_of
+from .engine_resume import plan_engine_resume
+from .links import link
 
 
 def _has(candidate: Any, *names: str) -> bool:
@@ -83,6 +85,9 @@ class Classification(_ResumesFromPrefix):
             return []
         return [Average(ema.module.state_dict())]
 
+    def plan_resume(self, frames: Sequence[FrameType], rescued: Rescued) -> ResumePlan | None:
+        return plan_engine_resume(running_object(frames, is_engine), rescued)
+
 
 class Detection(_ResumesFromPrefix):
     """The loop of PaddleDetection."""
@@ -133,10 +138,7 @@ class Segmentation(Loop):
         folder = stem.with_name(f"{stem.name}_iter_{done}")
         folder.mkdir(exist_ok=True)
         for suffix in (".pdparams", ".pdopt"):
-            try:
-                os.link(f"{stem}{suffix}", folder / f"model{suffix}")
-            except OSError:  # many network file systems have no hard links
-                os.symlink(Path(os.pardir, f"{stem.name}{suffix}"), folder / f"model{suffix}")
+            link(f"{stem}{suffix}", folder / f"model{suffix}")
         return say("resume.iteration", option=f"--resume_model {short_path(str(folder))}", iteration=done + 1)
 
 

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 from pathlib import Path
 
 import paddle
@@ -46,3 +47,26 @@ def test_a_section_of_the_yaml_under_nanwatch_run():
     (fault,) = json.loads(command("report", "watched", "--json").stdout)["faults"]
     assert (fault["action"], fault["position"]) == ("skip", {"epoch": 2, "global step": 3})
     assert command("scan", "output/latest.pdparams").returncode == 0
+
+
+@pytest.mark.parametrize("config", [{"ema": True}, {"loss_weight": True}])
+def test_the_log_has_the_report_and_an_option_that_resumes_from_the_rescue(config):
+    Path("config.yaml").write_text(json.dumps({**config, "bad_pixel": [2, 0]}))
+    run = command("run", clas_engine.__file__, "config.yaml")
+    log = Path("output/train.log").read_text()
+    assert log.count("NaN in the input") == 1
+    assert (run.stdout + run.stderr).count("To resume") == 1
+    assert "does not load everything" not in run.stderr
+
+    checkpoints = re.search(r"start of epoch 2 .* -o Global.checkpoints=(.*)", log).group(1)
+    with paddle.utils.unique_name.guard():  # an optimizer's state goes by the names that a new process gives
+        resumed = clas_engine.Engine(config)
+        assert resumed.load(checkpoints) == 1
+        paddle.seed(1)  # for the dropout
+        resumed.train(epochs=[2])
+    plain = clas_engine.Engine(config)
+    plain.train(epochs=[1])
+    paddle.seed(1)
+    plain.train(epochs=[2])
+    assert state(resumed.model) == state(plain.model)
+    assert state(resumed.train_loss_func) == state(plain.train_loss_func)

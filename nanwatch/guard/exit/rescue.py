@@ -12,10 +12,12 @@ from ...framework import distributed, optimizers
 from ...framework.layers import Layer
 from ...framework.optimizers import Optimizer
 from ...messages import say
+from ...report.notices import suppress_internal_errors
 from ...report.wording import short_path
 from ...storage import folder
 from ...storage.drafts import FolderLock
 from ...storage.rescue import RescueNote
+from ..loop import Rescued, ResumePlan
 from ..model import WatchedModel
 from ..session import Session
 from .first_weights import FirstWeights
@@ -41,7 +43,7 @@ class Rescue:
         self._lines: list[str] = []
         self._unknown_variables: list[str] = []  # a sentence for each
         self._may_resume = False
-        self._suits_toolkit = False
+        self._plan: ResumePlan | None = None
 
     @property
     def size(self) -> int:
@@ -111,7 +113,15 @@ class Rescue:
             self._lines.append(say("rescue.cast", name=name, before=before, now=now))
         self._may_resume = not (self._is_part or state.left_out.weights or was_cast or self._occasion.is_wreck)
         lacks_part = state.left_out.buffers or state.left_out.optimizers or files.omissions
-        self._suits_toolkit = bool(state.optimizers) and not lacks_part
+        if self._may_resume and state.optimizers and not lacks_part:
+            with suppress_internal_errors("rescue"):
+                self._plan = self._loop.plan_resume(frames, self._rescued(list(models)))
+
+    def _rescued(self, models: Sequence[WatchedModel]) -> Rescued:
+        endings = {}
+        for number, optimizer in enumerate(optimizers_of(models), 1):
+            endings[optimizer] = RescueFiles.ending_of_optimizer(number)
+        return Rescued(self._occasion.position, [model.inventory.model() for model in models], endings)
 
     def _gather(self, models: Mapping[WatchedModel, FirstWeights | None], frames: Sequence[FrameType]) -> RescueState:
         state = RescueState(keeps_base=self._loop.needs_every_weight)
@@ -171,12 +181,12 @@ class Rescue:
         if not self._may_resume:
             return []
         option = None
-        if self._suits_toolkit:
-            with contextlib.suppress(OSError):
-                option = self._loop.prepare_resume(files.stem, self._occasion.position)
-        if option is None:
+        if self._plan is not None:
+            with suppress_internal_errors("rescue"), contextlib.suppress(*WRITE_ERRORS):
+                option = self._plan.prepare(files.stem)
+        if self._plan is None or option is None:
             return [say("resume.code", code="; ".join(files.code)), *self._unknown_variables]
-        if not files.further_code:
+        if self._plan.loads_all or not files.further_code:
             return [option]
         return [option, say("resume.further", code="; ".join(files.further_code)), *self._unknown_variables]
 

@@ -53,7 +53,12 @@ class RescueFiles:
                 self._write_weights_of(optimizer, _numbered(".", number))
         for number, optimizer in enumerate(state.optimizers, 1):
             if optimizer.content is not None:
-                self._write_optimizer(optimizer.variable, {**optimizer.content, **counters}, _numbered(".", number))
+                self._write_optimizer(optimizer.variable, {**optimizer.content, **counters}, number)
+
+    @staticmethod
+    def ending_of_optimizer(number: int) -> str:
+        """Return how the name of an optimizer's file ends. The first optimizer has the number 1."""
+        return f"{_numbered('.', number)}.pdopt"
 
     def publish(self) -> None:
         publish_all(self._drafts[::-1])
@@ -77,17 +82,17 @@ class RescueFiles:
         load = self._write_file(f"{number}.optimizer_weights.pdparams", optimizer.weights)
         self._add_code(f"[{optimizer.parameter_list}[int(i)].set_value(w) for i, w in {load}.items()]")
 
-    def _write_optimizer(self, variable: str, content: dict[str, Any], number: str) -> None:
+    def _write_optimizer(self, variable: str, content: dict[str, Any], number: int) -> None:
         size = _size_of(content)
         if self.size + size > self._room:
             reason = self._why_no_room(self.size + size)
         else:
             try:
-                load = self._write_file(f"{number}.pdopt", content)
+                load = self._write_file(self.ending_of_optimizer(number), content)
             except WRITE_ERRORS as error:
                 reason = say("rescue.write_raised", error=brief(error))
             else:
-                self._add_code(f"{variable}.set_state_dict({load})", is_further=bool(number))
+                self._add_code(f"{variable}.set_state_dict({load})", is_further=number > 1)
                 return
         self.omissions.append(say("rescue.no_optimizer", name=variable, reason=reason))
 
