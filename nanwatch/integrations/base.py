@@ -16,7 +16,7 @@ from ..watch import Watch
 C = TypeVar("C", bound="ToolkitCallback")
 
 
-class _CallbackLoop(Loop):
+class CallbackLoop(Loop):
     """The loop of a toolkit that tells its counters to the callback."""
 
     def __init__(self, callback: ToolkitCallback) -> None:
@@ -37,7 +37,7 @@ class ToolkitCallback:
         self._keywords = keywords
         self.options = Options(**(keywords_for(keywords) or keywords))
         self.config: Any = None  # the toolkit's, which may have a section for nanwatch
-        self.loop: Loop = _CallbackLoop(self)
+        self.loop: Loop = CallbackLoop(self)
         self.watch: Watch | None = None
         self.position: dict[str, int] = {}
         self._handle: Handle | None = None

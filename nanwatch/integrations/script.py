@@ -31,7 +31,7 @@ from ..watch import Watch
 from .loops import loop_in
 from .predictor import PredictorWatch
 from .static_graph import warn_at_first_static_run
-from .trainer import is_trainer, stay_ahead_of_loss_check
+from .trainer import ScriptCallback, is_trainer
 
 
 class _ScriptDiscovery(handle.Discovery):
@@ -109,6 +109,11 @@ class _ScriptDiscovery(handle.Discovery):
             folder.notify("off")
             self._given_up.update(model.sublayers(include_self=True))
             return
+        trainers = [caller for caller in callers if is_trainer(caller)]
+        callback = None
+        if trainers and not only_predicts:
+            callback = ScriptCallback()
+            loop = callback.loop
         if model is layer:
             model = wrapper
         try:
@@ -123,9 +128,9 @@ class _ScriptDiscovery(handle.Discovery):
         if only_predicts:
             self._predictions = [*(each for each in self._predictions if each.is_watching), watched]
             return
-        trainers = [caller for caller in callers if is_trainer(caller)]
-        if trainers:
-            stay_ahead_of_loss_check(trainers[0], watched)
+        if callback is not None:
+            with suppress_internal_errors("watch of the Trainer"):
+                callback.join(trainers[0], watched)
 
 
 def _may_be_trained(layer: Layer) -> bool:

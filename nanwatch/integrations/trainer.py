@@ -6,7 +6,8 @@ The two have separate base classes and the same events, so this callback imports
 from __future__ import annotations
 
 import os
-from typing import Any, Callable
+from types import FrameType
+from typing import Any, Callable, Sequence
 
 import paddle
 
@@ -14,10 +15,11 @@ from ..core.sites import stack_frames
 from ..framework.observers import unobserved
 from ..framework.patches import Patches
 from ..framework.tensors import Tensor, has_memory
-from ..guard.handle import Handle
+from ..guard.handle import Handle, Rescued, ResumePlan
 from ..watch import Watch
-from .base import ToolkitCallback
+from .base import CallbackLoop, ToolkitCallback
 from .loops import running_object
+from .trainer_resume import plan_trainer_resume
 
 _LOOPS = ("training_step", "_check_loss_valid", "_maybe_log_save_evaluate")
 
@@ -31,7 +33,7 @@ def _calling_trainer() -> Any:
     return running_object(stack_frames(), is_trainer)
 
 
-def stay_ahead_of_loss_check(trainer: Any, watched: Handle) -> None:
+def _stay_ahead_of_loss_check(trainer: Any, watched: Handle) -> None:
     """Keep the Trainer's own check of the loss from acting before nanwatch can.
 
     PaddleFormers raises on a bad loss, on that rank alone and before the update at which the ranks would vote.
@@ -60,10 +62,21 @@ def stay_ahead_of_loss_check(trainer: Any, watched: Handle) -> None:
         patches.wrap(trainer, "_check_loss_valid", around_check)
 
 
+class _TrainerLoop(CallbackLoop):
+    """The loop of a Trainer."""
+
+    def plan_resume(self, frames: Sequence[FrameType], rescued: Rescued) -> ResumePlan | None:
+        return plan_trainer_resume(running_object(frames, is_trainer), rescued)
+
+
 class NanWatchCallback(ToolkitCallback):
     """Watches the Trainer's model. It takes `attach`'s keywords."""
 
     _prepared: Handle | None = None  # the watch for which the Trainer's loss check has been wrapped
+
+    def __init__(self, **keywords: Any) -> None:
+        super().__init__(**keywords)
+        self.loop = _TrainerLoop(self)
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         """Ignore any other event. Their list grows with each release."""
@@ -86,9 +99,13 @@ class NanWatchCallback(ToolkitCallback):
             if trainer is not None:
                 loops = [(trainer, _LOOPS), (trainer.callback_handler, ("call_event",))]
             self.start(kwargs["model"], loops)
-        if trainer is not None and self._handle is not None and self._handle is not self._prepared:
+        if trainer is not None:
+            self._prepare(trainer)
+
+    def _prepare(self, trainer: Any) -> None:
+        if self._handle is not None and self._handle is not self._prepared:
             self._prepared = self._handle
-            stay_ahead_of_loss_check(trainer, self._handle)
+            _stay_ahead_of_loss_check(trainer, self._handle)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.position = {"epoch": int(state.epoch or 0), "global step": state.global_step + 1}
@@ -107,6 +124,22 @@ class NanWatchCallback(ToolkitCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.finish()
+
+
+class ScriptCallback(NanWatchCallback):
+    """Serves a watch that `nanwatch run` begins at a model's first call, when the Trainer is already in a step."""
+
+    def join(self, trainer: Any, watched: Handle) -> None:
+        """Catch up on the events that have passed, and hear the later ones."""
+        self.watch = watched.watch
+        self._handle = watched
+        self._serves_users_watch = True
+        self._prepare(trainer)
+        self.on_step_begin(trainer.args, trainer.state, trainer.control)
+        trainer.callback_handler.callbacks.append(self)  # `add_callback` would log a warning for a second model
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Begin no watch. `nanwatch run` finds the models by itself."""
 
 
 def follow(trainer: Any, watch: Watch, optimizer: Any) -> None:

@@ -2,7 +2,9 @@
 
 import importlib
 import importlib.util
+import json
 import os
+import re
 import runpy
 from pathlib import Path
 
@@ -14,11 +16,12 @@ import nanwatch
 from nanwatch.cli import main
 from nanwatch.integrations.trainer import NanWatchCallback
 from tests.fleet.launch import HERE, launch
-from tests.support import ROOT, state
+from tests.support import ROOT, command, python, state
 
 if not any(map(importlib.util.find_spec, ("paddleformers", "paddlenlp"))):
     pytest.skip("needs PaddleFormers or PaddleNLP", allow_module_level=True)
 build = runpy.run_path(str(ROOT / "examples" / "with_trainer.py"))["build"]
+trainer_job = importlib.import_module("tests.toolkits.trainer_job")
 PLAIN_CALL = paddle.nn.Layer.__call__
 
 
@@ -85,6 +88,46 @@ def test_a_skipped_batch_does_not_trip_the_trainers_own_loss_check(warned):
     assert np.isfinite(trainer.train().training_loss)
     assert ([fault.action for fault in callback.faults], trainer.state.global_step) == (["skip"], 6)
     warned()
+
+
+def check_the_resume(kind, stderr):
+    """Follow the printed line. The run must end with the weights of one that never stopped."""
+    line = re.search(r"To resume at global step 4.*", stderr).group()
+    arguments = dict(re.findall(r"(\w+)='([^']*)'", line))
+    checkpoint = arguments.pop("resume_from_checkpoint")
+    with paddle.utils.unique_name.guard():  # an optimizer's state goes by the names that a new process gives
+        resumed = trainer_job.build(kind, **arguments)
+        steps = []
+        resumed.model.lm_head.register_forward_pre_hook(lambda *_: steps.append(resumed.state.global_step + 1))
+        resumed.train(resume_from_checkpoint=checkpoint)
+    plain = trainer_job.build(kind)
+    plain.train()
+    assert set(steps) == {4, 5, 6}
+    assert state(resumed.model) == state(plain.model)
+
+
+@pytest.mark.parametrize("kind", ["full", "lora"])
+def test_nanwatch_run_reports_as_the_callback_does_and_the_trainer_resumes_from_its_rescue(kind):
+    run = command("run", trainer_job.__file__, kind)
+    (reported,) = json.loads(command("report", "nanwatch_runs", "--json").stdout)["faults"]
+    with pytest.raises(nanwatch.NonFiniteError) as stop:
+        trainer_job.build(kind, bad_step=4, callbacks=[NanWatchCallback(out_dir="with_callback")]).train()
+    fault = stop.value.fault
+    assert reported["position"] == fault.position == {"epoch": 0, "global step": 4}
+    assert reported["step"] == fault.step == 3 * trainer_job.ACCUMULATION
+    assert reported["last_checkpoint"] == fault.last_checkpoint == os.path.abspath("output/checkpoint-2")
+    check_the_resume(kind, run.stderr)
+
+
+def test_a_lora_model_under_the_callback_resumes_from_its_rescue():
+    run = python(trainer_job.__file__, "lora", "callback")
+    check_the_resume("lora", run.stderr)
+
+
+def test_a_trainer_that_would_not_load_the_rescue_gets_code():
+    run = command("run", trainer_job.__file__, "full", "ignore_load_lr_and_optim")
+    assert "To resume: " in run.stderr, run.stderr
+    assert "resume_from_checkpoint='" not in run.stderr
 
 
 @pytest.mark.skipif(
