@@ -52,7 +52,9 @@ def test_no_checkpoint_is_poisoned_after_a_huge_learning_rate(way):
         trainer.train()
     if watch:
         watch.detach()
-    assert Path(stop.value.fault.last_checkpoint).name == "checkpoint-1"
+    assert Path("output/checkpoint-1").is_dir()
+    assert stop.value.fault.onset is not None
+    assert stop.value.fault.last_checkpoint is None  # that checkpoint is finite, but from after the blow-up
     assert main(["scan", "output"]) == 0
 
 
