@@ -21,9 +21,9 @@ class _Command(NamedTuple):
 
 
 _COMMANDS = {
-    "run": _Command(run, "run a training script under watch, with no edit to it"),
-    "report": _Command(report, "the post-mortem of the newest run"),
-    "replay": _Command(replay, "run a bundle's op again on this machine"),
+    "run": _Command(run, "watch a script that trains or predicts, with no edit to it"),
+    "report": _Command(report, "show how the newest run ended, and how to resume"),
+    "replay": _Command(replay, "run a fault's op again on this machine"),
     "scan": _Command(scan, "find poisoned checkpoints, and the newest clean one"),
     "compare": _Command(compare, "compare a recorded step with this machine"),
     "audit": _Command(audit, "find overflows, NaN and Inf in an exported model"),

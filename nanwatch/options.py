@@ -211,7 +211,7 @@ def option(
         default: The value when the option is set nowhere. If it is None, the user may pass None too.
         kind: Checks the value, and reads it from text.
         help: The option's line in the docstring of `attach`.
-        flag_help: The option's line in `nanwatch run --help`, if its flag needs one.
+        flag_help: The option's line in `nanwatch run --help`, if it has a flag.
         in_code_only: True for a value that cannot be written as text. It has no flag, variable or YAML key.
     """
     metadata = {"kind": kind, "help": help, "flag_help": flag_help, "in_code_only": in_code_only}
@@ -229,64 +229,73 @@ class Options:
         default="layer",
         kind=Choice("step", "layer", "op"),
         help='"step" checks the loss, gradients and state; "layer" also each layer\'s outputs; "op" records every op.',
+        flag_help="step checks the loss, gradients and state; layer (default) also layer outputs; op records every op",
     )
     on_fault: Policy = option(
         default="raise",
         kind=Choice(*ACTIONS, may_be_callable=True),
         help=f"{_QUOTED_ACTIONS}, or a callable that is given the Fault and returns one of them.",
+        flag_help="what to do about a fault (default: raise, which stops the run)",
     )
     out_dir: str | os.PathLike | None = option(
         default=None,
         kind=Folder(),
         help="Where files go; `$NANWATCH_DIR` or `./nanwatch_runs` by default. A healthy run leaves none.",
+        flag_help="where files go (default: $NANWATCH_DIR or ./nanwatch_runs)",
     )
     max_skips: int = option(
         default=10,
         kind=Count(),
         help="How many steps in a row may be skipped before the run is stopped after all.",
+        flag_help="how many steps in a row may be skipped before the run stops (default: 10)",
     )
     max_rollbacks: int = option(
         default=3,
         kind=Count(),
         help="How many rollbacks are allowed before the run is stopped after all.",
+        flag_help="how many rollbacks are allowed before the run stops (default: 3)",
     )
     snapshot_limit: int | None = option(
         default=None,
         kind=Count("BYTES"),
         help='The most bytes of host memory for known-good snapshots: 512 MiB, or under "rollback" what they need.',
+        flag_help="host memory for snapshots; 0 keeps none (default: 512 MiB, or what rollback needs)",
     )
     bundle_data: bool = option(
         default=True,
         kind=Switch(),
         help="False keeps the batch and the op's real inputs out of bundles.",
-        flag_help="keep your data out of bundles",
+        flag_help="keep the batch and the op's real inputs out of a fault's folder",
     )
     bundle_limit: int = option(
         default=256 * 1024 * 1024,
         kind=Count("BYTES"),
         help="The most bytes of tensors that one bundle holds.",
+        flag_help="the most bytes of tensors in one fault's folder (default: 256 MiB)",
     )
     allow: Sequence[str] = option(
         default=(),
         kind=Patterns(),
         help="Patterns for the buffers, layers and keys of the model's output that may hold NaN or Inf.",
-        flag_help="a buffer, layer or output that may hold NaN",
+        flag_help="a buffer, layer or output key that may hold NaN or Inf; can be repeated",
     )
     stop_at: str = option(
         default="auto",
         kind=Choice("auto", "backward", "update"),
         help='Where a stop is raised: "backward", or "update", which keeps a GPU busy. "auto" is "update" on a GPU.',
+        flag_help="where a stop is raised (default: auto, which is update on a GPU and backward elsewhere)",
     )
     on_eval_fault: Policy | None = option(
         default=None,
         kind=Choice("raise", "warn", may_be_callable=True),
         help='The policy in evaluation: "raise", "warn" or a callable. None follows `on_fault`.',
+        flag_help="what to do about a fault in evaluation (default: as --on-fault)",
     )
     rescue: bool = option(
         default=True,
         kind=Switch(),
         help="When a stop or a crash ends the process, save the finite state in the run's folder.",
-        flag_help="save no state at a stop",
+        flag_help="save no rescue checkpoint after a stop or a crash",
     )
     writer: Any = option(
         default=None,

@@ -14,7 +14,9 @@ from .audit_report import ModelAudit
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="an exported model: its .json or .pdmodel file, prefix or folder")
+    parser.add_argument(
+        "model", type=Path, help="an exported model: its .json, .pdmodel or .pdiparams file, prefix or folder"
+    )
     parser.add_argument(
         "--input", type=Path, required=True, metavar="FILE", help="a .npy file, or a .npz file with the inputs by name"
     )

@@ -20,7 +20,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default="cpu",
         help="a device of this machine, or float64 (default: cpu); for float16, see run --audit",
     )
-    parser.add_argument("--out-dir", help="the folder for the origin's repro.py")
+    parser.add_argument(
+        "--out-dir", help="where the wrong op's repro.py goes (default: $NANWATCH_DIR or ./nanwatch_runs)"
+    )
     output.add_json_flag(parser)
     output.add_html_flag(parser)
 

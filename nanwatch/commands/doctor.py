@@ -25,7 +25,7 @@ class _Examination(NamedTuple):
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="default: Paddle's default device")
+    parser.add_argument("--device", help="cpu, gpu, gpu:N or a plug-in (default: Paddle's default device)")
     output.add_json_flag(parser)
 
 

@@ -19,8 +19,11 @@ _BUNDLE_FILES = ("report.json", "bundle.json", "repro.py")  # the user may name 
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("bundle", type=Path, help="a fault's folder")
-    parser.add_argument("--device", help="default: the bundle's device if this machine has it, else Paddle's default")
+    parser.add_argument("bundle", type=Path, help="a fault's folder, such as nanwatch_runs/RUN/step119-rank0")
+    parser.add_argument(
+        "--device",
+        help="cpu, gpu, gpu:N or a plug-in (default: the bundle's device if it is here, else Paddle's default)",
+    )
     output.add_json_flag(parser)
 
 

@@ -15,7 +15,10 @@ from . import output
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "dir", nargs="?", type=Path, help="an out_dir, a run or a bundle (default: $NANWATCH_DIR or ./nanwatch_runs)"
+        "dir",
+        nargs="?",
+        type=Path,
+        help="the folder of all runs, of one run, or of one fault (default: $NANWATCH_DIR or ./nanwatch_runs)",
     )
     output.add_json_flag(parser)
     output.add_html_flag(parser)

@@ -38,6 +38,7 @@ class _Notice(NamedTuple):
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] (script | -m module) [arguments ...]"
     for declaration in TEXT_OPTIONS.values():
         _add_flag(parser, declaration)
     parser.add_argument(
@@ -46,7 +47,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--audit-level", choices=LEVELS, help="the level of mixed precision to audit (default: O1)")
     parser.add_argument("--audit-steps", type=int, metavar="N", help="how many steps to audit (default: 5)")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
-    parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+    parser.add_argument(
+        "script", nargs=argparse.REMAINDER, help="the script and its arguments; put nanwatch's options before it"
+    )
 
 
 def _add_flag(parser: argparse.ArgumentParser, declaration: Declaration) -> None:
