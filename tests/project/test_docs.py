@@ -7,6 +7,9 @@ import re
 import pytest
 
 import nanwatch
+from nanwatch import cli
+from nanwatch.diagnose.cause.explanation import CauseKind
+from nanwatch.options import TEXT_OPTIONS
 from tests.support import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -47,6 +50,24 @@ def test_every_keyword_of_attach_has_a_row():
     keywords = inspect.signature(nanwatch.attach).parameters
     missing = [name for name in keywords if f"| `{name}` |" not in page]
     assert missing == []
+
+
+def test_every_kind_of_cause_has_a_section_with_its_fix():
+    kinds = re.findall(r"^### .*: `(\w+)`$", read_page("it-stopped.md"), re.MULTILINE)
+    assert sorted(kinds) == sorted(kind.value for kind in CauseKind)
+
+
+def test_every_option_that_has_a_flag_has_help():
+    assert [name for name, declaration in TEXT_OPTIONS.items() if not declaration.flag_help] == []
+
+
+@pytest.mark.parametrize("command", list(cli._COMMANDS))
+def test_the_synopsis_of_a_command_has_the_flags_of_its_help(command, capsys):
+    with pytest.raises(SystemExit):
+        cli.main([command, "--help"])
+    in_help = set(re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.MULTILINE))
+    synopsis = re.search(rf"^    nanwatch {command} .*(\n {{5,}}.*)*", read_page("commands.md"), re.MULTILINE)
+    assert set(re.findall(r"--[\w-]+", synopsis.group())) == in_help - {"--json"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
