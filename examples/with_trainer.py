@@ -44,4 +44,4 @@ if __name__ == "__main__":
     try:
         build([NanWatchCallback()], 1e30, "output").train()
     except nanwatch.NonFiniteError as stop:
-        print("Stopped. Resume from", stop.fault.last_checkpoint)
+        print("Stopped at", stop.fault.position)

@@ -32,7 +32,7 @@ run_stack() {
     local name=$1 version packages tests bare=
     export NANWATCH_CORE=native
     case $name in
-    paddle3) version=3.11 packages="paddlepaddle==3.3.1 slipcover==1.1.0 ipython nvidia-cuda-nvrtc-cu11==11.8.89" tests="tests" ;;
+    paddle3) version=3.11 packages="paddlepaddle==3.3.1 slipcover==1.1.0 ipython ipykernel nvidia-cuda-nvrtc-cu11==11.8.89" tests="tests" ;;
     quick) version=3.11 packages="paddlepaddle==3.3.1" tests=$quick ;;
     paddle3-python)
         version=3.11 NANWATCH_CORE=python packages="paddlepaddle==3.3.1 nvidia-cuda-nvrtc-cu11==11.8.89"

@@ -532,6 +532,7 @@ SENTENCES = {
     "rescue.snapshot": "Training blew up near step {onset}, so the state at step {step} was saved: {path}",
     "rescue.snapshots": "Training blew up near step {onset}, so the models were saved as they were at steps {steps}: {path}",
     "rescue.schedule_went_on": "The learning rate schedule and the counters are those of the last step. Fix the cause before you resume, or training may blow up again.",
+    "rescue.holds_old_rate": "The optimizer's state holds the old learning rate schedule. If you lower the rate, check `optimizer.get_lr()` after you load that state.",
     "rescue.wreck": "Training had blown up, and there is no snapshot from before that. Do not resume from this state; it was saved only for you to inspect: {path}",
     "rescue.not_finite": "No rescue checkpoint: {name} is not finite.",
     "rescue.mid_update": "No rescue checkpoint: the exception was raised in the middle of an update.",

@@ -532,6 +532,7 @@ SENTENCES = {
     "rescue.snapshot": "训练在第 {onset} 步附近发散，因此保存的是第 {step} 步的状态：{path}",
     "rescue.snapshots": "训练在第 {onset} 步附近发散，因此保存的是各模型在第 {steps} 步的状态：{path}",
     "rescue.schedule_went_on": "学习率调度和计数器仍是最后一步的。恢复训练之前请先排除原因，否则可能再次发散。",
+    "rescue.holds_old_rate": "优化器状态里保存着原来的学习率调度。如果要调低学习率，请在加载该状态之后检查 `optimizer.get_lr()`。",
     "rescue.wreck": "训练已经发散，且没有发散之前的快照。请不要从这个状态恢复训练，保存它只是为了便于检查：{path}",
     "rescue.not_finite": "未保存应急 checkpoint：{name} 含有非有限值。",
     "rescue.mid_update": "未保存应急 checkpoint：异常发生在参数更新的中途。",

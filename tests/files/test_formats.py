@@ -47,6 +47,18 @@ def test_version_2_opens_whole(capsys, monkeypatch):
     assert "log_sigmoid(-x) 代替" in capsys.readouterr().out
 
 
+def test_version_3_opens_whole():
+    folder = SAMPLES.with_name("v3")
+    fault = read_run(folder / "run").main_fault
+    saved = json.loads((folder / "run" / "step3-rank0" / "report.json").read_text())
+    read = {**saved, **fault.to_dict(), "path": saved["path"]}
+    assert ({key: read[key] for key in saved}, saved["version"]) == (saved, 3)
+    assert (fault.term, fault.samples[0].name, fault.stack[-1].function) == ("depth", "scene_6.npz", "mean_log")
+    tensors = fault.tensors()
+    assert (tensors.inputs[0].min(), tensors.output.min()) == (0, float("-inf"))
+    assert main(["replay", fault.path]) == 1
+
+
 @pytest.mark.parametrize("name", ["rank0-0.rescue.json", "rank0-2.faults.jsonl", "step3-rank0/report.json"])
 @settings(max_examples=100)
 @given(place=st.integers(0, 1 << 16), byte=st.sampled_from(b'"{[,:0x\n'))

@@ -79,10 +79,15 @@ def test_bad_arguments(arguments, error, message):
 
 def test_a_second_attach():
     model = Net()
+    first = nanwatch.attach(model, on_fault="warn")
     with nanwatch.attach(model) as watch:
-        for again in (model, model.first):
-            with pytest.raises(RuntimeError, match="already attached"):
-                nanwatch.attach(again)
+        assert "detached" in repr(first)
+        first.detach()
+        with pytest.raises(RuntimeError, match="already attached"):
+            nanwatch.attach(model.first)
+        with pytest.raises(nanwatch.NonFiniteError):
+            model(batch(poison=np.nan)).sum().backward()
+    assert (len(first.faults), len(watch.faults)) == (0, 1)
     watch.detach()
     assert fault_of(model, lambda: model(batch(poison=np.nan)).sum().backward()).phase == "input"
 

@@ -224,7 +224,7 @@ def _describe_snapshots(divergence: Divergence, path: str) -> list[str]:
         saved = say("rescue.snapshot", onset=divergence.onset, step=steps[0], path=path)
     else:
         saved = say("rescue.snapshots", onset=divergence.onset, steps=list(steps), path=path)
-    return [saved, say("rescue.schedule_went_on")]
+    return [saved, say("rescue.schedule_went_on"), say("rescue.holds_old_rate")]
 
 
 def _describe_left_out(left_out: LeftOut) -> list[str]:
