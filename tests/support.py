@@ -124,6 +124,10 @@ def fault_of(model, run=None, optimizer=None, **options):
     return stop.value.fault
 
 
+def warn_but_refuse_saves(fault):
+    return "raise" if fault.harm.startswith("a save") else "warn"
+
+
 def assert_blames(fault, op, layer="middle", phase="forward"):
     assert (fault.op, fault.layer, fault.phase) == (op, layer, phase), fault.reason
     assert "# culprit" in fault.source

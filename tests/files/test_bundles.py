@@ -35,7 +35,9 @@ def test_replay_gives_the_verdict_and_never_runs_the_script(function, verdict, c
 def test_a_bundle_is_private_and_holds_the_batch_with_no_pickle():
     bundle = Path(fault_of(Net(paddle.log)).path)
     modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in bundle.iterdir()}
-    assert modes == dict.fromkeys(["report.json", "bundle.json", "data.npz", "batch.npz", "repro.py"], 0o600)
+    assert modes == dict.fromkeys(
+        ["report.json", "bundle.json", "data.npz", "batch.npz", "output.npz", "repro.py"], 0o600
+    )
     assert stat.S_IMODE(bundle.stat().st_mode) == 0o700
     assert (np.load(bundle / "batch.npz", allow_pickle=False)["x"] == batch().numpy()).all()
 

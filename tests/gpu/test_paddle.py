@@ -138,7 +138,7 @@ def test_float16_forward_overflow_names_the_op_to_keep_in_float32(level, float32
     model = half_model(100)
     with pytest.raises(nanwatch.NonFiniteError) as stop, nanwatch.attach(model):
         scaled_steps(model, 1, level=level)
-    assert ('custom_black_list={"matmul", "matmul_v2"}' in str(stop.value)) == float32_fixes_it
+    assert ('custom_black_list={"matmul", "matmul_v2"}' in str(stop.value.fault)) == float32_fixes_it
     fault = stop.value.fault
     assert (fault.layer, fault.op, fault.verdict, fault.amp) == ("1", "matmul", "precision", f"{level} float16")
     assert "Reproduced" in python(os.path.join(fault.path, "repro.py")).stdout

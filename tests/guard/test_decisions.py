@@ -41,7 +41,8 @@ def test_the_harm_nearest_to_its_cause_comes_first():
         ([SKIP], Circumstances(Trigger.GRAD, max_skips=2), STOP, True),
         ([SKIP], Circumstances(Trigger.WEIGHTS, weights_are_harmed=True, max_skips=2), STOP, True),
         ([SKIP], Circumstances(Trigger.BACKWARD, weights_have_moved=True, max_skips=2), STOP, True),
-        ([WARN], Circumstances(Trigger.SAVE), STOP, False),
+        ([WARN], Circumstances(Trigger.SAVE), WARN, False),
+        ([SKIP], Circumstances(Trigger.SAVE), STOP, False),
     ],
 )
 def test_the_policy(requests, circumstances, action, has_note):

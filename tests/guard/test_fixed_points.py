@@ -24,6 +24,7 @@ from tests.support import (
     state,
     tensor,
     train,
+    warn_but_refuse_saves,
     write_to_memory,
 )
 
@@ -205,7 +206,7 @@ SAVES = {
 }
 
 
-@pytest.mark.parametrize("policy", ["raise", "warn"])
+@pytest.mark.parametrize("policy", ["raise", warn_but_refuse_saves])
 @pytest.mark.parametrize("save", [*list(SAVES)[:-1], pytest.param("flex", marks=needs_paddle_3_3)])
 def test_each_way_to_save_is_guarded(save, policy, warned):
     model = Net()
@@ -263,7 +264,7 @@ def test_a_save_from_a_gradient_hook_is_guarded():
     assert not file.getvalue()
 
 
-@pytest.mark.parametrize("policy", ["raise", "warn"])
+@pytest.mark.parametrize("policy", ["raise", warn_but_refuse_saves])
 @pytest.mark.parametrize("order", [("pdparams", "pdopt"), ("pdopt", "pdparams")])
 @pytest.mark.parametrize("harmed", ["moment", "weight"])
 def test_a_refused_save_leaves_both_old_files(harmed, order, policy, warned):

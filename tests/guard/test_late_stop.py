@@ -102,8 +102,9 @@ def test_a_stop_comes_from_the_update_and_leaves_the_state_of_the_twin(name, dev
     with nanwatch.attach(job.model, stop_at="update"):
         job.train(*HEALTHY)
         job.backward(batch(poison=np.inf))
-        with pytest.raises(nanwatch.NonFiniteError, match="as they were") as stop:
+        with pytest.raises(nanwatch.NonFiniteError) as stop:
             job.update()
+    assert "as they were" in stop.value.fault.state
     assert (stop.value.fault.step, stop.value.fault.phase) == (3, "input")
     assert job.state() == twin.state()
     assert device is None or 3 in device

@@ -363,9 +363,10 @@ class Training(RuleBasedStateMachine):
     def save(self):
         state, file = self.watched.model.state_dict(), io.BytesIO()
         is_poisoned = not all(np.isfinite(value.numpy()).all() for value in state.values())
-        with pytest.raises(nanwatch.NonFiniteError) if is_poisoned else contextlib.nullcontext():
+        is_refused = is_poisoned and self.policy != "warn"
+        with pytest.raises(nanwatch.NonFiniteError) if is_refused else contextlib.nullcontext():
             paddle.save(state, file)
-        assert bool(file.getvalue()) != is_poisoned
+        assert bool(file.getvalue()) != is_refused
 
     @rule(stage=st.sampled_from([None, 1, 2]), training=st.booleans())
     def set_mode(self, stage, training):

@@ -28,12 +28,12 @@ def hostile_fault():
     return fault_of(model, lambda: train(model, adam(model), [batch(seed) * 0.1 for seed in range(5)] + [batch() * 9]))
 
 
-def test_the_report_is_one_plain_screen_that_ends_in_a_next_step(capfd):
+def test_the_report_is_one_plain_screen_with_a_next_step(capfd):
     fault = fault_of(Net(lambda x: paddle.log(x - 100)))
     lines = capfd.readouterr().err.strip().splitlines()
     assert lines[0] == "NaN in forward, step 0: log in middle"
     assert f"test_reports.py:{fault.line}   fault = fault_of(" in lines[1]
-    assert lines[-1].startswith("  Next: check the formula")
+    assert any(line.startswith("  Next: check the formula") for line in lines[:8])
     assert len(lines) <= 24
     assert "\x1b" not in "".join(lines)
 
