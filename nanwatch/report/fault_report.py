@@ -64,7 +64,7 @@ def _evidence(fault: Fault) -> list[Part]:
         parts.append(Table(wording.range_columns(), rows, wording.NUMERIC_RANGE_COLUMNS))
     else:
         parts.append(Line(scalar_inputs(fault)))
-    if not _verdict_comes_first(fault) and fault.verdict != "data":  # the cause says where such a value is from
+    if not _verdict_comes_first(fault):
         parts.append(Line(telling_verdict(fault)))
     parts.append(Line(wording.trials(fault)))
     if not fault.onset_steps:
@@ -84,9 +84,15 @@ def _verdict_comes_first(fault: Fault) -> bool:
 
 
 def telling_verdict(fault: Fault) -> str | None:
-    """Return the verdict, unless it only says that the CPU agrees with a run that was on the CPU."""
-    if fault.verdict == "math" and fault.device == "cpu":
+    """Return the verdict, unless it adds nothing. On the CPU there is no other device to blame."""
+    has_cause = bool(fault.cause.why)
+    if fault.verdict == "data" and has_cause:
         return None
+    if fault.device == "cpu":
+        if fault.verdict == "math":
+            return None
+        if has_cause and (fault.verdict == "precision" or fault.phase == "optimizer"):
+            return None
     return wording.verdict(fault)
 
 

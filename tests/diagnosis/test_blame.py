@@ -499,7 +499,7 @@ def test_a_diagnosis_that_fails_still_stops_and_names_the_layer(error):
     before = state(model)
     fault = fault_of(model)
     assert (fault.op, fault.layer, fault.verdict) == (None, "middle", "unknown")
-    assert error.__name__ in fault.reason
+    assert {MemoryError: "not enough memory"}.get(error, error.__name__) in fault.reason
     assert state(model) == before
 
 

@@ -28,6 +28,12 @@ def test_the_verdict_is_there_for_another_device():
     assert "Math: not device-specific" in str(fault)
 
 
+def test_a_known_cause_on_the_cpu_needs_no_verdict():
+    model = nn.Linear(4, 4)
+    fault = fault_of(model, lambda: (model(paddle.ones([2, 4])) + 200).exp().mean().backward())
+    assert (fault.verdict, "Why:" in str(fault), "Precision" in str(fault)) == ("precision", True, False)
+
+
 def test_single_numbers_get_no_table():
     model = nn.Linear(batch().shape[-1], 4)
     report = str(fault_of(model, lambda: ((model(batch()).sum() * 0 + 3) / paddle.zeros([])).backward()))
