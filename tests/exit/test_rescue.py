@@ -180,6 +180,18 @@ def test_the_batch_of_a_crashed_step_is_kept(bundle_data, die_of, capfd):
             assert (kept["labels"].tolist(), kept["x"].tolist()) == ([0, 1, 0, 7, 0, 1], batch(9).tolist())
 
 
+def test_a_crashed_batch_has_the_indices_of_the_whole_data_set(die_of):
+    def crash(model, optimizer):
+        rows = paddle.io.TensorDataset([batch()])
+        for (inputs,) in paddle.io.DataLoader(paddle.io.Subset(rows, [4, 1]), batch_size=2):
+            model(inputs).reshape([7, 7])
+
+    die_of(watched(crash))
+    (path,) = Path().rglob("*.batch.npz")
+    with np.load(path) as kept:
+        assert kept["data_set_index"].tolist() == [4, 1]
+
+
 def test_an_unrelated_exception_comes_before_earlier_skips(die_of, capfd, warned):
     def skip_then_fail(model, optimizer):
         bad_batch(model, optimizer)
