@@ -14,7 +14,7 @@ EXAMPLES = {
     "compare_rounding.py": (["paddle"], "Next:"),
     "with_hapi.py": (["paddle"], "Skipped 2 of 16 batches."),
     "with_paddlets.py": (["paddlets"], "the model still predicts"),
-    "with_trainer.py": (["paddleformers", "paddlenlp"], "checkpoint-1"),
+    "with_trainer.py": (["paddleformers", "paddlenlp"], "'global step': 2"),
     "with_paddleclas.py": (["paddleclas"], None),
 }
 

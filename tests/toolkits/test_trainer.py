@@ -148,6 +148,7 @@ def test_two_ranks_with_the_default_sharding(tmp_path):
         )
 
 
+@pytest.mark.skipif(paddle.__version__.startswith("2."), reason="Paddle 2 raises at the mean of no elements")
 def test_a_sample_with_no_label_is_named_inside_the_librarys_loss():
     class Texts(paddle.io.Dataset):
         def __len__(self):
