@@ -16,7 +16,7 @@ from ..core.sites import Site, user_site
 from ..core.trees import leaves, substitute
 from ..errors import brief
 from ..framework import distributed, execution_state, intercept, tensors
-from ..framework.layers import Layer
+from ..framework.layers import Layer, require_model_and_loss
 from ..framework.observers import ReplayRefused, unobserved
 from ..framework.tensors import Tensor
 from ..replay.sandbox import sandbox
@@ -53,10 +53,7 @@ class Outcome(NamedTuple):
 
 def checked_step(model: Any, inputs: Sequence[Any], loss: Loss | None) -> Step:
     """Return the step for the arguments of `audit`, or raise an error that says what is wrong with them."""
-    if not isinstance(model, Layer):
-        raise TypeError(f"model must be a paddle.nn.Layer, not {type(model).__name__}")
-    if loss is not None and not callable(loss):
-        raise TypeError(f"loss must be a function of the model's output, not {type(loss).__name__}")
+    require_model_and_loss(model, loss)
     if not paddle.in_dynamic_mode():
         raise RuntimeError("nanwatch audits dynamic graphs only. Call paddle.disable_static() first.")
     model = distributed.unwrap(model)

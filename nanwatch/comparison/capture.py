@@ -17,6 +17,7 @@ from ..core.sites import user_site
 from ..core.trees import leaves, substitute
 from ..doctor.installation import environment
 from ..framework import distributed, execution_state, intercept, tensors
+from ..framework.layers import require_model_and_loss
 from ..framework.observers import observing, unobserved
 from ..framework.tensors import Tensor
 from ..replay.graph import Op, Pass, Value
@@ -32,10 +33,7 @@ Loss = Callable[[Any], Any]
 
 def capture(model: Any, inputs: Sequence[Any], loss: Loss | None, limit: int | None = None) -> Recording:
     """Record one forward and backward of a model. Raise ValueError if that takes more than `limit` bytes."""
-    if not isinstance(model, paddle.nn.Layer):
-        raise TypeError(f"model must be a paddle.nn.Layer, not {type(model).__name__}")
-    if loss is not None and not callable(loss):
-        raise TypeError(f"loss must be a function of the model's output, not {type(loss).__name__}")
+    require_model_and_loss(model, loss)
     if not paddle.in_dynamic_mode():
         raise RuntimeError("nanwatch compares dynamic graphs only. Call paddle.disable_static() first.")
 

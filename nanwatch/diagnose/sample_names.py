@@ -20,17 +20,13 @@ _SECONDS_FOR_RELOADS = 1.0  # the samples that are left after that get no index 
 
 def with_records(samples: list[Sample], loaded: loaders.Batch) -> list[Sample]:
     """Return the samples of a loader's batch, each with its index and file as far as those can be trusted."""
-    assert loaded.indices is not None
-    data_set = None
-    if loaded.data_set is not None:
-        data_set = loaded.data_set()
-    if data_set is None and loaded.has_own_order:
-        return samples
     deadline = time.monotonic() + _SECONDS_FOR_RELOADS
     described = list(samples)
     with suppress_internal_errors("names of the samples"):
         for number, sample in enumerate(samples):
-            located = data_sets.locate(data_set, loaded.indices[sample.position])
+            located = loaded.locate(sample.position)
+            if located is None:
+                break
             doubt = None
             if located.record.can_reload or may_replace_samples(located.data_set):
                 if number and time.monotonic() > deadline:

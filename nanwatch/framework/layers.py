@@ -132,3 +132,11 @@ def layers_in(container: Any, path: str) -> Iterator[tuple[str, Layer]]:
 
 def _join_path(*parts: str) -> str:
     return ".".join(part for part in parts if part)
+
+
+def require_model_and_loss(model: object, loss: object) -> None:
+    """Raise TypeError unless the user has given a layer, and a function or None for its loss."""
+    if not isinstance(model, Layer):
+        raise TypeError(f"model must be a paddle.nn.Layer, not {type(model).__name__}")
+    if loss is not None and not callable(loss):
+        raise TypeError(f"loss must be a function of the model's output, not {type(loss).__name__}")

@@ -14,7 +14,7 @@ from paddle.io.dataloader.worker import _DatasetKind
 
 from ..core.trees import leaves, substitute
 from ..report.notices import suppress_internal_errors
-from .data_sets import has_own_order
+from .data_sets import Located, has_own_order, locate
 from .patches import Patches
 from .tensors import Tensor
 
@@ -29,6 +29,15 @@ class Batch(NamedTuple):
     indices: list[Any] | None  # None if the loader began before the watch, or its data set has no indices
     data_set: weakref.ref[Any] | None = None
     has_own_order: bool = False  # of its data set; the indices then mean nothing once that has been freed
+
+    def locate(self, position: int) -> Located | None:
+        """Find the record of the sample at a position. Return None if the sampler's index does not lead to it."""
+        data_set = None
+        if self.data_set is not None:
+            data_set = self.data_set()
+        if not self.indices or (data_set is None and self.has_own_order):
+            return None
+        return locate(data_set, self.indices[position])
 
     def holds_any(self, ids: Container[int]) -> bool:
         """Return whether one of its tensors is still alive, and has one of these ids."""

@@ -69,15 +69,11 @@ class Skip(Action):
     skips = True
 
     def carry_out(self, result: CheckResult, may_stop: bool) -> Action:
-        check = result.check
-        # The gradients come first. Should the rest fail, they still cannot reach the weights.
-        check.drop_gradients()
-        undone = check.undo(result.harms)
-        check.close_undo()
+        undone = _take_out_step(result)
         result.fault.state = _describe_state(result, undone, "state.skipped")
         if undone.harmed and may_stop:
             return STOP
-        check.note_skip()
+        result.check.note_skip()
         return self
 
     def count(self, model: WatchedModel, fault: Fault, headline: str, is_new: bool) -> None:
@@ -95,9 +91,7 @@ class RollBack(Skip):
         check = result.check
         plan = result.fault.rollback
         assert plan is not None
-        check.drop_gradients()
-        check.undo(result.harms)  # this also reaches the layers that no snapshot holds
-        check.close_undo()
+        _take_out_step(result)  # this also reaches the layers that no snapshot holds
         check.note_skip()
         models = [result.owner, *check.models]
         rollback.roll_back(check.program, rollback.targets_for(check.program, models, result.fault))
@@ -117,9 +111,7 @@ class PostponeRollback(Skip):
 
     def carry_out(self, result: CheckResult, may_stop: bool) -> Action:
         assert result.diagnosis is not None
-        result.check.drop_gradients()
-        result.check.undo(result.harms)
-        result.check.close_undo()
+        _take_out_step(result)
         result.owner.rollbacks.ask_for_one(result.diagnosis)
         return self
 
@@ -328,6 +320,16 @@ def _obstacle_to_skip(circumstances: Circumstances) -> str | None:
     if circumstances.skips_in_a_row >= circumstances.max_skips:
         return say("no_skip.limit", count=circumstances.skips_in_a_row)
     return None
+
+
+def _take_out_step(result: CheckResult) -> Undone:
+    """Drop the gradients of the checked work, and undo its changes to the state."""
+    check = result.check
+    # The gradients come first. Should the rest fail, they still cannot reach the weights.
+    check.drop_gradients()
+    undone = check.undo(result.harms)
+    check.close_undo()
+    return undone
 
 
 def _describe_state(result: CheckResult, undone: Undone, going_on: str | None = None) -> str:

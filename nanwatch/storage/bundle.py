@@ -101,7 +101,8 @@ def _write_files(folder: Path, fault: Fault, contents: Contents, limit: int, wit
         manifest.batch = _write_arrays(folder / _BATCH_DATA, contents.batch, bytes_left)
         bytes_left -= sum(contents.batch[name].data.nbytes for name in manifest.batch)
     if with_data and contents.output is not None:
-        manifest.output = _write_arrays(folder / _OUTPUT_DATA, {"output": contents.output}, bytes_left).get("output")
+        written = _write_arrays(folder / _OUTPUT_DATA, {"output": contents.output}, bytes_left)
+        manifest.output = written.get("output")
     fault.path = str(folder)
     _write_text(folder / _MANIFEST, plain.dumps("bundle", BUNDLE_VERSION, manifest))
     write_report(fault, with_data)

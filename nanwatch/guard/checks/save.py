@@ -63,7 +63,9 @@ class SaveCheck(Check):
                     model.history.note_replaced_checkpoint(file, copy, model.attachment.loop.checkpoint_at)
 
     def describe_passing(self, fault: Fault, harms: Sequence[Harm]) -> str:
-        fault.last_checkpoint = self.model_of(harms[0].inventory).history.last_checkpoint()
+        """Say that the save goes ahead. The fault's last checkpoint is now the copy that `let_pass` made, if any."""
+        model = self.model_of(harms[0].inventory)
+        fault.last_checkpoint = model.history.last_checkpoint()
         return say("state.saved_anyway")
 
     def undo_for_stop(self, harms: Sequence[Harm]) -> Undone:

@@ -10,7 +10,7 @@ import numpy as np
 from ...capture.tape import Entry, ExternalTensor, TapedTensor, tensor_of
 from ...core.sites import is_user_frame
 from ...core.trees import named_leaves
-from ...framework import data_sets, loaders, tensors
+from ...framework import loaders, tensors
 from ...framework.layers import Layer
 from ...framework.tensors import Tensor
 from ...replay.tracer import named_arguments
@@ -50,19 +50,20 @@ def last_batch(call: Entry | None, error: BaseException, limit: int) -> dict[str
         loaded = loaders.recent[-1]
         if loaded.holds_any(copied):
             indices = _indices_in_data_set(loaded)
-            if indices and None not in indices:
+            if indices:
                 batch["data_set_index"] = np.array(indices)
     return batch
 
 
-def _indices_in_data_set(loaded: loaders.Batch) -> list[int | None]:
-    """List the index of each sample's record, or None where the sampler's index would lead to another one."""
-    data_set = None
-    if loaded.data_set is not None:
-        data_set = loaded.data_set()
-    if data_set is None and loaded.has_own_order:
-        return []
-    return [data_sets.locate(data_set, key).record.index for key in loaded.indices or ()]
+def _indices_in_data_set(loaded: loaders.Batch) -> list[int]:
+    """List the index of each sample's record. The list is empty unless all of them are known."""
+    indices = []
+    for position in range(len(loaded.indices or ())):
+        located = loaded.locate(position)
+        if located is None or located.record.index is None:
+            return []
+        indices.append(located.record.index)
+    return indices
 
 
 def _arguments_of(call: Entry, layer: Layer) -> list[tuple[str, Tensor | None]]:
