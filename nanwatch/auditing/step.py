@@ -17,6 +17,7 @@ from ..core.trees import leaves, substitute
 from ..errors import brief
 from ..framework import distributed, execution_state, intercept, tensors
 from ..framework.layers import Layer, require_model_and_loss
+from ..framework.names import fresh_names
 from ..framework.observers import ReplayRefused, unobserved
 from ..framework.tensors import Tensor
 from ..replay.sandbox import sandbox
@@ -113,7 +114,7 @@ class Runner:
             stack.enter_context(unobserved())
             stack.enter_context(sandbox([self._inventory], arguments=[self._step.args, self._step.kwargs]))
             stack.enter_context(execution_state.modes(None, gradients=True))
-            stack.enter_context(execution_state.fresh_names())
+            stack.enter_context(fresh_names())
             yield
 
     def _run_pass(self, setting: Setting, ledger: Ledger) -> list[np.ndarray]:

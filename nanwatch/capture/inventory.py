@@ -10,6 +10,7 @@ from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 from paddle import nn
 
 from ..core.objects import CONTAINERS, GENERATORS
+from ..core.threads import this_thread
 from ..framework import layers, tensors
 from ..framework.layers import Layer
 from ..framework.tensors import Tensor, size_of
@@ -184,6 +185,7 @@ class Inventory:
         self.now: Any = [0] * _JOURNAL_WORDS
         self.calls = 0
         self.trains_in: int | None = None  # the thread of its last training call, until a backward follows
+        self.last_user = this_thread()  # the one that attached, and then that of each training call and backward
         self.first_call_at = math.inf  # on the clock
         self.written: set[str] = set()  # the names of the slots that the program has changed under the watch
         self.writes_to_inputs = False
@@ -195,6 +197,18 @@ class Inventory:
     def was_called_elsewhere(self) -> bool:
         """Return whether another thread made the last training call. This thread's tape then shows nothing of it."""
         return self.trains_in not in (None, threading.get_ident())
+
+    @property
+    def is_in_use_elsewhere(self) -> bool:
+        """Return whether another thread may be training the model right now.
+
+        Paddle runs a backward without Python's lock. To read a gradient meanwhile can crash the process.
+        """
+        return self.last_user != this_thread() and self.last_user.is_alive()
+
+    def note_use(self) -> None:
+        """Note that the present thread trains the model."""
+        self.last_user = this_thread()
 
     def report_to(self, now: Any) -> None:
         """Write what is running into `now`, which holds the words of `Journal.now`."""
@@ -208,6 +222,7 @@ class Inventory:
     def note_running(self, is_training: bool) -> None:
         """Note that the model has begun to run, in this thread."""
         if is_training:
+            self.note_use()
             self.trains_in = threading.get_ident()
             self.now[PASS] = FORWARD
         else:
@@ -243,14 +258,13 @@ class Inventory:
     def refresh(self) -> None:
         """List the model's layers and tensors again."""
         model = self.model()
-        known = self.layers
-        self.layers = {}
         self._scopes: dict[int, Scope] = {}  # by the id of the layer
         self.slots: list[TensorSlot]
         if model is None:
+            self.layers = {}
             self.slots = []
         else:
-            self.slots = self._collect(model, known)
+            self.layers, self.slots = self._collect(model)
         self.parameters = [slot for slot in self.slots if not slot.is_buffer]
         self.state = [slot for slot in self.slots if slot.is_state]
 
@@ -262,20 +276,21 @@ class Inventory:
         if model is not None:
             self.scope_of(model)  # make it now, so that it notices any change from here on
 
-    def _collect(self, model: Layer, known: dict[int, LayerInfo]) -> list[TensorSlot]:
-        """Fill in `self.layers`, and return one slot for each tensor. An unchanged layer keeps its known info."""
+    def _collect(self, model: Layer) -> tuple[dict[int, LayerInfo], list[TensorSlot]]:
+        """Return an info for each layer, and a slot for each tensor. An unchanged layer keeps its known info."""
+        infos = {}
         slots: dict[int, TensorSlot] = {}  # by the id of the tensor, which several layers may share
         for name, layer, path in layers.all_layers(model):
-            info = known.get(id(layer))
+            info = self.layers.get(id(layer))
             if info is None or info.ref() is not layer or info.name != name:
                 info = LayerInfo(name, layer, self)
-            self.layers[id(layer)] = info
+            infos[id(layer)] = info
             for slot in _slots_of(layer, info, path):
                 slots.setdefault(id(slot.fetch()), slot)
         for name, tensor in self._adopted.items():
-            slot = TensorSlot(name, self.layers[id(model)], self._adopted, name, is_buffer=False, is_state=False)
+            slot = TensorSlot(name, infos[id(model)], self._adopted, name, is_buffer=False, is_state=False)
             slots.setdefault(id(tensor), slot)
-        return list(slots.values())
+        return infos, list(slots.values())
 
     def _choose_copies(self) -> list[TensorSlot]:
         """Choose the slots to copy at each call, up to the limit: state before other buffers, small before large."""

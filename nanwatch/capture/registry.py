@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 from types import CodeType
 from typing import Callable, Iterable, Iterator, Sequence
 
+from ..core.threads import copy_of_shared
 from ..framework import layers
 from ..framework.layers import Layer
 from ..framework.tensors import Tensor
@@ -17,7 +19,8 @@ from .provenance import Provenance
 class Registry:
     """Indexes the layers and tensors of all watched models by id.
 
-    Python reuses ids, so every hit is checked against the object itself.
+    Python reuses ids, so every hit is checked against the object itself. A change to one model never takes out the
+    entries of another, since another thread may be looking those up.
     """
 
     def __init__(self) -> None:
@@ -29,10 +32,9 @@ class Registry:
         self.version = 0  # rises with each change
         self.on_weights: Callable[[Sequence[Tensor]], None] = lambda weights: None  # see `report_weights_to`
         self._slots: dict[int, TensorSlot] = {}  # by the id of the tensor
-        self._models_by_forward: dict[CodeType, LayerInfo] = {}
         # The layers and layer classes that were looked for in vain. A value says whether it has watched sublayers.
         self._unwatched: weakref.WeakKeyDictionary[Layer, bool] = weakref.WeakKeyDictionary()
-        self._rebindings = 0  # since `_slots` was last rebuilt; each leaves a stale id in it
+        self._rebindings: Counter[Inventory] = Counter()  # each has left a stale id in `_slots`
         self._memory: MemoryMap | None = None  # made when a step first needs it
 
     def report_weights_to(self, listener: Callable[[Sequence[Tensor]], None]) -> None:
@@ -41,16 +43,17 @@ class Registry:
 
     def add(self, inventory: Inventory) -> None:
         self.inventories = [*self.inventories, inventory]
+        self._unwatched.clear()
         self._index(inventory)
 
     def remove(self, inventory: Inventory) -> None:
         self.inventories = [other for other in self.inventories if other is not inventory]
-        self._rebuild_index()
+        self._index_again(inventory)
 
     def refresh(self, inventory: Inventory) -> None:
         """List a model's layers and tensors again, and index them."""
         inventory.refresh()
-        self._rebuild_index()
+        self._index_again(inventory)
 
     def refresh_if_stale(self, inventory: Inventory, layer: Layer | None = None, surely: bool = False) -> None:
         """Refresh the inventory if `layer`, or else the whole model, has gained or lost layers or tensors."""
@@ -92,7 +95,13 @@ class Registry:
 
         `model.forward(x)` is not a layer call, so only the code tells which model its ops belong to.
         """
-        return self._models_by_forward.get(code)
+        for inventory in reversed(self.inventories):
+            model = inventory.model()
+            if model is None or layers.is_builtin(model):
+                continue
+            if getattr(type(model).forward, "__code__", None) is code:
+                return inventory.layers[id(model)]
+        return None
 
     def slot_of(self, tensor: Tensor) -> TensorSlot | None:
         """Return the slot of a watched model that is bound to the tensor, if there is one."""
@@ -137,50 +146,62 @@ class Registry:
         slot = self.slot_of(earlier)
         if slot is None:
             return None
-        self._rebindings += 1
-        if self._rebindings > len(self._slots):
-            self.index_tensors()
+        inventory = slot.layer.inventory
+        self._rebindings[inventory] += 1
+        if self._rebindings[inventory] > len(inventory.slots):
+            self.index_tensors(inventory)
         self._slots[id(later)] = slot
         if slot.is_state:
             self.forget_addresses()
         return slot
 
-    def index_tensors(self) -> None:
-        """Index all tensors again, as is needed after an undo has bound buffers to their earlier tensors."""
-        self._slots = {}
-        self._rebindings = 0
-        for inventory in self.inventories:
-            self._index_tensors_of(inventory)
+    def index_tensors(self, inventory: Inventory) -> None:
+        """Index a model's tensors again, as is needed after an undo has bound buffers to their earlier tensors."""
+        self._drop_tensors_of(inventory)
+        self._add_tensors_of(inventory)
 
     def _index(self, inventory: Inventory) -> None:
         """Add a model to the index. A layer that is already there, as in a model inside another, keeps its owner."""
-        self.version += 1
-        self._unwatched.clear()
         new_layers = {key: info for key, info in inventory.layers.items() if self.find(info.ref()) is None}
         self.layers.update(new_layers)
-        self._index_tensors_of(inventory)
+        self._add_tensors_of(inventory)
+        self.version += 1
 
-        model = inventory.model()
-        if model is None or layers.is_builtin(model):
-            return
-        forward = type(model).forward
-        if hasattr(forward, "__code__"):
-            self._models_by_forward[forward.__code__] = inventory.layers[id(model)]
-
-    def _index_tensors_of(self, inventory: Inventory) -> None:
+    def _index_again(self, inventory: Inventory) -> None:
+        """Bring a model's entries up to date. What it has lost goes to any other model that holds it too."""
+        dropped = self._drop_layers_of(inventory) | self._drop_tensors_of(inventory)
+        for each in self.inventories:
+            if each is inventory or _holds_any(each, dropped):
+                self._index(each)
         self.forget_addresses()
+        self.version += 1
+        for layer in copy_of_shared(self._unwatched):
+            if self.find(layer) is not None:
+                self._unwatched.pop(layer, None)
+
+    def _add_tensors_of(self, inventory: Inventory) -> None:
         new_slots = {id(slot.fetch()): slot for slot in inventory.slots if self.slot_of(slot.fetch()) is None}
         self._slots.update(new_slots)
-
-    def _rebuild_index(self) -> None:
-        """Index all models again. A layer that was known to be unwatched stays so, unless a model has gained it."""
-        unwatched = dict(self._unwatched)
-        self.layers.clear()
-        self._slots = {}
-        self._models_by_forward = {}
         self.forget_addresses()
-        for inventory in self.inventories:
-            self._index(inventory)
-        for layer, has_watched_sublayers in unwatched.items():
-            if self.find(layer) is None:
-                self._unwatched[layer] = has_watched_sublayers
+
+    def _drop_layers_of(self, inventory: Inventory) -> set[int]:
+        """Take a model's layers out of the index, and return their ids."""
+        keys = {key for key, info in self.layers.copy().items() if info.inventory is inventory}
+        for key in keys:
+            self.layers.pop(key, None)
+        return keys
+
+    def _drop_tensors_of(self, inventory: Inventory) -> set[int]:
+        """Take a model's tensors out of the index, and return their ids."""
+        keys = {key for key, slot in self._slots.copy().items() if slot.layer.inventory is inventory}
+        for key in keys:
+            self._slots.pop(key, None)
+        self._rebindings.pop(inventory, None)
+        return keys
+
+
+def _holds_any(inventory: Inventory, ids: set[int]) -> bool:
+    """Return whether the model holds a layer or a tensor that has one of these ids."""
+    if not ids.isdisjoint(inventory.layers):
+        return True
+    return any(id(slot.fetch()) in ids for slot in inventory.slots)

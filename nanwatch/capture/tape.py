@@ -367,6 +367,10 @@ class Tape:
             return taped
         return None
 
+    def has_made(self, tensor: Tensor) -> bool:
+        """Return whether an entry on this tape made the tensor. Any thread may ask."""
+        return id(tensor) in self._taped
+
     def note_received(self, tensor: Tensor, rank: int | None) -> None:
         """Note that a collective writes values from that rank to the tensor. None stands for several ranks.
 

@@ -16,8 +16,9 @@ from ..core.calls import OpCall
 from ..core.sites import user_site
 from ..core.trees import leaves, substitute
 from ..doctor.installation import environment
-from ..framework import distributed, execution_state, intercept, tensors
+from ..framework import distributed, intercept, tensors
 from ..framework.layers import require_model_and_loss
+from ..framework.names import fresh_names
 from ..framework.observers import observing, unobserved
 from ..framework.tensors import Tensor
 from ..replay.graph import Op, Pass, Value
@@ -52,7 +53,7 @@ def capture(model: Any, inputs: Sequence[Any], loss: Loss | None, limit: int | N
 
 def _run_step(tracer: Tracer, model: Any, inputs: tuple, loss: Loss | None) -> None:
     """Run forward and backward under the tracer. Afterwards, raise any error of the tracer."""
-    with observing(tracer.observer, is_replay=True), execution_state.fresh_names(), paddle.set_grad_enabled(True):
+    with observing(tracer.observer, is_replay=True), fresh_names(), paddle.set_grad_enabled(True):
         output = model(*inputs)
         result = output
         if loss is not None:

@@ -7,6 +7,7 @@ import math
 from ..capture.registry import Registry
 from ..capture.tape import Tape
 from ..framework import execution_state
+from ..framework.names import fresh_names
 from ..replay.graph import NAN, NEGINF, POSINF, NotKept
 from ..replay.tracer import Tracer
 from .blame.infinities import is_written_on_purpose
@@ -22,7 +23,7 @@ def is_meant(harm: Harm, trace: Tracer, tape: Tape, registry: Registry) -> bool 
     if not value.bad or value.producer is None:
         return None
     try:
-        with execution_state.random_state_kept(), execution_state.fresh_names():
+        with execution_state.random_state_kept(), fresh_names():
             culprit = blame(value, harm.mask, trace.ops, registry)
     except NotKept:
         return None

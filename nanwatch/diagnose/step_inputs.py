@@ -244,8 +244,9 @@ def _gradient_owners(registry: Registry, leaves: Sequence[Value]) -> dict[int, T
         if tensor is not None and tensors.address(tensor) and tensor.is_leaf and not tensor.stop_gradient:
             variables.append(tensor)
     for inventory in registry.inventories:
-        _, weights = inventory.trainable()
-        variables.extend(weights)
+        if not inventory.is_in_use_elsewhere:
+            _, weights = inventory.trainable()
+            variables.extend(weights)
 
     owners = {}
     for variable, gradient in zip(variables, tensors.gradients_of(variables)):

@@ -80,11 +80,6 @@ def on_device(device: str) -> contextlib.AbstractContextManager:
     return framework._dygraph_place_guard(place_named(device))
 
 
-def fresh_names() -> contextlib.AbstractContextManager:
-    """Return a block whose new layers and tensors do not use up the names that end up in checkpoints."""
-    return paddle.utils.unique_name.guard("nanwatch_")
-
-
 class _Generators:
     """Paddle's random generators for one place.
 

@@ -16,10 +16,10 @@ _MODULE = "paddle.distributed.auto_parallel.fully_shard_fusion"
 
 def _context() -> Any:
     """Return Paddle's context of `fully_shard`, or None if it is not in use."""
-    module = sys.modules.get(_MODULE)
-    if module is None:
+    get_context = getattr(sys.modules.get(_MODULE), "get_fsdp_context", None)
+    if get_context is None:  # the module is not imported, or another thread has only begun to import it
         return None
-    return module.get_fsdp_context()
+    return get_context()
 
 
 def are_in_use() -> bool:

@@ -94,6 +94,10 @@ NEEDED_NAMES = (
     "paddle.base.core.default_cuda_generator",
     "paddle.base.framework._dygraph_tracer",
     # Layers and optimizers
+    "paddle.base.unique_name.DygraphParameterNameChecker",
+    "paddle.base.unique_name.UniqueNameGenerator",
+    "paddle.base.unique_name.dygraph_parameter_name_checker",
+    "paddle.base.unique_name.generator",
     "paddle.hapi.callbacks.CallbackList",
     "paddle.hapi.model.config_callbacks",
     "paddle.nn.Layer.add_parameter",

@@ -85,10 +85,10 @@ class StateTensor(NamedTuple):
 def moments_of(optimizer: Optimizer) -> list[StateTensor]:
     """List the optimizer's moments. If it has none yet, list the state that it has loaded and not yet used."""
     moments = []
-    for kind, by_owner in optimizer._accumulators.items():
+    for kind, by_owner in optimizer._accumulators.copy().items():  # another thread may be adding to them
         # Adam's powers of beta cannot go wrong, and they live on the CPU, which would split the scan over two devices.
         if _BETA_POWER_MARK not in kind:
-            moments += [StateTensor(kind, owner, tensor) for owner, tensor in by_owner.items()]
+            moments += [StateTensor(kind, owner, tensor) for owner, tensor in by_owner.copy().items()]
     if moments:
         return moments
     return _loaded_state_of(optimizer)
@@ -107,7 +107,7 @@ def _loaded_state_of(optimizer: Optimizer) -> list[StateTensor]:
 
 def master_weights_of(optimizer: Optimizer) -> list[StateTensor]:
     """List the float32 copies that the optimizer keeps of half-precision weights."""
-    masters = _master_weights_by_owner(optimizer)
+    masters = _master_weights_by_owner(optimizer).copy()
     return [StateTensor(_MASTER_WEIGHT, owner, value) for owner, value in masters.items() if isinstance(value, Tensor)]
 
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, Iterable, Sequence
+from typing import Any, Iterable, List, Sequence
 
 from ..framework import tensors
 from ..framework.observers import unobserved
 from ..framework.patches import Patches
 from ..framework.tensors import Tensor
 from ..scan.choose import scan_now
+
+_LeftAtStop = List["weakref.ref[Tensor]"]  # all the parameters whose gradients one stop has left as they were
 
 
 class GradientTracker:
@@ -24,7 +26,7 @@ class GradientTracker:
         # All of these go by the id of the parameter.
         self._cleared: set[int] = set()  # since the last backward
         self._skipped: set[int] = set()  # their only backward was skipped
-        self._stale: dict[int, weakref.ref[Tensor]] = {}  # left as they were at a stop
+        self._stale: dict[int, _LeftAtStop] = {}
 
     @property
     def may_skip(self) -> bool:
@@ -64,22 +66,27 @@ class GradientTracker:
 
     def leave_for_inspection(self, parameters: Sequence[Tensor]) -> None:
         """Leave the gradients as they are at a stop. If the program goes on, `clear_stale` clears them in time."""
-        for parameter in parameters:
-            self._stale[id(parameter)] = weakref.ref(parameter)
+        left = [weakref.ref(parameter) for parameter in parameters]
+        self._stale.update(dict.fromkeys(map(id, parameters), left))
 
-    def clear_stale(self) -> None:
-        """Drop the gradients that a stop has left, if any is still non-finite."""
+    def clear_stale(self, in_use: Iterable[Tensor]) -> None:
+        """Clear what a stop has left, before these parameters are used again. Others may be another thread's."""
         if not self._stale:
             return
+        for parameter in in_use:
+            left = self._stale.pop(id(parameter), [])
+            if any(ref() is parameter for ref in left):
+                self._drop_if_bad(left)
+
+    def _drop_if_bad(self, left: _LeftAtStop) -> None:
+        """Drop all the gradients of one stop, if any of them is still non-finite."""
+        parameters = [parameter for parameter in map(weakref.ref.__call__, left) if parameter is not None]
+        for parameter in parameters:
+            self._stale.pop(id(parameter), None)
         with unobserved():
-            parameters = []
-            for ref in self._stale.values():
-                parameter = ref()
-                if parameter is not None and tensors.gradient_of(parameter) is not None:
-                    parameters.append(parameter)
-            self._stale.clear()
-            if scan_now(tensors.gradients_of(parameters)).bad:
-                self.drop_all(parameters)
+            with_gradient = [parameter for parameter in parameters if tensors.gradient_of(parameter) is not None]
+            if scan_now(tensors.gradients_of(with_gradient)).bad:
+                self.drop_all(with_gradient)
 
     def drop_all(self, parameters: Iterable[Tensor]) -> None:
         for parameter in parameters:
@@ -94,7 +101,7 @@ class GradientTracker:
 
         Such an update must be left out: with gradients of zero, momentum and weight decay would still move the weights.
         """
-        self.clear_stale()
+        self.clear_stale(parameters)
         if not self._skipped:
             return False
         ids = set(map(id, parameters))

@@ -10,12 +10,15 @@ from ..capture.registry import Registry
 from ..capture.tape import Entry, ExternalTensor, Scaling, Source, ancestors
 from ..framework import intercept
 from ..framework.tensors import Tensor
+from .program import Program
 
 
 class Graph:
     """What a backward pass runs through, as far as the tape knows it."""
 
-    def __init__(self, roots: Sequence[Tensor], recorder: Recorder, registry: Registry) -> None:
+    def __init__(self, roots: Sequence[Tensor], program: Program) -> None:
+        recorder = program.thread().recorder
+        registry = program.registry
         self.roots: list[Source] = [recorder.tape.source_of(root) for root in roots]
         self.entries = ancestors(self.roots, through_gradients=True)
         self.inventories: dict[Inventory, None] = {}  # of the watched models in it, in order
@@ -33,9 +36,7 @@ class Graph:
         if recorder.running is not None:
             self._add_calls([recorder.running])
         if self.has_gaps:
-            for inventory in registry.inventories:
-                if inventory.was_called_elsewhere:
-                    self.inventories[inventory] = None
+            self._add_calls_of_other_threads(variables, program)
         if variables:
             for inventory in registry.owners_of(variables):
                 self.inventories[inventory] = None
@@ -65,6 +66,18 @@ class Graph:
                     self.unwatched_weights.append(variable)
             elif recorder.tape.sender_of(variable) is not None:
                 self.received.append(variable)
+
+    def _add_calls_of_other_threads(self, variables: list[Tensor], program: Program) -> None:
+        """Add the models whose forward may have run in another thread. One that only trains beside this is left out."""
+        makers = []
+        for other in program.threads():
+            if any(map(other.recorder.tape.has_made, variables)):
+                makers.append(other.thread)
+        for inventory in program.registry.inventories:
+            if not inventory.was_called_elsewhere:
+                continue
+            if inventory.last_user in makers or not inventory.is_in_use_elsewhere:
+                self.inventories[inventory] = None
 
     def _add_calls(self, entries: Sequence[Entry]) -> None:
         for entry in entries:

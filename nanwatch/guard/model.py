@@ -6,6 +6,7 @@ import weakref
 from typing import Callable, Iterable, NamedTuple
 
 from ..capture.inventory import Inventory
+from ..core.threads import copy_of_shared
 from ..diagnose.weight_writes import WeightWrite, WriteKind
 from ..errors import NonFiniteError
 from ..framework.layers import Layer
@@ -150,11 +151,11 @@ class WatchedModel:
 
     def optimizers(self) -> list[Optimizer]:
         """List the optimizers that train it, in the order of their first use."""
-        return list(self._optimizers)
+        return list(copy_of_shared(self._optimizers))
 
     def other_optimizers(self) -> list[Optimizer]:
         """List the optimizers that have trained only unwatched weights during this watch."""
-        return list(self._other_optimizers)
+        return list(copy_of_shared(self._other_optimizers))
 
     def is_named(self, optimizer: Optimizer) -> bool:
         return optimizer in self._named_optimizers

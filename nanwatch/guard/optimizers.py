@@ -7,6 +7,7 @@ from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 from ..capture.inventory import Inventory, TensorSlot
 from ..capture.registry import Registry
+from ..core.threads import copy_of_shared
 from ..diagnose.weight_writes import WeightWrite, WriteKind
 from ..framework import fleet, tensors
 from ..framework.optimizers import Optimizer, StateTensor
@@ -102,7 +103,7 @@ class Optimizers:
 
     def known(self) -> dict[Optimizer, WatchedOptimizer]:
         """Return the optimizers that have been met and still exist."""
-        return dict(self._known)
+        return copy_of_shared(self._known)
 
     def record_of(self, optimizer: Optimizer) -> WatchedOptimizer:
         if optimizer not in self._known:
@@ -111,12 +112,13 @@ class Optimizers:
 
     def before_backward(self) -> None:
         """Let each optimizer's probe see the gradients that a backward is about to add to."""
-        for watched in self._known.values():
-            watched.clearing.before_backward(watched.slots.values())
+        for watched in self.known().values():
+            if not any(model.inventory.is_in_use_elsewhere for model in watched.models):
+                watched.clearing.before_backward(watched.slots.values())
 
     def unused_load(self, model: WatchedModel) -> WeightWrite | None:
         """Find a load of optimizer state for the model that no update has used yet."""
-        for watched in self._known.values():
+        for watched in self.known().values():
             if watched.unused_load is not None and model in watched.models:
                 return watched.unused_load
         return None

@@ -8,6 +8,7 @@ from typing import Any, Callable, Iterable
 
 from ..capture.inventory import Inventory
 from ..capture.registry import Registry
+from ..core.threads import copy_of_shared
 from ..framework import gpu
 from ..framework.layers import Layer
 from ..messages import say
@@ -49,7 +50,7 @@ class Program:
         self.steps = StepCounter()  # of backward calls, which all watches share
         self.updates = 0  # of any optimizer
         self.thread_error: BaseException | None = None  # that ended a training thread, if no step has come since
-        self._threads: weakref.WeakSet[ThreadState] = weakref.WeakSet()
+        self._threads: weakref.WeakKeyDictionary[ThreadState, None] = weakref.WeakKeyDictionary()
         self._on_backward = on_backward
         self._has_met_graph_capture = False
 
@@ -59,12 +60,16 @@ class Program:
         if thread is None:
             thread = ThreadState(self.registry, self.gradients, self._on_backward)
             self.local.thread = thread
-            self._threads.add(thread)
+            self._threads[thread] = None
             self.tracing.renew(thread.recorder)
         return thread
 
     def threads(self) -> list[ThreadState]:
-        return list(self._threads)
+        return list(copy_of_shared(self._threads))
+
+    def models_free_here(self) -> list[WatchedModel]:
+        """List the watched models, without those that another thread may be training right now."""
+        return [model for model in self.models.values() if not model.inventory.is_in_use_elsewhere]
 
     def models_of(self, inventories: Iterable[Inventory]) -> list[WatchedModel]:
         """List the watched models of these inventories, each once and in their order."""

@@ -43,6 +43,10 @@ class Queue:
         """List the owners that have a check in this state."""
         return list(self._waiting[until])
 
+    def has_any(self, until: Until) -> bool:
+        """Return whether any owner has a check in this state."""
+        return len(self._waiting[until]) > 0
+
     def waiting(self, until: Until, owner: object) -> Sequence[Any]:
         """List an owner's checks, and leave them waiting."""
         return tuple(self._waiting[until].get(owner, ()))

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..capture.inventory import Inventory, TensorSlot, bound_tensors
 from ..capture.record import ScanGroup, TensorRole
+from ..capture.registry import Registry
 from ..core.arrays import Array, from_bfloat16
 from ..core.trees import ATOMS, fields_of, is_plain_object
 from ..framework import tensors
@@ -41,6 +42,12 @@ def entries_in(node: Any, key: Any = None, depth: int = _MAX_DEPTH) -> Iterator[
     elif is_plain_object(node) or isinstance(node, SimpleNamespace):
         for value in fields_of(node).values():
             yield from entries_in(value, key, depth - 1)
+
+
+def without_other_models(entries: Sequence[SavedEntry], inventory: Inventory, registry: Registry) -> list[SavedEntry]:
+    """Leave out the tensors of other watched models. A teacher's weights are no copy of its student's."""
+    own = {id(slot.fetch()) for slot in inventory.slots}
+    return [(key, value) for key, value in entries if id(value) in own or registry.slot_of(value) is None]
 
 
 def watched_state(entries: Sequence[SavedEntry], inventory: Inventory, moments_at: Container[int]) -> list[ScanGroup]:
@@ -132,11 +139,13 @@ def _is_gradient(value: SavedValue, slot: TensorSlot) -> bool:
     """Return whether a value is a non-finite gradient. Users save those under the weights' names, to look at."""
     if slot.is_buffer or value is slot.fetch():
         return False
+    saved = _on_host(value)
+    if not _is_non_finite(saved):  # asked first, since a thread that saves copies must leave the gradients alone
+        return False
     gradient = tensors.gradient_of(slot.fetch())
     if gradient is None or list(gradient.shape) != list(value.shape):
         return False
-    saved = _on_host(value)
-    return _is_non_finite(saved) and not _are_equal(saved, slot.fetch()) and _are_equal(saved, gradient)
+    return not _are_equal(saved, slot.fetch()) and _are_equal(saved, gradient)
 
 
 def _is_non_finite(array: Array) -> bool:

@@ -167,7 +167,7 @@ class Session:
         __tracebackhide__ = True
         for other in self.queue.owners(Until.UPDATE):
             late = self.queue.first(Until.UPDATE, other)
-            if late is None or other.is_alive() or not any(model in late.models for model in models):
+            if late is None or other.thread.is_alive() or not any(model in late.models for model in models):
                 continue
             self.program.thread().undo.take_gradients_from(other.undo)
             self.run_in_order(self.queue.take_first(Until.UPDATE, other))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 from typing import Any, Callable
 
 from ..capture.inventory import Inventory
 from ..capture.recorder import Recorder
 from ..capture.registry import Registry
+from ..core.threads import this_thread
 from .gradients import GradientTracker
 from .undo.log import UndoLog
 
@@ -18,7 +18,7 @@ class ThreadState:
     def __init__(self, registry: Registry, gradients: GradientTracker, on_backward: Callable[..., Any]) -> None:
         self.undo = UndoLog(gradients)
         self.recorder = Recorder(registry, self.undo.add, on_backward)
-        self.is_alive = threading.current_thread().is_alive
+        self.thread = this_thread()
         self._is_updating = False
         self._weights_have_moved = False
 

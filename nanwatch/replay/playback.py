@@ -23,8 +23,9 @@ from ..capture.registry import Registry
 from ..capture.tape import OBJECT_LEVELS, Entry, ExternalArray, ExternalTensor, Source, TapedTensor, external_tensors
 from ..core.paddle_errors import plain_cause
 from ..core.trees import leaves, substitute
-from ..framework import execution_state, fleet, intercept, tensors
+from ..framework import fleet, intercept, tensors
 from ..framework.layers import Layer, parameters_of
+from ..framework.names import fresh_names
 from ..framework.observers import ReplayRefused, observing, unobserved
 from ..framework.ops import outs_in
 from ..framework.tensors import Tensor
@@ -158,7 +159,7 @@ class Playback:
     def _traced(self, frame: FrameType) -> Iterator[None]:
         """Show the tracer the ops of a block, which runs in `frame`. Afterwards, raise any error of the tracer."""
         self.tracer.ignore_callers_of(frame)
-        with observing(self.tracer.observer, is_replay=True), execution_state.fresh_names():
+        with observing(self.tracer.observer, is_replay=True), fresh_names():
             yield
         if self.tracer.broken:
             raise self.tracer.broken

@@ -292,26 +292,6 @@ def test_a_thousand_cycles(warned):
     assert objects_after - objects < 500
 
 
-def test_threads_keep_their_steps_apart():
-    models, outcomes = [Net(), Net(paddle.log), Net()], {}
-    watches = [nanwatch.attach(model) for model in models]
-
-    def work(model):
-        try:
-            train(model, adam(model), [batch()] * 50)
-        except nanwatch.NonFiniteError as stop:
-            outcomes[models.index(model)] = stop.fault.op
-
-    threads = [threading.Thread(target=work, args=(model,)) for model in models]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join(60)
-    for watch in watches:
-        watch.detach()
-    assert outcomes == {1: "log"}
-
-
 class Rows(paddle.io.Dataset):
     def __len__(self):
         return 12

@@ -261,7 +261,8 @@ class Check:
         if self.spans_threads and len(own_models) == len(rescans):
             undone = Undone(keeps_other_threads=True)
         undone = undone.merged_with(thread.undo.undo_state(entries, own_models, whole_update))
-        self.program.registry.index_tensors()  # buffers may be bound to their earlier tensors again
+        for model in rescans:
+            self.program.registry.index_tensors(model.inventory)  # buffers may be bound to their earlier tensors again
         self.program.tracing.renew(thread.recorder)
         return undone
 

@@ -148,7 +148,12 @@ class Rescues:
 
 
 def _models_to_rescue(session: Session, owner: WatchedModel) -> list[WatchedModel]:
-    watched = [model for model in session.program.models.values() if model is owner or not model.is_detached]
+    """List the owner and the models beside it. One that another thread is training has no part in the exception."""
+    watched = []
+    for model in session.program.models.values():
+        is_apart = model.inventory.is_in_use_elsewhere and model.inventory.last_user != owner.inventory.last_user
+        if model is owner or not (model.is_detached or is_apart):
+            watched.append(model)
     return [model for model in watched if model.options.rescue and model.inventory.model() is not None]
 
 

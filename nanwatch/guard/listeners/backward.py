@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 from ...capture.recorder import Recorder
 from ...capture.tape import Entry, ancestors, external_tensors
@@ -38,7 +38,7 @@ class BackwardListener:
                 return run()
             method_output.stop_waiting()
             self._session.run_late_check()
-            graph = Graph(roots, recorder, program.registry)
+            graph = Graph(roots, program)
             trained, models = self._models_in(graph)
             self._before_backward(graph, trained)
             if recorder.trace is None:
@@ -48,6 +48,8 @@ class BackwardListener:
                 with defer_signals(), observing(recorder.trace.observer_for_backward()):
                     result = recorder.trace.on_backward(run, roots, seeds, retain_graph)
             try:
+                if graph.has_gaps:  # another thread may have begun to train a model meanwhile
+                    trained, models = self._models_in(graph)
                 if models:
                     check = BackwardCheck.seal(
                         program,
@@ -74,27 +76,27 @@ class BackwardListener:
         """List the models whose gradients may change, and then those together with the ones whose state may have."""
         program = self._program
         if graph.has_gaps:
-            return program.models_of(program.models), program.models_of([*graph.inventories, *program.models])
+            free = [model.inventory for model in program.models_free_here()]
+            models = program.models_of([*graph.inventories, *free])
+            return [model for model in program.models.values() if model in models], models
         trained = program.models_of(graph.inventories)
         return trained, program.models_of([*graph.inventories, *program.thread().undo.unchecked])
 
     def _before_backward(self, graph: Graph, trained: list[WatchedModel]) -> None:
         session = self._session
         program = self._program
+        for inventory in graph.inventories:
+            inventory.note_use()
         with suppress_internal_errors("recorder"):
             for model in trained:
                 program.registry.refresh_if_stale(model.inventory)
                 if model.inventory.calls == 0:  # its weights are used with no layer call
                     session.queue_weights_check(model)
                 session.join_ranks(model)
-            program.gradients.clear_stale()
+            program.gradients.clear_stale(_weights_in(graph, trained))
             program.optimizers.before_backward()
             if program.gradients.may_skip and not session.ranks.vote_at_update(trained):
-                parameters = list(graph.unwatched_weights)
-                for model in trained:
-                    _, trainable = model.inventory.trainable()
-                    parameters += trainable
-                program.thread().undo.save_gradients(parameters)
+                program.thread().undo.save_gradients(list(_weights_in(graph, trained)))
         for model in trained:
             model.begin_backward()
             if model.trained_steps == 0:
@@ -104,7 +106,7 @@ class BackwardListener:
     def _take_failed_call(self, entries: Sequence[Entry]) -> CheckResult | None:
         """Return the fault of the first call that raised on NaN, and that one of these entries has replaced."""
         queue = self._session.queue
-        if not queue.owners(Until.BACKWARD):
+        if not queue.has_any(Until.BACKWARD):
             return None
         failed_calls = []
         for entry in entries:
@@ -169,3 +171,11 @@ class BackwardListener:
         finally:
             thread.recorder.end_step()
             program.tracing.renew(thread.recorder)
+
+
+def _weights_in(graph: Graph, trained: Sequence[WatchedModel]) -> Iterator[Tensor]:
+    """Yield the weights whose gradients the backward may change."""
+    yield from graph.unwatched_weights
+    for model in trained:
+        _, trainable = model.inventory.trainable()
+        yield from trainable

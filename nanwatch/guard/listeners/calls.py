@@ -57,7 +57,7 @@ class CallListener:
         if self._program.is_capturing_graph():
             with unobserved():
                 return spec.function(*args, **kwargs)
-        for model in self._program.models.values():
+        for model in self._program.models_free_here():
             self._before_call(model)
             if grad_enabled() and not model.has_other_weights:
                 self._session.snapshot_keeper.before_training_call(model)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, Dict, List
 
 from ...capture.record import ScanGroup, TensorRole
 from ...framework import tensors
@@ -16,6 +16,8 @@ from .. import saved_state, scan_groups
 from ..checks.save import SaveCheck
 from ..model import WatchedModel
 from ..session import Session
+
+_Saved = Dict[WatchedModel, List[ScanGroup]]  # what a save holds of each model
 
 
 class SaveListener:
@@ -51,7 +53,7 @@ class SaveListener:
     def _check(self, content: Any, target: Any, exported: Layer | None = None) -> list[WatchedModel]:
         """Check the content, and return the watched models whose clean weights it holds."""
         __tracebackhide__ = True
-        saved: dict[WatchedModel, list[ScanGroup]] = {}
+        saved: _Saved = {}
         with suppress_internal_errors("check of a save"), unobserved():
             saved = self._watched_state(content)
         if not saved:
@@ -76,7 +78,7 @@ class SaveListener:
             self._program.clean_copies.note_clean_save(path)
         return with_weights
 
-    def _watched_state(self, content: Any) -> dict[WatchedModel, list[ScanGroup]]:
+    def _watched_state(self, content: Any) -> _Saved:
         program = self._program
         entries = list(saved_state.entries_in(content))
         saved = {}
@@ -84,10 +86,22 @@ class SaveListener:
             if model.is_detached:
                 continue
             program.registry.refresh_if_stale(model.inventory, surely=True)
-            groups = saved_state.watched_state(entries, model.inventory, self._storages_of_optimizer_state(model))
+            candidates = saved_state.without_other_models(entries, model.inventory, program.registry)
+            groups = saved_state.watched_state(candidates, model.inventory, self._storages_of_optimizer_state(model))
             if groups:
                 saved[model] = groups
-        return saved
+        return self._without_other_threads(saved, entries)
+
+    def _without_other_threads(self, saved: _Saved, entries: list[saved_state.SavedEntry]) -> _Saved:
+        """Take copies that fit several models for those of this thread's own model, if it has one among them."""
+        if all(model.inventory.is_in_use_elsewhere for model in saved):
+            return saved
+        owners = self._program.registry.owners_of(value for _, value in entries)
+        kept = {}
+        for model, groups in saved.items():
+            if model.inventory in owners or not model.inventory.is_in_use_elsewhere:
+                kept[model] = groups
+        return kept
 
     def _storages_of_optimizer_state(self, model: WatchedModel) -> set[int]:
         storages: set[int] = set()
@@ -95,13 +109,13 @@ class SaveListener:
             storages.update(tensors.storage(tensor) for tensor in group.tensors)
         return storages - {0}
 
-    def _models_of_this_checkpoint(self, saved: dict[WatchedModel, list[ScanGroup]]) -> list[WatchedModel]:
+    def _models_of_this_checkpoint(self, saved: _Saved) -> list[WatchedModel]:
         """List the saved models, and the others that this thread trains. Their files are likely to follow."""
         thread = self._program.thread()
         others = [model for model in self._program.models.values() if model.training_thread is thread]
         return list(dict.fromkeys([*saved, *others]))
 
-    def _seal(self, saved: dict[WatchedModel, list[ScanGroup]], path: str | None) -> SaveCheck:
+    def _seal(self, saved: _Saved, path: str | None) -> SaveCheck:
         groups = []
         for own_groups in saved.values():
             groups += own_groups

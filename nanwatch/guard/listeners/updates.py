@@ -121,7 +121,7 @@ class UpdateListener:
         """List the gradients. An update that takes a closure reads none of those that exist now."""
         if update.takes_closure:
             return []
-        self._program.gradients.clear_stale()
+        self._program.gradients.clear_stale(update.parameters)
         models = [model for model in update.watched.models if not model.is_update_cancelled]
         return [scan_groups.gradients_for_update(update.watched, model) for model in models]
 
@@ -152,7 +152,7 @@ class UpdateListener:
         for model in models:
             model.note_update_by(update.optimizer)
         if not models:  # a rescue checkpoint holds the weights of this optimizer too
-            for model in program.models.values():
+            for model in program.models_free_here():
                 model.note_other_optimizer(update.optimizer)
 
     def _queue_checks_of_written(self, update: Update, site: Site | None) -> None:
