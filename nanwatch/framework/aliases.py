@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from types import BuiltinFunctionType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, Iterator, NamedTuple
 
 from paddle import _C_ops, _legacy_C_ops
 
@@ -30,16 +30,21 @@ def replace_aliases(patches: Patches, replacements: dict[int, Any]) -> None:
 
     `replacements` maps the id of each function to what takes its place.
     """
+    for module, name, value in possible_aliases():
+        if id(value) not in replacements and type(value) is FunctionType:  # it may be an earlier watch's wrapper
+            value = getattr(value, "__wrapped__", None)
+        if id(value) in replacements:
+            patches.set(module, name, replacements[id(value)])
+
+
+def possible_aliases() -> Iterator[tuple[ModuleType, str, Any]]:
+    """Yield the module, the name and the value of each global that may be a function which nanwatch patches."""
     for module_name, module in sys.modules.copy().items():
         if not issubclass(type(module), ModuleType):  # `isinstance` could make a lazy module load itself
             continue
         members = _members_of(module)
-        for name in _possible_aliases(module_name, module, members):
-            value = members.get(name)
-            if id(value) not in replacements and type(value) is FunctionType:  # it may be an earlier watch's wrapper
-                value = getattr(value, "__wrapped__", None)
-            if id(value) in replacements:
-                patches.set(module, name, replacements[id(value)])
+        for name in _candidate_names(module_name, module, members):
+            yield module, name, members.get(name)
 
 
 def _members_of(module: ModuleType) -> dict[str, Any]:
@@ -47,7 +52,7 @@ def _members_of(module: ModuleType) -> dict[str, Any]:
     return ModuleType.__getattribute__(module, "__dict__")
 
 
-def _possible_aliases(module_name: str, module: ModuleType, members: dict[str, Any]) -> list[str]:
+def _candidate_names(module_name: str, module: ModuleType, members: dict[str, Any]) -> list[str]:
     """List the names in a module that may be bound to a function which nanwatch patches."""
     search = _searches.get(module_name)
     if search is not None and search.module_id == id(module) and search.member_count == len(members):

@@ -428,6 +428,16 @@ class InNumPy(paddle.autograd.PyLayer):
         return tensor(gradient.numpy() * NAN)
 
 
+in_numpy = InNumPy.apply
+
+
+def test_a_pylayer_that_was_bound_to_a_global_before_the_watch():
+    model, bound = Net(), in_numpy
+    fault = fault_of(model, lambda: in_numpy(model(batch()), False).sum().backward())
+    assert (fault.op, fault.phase) == ("InNumPy", "backward")
+    assert in_numpy is bound
+
+
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 def test_a_pylayer_that_computes_outside_paddle(phase, level):
     fault = fault_of(Net(lambda x: InNumPy.apply(x, phase == "forward")), level=level)  # culprit

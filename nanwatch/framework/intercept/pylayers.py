@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import inspect
+from types import BuiltinFunctionType
 from typing import Any
 
 from paddle.autograd.py_layer import PyLayer, PyLayerBackward
 from paddle.base import core
 
+from ..aliases import possible_aliases
 from ..observers import current
 from ..ops import OpSpec, observed
 from ..patches import Patches
@@ -31,3 +33,14 @@ def intercept_pylayers(patches: Patches) -> None:
     patches.set(PyLayer, "apply", classmethod(apply))
     backward = OpSpec("PyLayer", "python", PYLAYER_BACKWARD, PyLayerBackward.backward)
     patches.set(PyLayerBackward, "backward", observed(backward))
+    _replace_bound_applies(patches)
+
+
+def _replace_bound_applies(patches: Patches) -> None:
+    """Patch the globals that were bound before the watch, as in `gelu = Gelu.apply`."""
+    for module, name, value in possible_aliases():
+        if type(value) is not BuiltinFunctionType or value.__name__ != PYLAYER:
+            continue
+        cls = value.__self__
+        if isinstance(cls, type) and issubclass(cls, PyLayer):
+            patches.set(module, name, vars(PyLayer)[PYLAYER].__get__(None, cls))
