@@ -33,7 +33,9 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
-    args = _build_parser().parse_args(argv)
+    args, unknown = _build_parser().parse_known_args(argv)
+    if unknown:  # `parse_args` would show the usage of `nanwatch`, and not that of the command
+        args.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     command = _COMMANDS[args.command]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # its encoding may lack a character of the report
@@ -60,6 +62,7 @@ def _build_parser() -> argparse.ArgumentParser:
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in _COMMANDS.items():
         subparser = subparsers.add_parser(name, help=command.summary, description=command.summary, allow_abbrev=False)
+        subparser.set_defaults(parser=subparser)
         command.module.configure(subparser)
     return parser
 

@@ -145,3 +145,11 @@ def test_a_switch_that_is_off_by_default_gets_a_flag_that_turns_it_on():
     parser = argparse.ArgumentParser()
     run._add_flag(parser, dataclasses.replace(TEXT_OPTIONS["rescue"], name="quiet", default=False))
     assert (parser.parse_args(["--quiet"]).quiet, parser.parse_args([]).quiet) == (True, None)
+
+
+def test_an_unknown_flag_gets_the_usage_of_its_command(capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(["run", "--onfault", "train.py"])
+    error = capsys.readouterr().err
+    assert (stop.value.code, error.split()[:3]) == (2, ["usage:", "nanwatch", "run"])
+    assert "unrecognized arguments: --onfault" in error
