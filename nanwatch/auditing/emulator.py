@@ -68,6 +68,7 @@ class Emulator:
         self._layer: str | None = None
         self._boundary: FrameType | None = None
         self._backward_depth = 0
+        self._last_cast: Value | None = None
 
     @contextlib.contextmanager
     def running(self, boundary: FrameType) -> Iterator[None]:
@@ -75,7 +76,7 @@ class Emulator:
         self._boundary = boundary
         half_types_shown = auto_cast.showing_dtype(self._setting.dtype, self._is_shown_as_half)
         try:
-            with half_types_shown, observing(self._observer, is_replay=True):
+            with half_types_shown, auto_cast.wrapping_to(self._around_to), observing(self._observer, is_replay=True):
                 yield
         finally:
             self._boundary = None
@@ -96,6 +97,19 @@ class Emulator:
             with unobserved():
                 return is_emulated(tensor)
         return self._values.of(tensor).is_half
+
+    def _around_to(self, to: Callable[..., Tensor], tensor: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        """Run `Tensor.to`. In Paddle 2.6 it casts, and then gives the result's memory to the tensor itself."""
+        __tracebackhide__ = True
+        if current.observer is not self._observer:
+            return to(tensor, *args, **kwargs)
+        if self._values.find(tensor) is None:  # a weight or another tensor of the program's, which must not change
+            tensor = tensor.clone()
+        self._last_cast = None
+        result = to(tensor, *args, **kwargs)
+        if result is tensor and self._last_cast is not None:
+            self._values.bind(tensor, self._last_cast)
+        return result
 
     def _on_layer(self, call: Callable[..., Any], layer: Layer, args: tuple, kwargs: dict) -> Any:
         __tracebackhide__ = True
@@ -197,6 +211,8 @@ class Emulator:
                 value = value._replace(taint=taint)
             self._finish(tensor, value, spec, inputs, suspects)
             self._gradients.watch_result(tensor, node, is_half)
+            if spec.attribute == "cast":
+                self._last_cast = self._values.of(tensor)
         if any(map(self._is_harmed, [*inputs, *leaves(outputs, Tensor)])):
             node.mark_as_harmed()
         return result

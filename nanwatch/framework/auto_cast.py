@@ -75,6 +75,17 @@ def showing_dtype(dtype: str, applies_to: Callable[[Tensor], bool]) -> Iterator[
         patches.undo()
 
 
+@contextlib.contextmanager
+def wrapping_to(around: Callable[..., Tensor]) -> Iterator[None]:
+    """Make calls of `Tensor.to` go to `around(to, tensor, ...)`, for a block."""
+    patches = Patches()
+    patches.wrap(Tensor, "to", around)
+    try:
+        yield
+    finally:
+        patches.undo()
+
+
 def new_node(tensor: Tensor) -> Tensor:
     """Return the same values as a new node of the graph, so that the gradient of one use can have its own hook."""
     return _reshape(tensor, tensor.shape)

@@ -316,3 +316,18 @@ def test_wrong_models():
 def test_compare_points_to_the_audit(dtype):
     with pytest.raises(ValueError, match=f"nanwatch run --audit {dtype}"):
         nanwatch.compare(linear(1), rows(), against=dtype)
+
+
+def test_a_cast_with_to_counts_like_one_with_astype():
+    """Paddle 2.6 changes the tensor itself."""
+    x = paddle.full([2, 4], 300.0)
+    assert nanwatch.audit(Then(lambda y: y.to("float32").square()), x, level="O2").is_safe
+    narrowed = nanwatch.audit(Then(lambda y: y.astype("float32").to("float16").square()), x, level="O2")
+    assert narrowed.overflows[0].op == "square"
+
+
+def test_a_weight_that_forward_casts_with_to_is_left_as_it_was():
+    model = Then(lambda y: y @ model.first.weight.to(y.dtype), weight=1 / 3)
+    before = state(model)
+    nanwatch.audit(model, paddle.ones([2, 4]))
+    assert state(model) == before
