@@ -128,7 +128,7 @@ class Sample:
     index: Optional[int] = None  # in the data set
     labels: Dict[str, Union[str, int]] = field(default_factory=dict)  # the batch's strings and ids that name it
     name: Optional[str] = None  # its file, or what `describe_sample` gave
-    doubt: Optional[str] = None  # "mixed", "varies", "replaced" or "differs"; docs/reports.md says what each means
+    doubt: Optional[str] = None  # such as "mixed" or "differs"; docs/reports.md lists them all
 
 
 @dataclass

@@ -20,6 +20,8 @@ _SECONDS_FOR_RELOADS = 1.0  # the samples that are left after that get no index 
 
 def with_records(samples: list[Sample], loaded: loaders.Batch) -> list[Sample]:
     """Return the samples of a loader's batch, each with its index and file as far as those can be trusted."""
+    if loaded.may_be_reordered and len(loaded.indices or ()) > 1:
+        return [_without_record(sample, "reordered") for sample in samples]
     deadline = time.monotonic() + _SECONDS_FOR_RELOADS
     described = list(samples)
     with suppress_internal_errors("names of the samples"):
@@ -38,12 +40,16 @@ def with_records(samples: list[Sample], loaded: loaders.Batch) -> list[Sample]:
 
 def _with_record(sample: Sample, record: data_sets.Record, doubt: str | None) -> Sample:
     if doubt in ("replaced", "differs"):
-        if sample.labels:  # those came with the sample itself, so it is known all the same
-            return sample
-        return dataclasses.replace(sample, doubt=doubt)
+        return _without_record(sample, doubt)
     if record.is_mixed:
         doubt = "mixed"
     return dataclasses.replace(sample, index=record.index, name=record.name, doubt=doubt)
+
+
+def _without_record(sample: Sample, doubt: str) -> Sample:
+    if sample.labels:  # those came with the sample itself, so it is known all the same
+        return sample
+    return dataclasses.replace(sample, doubt=doubt)
 
 
 def add_users_names(fault: Fault, describe_sample: Callable[[int], Any] | None) -> None:

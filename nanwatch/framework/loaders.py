@@ -12,6 +12,7 @@ from typing import Any, Callable, Container, Iterator, NamedTuple
 from paddle.io.dataloader import dataloader_iter
 from paddle.io.dataloader.worker import _DatasetKind
 
+from ..core.code_names import names_reached_from
 from ..core.trees import leaves, substitute
 from ..report.notices import suppress_internal_errors
 from .data_sets import Located, has_own_order, locate
@@ -20,6 +21,9 @@ from .tensors import Tensor
 
 _MAX_RECENT_BATCHES = 32  # a pipeline or a prefetching wrapper runs ahead of the step
 _MAX_BATCH_DEPTH = 4
+_REORDERING_NAMES = frozenset(
+    ["sort", "sorted", "argsort", "lexsort", "shuffle", "permutation", "randperm", "reverse", "reversed"]
+)
 
 
 class Batch(NamedTuple):
@@ -29,6 +33,7 @@ class Batch(NamedTuple):
     indices: list[Any] | None  # None if the loader began before the watch, or its data set has no indices
     data_set: weakref.ref[Any] | None = None
     has_own_order: bool = False  # of its data set; the indices then mean nothing once that has been freed
+    may_be_reordered: bool = False  # by the loader's `collate_fn`, so that a position does not tell the index
 
     def locate(self, position: int) -> Located | None:
         """Find the record of the sample at a position. Return None if the sampler's index does not lead to it."""
@@ -52,6 +57,7 @@ recent: deque[Batch] = deque(maxlen=_MAX_RECENT_BATCHES)
 
 # For each iterator of a DataLoader, the indices of the batches that it has begun to load and has not given yet.
 _pending_indices: weakref.WeakKeyDictionary[Any, deque[list[Any]]] = weakref.WeakKeyDictionary()
+_reorders: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()  # what `_may_reorder` has found
 
 
 def follow_loaders(patches: Patches) -> None:
@@ -94,8 +100,15 @@ def _around_next(next_batch: Any, loader: Any) -> Any:
         if pending:
             indices = pending.popleft()
         data_set = loader._dataset
-        recent.append(Batch(content, indices, _reference_to(data_set), has_own_order(data_set)))
+        recent.append(Batch(content, indices, _reference_to(data_set), has_own_order(data_set), _may_reorder(loader)))
     return batch
+
+
+def _may_reorder(loader: Any) -> bool:
+    """Return whether the code of the loader's `collate_fn` sorts or shuffles anything."""
+    if loader not in _reorders:
+        _reorders[loader] = not _REORDERING_NAMES.isdisjoint(names_reached_from(loader._collate_fn))
+    return _reorders[loader]
 
 
 def _reference_to(data_set: Any) -> weakref.ref[Any] | None:

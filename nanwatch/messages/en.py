@@ -255,6 +255,7 @@ SENTENCES = {
     "sample.mixed": "which the data set may have mixed with other images",
     "sample.varies": "not confirmed, since it gives other values when it is loaded again",
     "sample.replaced": "unknown, since the data set gives another sample when the one that was asked for fails to load",
+    "sample.reordered": "unknown, since the collate_fn may change the order of the samples",
     "sample.differs": "unknown, since its index gives another result when it is loaded again",
     "note.describe_sample": "describe_sample raised {error}, so a sample has no name from it.",
     "term": "Loss term: {term}",

@@ -255,6 +255,7 @@ SENTENCES = {
     "sample.mixed": "数据集可能把它与其他图像混合过",
     "sample.varies": "未能确认，因为重新加载得到的值不同",
     "sample.replaced": "无法确定，因为所取的样本加载失败时，数据集会换成另一个样本",
+    "sample.reordered": "无法确定，因为 collate_fn 可能会改变样本的顺序",
     "sample.differs": "无法确定，因为按它的下标重新加载得到的结果不同",
     "note.describe_sample": "describe_sample 抛出了 {error}，因此有样本没有得到名称。",
     "term": "损失项：{term}",

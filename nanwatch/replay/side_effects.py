@@ -13,12 +13,13 @@ import queue
 import threading
 import zlib
 from collections.abc import Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, Callable, Iterable, NamedTuple, Sequence
 
 import numpy as np
 
 from ..core import objects
+from ..core.code_names import content_of, names_in
 from ..core.sites import is_user_file
 from ..core.trees import ATOMS
 from ..framework import layers
@@ -83,7 +84,7 @@ class SideEffects:
             if isinstance(member, FunctionType):
                 code = inspect.unwrap(member).__code__
                 if is_user_file(code.co_filename):
-                    names += sorted(_names_in(code).difference(names))
+                    names += sorted(names_in(code).difference(names))
 
     def _visit(self, name: str, node: Any) -> None:
         """Remember the contents of an object, and queue the objects that it refers to."""
@@ -121,8 +122,8 @@ class SideEffects:
         if function.__closure__ is not None:
             for name, cell in zip(code.co_freevars, function.__closure__):
                 if name != "__class__":  # Python adds this one for `super()`
-                    self._add_variable(name, functools.partial(_content_of, cell))
-        globals_used = _names_in(code) & function.__globals__.keys()
+                    self._add_variable(name, functools.partial(content_of, cell))
+        globals_used = names_in(code) & function.__globals__.keys()
         for name in sorted(globals_used):
             self._add_variable(name, functools.partial(function.__globals__.get, name))
 
@@ -147,23 +148,6 @@ class SideEffects:
         before = read()
         self._watched.append(_Watched(name, read, before))
         return before
-
-
-def _names_in(code: CodeType) -> set[str]:
-    """Collect the names of the globals and attributes that a function uses, in its inner functions too."""
-    names = set(code.co_names)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            names |= _names_in(constant)
-    return names
-
-
-def _content_of(cell: Any) -> Any:
-    """Return the value of a closure variable."""
-    try:
-        return cell.cell_contents
-    except ValueError:  # the variable has no value yet
-        return None
 
 
 def _is_same(now: Any, before: Any) -> bool:

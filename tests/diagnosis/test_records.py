@@ -1,5 +1,6 @@
 """The index and the name of a bad sample must lead to its record."""
 
+import functools
 import random
 from pathlib import Path
 from types import SimpleNamespace
@@ -264,3 +265,39 @@ def test_a_call_of_forward_names_the_real_input_and_no_feature():
     fault = fault_of(model, step)
     assert (fault.output.shape, fault.samples) == ([6, 4], [nanwatch.Sample(2)])
     assert fault.subject in ("dense", "features[1]")
+
+
+def stacked(samples):
+    return np.stack([values for values, _ in samples]), np.array([label for _, label in samples])
+
+
+def by_label(samples):
+    return stacked(sorted(samples, key=lambda sample: -sample[1]))
+
+
+def sorts_in_place(samples, descending):
+    samples.sort(key=lambda sample: sample[1], reverse=descending)
+    return stacked(samples)
+
+
+class Collator:
+    def __call__(self, samples):
+        return stacked([samples[index] for index in self.order(samples)])
+
+    def order(self, samples):
+        return np.argsort([-label for _, label in samples])
+
+
+@pytest.mark.parametrize(
+    "collate",
+    [by_label, functools.partial(sorts_in_place, descending=True), Collator(), lambda samples: by_label(samples)],
+)
+def test_no_index_is_given_if_the_collate_fn_may_have_moved_the_sample(collate):
+    fault = fault_in(Plain(files_with(blank=6)), {"collate_fn": collate})
+    assert [(sample.index, sample.doubt) for sample in fault.samples] == [(None, "reordered")]
+    assert "the collate_fn may change the order" in str(fault)
+
+
+def test_a_collate_fn_that_keeps_the_order_keeps_the_index():
+    fault = fault_in(Plain(files_with(blank=6)), {"collate_fn": stacked})
+    assert [(sample.index, sample.doubt) for sample in fault.samples] == [(6, None)]
