@@ -4,21 +4,22 @@ from __future__ import annotations
 
 from .data import AuditData
 
+# `copy.deepcopy` binds the method in a partial to the new layer. A closure would go on calling the original layer.
 KEEP_FLOAT32 = """\
-def keep_float32(layer):
-    forward = layer.forward
+import functools
 
+def call_in_float32(forward, /, *args, **kwargs):
     def widen(x):
         if paddle.is_tensor(x) and x.dtype in (paddle.float16, paddle.bfloat16):
             return x.astype("float32")
         return x
 
-    def forward_in_float32(*args, **kwargs):
-        with paddle.amp.auto_cast(enable=False):
-            args, kwargs = paddle.utils.map_structure(widen, (args, kwargs))
-            return forward(*args, **kwargs)
+    with paddle.amp.auto_cast(enable=False):
+        args, kwargs = paddle.utils.map_structure(widen, (args, kwargs))
+        return forward(*args, **kwargs)
 
-    layer.forward = forward_in_float32
+def keep_float32(layer):
+    layer.forward = functools.partial(call_in_float32, layer.forward)
 """
 
 

@@ -1,5 +1,7 @@
 """Compares the audit's types with those of a real `auto_cast`. test_audit_types.py runs this on the plug-in device."""
 
+import copy
+
 import paddle
 import pytest
 from paddle import nn
@@ -56,6 +58,16 @@ def test_the_printed_code_keeps_the_layer_in_float32(level):
         output = model[1]((rows() * 256).astype("float16"))
     assert (output.dtype, float(output.max())) == (paddle.float32, 4 * 256 * 300)
     assert (model[0].weight.dtype == paddle.float16) == (level == "O2")
+
+
+def test_a_deep_copy_keeps_its_own_layer_in_float32():
+    model = amplifying()
+    exec(nanwatch.audit(model, rows()).code, {"paddle": paddle, "model": model})
+    teacher = copy.deepcopy(model)
+    model[1].weight.set_value(paddle.zeros([4, 4]))
+    with paddle.amp.auto_cast():
+        output = teacher[1]((rows() * 256).astype("float16"))
+    assert (output.dtype, float(output.max())) == (paddle.float32, 4 * 256 * 300)
 
 
 def test_the_black_list_has_the_names_that_auto_cast_knows():

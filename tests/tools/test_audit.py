@@ -1,5 +1,6 @@
 """`audit` on the CPU. test_audit_types.py compares its types with those of a real `auto_cast`."""
 
+import copy
 import json
 import math
 
@@ -125,6 +126,25 @@ def test_the_printed_code_makes_the_next_audit_safe_whatever_the_layers_are_call
     assert result.code in str(result)
     exec(result.code, {"paddle": paddle, "model": model})
     assert nanwatch.audit(model, rows()).is_safe
+
+
+@pytest.mark.parametrize("times", [1, 2])
+def test_after_the_printed_code_a_deep_copy_runs_its_own_weights(times):
+    model = nn.Sequential(linear(300), linear(300))
+    before = state(model)
+    code = nanwatch.audit(model, rows(), loss=lambda y: y.detach().max()).code
+    for _ in range(times):
+        exec(code, {"paddle": paddle, "model": model})
+    assert state(model) == before
+
+    teacher = copy.deepcopy(model)
+    model[1].weight.set_value(paddle.zeros([4, 4]))
+    output = teacher(rows())
+    output.sum().backward()
+    assert float(output.max()) == 360_000
+    assert teacher[1].weight.grad is not None
+    assert model[1].weight.grad is None
+    assert nanwatch.audit(teacher, rows(), loss=lambda y: y.detach().max()).is_safe
 
 
 def test_the_search_drops_a_layer_that_is_not_needed():
