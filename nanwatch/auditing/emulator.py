@@ -169,7 +169,15 @@ class Emulator:
         with unobserved():
             for tensor in leaves(result, Tensor):
                 self._values.bind(tensor, self._values.of(tensor))
+            if spec.attribute == intercept.GRAD:
+                self._type_gradients(args[1], result)
         return result
+
+    def _type_gradients(self, inputs: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> None:
+        """Give each result of `paddle.grad` the type of the tensor whose gradient it is."""
+        for tensor, gradient in zip(inputs, gradients):
+            if gradient is not None and self._values.of(tensor).is_half:
+                self._values.bind(gradient, self._values.of(tensor)._replace(reading=Reading(), taint=None))
 
     def _run(self, spec: OpSpec, place: Place, args: tuple, kwargs: dict) -> Any:
         """Cast an op's inputs, run it, and judge and round its results."""
@@ -256,7 +264,7 @@ class Emulator:
         value = self._values.of(tensor)
         needs_hook = not tensor.stop_gradient and execution_state.grad_enabled() and spec.name not in _UNHOOKED
         if value.is_half:
-            self._gradients.note_use(tensor, node, needs_hook)
+            self._gradients.note_use(tensor, node)
 
         if rule is Rule.WHITE and (not value.is_half or self._values.is_too_large(value)):
             tensor = tensor.clone()

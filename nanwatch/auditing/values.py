@@ -5,6 +5,8 @@ from __future__ import annotations
 import weakref
 from typing import NamedTuple, Sequence
 
+import numpy as np
+
 from ..framework import auto_cast, tensors
 from ..framework.tensors import Tensor
 from . import masks, rounding
@@ -65,6 +67,12 @@ class Values:
     def is_too_large(self, value: Value) -> bool:
         """Return whether a half-precision value has overflowed earlier, and has kept its size."""
         return value.is_half and value.reading.peak >= self._limit
+
+    def rounded_peak(self, value: Value) -> float:
+        """Return the peak that a value has once it is rounded."""
+        peak = np.array([value.reading.peak], "float32")
+        rounding.round_in_place(peak, self._setting.dtype)
+        return float(peak[0])
 
     def narrow(
         self, tensor: Tensor, value: Value, suspects: Sequence[Place], may_be_mask: bool, is_inherited: bool = False

@@ -184,6 +184,46 @@ def test_recompute_changes_no_figure():
     assert scales == [64, 64]
 
 
+class Slope(nn.Layer):
+    """Returns a loss that holds the derivative of a network by its input, as a gradient penalty does."""
+
+    def __init__(self, net, loss):
+        super().__init__()
+        self.net = net
+        self.loss = loss
+
+    def forward(self, x):
+        x = x.detach()
+        x.stop_gradient = False
+        (slope,) = paddle.grad(self.net(x), x, create_graph=True)
+        return self.loss(slope)
+
+
+def test_the_fix_covers_the_gradients_of_a_second_derivative():
+    """The backward of tanh reads tanh's result, so that result gets a gradient that does not come from layer 2."""
+    model = Slope(nn.Sequential(linear(1), nn.Tanh(), linear(1)), lambda slope: slope.sum() * 1e5)
+    x = paddle.full([8, 4], 0.5)
+    result = nanwatch.audit(model, x, level="O2")
+    model(x).backward()
+    too_large = [name for name in ("0", "2") if float(model.net[name].weight.grad.abs().max()) > 65504]
+    assert too_large == ["0", "2"]
+    assert {"net.0", "net.2"} <= set(result.keep_float32)
+
+
+def test_the_gradient_of_a_gradient_is_in_half_precision_too():
+    """It is 300 * 300 after layer 0. The small weight of layer 1 keeps all other values in range."""
+    net = nn.Sequential(linear(300), linear(1e-3))
+    net[1].weight.stop_gradient = True
+    result = nanwatch.audit(Slope(net, lambda slope: slope.sum() * 300), paddle.ones([1, 4]))
+    assert (result.is_safe, result.max_loss_scale) == (False, 0.5)
+    assert result.overflows[0].peak == 90_000
+
+
+def test_a_result_of_paddle_grad_has_the_type_of_its_input():
+    model = Then(lambda y: paddle.grad((y * 300).sum(), y, create_graph=True)[0].square().detach())
+    assert found(nanwatch.audit(model, rows(), level="O2")) == [("square", "", "forward")]
+
+
 def test_an_epsilon_that_vanishes_is_found():
     model = Then(lambda y: y / (y.abs() + 1e-12))
     result = nanwatch.audit(model, paddle.zeros([1, 4]), loss=lambda y: y.detach().sum())
