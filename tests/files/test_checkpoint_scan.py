@@ -265,6 +265,13 @@ def recommended(capsys):
         ("900steps", "1000steps"),
         ("modelEpoch9", "modelEpoch11"),
         ("e9_s500", "e11_s20"),
+        ("e9_b500", "e10_b100"),
+        ("ep9-i500", "ep9-i1000"),
+        ("epoch_9_23-59-10", "epoch_11_00-09-10"),
+        ("model_9_23-59-10", "model_11_00-09-10"),
+        ("model_12-31_900", "model_12-31_10000"),
+        ("model-10-500", "model-11-100"),
+        ("epoch-10-20", "epoch-11-05"),
         ("epoch_1_step_900", "epoch_2_step_100"),
         ("epoch_2_step_900", "epoch_2_step_1000"),
         ("step_900_epoch_1", "step_100_epoch_2"),
@@ -297,6 +304,16 @@ def test_the_step_counts_before_the_time(older, newer, seconds_apart, capsys):
         ("model_acc_91", "model_acc_93"),
         ("model_0.91", "model_0.93"),
         ("model_20240101", "model_20240301"),
+        ("model_23-59-10", "model_00-09-10"),
+        ("ckpt-23:59", "ckpt-00:09"),
+        ("model_12-31", "model_01-01"),
+        ("model_12-31_23-59", "model_01-01_00-10"),
+        ("model_12-31_2359", "model_01-01_0010"),
+        ("model_12-31-2024", "model_01-01-2025"),
+        ("model_12-31_900", "model_01-01_950"),
+        ("23-59-10/model", "00-09-10/model"),
+        ("epoch_9_efficientnet_b0", "epoch_3_efficientnet_b4"),
+        ("epoch_90_lr_0.01", "epoch_3_lr_0.001"),
         ("epoch_11", "latest"),
         ("epoch_11", "best"),
         ("epoch_11", "step_900"),
@@ -645,6 +662,33 @@ def test_a_save_that_ended_before_its_optimizer_state_is_not_whole(capsys):
         write(f"out/epoch_{epoch}/model.pdparams")
     write("out/epoch_1/model.pdopt")
     assert "epoch_1" in scan(capsys, "out")[1]["newest_clean"]
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later", "is_whole"),
+    [
+        ("epoch_9", "latest", False),
+        ("best", "last", False),
+        ("latest/best", "latest/latest", False),
+        ("mnist_9", "mnist_latest", False),
+        ("epoch_9/model", "latest/model", False),
+        ("model_10-30-00", "model_11-30-00", False),
+        ("model_20240101", "model_20240301", False),
+        ("epoch_9", "best", True),
+        ("epoch_9", "final", True),
+        ("small_epoch_9", "large_latest", True),
+    ],
+)
+def test_a_checkpoint_without_a_step_can_lack_its_optimizer_state(earlier, later, is_whole, capsys):
+    write(f"out/{earlier}.pdopt")
+    paths = write_in_order(earlier, later)
+    status, result = scan(capsys, "out")
+    if is_whole:
+        assert (status, result["newest_clean"]) == (0, paths[1])
+    else:
+        assert (status, result["newest_clean"]) == (2, paths[0])
+    write(f"out/{later}.pdopt")
+    assert recommended(capsys) == paths[1]
 
 
 def test_a_step_in_chinese_counts_before_the_time(capsys):

@@ -8,11 +8,11 @@ import math
 import os
 from collections import defaultdict
 from pathlib import Path
-from typing import Iterator, NamedTuple, Sequence
+from typing import Hashable, Iterator, NamedTuple, Sequence
 
 from ...core import plain
 from ...errors import UnreadableFile
-from . import names, parts, pickles, reader
+from . import names, order, parts, pickles, reader
 from .grouping import Group
 from .parts import Part, RankInName
 
@@ -33,7 +33,7 @@ class MissingParts:
     """Finds what each of the given checkpoints lacks. It reads each folder's index files only once."""
 
     def __init__(self, groups: Sequence[Group]) -> None:
-        self._previous = _previous_checkpoints(groups)
+        self._previous = {**_previous_checkpoints(groups), **_checkpoints_before_latest(groups)}
         self._absent: dict[Path, dict[str, list[set[str]]]] = {}
 
     def of(self, group: Group) -> list[str]:
@@ -72,18 +72,44 @@ class MissingParts:
 
 
 def _previous_checkpoints(groups: Sequence[Group]) -> dict[int, Group]:
-    """Map the id of each numbered checkpoint to the one before it in its run."""
+    """Map the id of each checkpoint with a step or a date to the one before it in its run."""
     series = defaultdict(list)
     for group in groups:
         progress = group.progress
-        if progress.counts:
-            series[progress.series, progress.occasions].append((progress.position, group))
+        if progress.counts or progress.date:
+            position = (progress.date, progress.position)
+            series[progress.series, progress.occasions].append((position, group))
     previous = {}
     for members in series.values():
         members.sort(key=lambda member: member[0])
         for (earlier_position, earlier), (position, group) in zip(members, members[1:]):
             if earlier_position < position:
                 previous[id(group)] = earlier
+    return previous
+
+
+def _checkpoints_before_latest(groups: Sequence[Group]) -> dict[int, Group]:
+    """Map the id of each `latest` checkpoint to the furthest other one of its run, by their names.
+
+    Training resumes from `latest`. A `best` or a `final` often holds only weights on purpose, and gets no such entry.
+    """
+    by_path = {}
+    runs: dict[Hashable, list[order.Candidate]] = defaultdict(list)
+    latest = []
+    for group in groups:
+        progress = group.progress
+        if progress.is_named_latest:
+            latest.append(group)
+        elif group.weights and "final" not in progress.occasions:
+            path = str(group.weights[0].path)
+            by_path[path] = group
+            runs[progress.run].append(order.Candidate(path, 0.0, progress))
+    furthest_by_run = {run: order.newest(candidates) for run, candidates in runs.items()}
+    previous = {}
+    for group in latest:
+        furthest = furthest_by_run.get(group.progress.run)
+        if furthest is not None:
+            previous[id(group)] = by_path[furthest.path]
     return previous
 
 

@@ -22,6 +22,7 @@ _UNIT_OF_WORD = {
     **dict.fromkeys(_set_of("step steps globalstep iter iters iteration iterations it update updates 步"), STEP),
     **dict.fromkeys(_set_of("checkpoint ckpt chkpt snapshot"), NUMBER),
 }
+_STEP_LETTERS = _set_of("b i")  # for "batch" and "iteration", right after an epoch
 _MULTIPLES = {"k": 1000}
 _SORTED_DIGITS = 20
 
@@ -54,6 +55,16 @@ _TOKEN = re.compile(
     | (?P<word> [^\W\d_]+ )
     """,
     re.VERBOSE,
+)
+# A time of day, or a date without its year in front: `23-59-10`, `12-31_2359`, `12-31-2024`.
+_SHORT_DATE = re.compile(
+    r"""
+    (?<![^\W_]) (?<!\d[-:.])
+    [0-5]\d (?:[-:][0-5]\d)+ (?:-20\d\d)?
+    (?: [_t ] (?:[01]\d|2[0-3]) (?:[-_:.]?[0-5]\d){0,2} )?
+    (?![^\W_]) (?![-:.]\d)
+    """,
+    re.VERBOSE | re.IGNORECASE,
 )
 _CHINESE_ORDINAL = re.compile(r"第(\d+)([轮步])")
 _CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z][a-z]{2})")
@@ -198,6 +209,8 @@ class _Reader:
             return EPOCH
         if before.text in ("s", "batch") and has_epoch:  # without an epoch before it, "batch" gives a size
             return STEP
+        if before.text in _STEP_LETTERS and has_epoch and index - 2 in self._counters:  # not `efficientnet_b4`
+            return STEP
         return _UNIT_OF_WORD.get(before.text)
 
     def _unit_after(self, index: int) -> str | None:
@@ -265,7 +278,24 @@ class _Reader:
 @functools.lru_cache(maxsize=4096)
 def read(text: str) -> Name:
     """Return what the name of a folder, or of a file without its suffix, says."""
-    return _Reader(text).read()
+    name = _Reader(text).read()
+    if not _is_led_by_short_date(text, name):
+        return name
+    digits = re.sub(r"\D", "", "".join(_SHORT_DATE.findall(text)))
+    rest = _Reader(_SHORT_DATE.sub("_", text)).read()
+    if rest.counters:  # such a date starts again each day or year, so steps are compared only under the same one
+        return rest._replace(settings=(*rest.settings, digits))
+    return rest._replace(date=rest.date + digits)
+
+
+def _is_led_by_short_date(text: str, name: Name) -> bool:
+    """Tell whether the number that would order this name is part of a time, as the 23 of `model_23-59-10` is."""
+    match = _SHORT_DATE.search(text)
+    if match is None or not name.counters:
+        return False
+    if any(counter.unit != NUMBER for counter in name.counters):
+        return False
+    return not _Reader(text[: match.start()]).read().counters
 
 
 def natural_order(text: str) -> list[str]:

@@ -10,6 +10,7 @@ from .names import Name
 
 # Settles a tie in time. A numbered checkpoint has 0.
 _LATENESS = {"best": -1, "last": 1, "latest": 1, "final": 2}
+_LATEST_WORDS = frozenset({"last", "latest"})
 
 
 class Progress(NamedTuple):
@@ -31,6 +32,13 @@ class Progress(NamedTuple):
         if not self.counts:
             return "", ()
         return self.date, tuple(self.counts.values())
+
+    @property
+    def is_named_latest(self) -> bool:
+        """Tell whether its name says only that it is the run's last save so far."""
+        if self.counts or self.date or not self.occasions:
+            return False
+        return self.occasions[-1] in _LATEST_WORDS  # the file's own word counts before its folder's
 
     def is_ahead_of(self, other: Progress) -> bool:
         """Compare two of one run by the units that both have."""
