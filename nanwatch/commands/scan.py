@@ -81,9 +81,13 @@ def _as_json(result: Survey) -> dict[str, Any]:
 
 def _show(result: Survey) -> None:
     screen = Screen()
+    in_flawed_checkpoints: set[str] = set()
+    for checkpoint in result.checkpoints:
+        if checkpoint.flaw:
+            in_flawed_checkpoints.update(checkpoint.files)
     for file in result.files:
-        _show_file(screen, file)
-    told = {file.path for file in result.files if file.bad or file.error or not file.has_weights}
+        _show_file(screen, file, is_in_flawed_checkpoint=file.path in in_flawed_checkpoints)
+    told = {file.path for file in result.files if file.bad or file.error or not file.tensors}
     for checkpoint in result.checkpoints:
         is_told_by_its_file = len(checkpoint.files) == 1 and checkpoint.files[0] in told and not checkpoint.missing
         if checkpoint.flaw and not is_told_by_its_file:
@@ -94,7 +98,7 @@ def _show(result: Survey) -> None:
         screen.title("No checkpoint is clean.")
 
 
-def _show_file(screen: Screen, file: Scanned) -> None:
+def _show_file(screen: Screen, file: Scanned, is_in_flawed_checkpoint: bool) -> None:
     bad = file.bad
     if bad:
         screen.title(f"POISONED    {file.path}: {len(bad)} of {file.tensors} tensors", "bold red")
@@ -103,11 +107,23 @@ def _show_file(screen: Screen, file: Scanned) -> None:
         screen.title(f"unreadable  {file.path}: {file.error}", "yellow")
     elif not file.tensors:
         screen.title(f"no tensors  {file.path}", "dim")
-    elif file.masks:
-        masks = ", ".join(file.masks[:_MAX_SHOWN])
-        screen.title(f"clean       {file.path}: {file.tensors} tensors (the Inf in {masks} may be intended)", "")
     else:
-        screen.title(f"clean       {file.path}: {file.tensors} tensors", "")
+        screen.title(_line_for_unpoisoned(file, is_in_flawed_checkpoint), "")
+
+
+def _line_for_unpoisoned(file: Scanned, is_in_flawed_checkpoint: bool) -> str:
+    """Describe a file that holds no poison. It is called clean only if its checkpoint is."""
+    if not is_in_flawed_checkpoint:
+        label = "clean"
+    elif file.masks:
+        label = "no NaN"
+    else:
+        label = "finite"
+    line = f"{label:<12}{file.path}: {file.tensors} tensors"
+    if file.masks:
+        masks = ", ".join(file.masks[:_MAX_SHOWN])
+        line += f" (the Inf in {masks} may be intended)"
+    return line
 
 
 def _show_bad_tensors(screen: Screen, bad: list[TensorSummary]) -> None:

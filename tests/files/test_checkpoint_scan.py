@@ -691,6 +691,32 @@ def test_a_checkpoint_without_a_step_can_lack_its_optimizer_state(earlier, later
     assert recommended(capsys) == paths[1]
 
 
+def test_a_file_is_called_clean_only_if_its_checkpoint_is(capsys):
+    for epoch, size in enumerate([1, 1, 1e9]):
+        paddle.save({"fc.weight": paddle.full([2, 2], size)}, f"grown/{epoch}.pdparams")
+    write("lacking/1.pdparams")
+    write("lacking/1.pdopt")
+    paddle.save(masked_model().state_dict(), "lacking/2.pdparams")
+    write("poisoned/1.pdparams")
+    write("poisoned/1.pdopt", np.nan)
+    write("state/1.pdopt")
+    main(["scan", "grown", "lacking", "poisoned", "state"])
+    lines = capsys.readouterr().out.splitlines()
+
+    def paths_after(label):
+        return [line[len(label) :].split()[0].rstrip(":,") for line in lines if line.startswith(label)]
+
+    assert paths_after("clean") == ["grown/0.pdparams", "grown/1.pdparams", "lacking/1.pdopt", "lacking/1.pdparams"]
+    assert paths_after("finite") == ["grown/2.pdparams", "poisoned/1.pdparams", "state/1.pdopt"]
+    assert paths_after("no NaN") == ["lacking/2.pdparams"]
+    assert paths_after("Not clean:") == [
+        "grown/2.pdparams",
+        "lacking/2.pdparams",
+        "poisoned/1.pdparams",
+        "state/1.pdopt",
+    ]
+
+
 def test_a_step_in_chinese_counts_before_the_time(capsys):
     write("out/第11轮.pdparams")
     write("out/第9轮.pdparams")
