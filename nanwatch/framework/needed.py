@@ -60,6 +60,7 @@ NEEDED_NAMES = (
     "paddle.Tensor.shape",
     "paddle.Tensor.stop_gradient",
     "paddle.base.core.DataType",
+    "paddle.base.core.DenseTensor._share_data_with",
     "paddle.base.core.DenseTensor.set",
     "paddle.base.core.VarDesc.VarType",
     # Devices
@@ -137,7 +138,10 @@ NEEDED_NAMES = (
 )
 
 # A name of that list, and what Paddle 2.6 calls it.
-OLDER_NAMES = {"paddle.base.core.DenseTensor.set": "paddle.base.core.LoDTensor.set"}
+OLDER_NAMES = {
+    "paddle.base.core.DenseTensor._share_data_with": "paddle.base.core.LoDTensor._share_data_with",
+    "paddle.base.core.DenseTensor.set": "paddle.base.core.LoDTensor.set",
+}
 
 
 def check_paddle() -> bool:

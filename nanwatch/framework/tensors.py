@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from math import prod
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import numpy as np
 import paddle
@@ -146,6 +146,18 @@ def restore_memory(tensor: Tensor, earlier: Tensor) -> None:
     """
     if address(tensor) and address(earlier) and address(tensor) != address(earlier):
         detach(earlier)._share_underline_tensor_to(tensor)
+
+
+def separate_version(tensor: Tensor) -> Callable[[], None]:
+    """Give a dense tensor an in-place version of its own, on the same memory. Return a function that undoes that.
+
+    Backward refuses a tensor whose version has risen since forward used it, and a version cannot be lowered.
+    """
+    earlier = detach(tensor)
+    separate = Tensor()
+    separate.get_tensor()._share_data_with(tensor.get_tensor())
+    separate._share_underline_tensor_to(tensor)
+    return functools.partial(earlier._share_underline_tensor_to, tensor)
 
 
 def device_of(tensor: Tensor) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import weakref
-from typing import Iterable, Iterator, NamedTuple
+from typing import Callable, Iterable, Iterator, NamedTuple
 
 from ..core import traits
 from ..framework import tensors
@@ -57,6 +57,8 @@ class Values:
         self._kept_by_storage: dict[int, list[Value]] = {}  # values whose contents share memory with the program
         self._writes_by_storage: dict[int, list[Value]] = {}  # the results of in-place ops, oldest first
         self._overwritten: list[tuple[Tensor, Tensor]] = []  # older tensors, each with a copy from before the write
+        self._overwritten_storages: set[int] = set()
+        self._version_restores: list[Callable[[], None]] = []
 
     def close(self) -> None:
         """Undo what a replay wrote, and free the memory.
@@ -65,6 +67,9 @@ class Values:
         """
         for tensor, earlier in reversed(self._overwritten):
             tensors.overwrite(tensor, earlier)
+        while self._version_restores:
+            restore = self._version_restores.pop()
+            restore()
         for value in self._all:
             value.drop_tensors()
         if self._scanner is not None:
@@ -274,6 +279,16 @@ class Values:
                 value.keep_contents(copy)
                 if value.producer is None and not self._is_live:
                     self._overwritten.append((shared, copy))
+                    self._overwritten_storages.add(tensors.storage(tensor))
+            self._protect_version(tensor)
+
+    def _protect_version(self, tensor: Tensor) -> None:
+        """Keep a write from raising the version of the program's memory. The program may have a backward still to run.
+
+        A tensor at version 0 needs nothing: the same write did not raise its version in the real step.
+        """
+        if tensors.storage(tensor) in self._overwritten_storages and tensors.version(tensor):
+            self._version_restores.append(tensors.separate_version(tensor))
 
     def add_outputs(self, op: Op, inputs: list[Tensor], written: list[Tensor], results: list[Tensor]) -> None:
         """Give an op that has run a value for each of its results."""

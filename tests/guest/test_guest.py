@@ -433,3 +433,46 @@ def test_a_compiled_fault_that_does_not_replay_is_not_sent_to_level_op(rate, adv
         model(batch())
     assert (stop.value.fault.op, advice in stop.value.fault.advice) == (None, True)
     assert 'level="op"' not in stop.value.fault.reason
+
+
+def edit_an_item(x):
+    x[:, 0] = 0.5
+
+
+def edit_a_view(x):
+    x.reshape([-1]).scale_(0.5)
+
+
+@pytest.mark.parametrize("edit", [edit_an_item, edit_a_view, lambda x: x.scale_(0.5)])
+def test_a_replay_leaves_a_graph_usable_whose_input_was_edited_in_place(edit, warned):
+    model = Net()
+    with nanwatch.attach(model, on_fault="warn") as watch:
+        x = batch(poison=np.nan)
+        edit(x)
+        version = x.inplace_version
+        output = model(x)
+        output.sum().backward(retain_graph=True)
+        assert (len(watch.faults), x.inplace_version) == (1, version)
+        output.mean().backward()
+    warned()
+
+
+class EditsItsBuffer(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("gain", paddle.ones([4]))
+
+    def forward(self, x):
+        self.gain.scale_(0.9)
+        return paddle.log(x * self.gain)
+
+
+def test_a_replay_leaves_a_graph_usable_whose_forward_edits_a_buffer(warned):
+    model = nn.Sequential(nn.Linear(4, 4), EditsItsBuffer())
+    with nanwatch.attach(model, on_fault="warn") as watch:
+        output = model(batch())
+        output.sum().backward(retain_graph=True)
+        output.mean().backward()
+    assert watch.faults[0].op == "log"
+    assert model[1].gain.numpy().tolist() == [np.float32(0.9)] * 4
+    warned()
