@@ -5,6 +5,8 @@ from __future__ import annotations
 import weakref
 from typing import Any, Mapping, NamedTuple, Sequence
 
+import numpy as np
+
 from ..core import objects
 from ..framework import layers, tensors
 from ..framework.layers import Layer
@@ -12,12 +14,14 @@ from ..framework.tensors import Tensor
 
 _MAX_BUFFER_BYTES = 1 << 20  # a larger buffer is not held: if `forward` replaced it, both tensors would stay alive
 _MAX_CONTAINER_LENGTH = 256  # a longer container is a vocabulary or a log
+_NUMBERS = (int, float, np.number, np.ndarray)
 
 
 class SavedAttributes:
     """Holds what some custom layers had bound to their attributes and buffers, and what their containers held.
 
-    An undo restores only the buffers, since those are in a checkpoint. A replay needs the attributes too.
+    An undo restores the buffers, since those are in a checkpoint, and the numbers that have become non-finite.
+    A replay needs all the attributes.
     """
 
     def __init__(self, custom_layers: Sequence[Layer], containers: Sequence[tuple[weakref.ref[Layer], str]]) -> None:
@@ -33,6 +37,14 @@ class SavedAttributes:
             objects.restore_mapping(attributes, earlier)
         for restore in self._container_restores:
             restore()
+
+    def restore_harmed_numbers(self) -> None:
+        """Put back each number or array that has been replaced by a non-finite one, such as a running mean."""
+        for attributes, earlier in zip(self._attributes, self._earlier_attributes):
+            for name, before in earlier.items():
+                now = attributes.get(name)
+                if now is not before and isinstance(before, _NUMBERS) and _is_non_finite(now):
+                    attributes[name] = before
 
     def restore_buffers(self) -> None:
         for buffers in self._buffers:
@@ -62,6 +74,13 @@ class _Bindings(NamedTuple):
 
 
 _NO_BINDINGS = _Bindings(frozenset(), {})
+
+
+def _is_non_finite(value: Any) -> bool:
+    if not isinstance(value, _NUMBERS):
+        return False
+    array = np.asarray(value)
+    return array.dtype.kind == "f" and not np.isfinite(array).all()
 
 
 def _save_containers(containers: Sequence[tuple[weakref.ref[Layer], str]]) -> list[objects.Restore]:

@@ -132,6 +132,13 @@ class Snapshot(Saved):
         if self._attributes is not None:
             self._attributes.restore_attributes()
 
+    def undo_attributes(self) -> None:
+        """Put back the plain attributes that must not outlast a dropped step."""
+        if self.weights:  # an attribute that says "initialised" must go back with the weights that it speaks of
+            self.rewind_attributes()
+        elif self._attributes is not None:
+            self._attributes.restore_harmed_numbers()
+
     def prepare_for_replay(self) -> None:
         """Give the layers the modes and the attributes that they had in the call, and their own methods."""
         layer = self._layer()

@@ -27,6 +27,7 @@ class GradientTracker:
         self._cleared: set[int] = set()  # since the last backward
         self._skipped: set[int] = set()  # their only backward was skipped
         self._stale: dict[int, _LeftAtStop] = {}
+        self._with_placeholder: set[int] = set()  # they have zeros where they had no gradient before a skip
 
     @property
     def may_skip(self) -> bool:
@@ -90,11 +91,26 @@ class GradientTracker:
 
     def drop_all(self, parameters: Iterable[Tensor]) -> None:
         for parameter in parameters:
-            self.drop(parameter, keep_buffer=True)
+            self.drop(parameter)
 
-    def drop(self, parameter: Tensor, keep_buffer: bool) -> None:
-        tensors.zero_gradient(parameter, keep_buffer)
+    def drop(self, parameter: Tensor) -> None:
+        tensors.zero_gradient(parameter, keep_buffer=True)
         self._skipped.add(id(parameter))
+
+    def drop_first(self, parameter: Tensor) -> None:
+        """Drop a gradient that was None before the backward. Zeros stand in for it, since the program may read it."""
+        self.drop(parameter)
+        self._with_placeholder.add(id(parameter))
+
+    def remove_placeholders(self, parameters: Iterable[Tensor]) -> None:
+        """Make those gradients None again. An optimizer moves a weight whose gradient is 0, but not one with None."""
+        if not self._with_placeholder:
+            return
+        with unobserved():
+            for parameter in parameters:
+                if id(parameter) in self._with_placeholder:
+                    self._with_placeholder.discard(id(parameter))
+                    _clear_if_zero(parameter)
 
     def leaves_nothing_for(self, parameters: Sequence[Tensor]) -> bool:
         """Return whether skips have dropped all that an update would apply. Ask this once for each update.
@@ -103,10 +119,23 @@ class GradientTracker:
         """
         self.clear_stale(parameters)
         if not self._skipped:
+            self.remove_placeholders(parameters)
             return False
         ids = set(map(id, parameters))
         with_gradient = {id(parameter) for parameter in parameters if tensors.gradient_of(parameter) is not None}
         in_use = with_gradient - self._cleared
         is_empty = not ids.isdisjoint(self._skipped) and in_use <= self._skipped
         self._skipped -= ids
+        if not is_empty:
+            self.remove_placeholders(parameters)
         return is_empty
+
+
+def _clear_if_zero(parameter: Tensor) -> None:
+    """Make a gradient None, unless the program has given it values."""
+    gradient = tensors.gradient_of(parameter)
+    if gradient is None:
+        return
+    readings = scan_now([gradient])
+    if not readings.bad and not any(readings.peaks):
+        tensors.zero_gradient(parameter, keep_buffer=False)

@@ -69,7 +69,7 @@ class Handle:
     def note_checkpoint(self, path: str) -> None:
         """Note a checkpoint that the toolkit has written, unless the state is known to hold harm."""
         if self.is_watching and not self._model.allowances.has_passed_harm:
-            self._model.history.note_checkpoint(path, path, lifecycle.session().program.steps.count)
+            self._model.history.note_checkpoint(path, str, lifecycle.session().program.steps.count)
 
     def drop(self) -> None:
         """Stop watching this network, with no last check. The watch can go on with another."""

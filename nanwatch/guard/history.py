@@ -7,7 +7,7 @@ import os
 import socket
 import sys
 import time
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from ..scan.readings import WIDTHS, Readings
 from ..storage import folder
 from ..storage.journal import HAS_INF, HAS_NAN, KIND_SHIFT, MEASURED, Journal, RunInfo
 from .recovery.blow_ups import BlowUp, BlowUps
-from .recovery.checkpoints import Checkpoints
+from .recovery.checkpoints import Checkpoints, NameFor
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _LARGE_BY_KIND = tuple(overflow_forecast.WORTH_A_LOOK.tolist())
@@ -38,6 +38,12 @@ class _Row(NamedTuple):
     loss: float
     rate: float
     peaks: list[float]
+    has_bad_gradients: bool
+
+    @property
+    def is_poisoned(self) -> bool:
+        """Whether it went on after harm. A loss of NaN alone may mean that there is none, as in a pipeline."""
+        return math.isinf(self.loss) or (math.isnan(self.loss) and self.has_bad_gradients)
 
 
 class History:
@@ -50,6 +56,7 @@ class History:
         self.journal = Journal(_describe_run(list(inventory.columns), model, environment))
         self.blow_ups = BlowUps(self.journal.meta.layers)
         self._checkpoints = Checkpoints()
+        self._has_new_checkpoint = False  # the program may yet rename it
         self._last_row: _Row | None = None
         self._scalar_log = ScalarLog(writer)
         self._inventory = inventory
@@ -57,6 +64,7 @@ class History:
         self._rate = math.nan
         self._site: Site | None = None
         self._row_has_large_peak = False  # large for its type
+        self._row_has_bad_gradients = False
         self._has_warned = False
         self._has_scaler = False
 
@@ -67,15 +75,16 @@ class History:
             with suppress_internal_errors("journal"):
                 self.journal.update_note(site=f"{site} (its last call of the model)")
 
-    def note_checkpoint(self, name: str, file: str, tick: int) -> None:
-        """Note a clean save to `file`. `name` is what the toolkit's resume option takes."""
-        self._checkpoints.add(name, file, tick)
-        self._write_note()
+    def note_checkpoint(self, file: str, name_for: NameFor, tick: int) -> None:
+        """Note a clean save to `file`."""
+        self._checkpoints.add(file, name_for, tick)
+        self._has_new_checkpoint = True
+        self.write_note()
 
-    def note_replaced_checkpoint(self, file: str, copy: str | None, name_for: Callable[[str], str]) -> None:
-        """Note that a poisoned save replaces a file. `name_for` gives what the resume option takes for a file."""
-        self._checkpoints.replace(file, copy, name_for)
-        self._write_note()
+    def note_replaced_checkpoint(self, file: str, copy: str | None) -> None:
+        """Note that a poisoned save replaces a file."""
+        self._checkpoints.replace(file, copy)
+        self.write_note()
 
     def last_checkpoint(self) -> str | None:
         """Return the newest clean checkpoint. After a blow-up, return the newest from before it."""
@@ -84,7 +93,8 @@ class History:
             return self._checkpoints.newest()
         return self._checkpoints.newest_up_to(blow_up.good_tick)
 
-    def _write_note(self) -> None:
+    def write_note(self) -> None:
+        """Give the journal the last checkpoint and the onset, for the post-mortem."""
         onset = None
         if self.blow_ups.present is not None:
             onset = self.blow_ups.present.onset
@@ -115,6 +125,8 @@ class History:
     def add_gradients(self, slots: Sequence[TensorSlot | None], readings: Readings, scale: float | None) -> None:
         cells = [self._layer_count + slot.layer.column for slot in slots if slot is not None]
         self._fill_cells(cells, readings, scale or 1.0)
+        if readings.bad:
+            self._row_has_bad_gradients = True
 
     def _fill_cells(self, cells: Sequence[int], readings: Readings, scale: float) -> None:
         """Raise each cell to the peak of its tensor, divided by the loss scale."""
@@ -136,7 +148,8 @@ class History:
     def end_row(self, step: int, loss: float, scale: float | None) -> None:
         is_large = self._row_has_large_peak or abs(loss) > _LARGE_LOSS
         self._row_has_large_peak = False
-        self._last_row = _Row(step, loss, self._rate, list(self.journal.peaks))
+        self._last_row = _Row(step, loss, self._rate, list(self.journal.peaks), self._row_has_bad_gradients)
+        self._row_has_bad_gradients = False
         self.journal.append(step, loss, self._rate, scale or math.nan)
         if self._scalar_log.writer is not None:
             self._log_scalars(step, scale)
@@ -182,12 +195,13 @@ class History:
         """Note that the last row's step had no fault. Return the blow-up that it shows, if that is new."""
         row = self._last_row
         self._last_row = None
-        if row is None or math.isinf(row.loss):
+        if row is None or row.is_poisoned:
             return None
         earlier = self.blow_ups.present
-        is_new = self.blow_ups.add_step(tick, *row)
-        if self.blow_ups.present is not earlier:
-            self._write_note()
+        is_new = self.blow_ups.add_step(tick, row.step, row.loss, row.rate, row.peaks)
+        if self.blow_ups.present is not earlier or self._has_new_checkpoint:
+            self._has_new_checkpoint = False
+            self.write_note()
         if is_new:
             return self.blow_ups.present
         return None
@@ -201,7 +215,7 @@ class History:
     def add_lead_up(self, fault: Fault, tick: int) -> BlowUp | None:
         """Give a fault the blow-up that has led up to it, and its last checkpoint. `tick` is that of its step."""
         self.blow_ups.describe_lead_up(fault, tick, self._rate)
-        self._write_note()
+        self.write_note()
         fault.last_checkpoint = self.last_checkpoint()
         return self.blow_ups.present
 
@@ -211,7 +225,7 @@ class History:
             self._checkpoints.forget_after(self.blow_ups.present.good_tick)
         self._rate = math.nan
         self.blow_ups.after_rollback(tick)
-        self._write_note()
+        self.write_note()
 
     def last_gradient(self, layer: LayerInfo | None) -> float | None:
         """Return the largest gradient of the last step, in that layer or else in the whole model."""

@@ -73,6 +73,7 @@ def begin(watch: Watch, wrapper: Layer, optimizer: Any, attachment: Attachment) 
         for earlier in replaced:
             if earlier.inventory.model() is layer:
                 installation.session.ranks.hand_over(earlier, model)
+                model.take_over_from(earlier)
             _give_way(earlier, watch)
         installation.add(model)
         with suppress_internal_errors("agreement between ranks"):

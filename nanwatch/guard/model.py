@@ -61,9 +61,12 @@ class WatchedModel:
         self._named_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()  # in order of use
         self._other_optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
+        self._earlier_optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
+        self._was_trained_earlier = False
         self._was_updated_by_optimizer = False
         self._has_new_gradients = False
         self._has_other_weights = False
+        self._was_written_before_update = False
         self._has_saved_optimizer = False
         self._is_update_cancelled = False
         self._is_detached = False
@@ -157,6 +160,21 @@ class WatchedModel:
         """List the optimizers that have trained only unwatched weights during this watch."""
         return list(copy_of_shared(self._other_optimizers))
 
+    @property
+    def was_trained_earlier(self) -> bool:
+        """Whether it was trained under a watch that this one has replaced."""
+        return self._was_trained_earlier
+
+    def latest_optimizers(self) -> list[Optimizer]:
+        """List its optimizers. Until it has one under this watch, list those of the watch that this one replaced."""
+        return self.optimizers() or list(self._earlier_optimizers)
+
+    def take_over_from(self, earlier: WatchedModel) -> None:
+        """Note what the replaced watch of the same layer has trained, so that a rescue does not lose it."""
+        may_have_been_updated = earlier.updates > 0 or earlier.trained_steps > 1  # an update by hand is not counted
+        self._was_trained_earlier = earlier.was_trained_earlier or may_have_been_updated
+        self._earlier_optimizers.update(dict.fromkeys(earlier.latest_optimizers()))
+
     def is_named(self, optimizer: Optimizer) -> bool:
         return optimizer in self._named_optimizers
 
@@ -179,6 +197,7 @@ class WatchedModel:
         """Count an update, whether it was made or left out."""
         if self._has_new_gradients:
             self.updates += 1
+        self._was_written_before_update = False
         self._has_new_gradients = False
 
     def cancel_update(self) -> None:
@@ -191,11 +210,16 @@ class WatchedModel:
 
     @property
     def has_other_weights(self) -> bool:
-        """Whether it was loaded or written to since its last backward, as when an EMA is swapped in."""
-        return self._has_other_weights
+        """Whether its weights may not be the trained ones, as when an EMA is swapped in."""
+        return self._has_other_weights or self._was_written_before_update
 
     def note_other_weights(self) -> None:
+        """Note a load, or a write between two steps. The next backward shows that these weights are being trained."""
         self._has_other_weights = True
+
+    def note_write_before_update(self) -> None:
+        """Note a write between a backward and its optimizer's update. SAM runs a second backward on such weights."""
+        self._was_written_before_update = True
 
     def note_write(self, write: WeightWrite) -> None:
         self.unscanned_write = write

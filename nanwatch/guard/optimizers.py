@@ -10,7 +10,7 @@ from ..capture.registry import Registry
 from ..core.threads import copy_of_shared
 from ..diagnose.weight_writes import WeightWrite, WriteKind
 from ..framework import fleet, tensors
-from ..framework.optimizers import Optimizer, StateTensor
+from ..framework.optimizers import Optimizer, StateTensor, parameters_of
 from ..framework.tensors import Tensor
 from .clearing import ClearingProbe
 from .model import WatchedModel
@@ -143,6 +143,8 @@ class Optimizers:
         if has_emptied_weights:
             sharded = sharded + owners
         models = list(dict.fromkeys(owners + sharded))
+        if not models and not is_in_fleet:
+            models = self._first_to_name(optimizer, unknown)
         for model in models:
             if model.attachment.adopts_optimizers:
                 model.name_optimizer(optimizer)
@@ -151,6 +153,11 @@ class Optimizers:
         watched._train(self._slots_by_model(parameters, models), sharded)
         watched._version = (self._registry.version, len(parameters))
         return watched
+
+    def match_named(self, model: WatchedModel) -> None:
+        """Watch what the model's named optimizers train beside it, so that its first backward covers that too."""
+        for optimizer in filter(model.is_named, model.optimizers()):
+            self.match(optimizer, parameters_of(optimizer), due=[], is_in_fleet=False)
 
     def _find_new_weights(self, parameters: list[Tensor]) -> list[Tensor]:
         """Look for the parameters in the models. Return those that no model was known to hold before this look."""
@@ -161,6 +168,13 @@ class Optimizers:
             for inventory in registry.inventories:
                 registry.refresh_if_stale(inventory, surely=True)
         return unknown
+
+    def _first_to_name(self, optimizer: Optimizer, parameters: list[Tensor]) -> list[WatchedModel]:
+        """List the model that is to watch the weights of a named optimizer, if no model holds any of them."""
+        naming = [model for model in self._models().values() if model.is_named(optimizer)]
+        if _models_with_slices_among(parameters, naming):
+            return []
+        return naming[:1]
 
     def _adopt(self, parameters: list[Tensor], model: WatchedModel) -> None:
         """Watch with the model what the optimizer trains beside it, such as the weights of a loss."""

@@ -864,3 +864,24 @@ def test_weights_that_were_swapped_in_to_evaluate_are_not_called_the_state_of_a_
     """)
     said = python(script).stderr
     assert ("as the program left it" in said, "The state at step" in said) == (True, False)
+
+
+def test_weights_that_were_perturbed_for_a_second_backward_are_not_called_those_of_a_step(die_of, capfd):
+    def second_pass_fails(model, optimizer):
+        model(batch(3)).sum().backward()
+        model.first.weight.set_value(model.first.weight.numpy() + 0.5)
+        bad_batch(model, optimizer)
+
+    die_of(watched(second_pass_fails))
+    said = capfd.readouterr().err
+    assert "as the program left it" in said
+    assert "The state at step" not in said
+
+
+def test_a_second_attach_does_not_lose_what_was_trained_under_the_first(die_of):
+    def attach_again(model, optimizer):
+        with nanwatch.attach(model):
+            bad_batch(model, optimizer)
+
+    die_of(watched(attach_again))
+    assert rescued() == state(*trained(steps=4))

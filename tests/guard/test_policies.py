@@ -237,3 +237,114 @@ def test_healthy_files_are_unchanged_and_other_nans_may_be_saved():
         paddle.save({"predictions": batch(**BAD), "best": float("inf")}, "results")
     assert Path("plain").read_bytes() == Path("watched").read_bytes()
     assert np.isnan(paddle.load("results")["predictions"].numpy()).sum() == 1
+
+
+@pytest.mark.parametrize("bad_step", [0, 2])
+def test_a_named_optimizer_is_watched_although_it_trains_no_weight_of_the_model(bad_step):
+    model = Net()
+    centre = paddle.create_parameter([2], "float32", default_initializer=nn.initializer.Constant(1.0))
+    optimizers = [adam(model), paddle.optimizer.Adam(0.1, parameters=[centre])]
+
+    def run():
+        for step in range(3):
+            target = paddle.zeros([2])
+            if step == bad_step:
+                target = centre.detach().clone()
+            (model(batch(step)).mean() + (centre - target).square().sum().sqrt()).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.clear_grad()
+
+    fault = fault_of(model, run, optimizers)
+    assert (fault.op, fault.phase, fault.step) == ("sqrt", "backward", bad_step)
+    assert np.isfinite(centre.numpy()).all()
+
+
+def test_the_gradients_can_be_read_all_through_a_skipped_step(warned):
+    model = Net()
+    optimizer = adam(model)
+    before = state(model)
+    with nanwatch.attach(model, on_fault="skip"):
+        model(batch(**BAD)).sum().backward()
+        assert float(model.first.weight.grad.norm()) == 0
+        optimizer.step()
+        assert float(model.first.weight.grad.norm()) == 0
+    assert state(model) == before
+    warned()
+
+
+@pytest.mark.parametrize("bad_comes_first", [True, False])
+@pytest.mark.parametrize("stop_at", ["backward", "update"])
+def test_a_weight_that_only_a_skipped_batch_reached_does_not_move(bad_comes_first, stop_at, warned):
+    model = nn.LayerList([nn.Linear(4, 2), nn.Linear(4, 2)])
+    optimizer = paddle.optimizer.AdamW(0.1, parameters=model.parameters(), weight_decay=0.5)
+    before = [state(branch) for branch in model]
+    micro_batches = [(model[0], batch()), (model[1], batch(**BAD))]
+    if bad_comes_first:
+        micro_batches.reverse()
+    with nanwatch.attach(model, on_fault="skip", stop_at=stop_at):
+        for branch, inputs in micro_batches:
+            branch(inputs).sum().backward()
+        optimizer.step()
+    assert state(model[0]) != before[0]
+    assert state(model[1]) == before[1]
+    warned()
+
+
+class NormalizesItsLoss(nn.Layer):
+    def __init__(self, start):
+        super().__init__()
+        self.net = Net()
+        self.usual_loss = start
+        self.calls = 0
+
+    def forward(self, x):
+        loss = self.net(x).square().mean()
+        self.calls += 1
+        self.usual_loss = 0.9 * self.usual_loss + 0.1 * float(loss)
+        return loss / float(np.sum(self.usual_loss))
+
+
+@pytest.mark.parametrize("start", [1.0, np.float32(1), np.ones(2)])
+def test_a_skip_puts_back_a_plain_number_that_the_batch_made_nan(start, warned):
+    model = NormalizesItsLoss(start)
+    plain = NormalizesItsLoss(start)
+    train(plain, adam(plain), [batch(0), batch(1)])
+    with nanwatch.attach(model, on_fault="skip") as watch:
+        train(model, adam(model), [batch(0), batch(**BAD), batch(1)])
+    assert (len(watch.faults), model.calls) == (1, 3)
+    assert state(model) == state(plain)
+    warned()
+
+
+def rename_the_file(content, step):
+    paddle.save(content, "out/new.tmp")
+    return Path("out/new.tmp").replace(f"out/step{step}.pdparams")
+
+
+def rename_over_the_last(content, step):
+    paddle.save(content, "out/new.tmp")
+    return Path("out/new.tmp").replace("out/latest.pdparams")
+
+
+def rename_the_folder(content, step):
+    paddle.save(content, "out/new/model.pdparams")
+    return Path("out/new").replace(f"out/step{step}") / "model.pdparams"
+
+
+@pytest.mark.parametrize("save_and_rename", [rename_the_file, rename_over_the_last, rename_the_folder])
+def test_the_last_checkpoint_is_named_as_it_is_now_and_only_if_it_exists(save_and_rename, warned):
+    model = Net()
+    optimizer = adam(model)
+    files = []
+    with nanwatch.attach(model, on_fault="skip") as watch:
+        for step in range(2):
+            train(model, optimizer, [batch(step)])
+            files.append(save_and_rename(model.state_dict(), step))
+        train(model, optimizer, [batch(**BAD)])
+        assert watch.faults[-1].last_checkpoint == str(files[-1].absolute())
+        for file in set(files):
+            file.unlink()
+        train(model, optimizer, [batch(**BAD)])
+        assert watch.faults[-1].last_checkpoint is None
+    warned()

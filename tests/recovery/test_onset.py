@@ -9,6 +9,7 @@ import numpy as np
 import paddle
 import pytest
 
+import nanwatch
 from nanwatch.cli import main
 from nanwatch.report import lead_up, onset
 from nanwatch.report.trend import Trend
@@ -170,3 +171,15 @@ def test_a_checkpoint_that_was_overwritten_or_deleted_is_not_named(warned):
 )
 def test_which_checkpoints_have_blown_up(sizes, expected):
     assert blown_up(sizes) == expected
+
+
+def test_a_run_that_goes_on_with_nan_has_not_come_back_from_its_blow_up(warned):
+    job = Job(slipping(3.0))
+    with nanwatch.attach(job.model, on_fault="warn") as watch:
+        job.train(SLIP + 2)
+        paddle.save(job.model.state_dict(), "last.pdparams")
+        job.train(40)
+        paddle.save(job.model.state_dict(), "last.pdparams")
+    assert watch.faults[-1].harm.startswith("a save")
+    assert watch.faults[-1].last_checkpoint is None
+    warned()

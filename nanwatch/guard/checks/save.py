@@ -60,7 +60,7 @@ class SaveCheck(Check):
         with suppress_internal_errors("copy of a checkpoint"):
             for file, copy in self.program.clean_copies.keep_before_saving(self.path).items():
                 for model in self.models:
-                    model.history.note_replaced_checkpoint(file, copy, model.attachment.loop.checkpoint_at)
+                    model.history.note_replaced_checkpoint(file, copy)
 
     def describe_passing(self, fault: Fault, harms: Sequence[Harm]) -> str:
         """Say that the save goes ahead. The fault's last checkpoint is now the copy that `let_pass` made, if any."""

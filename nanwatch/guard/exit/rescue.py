@@ -195,7 +195,7 @@ def optimizers_of(models: Sequence[WatchedModel]) -> list[Optimizer]:
     """List the models' optimizers in the order of first use, and then those that train only unwatched weights."""
     found: list[Optimizer] = []
     for model in models:
-        found += model.optimizers()
+        found += model.latest_optimizers()
     for model in models:
         found += model.other_optimizers()
     return list(dict.fromkeys(found))

@@ -170,7 +170,7 @@ def _before_open_step(session: Session, models: list[WatchedModel]) -> Iterator[
 
 def _has_been_updated(model: WatchedModel, first: FirstWeights | None) -> bool:
     """An update by hand may go unseen, so with no optimizer the weights themselves must show it."""
-    if model.was_updated_by_optimizer or model.other_optimizers():
+    if model.was_updated_by_optimizer or model.was_trained_earlier or model.other_optimizers():
         return True
     if not model.has_new_gradients:
         return False

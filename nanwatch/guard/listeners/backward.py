@@ -93,7 +93,10 @@ class BackwardListener:
                 if model.inventory.calls == 0:  # its weights are used with no layer call
                     session.queue_weights_check(model)
                 session.join_ranks(model)
+                if model.trained_steps == 0 and not session.ranks.exist:  # only an update shows how fleet shards
+                    program.optimizers.match_named(model)
             program.gradients.clear_stale(_weights_in(graph, trained))
+            program.gradients.remove_placeholders(_weights_in(graph, trained))
             program.optimizers.before_backward()
             if program.gradients.may_skip and not session.ranks.vote_at_update(trained):
                 program.thread().undo.save_gradients(list(_weights_in(graph, trained)))

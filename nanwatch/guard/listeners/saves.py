@@ -46,8 +46,7 @@ class SaveListener:
             with suppress_internal_errors("journal"):
                 self._program.clean_copies.note_written(path)
                 for model in models:
-                    name = model.attachment.loop.checkpoint_at(path)
-                    model.history.note_checkpoint(name, path, self._program.steps.count)
+                    model.history.note_checkpoint(path, model.attachment.loop.checkpoint_at, self._program.steps.count)
         return result
 
     def _check(self, content: Any, target: Any, exported: Layer | None = None) -> list[WatchedModel]:

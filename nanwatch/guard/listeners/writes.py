@@ -59,7 +59,9 @@ class WriteListener:
         self._session.run_late_check()
         is_trainable = not tensor.stop_gradient
         if is_trainable and model.has_new_gradients:  # this is an update by hand
-            if not model.was_updated_by_optimizer:
+            if model.was_updated_by_optimizer:
+                model.note_write_before_update()
+            else:
                 vote_early(self._session, model, is_by_hand=True)
             model.note_write(WeightWrite(WriteKind.UPDATED, model.last_step, user_site()))
             thread.undo.after_overwrite(model.inventory)

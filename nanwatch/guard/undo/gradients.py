@@ -50,15 +50,16 @@ class GradientCopies:
         other._copies.clear()
 
     def restore(self, parameters: Sequence[Tensor], keep_buffers: bool) -> None:
-        """Leave each gradient as it was before the backward. With `keep_buffers`, one that was None becomes zeros."""
+        """Leave each gradient as it was before the backward. With `keep_buffers`, one that was None stays zeros."""
         copies = self._copies_worth_restoring(parameters)
         self.drop_copies(parameters)
         for parameter in parameters:
             if id(parameter) in copies:
                 _put_back(parameter, copies[id(parameter)])
+            elif keep_buffers or id(parameter) not in self._absent:
+                self._tracker.drop(parameter)
             else:
-                had_buffer = id(parameter) not in self._absent
-                self._tracker.drop(parameter, keep_buffers or had_buffer)
+                self._tracker.drop_first(parameter)
 
     def _copies_worth_restoring(self, parameters: Sequence[Tensor]) -> dict[int, _Copy]:
         copies = {}

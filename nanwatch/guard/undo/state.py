@@ -85,10 +85,9 @@ class ModelCopies:
             saved.restore()
         restored = [*earlier_steps, *restored]
 
-        # An attribute that says "initialised" must go back together with the weights that it speaks of.
         for saved in reversed(restored):
-            if isinstance(saved, Snapshot) and saved.weights:
-                saved.rewind_attributes()
+            if isinstance(saved, Snapshot):
+                saved.undo_attributes()
 
         start = next(clock)
         if restored:
