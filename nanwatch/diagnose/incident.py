@@ -17,6 +17,7 @@ from ..core.arrays import Array, Counts
 from ..core.calls import OpCall, Target
 from ..fault import Fault
 from ..framework.exported import rehearsal
+from ..framework.optimizers import Settings
 from ..framework.tensors import Tensor
 from ..messages import say
 from ..replay.partners import Partners
@@ -80,6 +81,15 @@ class KeptGradient(NamedTuple):
     total: int
 
 
+class Jump(NamedTuple):
+    """Describes a step in which the loss or the outputs jumped, while the weights and the rate were as before."""
+
+    step: int
+    is_of_outputs: bool  # otherwise only the loss jumped
+    before: float
+    after: float
+
+
 class RunHistory(Protocol):
     """What the steps before this one can tell. The guard implements it."""
 
@@ -129,6 +139,14 @@ class RunHistory(Protocol):
     @property
     def kept_gradient(self) -> KeptGradient | None:
         """A gradient that the program does not clear between updates, if there is one."""
+
+    @property
+    def optimizer_settings(self) -> Sequence[Settings]:
+        """The present settings of each optimizer that trains the models."""
+
+    @property
+    def first_jump(self) -> Jump | None:
+        """The jump that the present growth began with, if it began with one."""
 
     def growth_of(self, weight: Tensor | None, peak: float) -> float:
         """Return how many times larger `peak` is than the layer's first weights, or 0 if that is unknown."""

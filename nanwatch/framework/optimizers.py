@@ -59,6 +59,30 @@ def _wrapped_by(wrapper: Any) -> Any:
     return None
 
 
+def innermost(optimizer: Optimizer) -> Optimizer:
+    """Return the optimizer that applies the gradients. LookAhead calls another, and its own "rate" is its alpha."""
+    inner = getattr(optimizer, "inner_optimizer", None)
+    if isinstance(inner, Optimizer):
+        return innermost(inner)
+    return optimizer
+
+
+def _with_innermost(optimizer: Optimizer) -> list[Optimizer]:
+    """List the optimizers that hold the state of this one."""
+    inner = innermost(optimizer)
+    if inner is optimizer:
+        return [optimizer]
+    return [optimizer, inner]
+
+
+def _accumulators_of(optimizer: Optimizer) -> list[tuple[str, dict[str, Tensor]]]:
+    """List each kind of accumulator with its tensors, by owner. They are copies, since another thread may add some."""
+    found = []
+    for each in _with_innermost(optimizer):
+        found += [(kind, by_owner.copy()) for kind, by_owner in each._accumulators.copy().items()]
+    return found
+
+
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     """List the parameters that an optimizer updates. The list may be the optimizer's own, so do not change it."""
     entries = optimizer._parameter_list
@@ -85,10 +109,10 @@ class StateTensor(NamedTuple):
 def moments_of(optimizer: Optimizer) -> list[StateTensor]:
     """List the optimizer's moments. If it has none yet, list the state that it has loaded and not yet used."""
     moments = []
-    for kind, by_owner in optimizer._accumulators.copy().items():  # another thread may be adding to them
+    for kind, by_owner in _accumulators_of(optimizer):
         # Adam's powers of beta cannot go wrong, and they live on the CPU, which would split the scan over two devices.
         if _BETA_POWER_MARK not in kind:
-            moments += [StateTensor(kind, owner, tensor) for owner, tensor in by_owner.copy().items()]
+            moments += [StateTensor(kind, owner, tensor) for owner, tensor in by_owner.items()]
     if moments:
         return moments
     return _loaded_state_of(optimizer)
@@ -107,14 +131,14 @@ def _loaded_state_of(optimizer: Optimizer) -> list[StateTensor]:
 
 def master_weights_of(optimizer: Optimizer) -> list[StateTensor]:
     """List the float32 copies that the optimizer keeps of half-precision weights."""
-    masters = _master_weights_by_owner(optimizer).copy()
+    masters = _master_weights_by_owner(innermost(optimizer)).copy()
     return [StateTensor(_MASTER_WEIGHT, owner, value) for owner, value in masters.items() if isinstance(value, Tensor)]
 
 
 def all_state_of(optimizer: Optimizer) -> list[StateTensor]:
     """List every accumulator and master weight that the optimizer has made."""
     state = master_weights_of(optimizer)
-    for kind, by_owner in optimizer._accumulators.items():
+    for kind, by_owner in _accumulators_of(optimizer):
         state += [StateTensor(kind, owner, tensor) for owner, tensor in by_owner.items()]
     return state
 
@@ -154,7 +178,7 @@ def scaler_found_overflow(optimizer: Optimizer) -> bool:
 
 def learning_rate(optimizer: Optimizer) -> float | None:
     """Return the present learning rate, or None if it is a tensor."""
-    rate = optimizer._learning_rate
+    rate = innermost(optimizer)._learning_rate
     rate = getattr(rate, "last_lr", rate)  # it may be a scheduler
     if isinstance(rate, Tensor):
         return None
@@ -184,6 +208,7 @@ class _ScaledSchedule(LRScheduler):
 @contextlib.contextmanager
 def scaled_rate(optimizer: Optimizer, factor: float) -> Iterator[None]:
     """Multiply the learning rate for the length of the block. The schedule, and what a checkpoint holds, stay as is."""
+    optimizer = innermost(optimizer)
     rate = optimizer._learning_rate
     if isinstance(rate, LRScheduler):
         optimizer._learning_rate = _ScaledSchedule(rate, factor)
@@ -201,7 +226,32 @@ def scaled_rate(optimizer: Optimizer, factor: float) -> Iterator[None]:
 
 def epsilon(optimizer: Optimizer) -> float | None:
     """Return the optimizer's epsilon, or None if it has none that is a plain number."""
-    value = getattr(optimizer, "_epsilon", None)
+    return _plain_number(getattr(innermost(optimizer), "_epsilon", None))
+
+
+class Settings(NamedTuple):
+    """The settings of an optimizer that can make training unstable. Each is None if it is not a plain number."""
+
+    learning_rate: float | None
+    momentum: float | None
+    weight_decay: float | None  # only one of which each update subtracts the product with the rate and the weight
+
+
+def settings_of(optimizer: Optimizer) -> Settings:
+    inner = innermost(optimizer)
+    momentum = None
+    decay = None
+    if isinstance(inner, paddle.optimizer.Momentum):
+        momentum = inner._momentum
+        decay = inner._regularization_coeff
+    elif isinstance(inner, paddle.optimizer.AdamW):
+        decay = inner._weight_decay
+    elif isinstance(inner, paddle.optimizer.SGD) and isinstance(inner.regularization, paddle.regularizer.L2Decay):
+        decay = inner.regularization._coeff
+    return Settings(learning_rate(inner), _plain_number(momentum), _plain_number(decay))
+
+
+def _plain_number(value: Any) -> float | None:
     if isinstance(value, (int, float)):
         return float(value)
     return None

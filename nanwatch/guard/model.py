@@ -181,7 +181,10 @@ class WatchedModel:
     def name_optimizer(self, optimizer: Optimizer) -> None:
         self._named_optimizers.add(optimizer)
         self._optimizers[optimizer] = None
-        self.history.note_learning_rate(learning_rate(optimizer))
+        rate = None
+        if len(self._optimizers) == 1:
+            rate = learning_rate(optimizer)
+        self.history.note_learning_rate(rate)
 
     def note_other_optimizer(self, optimizer: Optimizer) -> None:
         self._other_optimizers[optimizer] = None

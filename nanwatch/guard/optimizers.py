@@ -10,7 +10,7 @@ from ..capture.registry import Registry
 from ..core.threads import copy_of_shared
 from ..diagnose.weight_writes import WeightWrite, WriteKind
 from ..framework import fleet, tensors
-from ..framework.optimizers import Optimizer, StateTensor, parameters_of
+from ..framework.optimizers import Optimizer, StateTensor, learning_rate, parameters_of
 from ..framework.tensors import Tensor
 from .clearing import ClearingProbe
 from .model import WatchedModel
@@ -41,6 +41,13 @@ class WatchedOptimizer:
 
     def scale_rate(self, factor: float) -> None:
         self.rate_factor *= factor
+
+    def rate_applied_by(self, optimizer: Optimizer) -> float | None:
+        """Return the optimizer's present rate, as the rollbacks have lowered it. Return None if it is a tensor."""
+        rate = learning_rate(optimizer)
+        if rate is None:
+            return None
+        return rate * self.rate_factor
 
     def has_state_for(self, parameters: Sequence[Tensor]) -> bool:
         return self._with_state.issuperset(map(id, parameters))
@@ -115,6 +122,13 @@ class Optimizers:
         for watched in self.known().values():
             if not any(model.inventory.is_in_use_elsewhere for model in watched.models):
                 watched.clearing.before_backward(watched.slots.values())
+
+    def rate_of(self, model: WatchedModel) -> float | None:
+        """Return the rate that the model is trained at. If its optimizers differ, no one rate can be blamed."""
+        rates = {self.record_of(optimizer).rate_applied_by(optimizer) for optimizer in model.optimizers()}
+        if len(rates) != 1:
+            return None
+        return rates.pop()
 
     def unused_load(self, model: WatchedModel) -> WeightWrite | None:
         """Find a load of optimizer state for the model that no update has used yet."""

@@ -11,10 +11,11 @@ from ..capture.inventory import LayerInfo, TensorSlot
 from ..capture.record import StepRecord
 from ..capture.registry import Registry
 from ..capture.tape import ancestors, external_tensors
-from ..diagnose.incident import Harm, KeptGradient
+from ..diagnose.incident import Harm, Jump, KeptGradient
 from ..fault import Fault
-from ..framework.optimizers import Optimizer, epsilon
+from ..framework.optimizers import Optimizer, Settings, epsilon, settings_of
 from ..framework.tensors import Tensor
+from ..report import onset
 from ..storage.journal import HAS_INF, HAS_NAN
 from .model import WatchedModel
 from .optimizers import Optimizers, WatchedOptimizer
@@ -128,6 +129,25 @@ class RunHistory:
             kept = watched.clearing.kept_gradient()
             if kept is not None:
                 return kept
+        return None
+
+    @property
+    def optimizer_settings(self) -> list[Settings]:
+        return [settings_of(optimizer) for optimizer in self._own_optimizers()]
+
+    @property
+    def first_jump(self) -> Jump | None:
+        """The jump that the present growth began with, if it began with one."""
+        for model in self._models:
+            excursion = model.history.blow_ups.growth_so_far()
+            if excursion is None:
+                continue
+            before = excursion.last_normal
+            after = excursion.onset
+            if onset.began_with_odd_inputs(excursion):
+                return Jump(after.step, True, before.output, after.output)
+            if onset.began_with_odd_targets(excursion):
+                return Jump(after.step, False, before.loss, after.loss)
         return None
 
     def _own_optimizers(self) -> dict[Optimizer, WatchedOptimizer]:

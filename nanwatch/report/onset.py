@@ -52,6 +52,18 @@ _SLOW_WEIGHTS_RISE = 10.0
 _LOSS_LAG = 10.0
 _SAME_SIZE = 1.5
 
+# Outputs that follow growing targets rise smoothly, and slow down or catch up. Those of a blow-up leap, swing or race.
+_POINTS_OF_A_SMOOTH_RISE = 16
+_LEAP = 3.0  # in one step
+_SWING = 2.0  # back from the highest output so far
+_SLOWING = 0.5  # the bits of the second half of a rise, as a share of those of the first
+
+# What shows that one batch set a calm run off.
+_CALM_POINTS = 10
+_WEIGHTS_STILL = 1.05
+_ODD_LOSS = 1000.0
+
+_RISEN_RATE = 1.2
 _TINY = 1e-30
 
 
@@ -87,6 +99,11 @@ class Excursion:
     def have_weights_grown(self, weights: float) -> bool:
         """Return whether weights of this size have grown since the last normal step. If not, they are still good."""
         return weights > _WEIGHTS_GREW * self.last_normal.weights
+
+    @property
+    def has_rate_risen(self) -> bool:
+        """Whether the learning rate at the onset was above that of a step before it."""
+        return any(self.onset.rate > _RISEN_RATE * point.rate for point in self.before)
 
     @property
     def has_very_large_outputs(self) -> bool:
@@ -210,7 +227,64 @@ def _has_lasted(excursion: Excursion, normal: NormalRange) -> bool:
     return len(since) >= patience and normal.is_left_by(since)
 
 
+def began_with_odd_inputs(excursion: Excursion) -> bool:
+    """Return whether the outputs jumped far in one step of a calm run."""
+    highest = max(point.output for point in excursion.before)
+    return _began_in_a_calm_run(excursion) and excursion.onset.output > _FAR * max(highest, _SMALL_OUTPUT)
+
+
+def began_with_odd_targets(excursion: Excursion) -> bool:
+    """Return whether the loss jumped in one step of a calm run, far beyond what its ordinary outputs explain."""
+    first = excursion.onset
+    highest = max(point.output for point in excursion.before)
+    if not _began_in_a_calm_run(excursion) or not 0 < first.output < _SAME_SIZE * highest:
+        return False
+    return first.loss > _ODD_LOSS * max(abs(excursion.last_normal.loss), first.output**2)
+
+
+def _began_in_a_calm_run(excursion: Excursion) -> bool:
+    """Return whether the weights and the rate at the onset were as in the step just before it."""
+    first = excursion.onset
+    previous = excursion.last_normal
+    if len(excursion.before) < _CALM_POINTS or first.number != previous.number + 1:
+        return False
+    is_rate_known = not np.isnan(first.rate)
+    return is_rate_known and not excursion.has_rate_risen and first.weights < _WEIGHTS_STILL * previous.weights
+
+
 def _came_with_the_data(excursion: Excursion, normal: NormalRange) -> bool:
+    return _jumped_with_the_data(excursion, normal) or _follows_growing_targets(excursion, normal)
+
+
+def _follows_growing_targets(excursion: Excursion, normal: NormalRange) -> bool:
+    """Return whether the outputs rose as they do when a model learns targets that grow, as in value learning."""
+    last = max(excursion.last, excursion.first + _PATIENCE)
+    points = excursion.points[excursion.first - 1 : last + 1]
+    steps = _column(points, "number")
+    if steps[-1] - steps[0] < _POINTS_OF_A_SMOOTH_RISE or excursion.has_rate_risen:
+        return False
+    bits = np.log2(np.maximum(_column(points, "output"), _SMALL_OUTPUT))
+    has_leapt = (np.diff(bits) / np.diff(steps) > np.log2(_LEAP)).any()
+    has_swung = (np.maximum.accumulate(bits) - bits > np.log2(_SWING)).any()
+    if has_leapt or has_swung or bits[-1] - bits[0] < np.log2(_JUMP):
+        return False
+    middle = np.interp((steps[0] + steps[-1]) / 2, steps, bits)
+    has_slowed = bits[-1] - middle < _SLOWING * (middle - bits[0])
+    return has_slowed or _have_outputs_caught_up(points, normal)
+
+
+def _have_outputs_caught_up(points: Sequence[Point], normal: NormalRange) -> bool:
+    """Return whether the loss rose first, beyond any error of such small outputs, and has since fallen behind them."""
+    outputs = np.maximum(_column(points, "output"), _SMALL_OUTPUT)
+    relative_losses = _column(points, "loss") / outputs**2
+    top = int(np.argmax(relative_losses))
+    has_loss_led = relative_losses[top] > 1 and normal.loss_rise(points[top].loss) > _LOSS_RISE
+    were_outputs_small = outputs[top] < _JUMP * normal.output
+    has_loss_fallen_behind = _LOSS_LAG * relative_losses[-1] < relative_losses[top]
+    return has_loss_led and were_outputs_small and has_loss_fallen_behind
+
+
+def _jumped_with_the_data(excursion: Excursion, normal: NormalRange) -> bool:
     """Return whether it began with a jump that the weights had no part in, and the updates made nothing worse."""
     first = excursion.onset
     if first.weights > _WEIGHTS_MOVED * normal.weights:

@@ -7,7 +7,9 @@ import runpy
 
 import numpy as np
 import paddle
+import paddle.nn.functional as F
 import pytest
+from paddle import nn
 
 import nanwatch
 from nanwatch.cli import main
@@ -15,7 +17,7 @@ from nanwatch.report import lead_up, onset
 from nanwatch.report.trend import Trend
 from nanwatch.storage.checkpoints.blow_ups import blown_up
 from tests.corpora.runs.harness import RUNS, run_watched
-from tests.recovery.jobs import SLIP, Job, slipping
+from tests.recovery.jobs import SLIP, Job, regression, slipping
 from tests.recovery.test_rollback import adam
 from tests.support import fault_of, tensor
 
@@ -183,3 +185,78 @@ def test_a_run_that_goes_on_with_nan_has_not_come_back_from_its_blow_up(warned):
     assert watch.faults[-1].harm.startswith("a save")
     assert watch.faults[-1].last_checkpoint is None
     warned()
+
+
+def plain_network():
+    paddle.seed(0)
+    return nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 2))
+
+
+@pytest.mark.parametrize("growth_per_step", [1.0, 2.0, 10.0])
+def test_outputs_that_follow_growing_targets_are_no_blow_up(growth_per_step):
+    job = Job(0.01, adam, model=plain_network())
+
+    def loss(step):
+        x, y = regression(step)
+        return F.mse_loss(job.model(x), y * (1 + growth_per_step * np.clip(step - SLIP, 0, 150)))
+
+    def run():
+        job.train(400)
+        (-job.loss(400)).log().backward()
+
+    job.loss = loss
+    fault = fault_of(job.model, run)
+    assert (fault.step, fault.onset) == (400, None)
+
+
+@pytest.mark.parametrize(
+    ("part", "words"), [(0, "at step 60 the largest output jumped"), (1, "at step 60 the loss jumped")]
+)
+def test_a_divergence_that_one_batch_set_off_is_not_blamed_on_the_rate(part, words, warned):
+    job = Job(0.01, model=plain_network())
+
+    def loss(step):
+        pair = [each.numpy() for each in regression(step)]
+        if step == 60:
+            pair[part][5, 0] = -99999
+        return F.mse_loss(job.model(tensor(pair[0])), tensor(pair[1]))
+
+    job.loss = loss
+    fault = fault_of(job.model, lambda: job.train(200))
+    warned()
+    assert (fault.cause.kind, fault.onset, fault.samples) == ("batch", 60, [])
+    assert words in fault.cause.why
+    assert "learning rate" not in fault.advice
+
+
+@pytest.mark.parametrize(
+    ("rate", "name", "settings", "words"),
+    [
+        (-0.05, "Momentum", {}, "the learning rate is -0.05"),
+        (0.001, "Momentum", {"momentum": 1.2}, "momentum is 1.2"),
+        (0.001, "Momentum", {"weight_decay": 5e4}, "weight_decay is 5e+04"),
+        (0.001, "SGD", {"weight_decay": 5e4}, "weight_decay is 5e+04"),
+        (0.001, "AdamW", {"weight_decay": 5e4}, "weight_decay is 5e+04"),
+    ],
+)
+def test_a_setting_that_no_usual_rate_survives_is_named(rate, name, settings, words, warned):
+    def make(rate, parameters):
+        return [getattr(paddle.optimizer, name)(rate, parameters=parameters, **settings)]
+
+    job = Job(rate, make, model=plain_network())
+    fault = fault_of(job.model, lambda: job.train(400))
+    warned()
+    assert fault.cause.kind == "optimizer"
+    assert words in fault.cause.why
+
+
+def test_no_one_rate_is_blamed_when_the_optimizers_differ(warned):
+    def make(schedule, parameters):
+        slipping_one = paddle.optimizer.Momentum(schedule, parameters=parameters[2:])
+        return [slipping_one, paddle.optimizer.SGD(0.0123, parameters=parameters[:2])]
+
+    job = Job(slipping(3.0), make)
+    fault = fault_of(job.model, lambda: job.train(200))
+    warned()
+    assert (fault.cause.kind, fault.onset) == ("divergence", SLIP + 1)
+    assert "0.0123" not in " ".join([fault.advice, *fault.lead_up])

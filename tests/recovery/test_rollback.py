@@ -263,3 +263,26 @@ def test_a_run_gets_through_and_learns():
     x, y = regression(0)
     assert {fault.action for fault in watch.faults} == {"rollback"}
     assert float((job.model(x) - y).square().mean()) < float(y.var()) / 4
+
+
+def test_lookahead_rolls_back_with_the_optimizer_inside_it():
+    def make(schedule, parameters):
+        return [paddle.incubate.LookAhead(paddle.optimizer.Momentum(schedule, parameters=parameters))]
+
+    def velocities():
+        state = job.optimizers[0].inner_optimizer.state_dict()
+        return [value.numpy().tobytes() for value in state.values() if paddle.is_tensor(value)]
+
+    job = Job(slipping(3.0), make)
+    with nanwatch.attach(job.model, on_fault="rollback") as watch:
+        job.train(LAST_SNAPSHOT)
+        good_velocities = velocities()
+        fault = job.train_until_fault(watch)
+        assert fault.onset_steps[-1].learning_rate == 3.0
+        assert (job.state(), velocities()) == (job.states[LAST_SNAPSHOT], good_velocities)
+
+        job.step()
+        bias = job.model[-1].bias
+        velocity = job.optimizers[0].inner_optimizer._get_accumulator("velocity", bias).numpy()
+        moved = np.frombuffer(job.states[-1][len(job.model.state_dict()) - 1], "float32") - bias.numpy()
+    assert np.allclose(moved, 1.5 * velocity, rtol=1e-3)

@@ -29,6 +29,7 @@ from .detectors import (
     device_kernel,
     divergence,
     diverging_update,
+    earlier_batch,
     empty_count,
     empty_input,
     equal_in_batch,
@@ -73,6 +74,7 @@ from .detectors import (
     too_few_elements,
     uncleared_gradients,
     unseen_write,
+    unstable_setting,
     wrong_kernel,
     wrong_sign,
     zero_divisor,
@@ -158,12 +160,14 @@ DETECTORS: Sequence[Detector[Any]] = (
     Detector(SizeEvidence, narrow_type.detect),
     # The weights have grown. A mistake that makes them grow at any learning rate comes first, the most exact first.
     Detector(GrowthEvidence, huge_first_weight.detect),
+    Detector(GrowthEvidence, unstable_setting.detect),
     Detector(GrowthEvidence, broken_target.detect),
     Detector(GrowthEvidence, raw_scores.detect),
     Detector(GrowthEvidence, wrong_sign.detect),
     Detector(GrowthEvidence, no_floor.detect),
     Detector(GrowthEvidence, uncleared_gradients.detect),
     Detector(GrowthEvidence, huge_scale.detect),
+    Detector(GrowthEvidence, earlier_batch.detect),
     # The step is finite when it runs again by itself.
     Detector(UnreproducedEvidence, kept_overflow.detect),
     # No op made the value.

@@ -162,8 +162,8 @@ class UpdateListener:
         with suppress_internal_errors("check of the weights"), unobserved():
             groups = scan_groups.written_by_update(watched, optimizer)
             for model in watched.models:
-                write = _write_by(optimizer, watched.rate_factor, model.last_step, site)
-                model.history.note_learning_rate(write.learning_rate)
+                write = _write_by(optimizer, watched, model.last_step, site)
+                model.history.note_learning_rate(self._program.optimizers.rate_of(model))
                 if model in watched.sharded_models:  # its weights are whole again only by the next call
                     model.note_write(write)
                 own_groups = [group for group in groups if group.inventory is model.inventory]
@@ -209,9 +209,7 @@ def _run_at_present_rate(run: Callable[[], Any], optimizer: Optimizer, watched: 
         return run()
 
 
-def _write_by(optimizer: Optimizer, rate_factor: float, step: int, site: Site | None) -> WeightWrite:
+def _write_by(optimizer: Optimizer, watched: WatchedOptimizer, step: int, site: Site | None) -> WeightWrite:
     name = type(optimizer).__name__
-    rate = optimizers.learning_rate(optimizer)
-    if rate is not None:
-        rate *= rate_factor
+    rate = watched.rate_applied_by(optimizer)
     return WeightWrite(WriteKind.UPDATED, step, site, name, rate, optimizers.epsilon(optimizer))

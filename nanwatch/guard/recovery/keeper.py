@@ -77,9 +77,10 @@ class SnapshotKeeper:
 
     def on_new_state(self, optimizer: Optimizer, new: StateTensor) -> None:
         """Add a tensor that an optimizer has just made. Its first values are what every earlier state would give it."""
-        watched = self._program.optimizers.record_of(optimizer)
-        for model in watched.models:
-            self._add(model, optimizer, [new])
+        for known, watched in self._program.optimizers.known().items():
+            if optimizer is known or optimizer is optimizers.innermost(known):
+                for model in watched.models:
+                    self._add(model, known, [new])
 
     def _add(self, model: WatchedModel, optimizer: Optimizer, found: list[StateTensor]) -> None:
         if not model.snapshots.kept:
