@@ -37,8 +37,11 @@ def find_empty_mask(explanation: Explanation, experiments: Experiments, step_inp
     op = explanation.op
     if op is None or id_of(explanation.why) not in ("why.empty_count", "why.no_elements"):
         return None
-    mask = _mask_of(op, is_count=id_of(explanation.why) == "why.empty_count")
+    is_count = id_of(explanation.why) == "why.empty_count"
+    mask = _mask_of(op, is_count)
     if mask is None:
+        return None
+    if is_count and experiments.array(mask).data.any():  # one of several counts is 0, as for a class that is absent
         return None
     label = None
     if op.name in traits.IGNORERS or not step_inputs.depends_only_on(mask, InputKind.BATCH):

@@ -13,7 +13,7 @@ from ..framework import loaders, tensors
 from ..framework.tensors import Tensor
 from ..messages import say
 from ..replay.graph import Op, Value
-from .ancestry import ancestor_values
+from .ancestry import ancestor_ops, ancestor_values
 from .incident import Incident
 from .variables import is_buffer_of_a_layer, variable_holding
 
@@ -46,7 +46,9 @@ class StepInputs:
         self._leaves = [value for value in values if value.producer is None and value.gradient_of is None]
         self._gradient_owners = _gradient_owners(incident.registry, self._leaves)
         self.loaded = self._find_loaded_batch()
-        self.batch_size = self._find_batch_size()
+        self.batch_size: int | None = None  # the length of the first axis, if that holds the samples
+        if not self._is_time_major(ops):
+            self.batch_size = self._find_batch_size()
         self._sample_counts = {self.batch_size}
         self._sample_counts.update(value.shape[0] for value in self._uncut_arguments if value.shape)
 
@@ -164,6 +166,24 @@ class StepInputs:
             if batch.holds_any(ids):
                 return batch
         return None
+
+    def _is_time_major(self, ops: Sequence[Op]) -> bool:
+        """Return whether the first axis of the model's input is time, and the samples lie along the second."""
+        recurrent = next((op for op in ops if op.name == "rnn"), None)
+        if recurrent is not None and self._has_axes_of_an_argument(
+            recurrent.inputs[0]
+        ):  # the op always takes time first
+            return True
+        if self.loaded is None or not self.loaded.indices or not self.arguments:
+            return False
+        count = len(self.loaded.indices)
+        return all(value.shape[0] != count and value.shape[1:2] == [count] for value in self.arguments)
+
+    def _has_axes_of_an_argument(self, value: Value) -> bool:
+        """Return whether a value's first two axes are those of an argument of the model, in the same order."""
+        if any(op.name == "transpose" for op in ancestor_ops([value])):
+            return False
+        return any(each in self.arguments and each.shape[:2] == value.shape[:2] for each in ancestor_values([value]))
 
     def _find_batch_size(self) -> int | None:
         """Take the loader's batch size if an input has that length, and else the most common length."""

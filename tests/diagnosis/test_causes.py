@@ -538,3 +538,39 @@ def test_every_detector_is_in_the_list_once():
     files = [module.name for module in pkgutil.iter_modules(detectors.__path__)]
     listed = [inspect.getmodulename(inspect.getfile(detector.detect)) for detector in DETECTORS]
     assert sorted(listed) == sorted(files)
+
+
+def test_noise_that_leaves_the_domain_is_to_be_clipped():
+    model = Net()
+    pixels = tensor(np.linspace(0, 1, 256).reshape(64, 4) ** 2)
+    fault = fault_of(model, lambda: model((pixels + 0.02 * paddle.randn([64, 4])) ** 0.8).sum().backward())
+    assert "random noise from" in fault.cause.why
+    assert fault.advice.startswith("clip the values")
+
+
+def test_a_class_that_is_absent_blames_no_sample():
+    model = Net()
+
+    def run():
+        one_hot = F.one_hot(tensor([0] * 6, "int64"), 2)
+        (one_hot / one_hot.sum(0) * F.log_softmax(model(batch()))).sum().backward()
+
+    fault = fault_of(model, run)
+    assert (fault.op, fault.samples) == ("divide", [])
+
+
+def test_lengths_that_come_with_each_step_are_not_called_a_constant():
+    model = nn.Linear(4, 5)
+    optimizer = adam(model)
+
+    def run():
+        for shortest in (2, 2, 0):
+            scores = model(paddle.randn([6, 3, 4]))
+            labels = tensor([[1, 2]] * 3, "int32")
+            F.ctc_loss(scores, labels, tensor([6] * 3, "int64"), tensor([2, shortest, 2], "int64")).backward()
+            optimizer.step()
+            optimizer.clear_grad()
+
+    fault = fault_of(model, run)
+    assert (fault.op, fault.step) == ("divide", 2)
+    assert "whatever the batch" not in (fault.cause.why or "")

@@ -301,3 +301,30 @@ def test_no_index_is_given_if_the_collate_fn_may_have_moved_the_sample(collate):
 def test_a_collate_fn_that_keeps_the_order_keeps_the_index():
     fault = fault_in(Plain(files_with(blank=6)), {"collate_fn": stacked})
     assert [(sample.index, sample.doubt) for sample in fault.samples] == [(6, None)]
+
+
+class Sequences(paddle.io.Dataset):
+    """Record 5 has a NaN at its third time step."""
+
+    def __init__(self, length):
+        self.values = np.random.RandomState(0).randn(8, length, 4).astype("float32")
+        self.values[5, 2, 0] = np.nan
+
+    def __len__(self):
+        return len(self.values)
+
+    def __getitem__(self, index):
+        return self.values[index]
+
+
+@pytest.mark.parametrize("length", [4, 6])
+@pytest.mark.parametrize(("time_major", "indices"), [(False, [5]), (True, [])])
+def test_a_time_step_is_not_taken_for_a_sample(length, time_major, indices):
+    model = nn.GRU(4, 3, time_major=time_major)
+    collate = functools.partial(np.stack, axis=int(time_major))
+
+    def run():
+        for sequences in DataLoader(Sequences(length), batch_size=4, collate_fn=collate):
+            model(sequences)[0].sum().backward()
+
+    assert [sample.index for sample in fault_of(model, run).samples] == indices

@@ -59,6 +59,7 @@ from .detectors import (
     outlier,
     outside_as_loaded,
     outside_by_formula,
+    outside_by_noise,
     outside_by_weight,
     outside_in_batch,
     picked_by_batch,
@@ -145,6 +146,7 @@ DETECTORS: Sequence[Detector[Any]] = (
     Detector(OutsideEvidence, outside_in_batch.detect),
     Detector(OutsideEvidence, outside_as_loaded.detect),
     Detector(OutsideEvidence, outside_by_weight.detect),
+    Detector(OutsideEvidence, outside_by_noise.detect),
     Detector(OutsideEvidence, outside_by_formula.detect),
     # Values are too large: the op overflowed, or a cause above may be only a symptom. Clear growth wins over one
     # odd batch, and unclear growth loses to it.

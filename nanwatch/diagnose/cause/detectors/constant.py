@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ...ancestry import ancestor_values
 from ...step_inputs import InputKind
 from ..evidence import EdgeEvidence, WalkEnd
 from ..explanation import CauseKind, Explanation
@@ -29,4 +30,15 @@ def detect(evidence: EdgeEvidence) -> Explanation | None:
         return evidence.explain(CauseKind.FORMULA, "table", subject=name, result=number)
     if any(kind & (InputKind.BATCH | InputKind.WEIGHT) for kind in selector_kinds):
         return evidence.explain(CauseKind.FORMULA, "clamped", op, result=number)
+    if _reads_new_tensor(evidence):  # it may be a part of the batch that does not look like one
+        return None
     return evidence.explain(CauseKind.FORMULA, "constant", op, result=number)
+
+
+def _reads_new_tensor(evidence: EdgeEvidence) -> bool:
+    """Return whether the value is computed from a table that was made for this step."""
+    for value in ancestor_values([evidence.value]):
+        is_table = value.producer is None and evidence.step_inputs.kind_of(value) is InputKind.TABLE
+        if is_table and not value.is_scalar and evidence.incident.run_history.is_new(value.original):
+            return True
+    return False
