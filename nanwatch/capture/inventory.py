@@ -305,6 +305,10 @@ class Inventory:
                 chosen.append(slot)
         return chosen
 
+    def own_parameters(self) -> list[TensorSlot]:
+        """List the parameters that the model's layers hold, without the adopted ones."""
+        return [slot for slot in self.parameters if slot.holder is not self._adopted]
+
     def adopt(self, parameters: Iterable[Tensor]) -> None:
         """From the next refresh, also watch what an optimizer trains beside the model, such as a loss's own weights."""
         for parameter in parameters:

@@ -32,6 +32,7 @@ NEEDED_NAMES = (
     "paddle.Tensor._clear_data",
     "paddle.Tensor._get_tensor_from_selected_rows",
     "paddle.Tensor._grad_ivar",
+    "paddle.Tensor._grad_value",
     "paddle.Tensor._inplace_version",
     "paddle.Tensor._is_initialized",
     "paddle.Tensor._local_value",
@@ -52,6 +53,7 @@ NEEDED_NAMES = (
     "paddle.Tensor.dtype",
     "paddle.Tensor.element_size",
     "paddle.Tensor.grad",
+    "paddle.Tensor.grad_",
     "paddle.Tensor.is_contiguous",
     "paddle.Tensor.is_dense",
     "paddle.Tensor.item",
@@ -81,6 +83,7 @@ NEEDED_NAMES = (
     "paddle.base.framework._dygraph_place_guard",
     "paddle.device._convert_to_place",
     # Mixed precision and random numbers
+    "paddle.amp.AmpScaler._unscale",
     "paddle.amp.AmpScaler.scale",
     "paddle.base.core.AmpLevel.O0",
     "paddle.base.core._get_phi_kernel_name",

@@ -126,6 +126,8 @@ class Optimizers:
     def rate_of(self, model: WatchedModel) -> float | None:
         """Return the rate that the model is trained at. If its optimizers differ, no one rate can be blamed."""
         rates = {self.record_of(optimizer).rate_applied_by(optimizer) for optimizer in model.optimizers()}
+        if len(rates) > 1:
+            rates.discard(0.0)  # such an optimizer moves nothing, as ModelAverage does
         if len(rates) != 1:
             return None
         return rates.pop()

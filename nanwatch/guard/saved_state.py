@@ -182,6 +182,14 @@ def holds_weights(group: ScanGroup) -> bool:
     return any(slot is first for slot in group.slots)
 
 
+def holds_whole_model(group: ScanGroup) -> bool:
+    """Return whether a saved group holds its model's last parameter too. A saved backbone is no checkpoint."""
+    if group.inventory is None or not holds_weights(group):
+        return False
+    last = group.inventory.own_parameters()[-1:]
+    return all(any(slot is each for slot in group.slots) for each in last)
+
+
 def path_of(target: Any) -> str | None:
     """Return the absolute path that a save goes to, or None for a stream."""
     if isinstance(target, (str, os.PathLike)):

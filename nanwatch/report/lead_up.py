@@ -27,7 +27,7 @@ _MAX_FACTOR_IN_PERCENT = 1.5
 
 def story(excursion: Excursion, layers: Sequence[str]) -> list[str]:
     """Say when a blow-up began, and then what grew."""
-    began = beginning(excursion.last_normal.step + 1, excursion.onset.rate, excursion.before)
+    began = beginning(excursion.last_normal.next_step, excursion.onset.rate, excursion.before)
     return [began, *growth(excursion, layers)]
 
 

@@ -253,7 +253,16 @@ def _began_in_a_calm_run(excursion: Excursion) -> bool:
 
 
 def _came_with_the_data(excursion: Excursion, normal: NormalRange) -> bool:
-    return _jumped_with_the_data(excursion, normal) or _follows_growing_targets(excursion, normal)
+    if _approaches_large_targets(excursion, normal) or _follows_growing_targets(excursion, normal):
+        return True
+    return _jumped_with_the_data(excursion, normal)
+
+
+def _approaches_large_targets(excursion: Excursion, normal: NormalRange) -> bool:
+    """Return whether the outputs are still smaller than the loss always was, and the loss has become no worse."""
+    losses = _column(excursion.during, "loss")
+    is_loss_usual = losses.min() > 0 and losses.max() < _SAME_SIZE * max(point.loss for point in excursion.before)
+    return is_loss_usual and max(point.output for point in excursion.during) < normal.loss
 
 
 def _follows_growing_targets(excursion: Excursion, normal: NormalRange) -> bool:
@@ -262,6 +271,8 @@ def _follows_growing_targets(excursion: Excursion, normal: NormalRange) -> bool:
     points = excursion.points[excursion.first - 1 : last + 1]
     steps = _column(points, "number")
     if steps[-1] - steps[0] < _POINTS_OF_A_SMOOTH_RISE or excursion.has_rate_risen:
+        return False
+    if any(point.loss < 0 for point in points):  # a loss with no floor makes the outputs grow just as smoothly
         return False
     bits = np.log2(np.maximum(_column(points, "output"), _SMALL_OUTPUT))
     has_leapt = (np.diff(bits) / np.diff(steps) > np.log2(_LEAP)).any()

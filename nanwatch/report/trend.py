@@ -28,6 +28,9 @@ class Point(NamedTuple):
     gradient: float
     gradient_layer: int
     weights: float  # the sum of the peaks of the trained weights
+    # A rollback to just after this step changes these two.
+    next_step: int
+    good_tick: int  # if this step was normal, the state from before the step with this tick is good
 
 
 class Trend:
@@ -36,6 +39,7 @@ class Trend:
     def __init__(self) -> None:
         self.points: list[Point] = []
         self._count = 0
+        self._was_rolled_back = False  # since the last point was added
         self._masks: dict[int, float] = {}  # the first peak, by layer
 
     def add(self, tick: int, step: int, loss: float, rate: float, peaks: list[float], weights: float) -> None:
@@ -47,8 +51,11 @@ class Trend:
         gradient = max(gradients)
         output_layer = outputs.index(output)
         gradient_layer = gradients.index(gradient)
-        point = Point(self._count, tick, step, loss, rate, output, output_layer, gradient, gradient_layer, weights)
-        self.points.append(point)
+        if self._was_rolled_back and self.points:
+            self.points[-1] = self.points[-1]._replace(next_step=step)
+        self._was_rolled_back = False
+        sizes = (output, output_layer, gradient, gradient_layer, weights)
+        self.points.append(Point(self._count, tick, step, loss, rate, *sizes, next_step=step + 1, good_tick=tick))
         self._count += 1
         if self._count % _THINNING_INTERVAL == 0:
             self._thin_out()
@@ -75,6 +82,9 @@ class Trend:
         """Drop the steps that a rollback has undone."""
         while self.points and self.points[-1].tick >= tick:
             self.points.pop()
+        if self.points:
+            self.points[-1] = self.points[-1]._replace(good_tick=tick)
+        self._was_rolled_back = True
 
 
 def points_in(rows: np.ndarray) -> Sequence[Point]:

@@ -885,3 +885,18 @@ def test_a_second_attach_does_not_lose_what_was_trained_under_the_first(die_of):
 
     die_of(watched(attach_again))
     assert rescued() == state(*trained(steps=4))
+
+
+def test_the_optimizer_inside_a_lookahead_is_rescued(die_of):
+    model = Net()
+    inner = adam(model)
+
+    def run():
+        with nanwatch.attach(model):
+            train(model, paddle.incubate.LookAhead(inner), [batch(0), batch(poison=np.nan)])
+
+    die_of(run)
+    (path,) = Path().rglob("rescue.2.pdopt")
+    saved = paddle.load(str(path))
+    assert all(np.array_equal(saved[key].numpy(), value.numpy()) for key, value in inner.state_dict().items())
+    assert len(saved) > 4

@@ -10,7 +10,18 @@ import pytest
 from paddle import nn, save
 
 import nanwatch
-from tests.support import Net, adam, batch, fault_of, is_finite, state, tensor, train, warn_but_refuse_saves
+from tests.support import (
+    Net,
+    adam,
+    batch,
+    enabled_scaler,
+    fault_of,
+    is_finite,
+    state,
+    tensor,
+    train,
+    warn_but_refuse_saves,
+)
 
 BAD = {"poison": np.nan}
 
@@ -332,7 +343,14 @@ def rename_the_folder(content, step):
     return Path("out/new").replace(f"out/step{step}") / "model.pdparams"
 
 
-@pytest.mark.parametrize("save_and_rename", [rename_the_file, rename_over_the_last, rename_the_folder])
+def move_to_the_folder_above(content, step):
+    paddle.save(content, "out/new/model.pdparams")
+    return Path("out/new/model.pdparams").replace(f"out/step{step}.pdparams")
+
+
+@pytest.mark.parametrize(
+    "save_and_rename", [rename_the_file, rename_over_the_last, rename_the_folder, move_to_the_folder_above]
+)
 def test_the_last_checkpoint_is_named_as_it_is_now_and_only_if_it_exists(save_and_rename, warned):
     model = Net()
     optimizer = adam(model)
@@ -347,4 +365,42 @@ def test_the_last_checkpoint_is_named_as_it_is_now_and_only_if_it_exists(save_an
             file.unlink()
         train(model, optimizer, [batch(**BAD)])
         assert watch.faults[-1].last_checkpoint is None
+    warned()
+
+
+def test_a_saved_backbone_is_not_the_last_checkpoint():
+    model = Net()
+
+    def run():
+        paddle.save(model.state_dict(), "whole.pdparams")
+        paddle.save(model.first.state_dict(), "backbone.pdparams")
+        model(batch(**BAD)).sum().backward()
+
+    assert Path(fault_of(model, run).last_checkpoint).name == "whole.pdparams"
+
+
+def update_with_clipping(model, optimizer, batches):
+    for inputs in batches:
+        (100 * model(inputs)).square().mean().backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+
+
+def update_with_a_scaler(model, optimizer, batches):
+    scaler = enabled_scaler(128.0)
+    for inputs in batches:
+        scaler.scale(model(inputs).square().mean()).backward()
+    scaler.step(optimizer)
+    scaler.update()
+
+
+@pytest.mark.parametrize("update", [update_with_clipping, update_with_a_scaler])
+def test_a_late_skip_comes_before_what_edits_the_gradients(update, warned):
+    plain = Net()
+    update(plain, paddle.optimizer.SGD(0.1, parameters=plain.parameters()), [batch(0)])
+    model = Net()
+    optimizer = paddle.optimizer.SGD(0.1, parameters=model.parameters())
+    with nanwatch.attach(model, optimizer, on_fault="skip", stop_at="update"):
+        update(model, optimizer, [batch(0), batch(**BAD)])
+    assert state(model) == state(plain)
     warned()

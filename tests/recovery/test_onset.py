@@ -260,3 +260,33 @@ def test_no_one_rate_is_blamed_when_the_optimizers_differ(warned):
     warned()
     assert (fault.cause.kind, fault.onset) == ("divergence", SLIP + 1)
     assert "0.0123" not in " ".join([fault.advice, *fault.lead_up])
+
+
+def test_outputs_on_their_way_up_to_large_targets_are_no_blow_up():
+    job = Job(0.02, adam, model=plain_network())
+
+    def loss(step):
+        x, y = regression(step)
+        return F.mse_loss(job.model(x), 1e5 + 1e4 * y)
+
+    job.loss = loss
+    with nanwatch.attach(job.model, on_fault="rollback") as watch:
+        job.train(300)
+    assert watch.faults == []
+
+
+def test_outputs_that_grow_smoothly_under_a_loss_with_no_floor_get_their_warning(warned):
+    job = Job(0.1, adam, model=plain_network())
+
+    def loss(step):
+        x, y = regression(step)
+        entropy = F.cross_entropy(job.model(x), y.argmax(axis=1))
+        if step < SLIP:
+            return entropy
+        return -entropy
+
+    job.loss = loss
+    with nanwatch.attach(job.model):
+        job.train(400)
+    (message,) = warned()
+    assert "began to blow up" in message

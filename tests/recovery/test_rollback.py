@@ -286,3 +286,14 @@ def test_lookahead_rolls_back_with_the_optimizer_inside_it():
         velocity = job.optimizers[0].inner_optimizer._get_accumulator("velocity", bias).numpy()
         moved = np.frombuffer(job.states[-1][len(job.model.state_dict()) - 1], "float32") - bias.numpy()
     assert np.allclose(moved, 1.5 * velocity, rtol=1e-3)
+
+
+def test_a_loss_that_stays_far_too_large_does_not_move_the_onset_back():
+    job = Job(0.02)
+    loss = job.loss
+    job.loss = lambda step: loss(step) * (1 + 1e5 * (step >= SLIP))
+    with nanwatch.attach(job.model, on_fault="rollback") as watch:
+        first = job.train_until_fault(watch)
+        second = job.train_until_fault(watch)
+    assert (first.rollback.step, second.rollback.step) == (LAST_SNAPSHOT, LAST_SNAPSHOT)
+    assert second.onset == first.step + 1

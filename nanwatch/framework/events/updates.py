@@ -81,14 +81,17 @@ class UpdateEvents:
         self._covers_reads = True
 
     def cover_gradient_reads(self) -> None:
-        """Patch the two ways to ask a tensor for its gradient."""
+        """Patch the ways to ask a tensor for its gradient, and the GradScaler's way, which goes through C++."""
         if self._covers_gradient_reads:
             return
         self._covers_gradient_reads = True
-        grad = inspect.getattr_static(Tensor, "grad")
-        get_grad = self._announcing_gradient_read(grad.__get__)
-        self._patches.set(Tensor, "grad", property(get_grad, grad.__set__, doc=grad.__doc__))
-        self._patches.set(Tensor, "_grad_ivar", self._announcing_gradient_read(Tensor._grad_ivar))
+        for name in ("grad", "grad_"):
+            attribute = inspect.getattr_static(Tensor, name)
+            read = self._announcing_gradient_read(attribute.__get__)
+            self._patches.set(Tensor, name, property(read, attribute.__set__, doc=attribute.__doc__))
+        for name in ("_grad_ivar", "_grad_value"):
+            self._patches.set(Tensor, name, self._announcing_gradient_read(getattr(Tensor, name)))
+        self._patches.wrap(paddle.amp.AmpScaler, "_unscale", self._around_unscale)
 
     def _wrap_own_methods(self, cls: type, names: tuple[str, ...], around: Callable[..., Any]) -> None:
         """Wrap those of the named methods that the class defines itself."""
@@ -133,6 +136,12 @@ class UpdateEvents:
         if is_watched():
             self._listener.on_scale(scaler, var, scaled)
         return scaled
+
+    def _around_unscale(self, unscale: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if current.observer.is_watching:
+            self._listener.before_gradient_read()
+        return unscale(*args, **kwargs)
 
     def _around_read(self, read: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True

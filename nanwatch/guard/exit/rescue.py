@@ -192,12 +192,16 @@ class Rescue:
 
 
 def optimizers_of(models: Sequence[WatchedModel]) -> list[Optimizer]:
-    """List the models' optimizers in the order of first use, and then those that train only unwatched weights."""
+    """List the models' optimizers in the order of first use, and then those that train only unwatched weights.
+
+    The one inside a LookAhead comes last. Its state is not in the LookAhead's own `state_dict`.
+    """
     found: list[Optimizer] = []
     for model in models:
         found += model.latest_optimizers()
     for model in models:
         found += model.other_optimizers()
+    found += [optimizers.innermost(optimizer) for optimizer in found]
     return list(dict.fromkeys(found))
 
 

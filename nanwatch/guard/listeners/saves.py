@@ -38,19 +38,21 @@ class SaveListener:
 
     def on_save(self, content: Any, target: Any, run: Callable[[], Any]) -> Any:
         __tracebackhide__ = True
-        models = self._check(content, target)
+        clean = self._check(content, target)
         with observing(IN_SAVE):
             result = run()
         path = saved_state.path_of(target)
-        if path is not None and models:
+        if path is not None and clean:
             with suppress_internal_errors("journal"):
                 self._program.clean_copies.note_written(path)
-                for model in models:
-                    model.history.note_checkpoint(path, model.attachment.loop.checkpoint_at, self._program.steps.count)
+                for model, groups in clean.items():
+                    if any(map(saved_state.holds_whole_model, groups)):
+                        name_for = model.attachment.loop.checkpoint_at
+                        model.history.note_checkpoint(path, name_for, self._program.steps.count)
         return result
 
-    def _check(self, content: Any, target: Any, exported: Layer | None = None) -> list[WatchedModel]:
-        """Check the content, and return the watched models whose clean weights it holds."""
+    def _check(self, content: Any, target: Any, exported: Layer | None = None) -> _Saved:
+        """Check the content. Return what it holds of each watched model whose clean weights are in it."""
         __tracebackhide__ = True
         saved: _Saved = {}
         with suppress_internal_errors("check of a save"), unobserved():
@@ -58,7 +60,7 @@ class SaveListener:
         if not saved:
             with suppress_internal_errors("check of a save"), unobserved():
                 self._program.discovery.on_save(content, exported)
-            return []
+            return {}
 
         # The update that made a value says more than the save that meets it, so the waiting checks go first. But a
         # signal handler may save from the middle of nanwatch's own work, and they cannot run there.
@@ -75,7 +77,7 @@ class SaveListener:
                 with_weights.append(model)
         if with_weights and path is not None:
             self._program.clean_copies.note_clean_save(path)
-        return with_weights
+        return {model: saved[model] for model in with_weights}
 
     def _watched_state(self, content: Any) -> _Saved:
         program = self._program

@@ -24,7 +24,7 @@ class BlowUp:
     """A time from which the run has been out of its normal range."""
 
     onset: int  # the step after the last normal one
-    good_tick: int  # that of the last normal step; the state from before it is known to be good
+    good_tick: int  # the state from before the step with this tick is known to be good
     rate: float  # the learning rate at the onset, or NaN
     lines: Sequence[str]  # when it began, and then what grew
     steps: Sequence[StepValues]
@@ -125,8 +125,8 @@ class BlowUps:
         if highest.output:
             layer = self._layers[highest.output_layer]
         return BlowUp(
-            onset=last_normal.step + 1,
-            good_tick=last_normal.tick,
+            onset=last_normal.next_step,
+            good_tick=last_normal.good_tick,
             rate=excursion.onset.rate,
             lines=lead_up.story(excursion, self._layers),
             steps=lead_up.steps_around(excursion),
@@ -136,6 +136,6 @@ class BlowUps:
 
 
 def _blow_up_in_one_update(last: Point, faulty_step: int, rate: float) -> BlowUp:
-    step = min(last.step + 1, faulty_step)
+    step = min(last.next_step, faulty_step)
     lines = [lead_up.beginning(step, rate, [last])]
-    return BlowUp(step, last.tick, rate, lines, [lead_up.values_of(last)], layer=None, normal=None)
+    return BlowUp(step, last.good_tick, rate, lines, [lead_up.values_of(last)], layer=None, normal=None)

@@ -91,20 +91,30 @@ def _present_name(checkpoint: _Checkpoint) -> str | None:
         return checkpoint.file
     if checkpoint.identity is None:
         return None
+    present = _identity_of(checkpoint.file)
+    if present == checkpoint.identity:
+        return checkpoint.file
+    if present is not None and present.inode == checkpoint.identity.inode:  # it has been overwritten
+        return None
     with contextlib.suppress(OSError):
-        for candidate in _possible_names(Path(checkpoint.file)):
+        for candidate in _names_near(Path(checkpoint.file)):
             if _identity_of(candidate) == checkpoint.identity:
                 return str(candidate)
     return None
 
 
-def _possible_names(file: Path) -> Iterator[Path]:
-    yield file
+def _names_near(file: Path) -> Iterator[Path]:
+    """Yield the files of its folder and of the folder above, and its name in each folder beside its own."""
     if file.parent.is_dir():
-        yield from file.parent.iterdir()
-    else:
-        for folder in file.parent.parent.iterdir():
-            yield folder / file.name
+        yield from _entries_of(file.parent)
+    for entry in _entries_of(file.parent.parent):
+        yield entry
+        yield entry / file.name
+
+
+def _entries_of(folder: Path) -> list[Path]:
+    """List a folder without its links. A link such as `latest` will soon lead to another checkpoint."""
+    return [entry for entry in folder.iterdir() if not entry.is_symlink()]
 
 
 def _identity_of(file: str | Path) -> _Identity | None:

@@ -41,8 +41,10 @@ def own_state(program: Program, model: WatchedModel) -> State:
 def optimizer_state(program: Program, model: WatchedModel, optimizer: Optimizer, found: list[StateTensor]) -> State:
     """Pick the model's share of some state of an optimizer."""
     shares = program.optimizers.record_of(optimizer).by_model(found)
+    if shares:  # before its first update, it is not known whom it trains
+        found = shares.get(model, [])
     state: State = {}
-    for kind, owner, tensor in shares.get(model, found):
+    for kind, owner, tensor in found:
         state[_OptimizerKey(weakref.ref(optimizer), kind, owner)] = tensor
     return _checked(state)
 
