@@ -64,7 +64,7 @@ def _confirm_datum(datum: Value, culprit: Culprit, incident: Incident, replay: R
         return describe_received(datum, ranks, culprit.trail, incident)
 
     taped = tape.taped_tensor_of(tensor)
-    if taped is None:
+    if taped is None or datum.was_overwritten:
         taped = incident.record.last_write_to(tensor, replay.entries)
     if taped is not None:
         raise MadeEarlier(taped)

@@ -212,7 +212,7 @@ class StepInputs:
             return InputKind.CARRIED
         if self._owner_of_gradient(leaf) is not None:
             return InputKind.GRADIENT
-        if tensor is not None and _is_carried(tensor, self._incident.record.tape):
+        if tensor is not None and not leaf.was_overwritten and _is_carried(tensor, self._incident.record.tape):
             return InputKind.CARRIED
         if self.is_surely_batch(leaf) or self._looks_like_batch(leaf):
             return InputKind.BATCH

@@ -108,6 +108,7 @@ class Value:
         self.original: Tensor | None = None  # its tensor in the user's program
         self.inside: Op | None = None  # the PyLayer in which it first appeared
         self.opaque: str | None = None  # the reason, if it cannot be treated as input data
+        self.was_overwritten = False  # by the replay, so what the tape knows of `original` is about a later value
 
     @property
     def is_scalar(self) -> bool:
@@ -133,6 +134,9 @@ class Value:
         self.original = original
         self.inside = inside
         self.opaque = opaque
+
+    def mark_as_overwritten(self) -> None:
+        self.was_overwritten = True
 
     def mark_as_argument(self, path: str, is_inner: bool) -> None:
         """Record that the model was called with this value. The first name is the one that stays."""

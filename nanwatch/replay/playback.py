@@ -337,6 +337,8 @@ class Playback:
     def _resolve_taped(self, taped: TapedTensor) -> Tensor:
         """Return the replay's result if it is believed, and otherwise a stand-in for the real one (rule 4)."""
         real = taped.real_value()
+        if real is not None and self.tracer.values.has_overwritten(real):
+            real = None
         try:
             return self._believed_output(taped, real)
         except Unreplayable as error:

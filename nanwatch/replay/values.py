@@ -116,6 +116,10 @@ class Values:
         """Return whether the trace has seen the tensor, or keeps a value in its memory."""
         return id(tensor) in self._bindings or tensors.storage(tensor) in self._kept_by_storage
 
+    def has_overwritten(self, tensor: Tensor) -> bool:
+        """Return whether a replay's op has written to this memory of the program. Its version does not show that."""
+        return tensors.storage(tensor) in self._overwritten_storages
+
     def last_value_of(self, tensor: Tensor | None) -> Value | None:
         """Return the value that the trace last saw in a tensor. Unlike `of`, this adds nothing to the trace."""
         if tensor is None:
@@ -278,6 +282,7 @@ class Values:
                 copy = tensors.copy_of(shared)
                 value.keep_contents(copy)
                 if value.producer is None and not self._is_live:
+                    value.mark_as_overwritten()
                     self._overwritten.append((shared, copy))
                     self._overwritten_storages.add(tensors.storage(tensor))
             self._protect_version(tensor)

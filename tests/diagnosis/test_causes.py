@@ -201,7 +201,7 @@ def fault_at(function, value):
 @pytest.mark.parametrize(
     ("function", "value", "kind", "words"),
     [
-        (paddle.erfinv, 2, "formula", "outside the failing op's domain"),
+        (paddle.erfinv, 2, "formula", "well outside its domain"),
         (paddle.exp, 1000, "batch", "holds a value as large as 1e+03"),
         (paddle.lgamma, -3, "batch", "exactly on a singular point"),
         (lambda x: paddle.linalg.slogdet(x.reshape([6, 2, 2]))[1], 2, "batch", "exactly on a singular point"),

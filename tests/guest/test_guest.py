@@ -452,7 +452,7 @@ def test_a_replay_leaves_a_graph_usable_whose_input_was_edited_in_place(edit, wa
         version = x.inplace_version
         output = model(x)
         output.sum().backward(retain_graph=True)
-        assert (len(watch.faults), x.inplace_version) == (1, version)
+        assert (watch.faults[0].phase, x.inplace_version) == ("input", version)
         output.mean().backward()
     warned()
 
