@@ -170,9 +170,8 @@ class StepInputs:
     def _is_time_major(self, ops: Sequence[Op]) -> bool:
         """Return whether the first axis of the model's input is time, and the samples lie along the second."""
         recurrent = next((op for op in ops if op.name == "rnn"), None)
-        if recurrent is not None and self._has_axes_of_an_argument(
-            recurrent.inputs[0]
-        ):  # the op always takes time first
+        # That op always takes time first.
+        if recurrent is not None and self._has_axes_of_an_argument(recurrent.inputs[0]):
             return True
         if self.loaded is None or not self.loaded.indices or not self.arguments:
             return False

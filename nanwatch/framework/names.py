@@ -10,7 +10,7 @@ from paddle.base import unique_name
 
 from .patches import Patches
 
-_PREFIX = "nanwatch_"
+FRESH_PREFIX = "nanwatch_"  # begins each name that `fresh_names` gives
 
 
 class _Local(threading.local):
@@ -28,7 +28,7 @@ def fresh_names() -> Iterator[None]:
     """Give this thread names of its own for a block. Paddle's `unique_name.guard` would give them to every thread."""
     earlier = _local.substitutes
     _local.substitutes = {
-        unique_name.generator: unique_name.UniqueNameGenerator(_PREFIX),
+        unique_name.generator: unique_name.UniqueNameGenerator(FRESH_PREFIX),
         unique_name.dygraph_parameter_name_checker: unique_name.DygraphParameterNameChecker(),
     }
     try:

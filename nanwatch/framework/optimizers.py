@@ -67,18 +67,10 @@ def innermost(optimizer: Optimizer) -> Optimizer:
     return optimizer
 
 
-def _with_innermost(optimizer: Optimizer) -> list[Optimizer]:
-    """List the optimizers that hold the state of this one."""
-    inner = innermost(optimizer)
-    if inner is optimizer:
-        return [optimizer]
-    return [optimizer, inner]
-
-
 def _accumulators_of(optimizer: Optimizer) -> list[tuple[str, dict[str, Tensor]]]:
     """List each kind of accumulator with its tensors, by owner. They are copies, since another thread may add some."""
     found = []
-    for each in _with_innermost(optimizer):
+    for each in dict.fromkeys([optimizer, innermost(optimizer)]):
         found += [(kind, by_owner.copy()) for kind, by_owner in each._accumulators.copy().items()]
     return found
 

@@ -13,6 +13,7 @@ from ..capture.registry import Registry
 from ..capture.tape import ancestors, external_tensors
 from ..diagnose.incident import Harm, Jump, KeptGradient
 from ..fault import Fault
+from ..framework.names import FRESH_PREFIX
 from ..framework.optimizers import Optimizer, Settings, epsilon, settings_of
 from ..framework.tensors import Tensor
 from ..report import onset
@@ -25,7 +26,6 @@ _STEPS_OF_STEADY_GROWTH = 2
 _SMALLEST_FIRST_PEAK = 0.1
 _RISEN_RATE = 3.0  # times a rate at which the run has trained
 _ROWS_OF_TRAINING = 10
-_REPLAY_PREFIX = "nanwatch_"  # begins the name of a tensor that a replay has made
 
 
 class RunHistory:
@@ -172,7 +172,7 @@ class RunHistory:
 
     def is_new(self, tensor: Tensor | None) -> bool:
         """Return whether a tensor was made for this step. That is not known of one that only a layer's code reads."""
-        if tensor is None or tensor.name.startswith(_REPLAY_PREFIX):
+        if tensor is None or tensor.name.startswith(FRESH_PREFIX):  # a replay has made it
             return True
         if self.updates == 0 or self.was_in_first_step(tensor):
             return False

@@ -9,12 +9,11 @@ import numpy as np
 
 from ..fault import StepValues
 from ..messages import say
-from .onset import Excursion
+from .onset import RATE_RISE, Excursion
 from .trend import Point
 
 _NOTABLE_RISE = 30.0  # a peak that has grown less is not worth a sentence
 _STEPS_BEFORE = 20  # the table's first column is about so many points before the onset
-_RATE_RISE = 1.2
 
 # When a rate of growth is stated, and how it is worded.
 _MIN_STEPS_FOR_A_RATE = 3
@@ -97,7 +96,7 @@ def beginning(onset: int, rate: float, before: Sequence[Point]) -> str:
     if math.isnan(rate):
         return say("blow_up.began", step=onset)
     earlier_rates = [point.rate for point in before if not math.isnan(point.rate)]
-    if earlier_rates and rate > _RATE_RISE * earlier_rates[0]:
+    if earlier_rates and rate > RATE_RISE * earlier_rates[0]:
         return say("blow_up.began_after_rise", step=onset, rate=rate, earlier=earlier_rates[0])
     return say("blow_up.began_at_rate", step=onset, rate=rate)
 

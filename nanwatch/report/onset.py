@@ -63,7 +63,7 @@ _CALM_POINTS = 10
 _WEIGHTS_STILL = 1.05
 _ODD_LOSS = 1000.0
 
-_RISEN_RATE = 1.2
+RATE_RISE = 1.2  # a learning rate counts as risen from this multiple on
 _TINY = 1e-30
 
 
@@ -103,7 +103,7 @@ class Excursion:
     @property
     def has_rate_risen(self) -> bool:
         """Whether the learning rate at the onset was above that of a step before it."""
-        return any(self.onset.rate > _RISEN_RATE * point.rate for point in self.before)
+        return any(self.onset.rate > RATE_RISE * point.rate for point in self.before)
 
     @property
     def has_very_large_outputs(self) -> bool:
