@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from types import MethodType
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Dict, Iterator, NamedTuple
 
 import numpy as np
 import paddle
@@ -25,6 +25,9 @@ _UNDOABLE_CLASSES = tuple(cls for name, cls in vars(paddle.optimizer).items() if
 # The attributes in which fleet's wrappers keep the optimizer that they wrap.
 _INNER_ATTRIBUTES = ("_inner_opt", "_optim", "_optimizer")
 _MAX_WRAPPERS = 8
+
+# Tensors of an optimizer's state, by their kind and then by a key that begins with Paddle's name for their parameter.
+OptimizerState = Dict[str, Dict[str, Tensor]]
 
 _MASTER_WEIGHT = "master weight"
 _BETA_POWER_MARK = "_pow"  # in the name of an accumulator such as Adam's "beta1_pow_acc"
@@ -67,11 +70,12 @@ def innermost(optimizer: Optimizer) -> Optimizer:
     return optimizer
 
 
-def _accumulators_of(optimizer: Optimizer) -> list[tuple[str, dict[str, Tensor]]]:
-    """List each kind of accumulator with its tensors, by owner. They are copies, since another thread may add some."""
-    found = []
+def _accumulators_of(optimizer: Optimizer) -> OptimizerState:
+    """Return the accumulators. The dicts are copies, since another thread may add to them."""
+    found = {}
     for each in dict.fromkeys([optimizer, innermost(optimizer)]):
-        found += [(kind, by_owner.copy()) for kind, by_owner in each._accumulators.copy().items()]
+        for kind, by_owner in each._accumulators.copy().items():
+            found[kind] = by_owner.copy()
     return found
 
 
@@ -90,60 +94,56 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return list(entries)
 
 
-class StateTensor(NamedTuple):
-    """One tensor of an optimizer's state."""
+def tensors_in(state: OptimizerState) -> list[Tensor]:
+    tensors: list[Tensor] = []
+    for by_owner in state.values():
+        tensors += by_owner.values()
+    return tensors
 
-    kind: str
-    owner: str  # begins with Paddle's name for its parameter
-    tensor: Tensor
 
-
-def moments_of(optimizer: Optimizer) -> list[StateTensor]:
-    """List the optimizer's moments. If it has none yet, list the state that it has loaded and not yet used."""
-    moments = []
-    for kind, by_owner in _accumulators_of(optimizer):
+def moments_of(optimizer: Optimizer) -> OptimizerState:
+    """Return the optimizer's moments. If it has none yet, return the state that it has loaded and not yet used."""
+    moments = {}
+    for kind, by_owner in _accumulators_of(optimizer).items():
         # Adam's powers of beta cannot go wrong, and they live on the CPU, which would split the scan over two devices.
-        if _BETA_POWER_MARK not in kind:
-            moments += [StateTensor(kind, owner, tensor) for owner, tensor in by_owner.items()]
+        if by_owner and _BETA_POWER_MARK not in kind:
+            moments[kind] = by_owner
     if moments:
         return moments
     return _loaded_state_of(optimizer)
 
 
-def _loaded_state_of(optimizer: Optimizer) -> list[StateTensor]:
-    """List what `set_state_dict` has left for the first update to turn into accumulators."""
-    state = []
+def _loaded_state_of(optimizer: Optimizer) -> OptimizerState:
+    """Return what `set_state_dict` has left for the first update to turn into accumulators."""
+    loaded = {}
     for name, value in optimizer._accumulators_holder.items():
         if isinstance(value, np.ndarray):
-            state.append(StateTensor("state", name, paddle.to_tensor(value)))
+            loaded[name] = paddle.to_tensor(value)
         elif isinstance(value, Tensor):
-            state.append(StateTensor("state", name, value))
-    return state
+            loaded[name] = value
+    return {"state": loaded}
 
 
-def master_weights_of(optimizer: Optimizer) -> list[StateTensor]:
-    """List the float32 copies that the optimizer keeps of half-precision weights."""
+def master_weights_of(optimizer: Optimizer) -> OptimizerState:
+    """Return the float32 copies that the optimizer keeps of half-precision weights."""
     masters = _master_weights_by_owner(innermost(optimizer)).copy()
-    return [StateTensor(_MASTER_WEIGHT, owner, value) for owner, value in masters.items() if isinstance(value, Tensor)]
+    return {_MASTER_WEIGHT: {owner: value for owner, value in masters.items() if isinstance(value, Tensor)}}
 
 
-def all_state_of(optimizer: Optimizer) -> list[StateTensor]:
-    """List every accumulator and master weight that the optimizer has made."""
-    state = master_weights_of(optimizer)
-    for kind, by_owner in _accumulators_of(optimizer):
-        state += [StateTensor(kind, owner, tensor) for owner, tensor in by_owner.items()]
-    return state
+def all_state_of(optimizer: Optimizer) -> OptimizerState:
+    """Return every accumulator and master weight that the optimizer has made."""
+    return {**master_weights_of(optimizer), **_accumulators_of(optimizer)}
 
 
-def new_accumulator(optimizer: Optimizer, kind: str, parameter: Tensor, tensor: Tensor) -> StateTensor:
+def new_accumulator(optimizer: Optimizer, kind: str, parameter: Tensor, tensor: Tensor) -> OptimizerState:
     """Describe what `_add_accumulator` has returned, as `all_state_of` will."""
     if optimizer._name is not None:
         kind = f"{optimizer._name}_{kind}"
-    return StateTensor(kind, parameter.name, tensor)
+    return {kind: {parameter.name: tensor}}
 
 
-def new_master_weight(parameter: Tensor, tensor: Tensor) -> StateTensor:
-    return StateTensor(_MASTER_WEIGHT, parameter.name, tensor)
+def new_master_weight(parameter: Tensor, tensor: Tensor) -> OptimizerState:
+    return {_MASTER_WEIGHT: {parameter.name: tensor}}
 
 
 def keeps_own_state(optimizer: Optimizer) -> bool:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Sequence
 
 from ..capture.inventory import Inventory, TensorSlot
 from ..capture.record import ScanGroup, TensorRole
-from ..framework.optimizers import StateTensor
+from ..framework.optimizers import OptimizerState, tensors_in
 from ..messages import say
 
 
@@ -30,24 +31,32 @@ class ParameterFinder:
 class _StateNames(Sequence[str]):
     """The names of state tensors. A name is worked out only for a tensor that turns out to be bad."""
 
-    def __init__(self, state: list[StateTensor], inventory: Inventory) -> None:
+    def __init__(self, state: OptimizerState, inventory: Inventory) -> None:
         self._state = state
         self._inventory = inventory
-        self._finder: ParameterFinder | None = None
+
+    @functools.cached_property
+    def _keys(self) -> list[tuple[str, str]]:
+        keys = []
+        for kind, by_owner in self._state.items():
+            keys += [(kind, owner) for owner in by_owner]
+        return keys
+
+    @functools.cached_property
+    def _finder(self) -> ParameterFinder:
+        return ParameterFinder(self._inventory)
 
     def __len__(self) -> int:
-        return len(self._state)
+        return len(self._keys)
 
     def __getitem__(self, index: int) -> str:  # type: ignore[override]
-        if self._finder is None:
-            self._finder = ParameterFinder(self._inventory)
-        kind, name, _ = self._state[index]
+        kind, name = self._keys[index]
         slot = self._finder.find(name)
         if slot is not None:
             name = slot.name
         return say("optimizer_state", kind=kind, name=name)
 
 
-def state_group(state: list[StateTensor], inventory: Inventory, role: TensorRole = TensorRole.OPTIMIZER) -> ScanGroup:
+def state_group(state: OptimizerState, inventory: Inventory, role: TensorRole = TensorRole.OPTIMIZER) -> ScanGroup:
     """Make a group to scan from an optimizer's state."""
-    return ScanGroup(role, [each.tensor for each in state], inventory, names=_StateNames(state, inventory))
+    return ScanGroup(role, tensors_in(state), inventory, names=_StateNames(state, inventory))

@@ -10,7 +10,7 @@ from ..capture.registry import Registry
 from ..core.threads import copy_of_shared
 from ..diagnose.weight_writes import WeightWrite, WriteKind
 from ..framework import fleet, tensors
-from ..framework.optimizers import Optimizer, StateTensor, learning_rate, parameters_of
+from ..framework.optimizers import Optimizer, OptimizerState, learning_rate, parameters_of
 from ..framework.tensors import Tensor
 from .clearing import ClearingProbe
 from .model import WatchedModel
@@ -55,15 +55,18 @@ class WatchedOptimizer:
     def note_state_for(self, parameters: Sequence[Tensor]) -> None:
         self._with_state.update(map(id, parameters))
 
-    def by_model(self, state: list[StateTensor]) -> dict[WatchedModel, list[StateTensor]]:
+    def by_model(self, state: OptimizerState) -> dict[WatchedModel, OptimizerState]:
         """Share out its state among the models that it trains. What belongs to no model goes to the first."""
         if len(self.models) <= 1:
             return dict.fromkeys(self.models, state)
-        shares: dict[WatchedModel, list[StateTensor]] = {model: [] for model in self.models}
-        for each in state:
-            if each.owner not in self._owners:
-                self._owners[each.owner] = self._model_behind(each.owner)
-            shares[self._owners[each.owner]].append(each)
+        shares: dict[WatchedModel, OptimizerState] = {}
+        for model in self.models:
+            shares[model] = {kind: {} for kind in state}
+        for kind, by_owner in state.items():
+            for owner, tensor in by_owner.items():
+                if owner not in self._owners:
+                    self._owners[owner] = self._model_behind(owner)
+                shares[self._owners[owner]][kind][owner] = tensor
         return shares
 
     def _model_behind(self, owner: str) -> WatchedModel:

@@ -30,7 +30,7 @@ enum {
 
 typedef int(CUDA_CALL* LaunchKernel)(uintptr_t, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                                      uintptr_t, void**, void**);
-typedef int(CUDA_CALL* PointerAttribute)(void*, int, uint64_t);
+typedef int(CUDA_CALL* PointerAttributes)(unsigned, int*, void**, uint64_t);
 typedef int(CUDA_CALL* RecordEvent)(uintptr_t, uintptr_t);
 typedef int(CUDA_CALL* AskEvent)(uintptr_t);
 
@@ -39,7 +39,7 @@ static PyObject* connect_launcher(Queue* self, PyObject* args) {
   PyObject* launcher;
   EntryPoints* cuda = &self->cuda;
   if (!PyArg_ParseTuple(args, "O(iKKKKKKKKKK)", &launcher, &cuda->device, &cuda->launch_kernel,
-                        &cuda->pointer_attribute, &cuda->record_event, &cuda->query_event, &cuda->wait_for_event,
+                        &cuda->pointer_attributes, &cuda->record_event, &cuda->query_event, &cuda->wait_for_event,
                         &cuda->scan_few, &cuda->scan_many, &cuda->finish, &cuda->event, &cuda->flag)) {
     return NULL;
   }
@@ -49,13 +49,13 @@ static PyObject* connect_launcher(Queue* self, PyObject* args) {
 // Returns whether the address is in this GPU's memory. The host's pinned memory has a device ordinal too, so the type
 // of the memory is asked for as well.
 int is_on_card(Queue* self, uint64_t address) {
-  const PointerAttribute ask = (PointerAttribute)(uintptr_t)self->cuda.pointer_attribute;
+  const PointerAttributes ask = (PointerAttributes)(uintptr_t)self->cuda.pointer_attributes;
   int type = 0;
-  if (ask(&type, MEMORY_TYPE, address) != 0 || type != DEVICE_MEMORY) {
-    return 0;
-  }
   int device = -1;
-  return ask(&device, DEVICE_ORDINAL, address) == 0 && device == self->cuda.device;
+  int attributes[] = {MEMORY_TYPE, DEVICE_ORDINAL};
+  void* answers[] = {&type, &device};
+  const int has_failed = ask(2, attributes, answers, address);
+  return !has_failed && type == DEVICE_MEMORY && device == self->cuda.device;
 }
 
 // Adds one to an item of `counters` in scan/launcher.py.

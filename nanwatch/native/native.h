@@ -51,6 +51,7 @@
   X(real_value)          \
   X(recorder)            \
   X(target)              \
+  X(value)               \
   X(wait)                \
   X(waits)
 

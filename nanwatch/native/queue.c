@@ -12,7 +12,7 @@ enum {
 
 // Caches the kind of each dtype that has been seen. Paddle 3 has two enums of dtypes, which use the same numbers.
 static struct {
-  PyTypeObject* enumeration;
+  PyObject* dtype;
   Py_ssize_t number;
   int kind;
 } known_dtypes[MAX_DTYPES];
@@ -40,21 +40,22 @@ static int ask_for_kind(PyObject* tensor, int* kind) {
   return 0;
 }
 
-// Finds the tensor's kind. It asks Paddle for the dtype each time, and `kind_of` only for a dtype that is new.
-static int find_kind(PyObject* tensor, int* kind) {
-  PyObject* dtype = get_property(shared.dtype, tensor);
-  if (!dtype) {
-    return -1;
+// Finds the kind of a tensor with this dtype. It asks `kind_of` only for a dtype that is new.
+static int find_kind_of_dtype(PyObject* tensor, PyObject* dtype, int* kind) {
+  // Paddle 3 gives the same object for a dtype each time. That is far faster to compare than its number.
+  for (int index = 0; index < known_dtype_count; ++index) {
+    if (known_dtypes[index].dtype == dtype) {
+      *kind = known_dtypes[index].kind;
+      return 0;
+    }
   }
-  PyTypeObject* enumeration = Py_TYPE(dtype);
-  const Py_ssize_t number = number_of(PyNumber_Long(dtype));
-  Py_DECREF(dtype);
+
+  const Py_ssize_t number = number_of(PyObject_GetAttr(dtype, name.value));
   if (number < 0) {
     return -1;
   }
-
   for (int index = 0; index < known_dtype_count; ++index) {
-    if (known_dtypes[index].enumeration == enumeration && known_dtypes[index].number == number) {
+    if (Py_TYPE(known_dtypes[index].dtype) == Py_TYPE(dtype) && known_dtypes[index].number == number) {
       *kind = known_dtypes[index].kind;
       return 0;
     }
@@ -64,12 +65,23 @@ static int find_kind(PyObject* tensor, int* kind) {
     return -1;
   }
   if (known_dtype_count < MAX_DTYPES) {
-    known_dtypes[known_dtype_count].enumeration = enumeration;
+    known_dtypes[known_dtype_count].dtype = new_reference(dtype);
     known_dtypes[known_dtype_count].number = number;
     known_dtypes[known_dtype_count].kind = *kind;
     ++known_dtype_count;
   }
   return 0;
+}
+
+// Finds the tensor's kind. It asks Paddle for the dtype each time.
+static int find_kind(PyObject* tensor, int* kind) {
+  PyObject* dtype = get_property(shared.dtype, tensor);
+  if (!dtype) {
+    return -1;
+  }
+  const int status = find_kind_of_dtype(tensor, dtype, kind);
+  Py_DECREF(dtype);
+  return status;
 }
 
 // Returns whether the tensor is on the scanner's device, or -1 on an error.

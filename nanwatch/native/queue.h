@@ -42,7 +42,7 @@ typedef struct {
 
   // The driver's functions.
   unsigned long long launch_kernel;
-  unsigned long long pointer_attribute;
+  unsigned long long pointer_attributes;
   unsigned long long record_event;
   unsigned long long query_event;
   unsigned long long wait_for_event;

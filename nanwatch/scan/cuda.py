@@ -12,7 +12,7 @@ from ..framework import gpu
 from ..framework.tensors import Tensor, size_of
 from .backup import back_up_if_bad
 from .launcher import Launcher, pack_copies, pack_scans
-from .layout import Layout, kind_of, layout_to_copy, real_strides
+from .layout import Layout, TypedLayout, kind_of, layout_to_copy, real_strides
 from .readings import NOT_MEASURED, WIDTHS
 from .scanner import CopyBack, Restore, Results, Scanner
 
@@ -35,7 +35,7 @@ class _DeferredScan(NamedTuple):
     kind: int
 
 
-def _scan_table(layout: Layout) -> np.ndarray:
+def _scan_table(layout: TypedLayout) -> np.ndarray:
     return pack_scans(layout.sizes, layout.kinds)
 
 
@@ -129,7 +129,7 @@ class CudaScanner(Scanner):
             shape, strides = real_strides(tensor, WIDTHS[kind])
             self._launcher.scan_strided(index, address, shape, strides, kind)
 
-    def _scan_layout(self, layout: Layout, addresses: Sequence[int]) -> None:
+    def _scan_layout(self, layout: TypedLayout, addresses: Sequence[int]) -> None:
         self._launcher.scan_table(layout.plan(_scan_table), addresses, len(self._kinds))
 
     def _request(self, flag_from: int) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..core.arrays import BF16, F16, F32, Counts, count_bad, from_bfloat16
 from ..framework.tensors import Tensor, size_of
-from .layout import Layout, real_strides
+from .layout import Layout, TypedLayout, real_strides
 from .readings import WIDTHS
 from .scanner import CopyBack, Results, Scanner
 
@@ -137,7 +137,7 @@ class _Pack:
 class _Plan:
     """Says how to read the tensors of a layout: small float32 ones in packs, and then the others one at a time."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: TypedLayout) -> None:
         self.packed: list[_Member] = []
         self.alone: list[_Member] = []
         for position, (size, kind) in enumerate(zip(layout.sizes, layout.kinds)):
@@ -183,7 +183,7 @@ class HostScanner(Scanner):
         self._peaks += [0.0] * count
         self._scalars += [0.0] * count
 
-    def _scan_layout(self, layout: Layout, addresses: Sequence[int]) -> None:
+    def _scan_layout(self, layout: TypedLayout, addresses: Sequence[int]) -> None:
         plan = layout.plan(_Plan)
         first_index = len(self._kinds)
         self._add_zero_results(len(addresses))

@@ -172,7 +172,7 @@ class Launcher:
         cuda = driver.library()
         pointers = [
             ctypes.cast(cuda.cuLaunchKernel, c_void_p),
-            ctypes.cast(cuda.cuPointerGetAttribute, c_void_p),
+            ctypes.cast(cuda.cuPointerGetAttributes, c_void_p),
             ctypes.cast(cuda.cuEventRecord, c_void_p),
             ctypes.cast(cuda.cuEventQuery, c_void_p),
             ctypes.cast(cuda.cuEventSynchronize, c_void_p),

@@ -5,21 +5,21 @@ Weights, gradients and outputs have the same sizes and types in every step, so t
 
 from __future__ import annotations
 
-from math import prod
 from operator import attrgetter
 from typing import Any, Callable, Sequence, TypeVar
 
 from ..core.arrays import BF16, F16, F32, F64
-from ..framework.tensors import Tensor, has_memory, name_of_dtype, only_cpu_exists, place_key
+from ..framework.tensors import Tensor, has_memory, name_of_dtype, only_cpu_exists, place_key, size_of
 
 _Plan = TypeVar("_Plan")
+_Layout = TypeVar("_Layout", bound="Layout")
 
 _KINDS = {"float16": F16, "bfloat16": BF16, "float32": F32, "float64": F64, "complex64": F32, "complex128": F64}
 _MAX_LENGTHS = 64  # layouts are cached for about this many different numbers of tensors
 _MAX_OLDER_LAYOUTS = 5  # kept beside the newest layout that has the same number of tensors
 
 _kinds_by_dtype: dict[tuple[type, int], int | None] = {}
-_layouts: dict[int, list[Layout]] = {}  # by the number of tensors, newest first
+_layouts: dict[tuple[type, str, int], list[Any]] = {}  # by their class, place and number of tensors, newest first
 _shape_of = attrgetter("shape")
 _dtype_of = attrgetter("dtype")
 
@@ -54,17 +54,22 @@ def real_strides(tensor: Tensor, width: int) -> tuple[list[int], list[int]]:
 
 
 class Layout:
-    """Holds the sizes and types of some dense, contiguous tensors on one device, and the plans made from those."""
+    """Holds the sizes of some dense, contiguous tensors on one device, and the plans made from those.
 
-    def __init__(self, tensors: Sequence[Tensor], place: str, signature: tuple) -> None:
-        self.signature = signature  # equal for all the lists of tensors that have this layout
-        self.sizes = [prod(tensor.shape) * tensor.element_size() for tensor in tensors]  # in bytes
-        kinds = [kind_of(tensor) for tensor in tensors]
-        self.kinds = [kind for kind in kinds if kind is not None]
-        self.all_float = len(self.kinds) == len(kinds)
+    That is all that a copy needs.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor], place: str) -> None:
+        self.signature = self.signature_of(tensors)
+        self.sizes = list(map(size_of, tensors))  # in bytes
         self._place = place
         self._plans: dict[Callable[..., Any], Any] = {}
         self._checked_addresses: Sequence[int] = ()  # the last ones that were seen to be on the device
+
+    @staticmethod
+    def signature_of(tensors: Sequence[Tensor]) -> Any:
+        """Return a value that is equal for all the lists of tensors that have the same layout."""
+        return list(map(size_of, tensors))
 
     def plan(self, make_plan: Callable[..., _Plan], *args: Any) -> _Plan:
         """Return `make_plan(self, *args)`, which is called only the first time."""
@@ -84,8 +89,41 @@ class Layout:
         return True
 
 
-def layout_of(tensors: Sequence[Tensor], place: str) -> tuple[Layout, Sequence[int]] | None:
+class TypedLayout(Layout):
+    """Holds the types too, for a scan. Paddle takes longer to tell a tensor's type than all the rest."""
+
+    def __init__(self, tensors: Sequence[Tensor], place: str) -> None:
+        super().__init__(tensors, place)
+        kinds = [kind_of(tensor) for tensor in tensors]
+        self.kinds = [kind for kind in kinds if kind is not None]
+        self.all_float = len(self.kinds) == len(kinds)
+
+    @staticmethod
+    def signature_of(tensors: Sequence[Tensor]) -> Any:
+        dtypes = map(_dtype_of, tensors)
+        dtype_keys = list(map(_key_of, dtypes))
+        shapes = list(map(_shape_of, tensors))
+        return dtype_keys, shapes
+
+
+def layout_to_scan(tensors: Sequence[Tensor], place: str) -> tuple[TypedLayout, Sequence[int]] | None:
     """Return the tensors' layout and addresses, or None if one of them is empty, sparse, strided or not at `place`."""
+    return _find_layout(TypedLayout, tensors, place)
+
+
+def layout_to_copy(tensors: Sequence[Tensor], place: str) -> Layout | None:
+    """Do as `layout_to_scan`, but without the types and the addresses.
+
+    An allocation may move a tensor, so the caller must allocate first, and only then ask for the addresses.
+    """
+    found = _find_layout(Layout, tensors, place)
+    if found is None:
+        return None
+    layout, _ = found
+    return layout
+
+
+def _find_layout(cls: type[_Layout], tensors: Sequence[Tensor], place: str) -> tuple[_Layout, Sequence[int]] | None:
     if not tensors:
         return None
     if not all(map(Tensor.is_dense, tensors)) or not all(map(has_memory, tensors)):
@@ -93,37 +131,23 @@ def layout_of(tensors: Sequence[Tensor], place: str) -> tuple[Layout, Sequence[i
     addresses = tuple(map(Tensor.data_ptr, tensors))
     if not all(addresses) or not all(map(Tensor.is_contiguous, tensors)):
         return None
-    layout = _cached_layout(tensors, place)
+    layout = _cached_layout(cls, tensors, place)
     if not layout.can_read(tensors, addresses):
         return None
     return layout, addresses
 
 
-def _cached_layout(tensors: Sequence[Tensor], place: str) -> Layout:
+def _cached_layout(cls: type[_Layout], tensors: Sequence[Tensor], place: str) -> _Layout:
     """Find the tensors' layout in the cache, or add it."""
-    dtypes = map(_dtype_of, tensors)
-    dtype_keys = list(map(_key_of, dtypes))
-    shapes = list(map(_shape_of, tensors))
-    signature = (place, dtype_keys, shapes)
-    older = _layouts.get(len(tensors), [])
+    key = (cls, place, len(tensors))
+    signature = cls.signature_of(tensors)
+    older = _layouts.get(key, [])
     for layout in older:
         if layout.signature == signature:
             return layout
 
-    layout = Layout(tensors, place, signature)
+    layout = cls(tensors, place)
     if len(_layouts) > _MAX_LENGTHS:
         _layouts.clear()
-    _layouts[len(tensors)] = [layout, *older[:_MAX_OLDER_LAYOUTS]]
-    return layout
-
-
-def layout_to_copy(tensors: Sequence[Tensor], place: str) -> Layout | None:
-    """Return the layout without the addresses.
-
-    An allocation may move a tensor, so the caller must allocate first, and only then ask for the addresses.
-    """
-    found = layout_of(tensors, place)
-    if found is None:
-        return None
-    layout, _ = found
+    _layouts[key] = [layout, *older[:_MAX_OLDER_LAYOUTS]]
     return layout

@@ -8,7 +8,7 @@ from typing import Callable, Dict, List, NamedTuple, Sequence, Tuple
 
 from ..core.arrays import F32, Counts
 from ..framework.tensors import Tensor, address, copy_of, dense_part, only_cpu_exists, overwrite, place_key, size_of
-from .layout import Layout, kind_of, layout_of, layout_to_copy
+from .layout import Layout, TypedLayout, kind_of, layout_to_copy, layout_to_scan
 from .readings import Readings
 
 Restore = Callable[[], None]
@@ -171,7 +171,7 @@ class Scanner:
         """Scan the tensors as one layout if that is possible, and else one at a time."""
         found = None
         if self.reads_memory and len(tensors) >= _FEWEST_FOR_A_LAYOUT:
-            found = layout_of(tensors, self.place)
+            found = layout_to_scan(tensors, self.place)
         if found is not None:
             layout, addresses = found
             if layout.all_float:
@@ -224,7 +224,7 @@ class Scanner:
         """Scan a dense floating-point tensor on this device, at index `len(self._kinds)`."""
         raise NotImplementedError
 
-    def _scan_layout(self, layout: Layout, addresses: Sequence[int]) -> None:
+    def _scan_layout(self, layout: TypedLayout, addresses: Sequence[int]) -> None:
         """Scan all the tensors of a layout, from index `len(self._kinds)` on."""
         raise NotImplementedError
 

@@ -10,7 +10,7 @@ import paddle
 
 from .. import fleet, fused_shards
 from ..observers import Observer, current, is_watched, observing, refuse_in_replay, unobserved
-from ..optimizers import Optimizer, StateTensor, new_accumulator, new_master_weight, unwrap
+from ..optimizers import Optimizer, OptimizerState, new_accumulator, new_master_weight, unwrap
 from ..patches import Patches
 from ..tensors import Tensor
 
@@ -29,7 +29,7 @@ class UpdateListener(Protocol):
     def on_update(self, optimizer: Optimizer, run: Callable[[], Any], takes_closure: bool) -> Any:
         """Call `run` and return its result, unless the update is to be left out."""
 
-    def on_new_state(self, optimizer: Optimizer, new: StateTensor) -> None:
+    def on_new_state(self, optimizer: Optimizer, new: OptimizerState) -> None:
         """Note that an optimizer has made a tensor of its state, or has looked one up, before any update to it."""
 
     def on_scale(self, scaler: Any, loss: Tensor, scaled: Tensor) -> None:

@@ -173,17 +173,17 @@ class RescueState:
         masters = content.get("master_weights", {})
         master_ids = set(map(id, masters.values()))
         harmed = {id(harm.tensor) for harm in harms if not (id(harm.tensor) in master_ids and may_start_so(harm))}
-        moments = [
-            each
-            for each in [*optimizers.moments_of(optimizer), *optimizers.master_weights_of(optimizer)]
-            if id(each.tensor) not in master_ids
-        ]
-        if not harmed <= master_ids | {id(each.tensor) for each in moments}:
+        moment_owners = {}  # by the id of the moment
+        for by_owner in optimizers.moments_of(optimizer).values():
+            for owner, tensor in by_owner.items():
+                if id(tensor) not in master_ids:
+                    moment_owners[id(tensor)] = owner
+        if not harmed <= master_ids | moment_owners.keys():
             return None
 
         # Paddle loads no state that lacks a moment. One that is zero beside one that is not would make a huge update.
-        owners = dict.fromkeys(each.owner for each in moments if id(each.tensor) in harmed)
-        zeroed = {id(each.tensor) for each in moments if each.owner in owners}
+        owners = dict.fromkeys(owner for moment, owner in moment_owners.items() if moment in harmed)
+        zeroed = {moment for moment, owner in moment_owners.items() if owner in owners}
         content.update({key: Zeros(value) for key, value in content.items() if id(value) in zeroed})
         self.left_out.moments += map(self._weight_behind, owners)
 

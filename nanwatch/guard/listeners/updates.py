@@ -11,7 +11,7 @@ from ...diagnose.weight_writes import WeightWrite, WriteKind
 from ...framework import optimizers
 from ...framework.events import IN_FLEET
 from ...framework.observers import current, unobserved
-from ...framework.optimizers import Optimizer, StateTensor
+from ...framework.optimizers import Optimizer, OptimizerState
 from ...framework.tensors import Tensor
 from ...report.notices import suppress_internal_errors
 from ...storage.journal import IDLE, UPDATE
@@ -170,7 +170,7 @@ class UpdateListener:
                 check = WeightsCheck.seal(self._program, model, own_groups, write)
                 self._session.queue.defer(check, Until.SCANS_FINISH, model)
 
-    def on_new_state(self, optimizer: Optimizer, new: StateTensor) -> None:
+    def on_new_state(self, optimizer: Optimizer, new: OptimizerState) -> None:
         self._session.snapshot_keeper.on_new_state(optimizer, new)
 
     def on_scale(self, scaler: Any, loss: Tensor, scaled: Tensor) -> None:

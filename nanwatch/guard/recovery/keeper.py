@@ -9,7 +9,7 @@ from ...capture.inventory import TensorSlot
 from ...core.interruptions import defer_signals
 from ...framework import optimizers
 from ...framework.observers import unobserved
-from ...framework.optimizers import Optimizer, StateTensor
+from ...framework.optimizers import Optimizer, OptimizerState
 from ...report.notices import suppress_internal_errors
 from ..model import WatchedModel
 from ..program import Program
@@ -75,14 +75,14 @@ class SnapshotKeeper:
         """Add the state that an optimizer has from before the watch, or from a load."""
         self._add(model, optimizer, optimizers.all_state_of(optimizer))
 
-    def on_new_state(self, optimizer: Optimizer, new: StateTensor) -> None:
+    def on_new_state(self, optimizer: Optimizer, new: OptimizerState) -> None:
         """Add a tensor that an optimizer has just made. Its first values are what every earlier state would give it."""
         for known, watched in self._program.optimizers.known().items():
             if optimizer is known or optimizer is optimizers.innermost(known):
                 for model in watched.models:
-                    self._add(model, known, [new])
+                    self._add(model, known, new)
 
-    def _add(self, model: WatchedModel, optimizer: Optimizer, found: list[StateTensor]) -> None:
+    def _add(self, model: WatchedModel, optimizer: Optimizer, found: OptimizerState) -> None:
         if not model.snapshots.kept:
             return
         with suppress_internal_errors("snapshot"), unobserved():

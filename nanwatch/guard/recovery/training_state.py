@@ -8,7 +8,7 @@ from typing import Dict, Hashable, NamedTuple, Sequence
 from ...capture.inventory import Inventory, TensorSlot, bound_tensors
 from ...core.sites import stack_frames
 from ...framework import optimizers, tensors
-from ...framework.optimizers import Optimizer, StateTensor
+from ...framework.optimizers import Optimizer, OptimizerState
 from ...framework.tensors import Tensor
 from ..loop import Average
 from ..model import WatchedModel
@@ -38,14 +38,15 @@ def own_state(program: Program, model: WatchedModel) -> State:
     return state
 
 
-def optimizer_state(program: Program, model: WatchedModel, optimizer: Optimizer, found: list[StateTensor]) -> State:
+def optimizer_state(program: Program, model: WatchedModel, optimizer: Optimizer, found: OptimizerState) -> State:
     """Pick the model's share of some state of an optimizer."""
     shares = program.optimizers.record_of(optimizer).by_model(found)
     if shares:  # before its first update, it is not known whom it trains
-        found = shares.get(model, [])
+        found = shares.get(model, {})
     state: State = {}
-    for kind, owner, tensor in found:
-        state[_OptimizerKey(weakref.ref(optimizer), kind, owner)] = tensor
+    for kind, by_owner in found.items():
+        for owner, tensor in by_owner.items():
+            state[_OptimizerKey(weakref.ref(optimizer), kind, owner)] = tensor
     return _checked(state)
 
 
