@@ -22,6 +22,8 @@ import nanwatch
 
 ROOT = Path(__file__).parent.parent
 CASES = sorted((ROOT / "tests" / "corpora" / "programs").glob("*.py"))
+# A wheel with no code for the card runs only the kernels that RIG_GPU_KERNELS lists, and computes others on the CPU.
+needs_all_kernels = pytest.mark.skipif("RIG_GPU_KERNELS" in os.environ, reason="this wheel lacks the card's kernels")
 
 
 class Apply(nn.Layer):

@@ -1,12 +1,15 @@
 """Lets an update be issued before its step has been checked, so that the GPU never runs dry. This is the late stop.
 
 Behind the scans of the step and of all that the update reads, the device copies the weights and the optimizer's state
-aside, but only if those scans found something. The update follows. Only then does the host read the scans, and on a
-fault it copies everything back.
+aside, but only if those scans found something. The update follows, and the scans of what it writes. Only then does
+the host read the first scans, and on a fault it copies everything back.
+
+The card runs dry soon after that wait. So the host does all that it can before it.
 """
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, Callable, Sequence
 
 from ..framework import optimizers, tensors
@@ -17,9 +20,9 @@ from ..scan.choose import save_values
 from ..storage.journal import IDLE, UPDATE
 from .checks.check import Check
 from .model import note_phase
-from .optimizers import LEFT_OUT, Update, UpdateResult
 from .session import Session
 from .undo.update import UpdateCopy
+from .update import LEFT_OUT, Update, UpdateResult
 
 
 class LateStops:
@@ -53,23 +56,29 @@ class LateStops:
         """Run the saved update, then the checks. If they find anything, they see the state from before the update."""
         __tracebackhide__ = True
         session = self._session
-        redo = None
+        program = session.program
         note_phase(check.models, UPDATE)
-        with unobserved():
-            try:
-                returned = update.run()
-            finally:
-                redo = self._undo_if_bad(check, update)
-        note_phase(check.models, IDLE)
-        outcomes = [session.run_late_check(), session.run_in_order(check)]
-        if session.program.gradients.leaves_nothing_for(update.parameters):  # after a skip or a rollback
-            return LEFT_OUT
-        if any(outcome is not None and outcome.action.skips for outcome in outcomes):
-            redo = update.run  # from the gradients of the earlier micro-batches
-        if redo is not None:
+        with contextlib.ExitStack() as unless_it_stands:
             with unobserved():
-                redo()
-        return UpdateResult(True, returned)
+                try:
+                    returned = update.run()
+                    checks_of_written = update.seal_checks_of_written(program)
+                    for each in checks_of_written:
+                        unless_it_stands.callback(each.record.scans.discard)
+                finally:
+                    redo = self._undo_if_bad(check, update)
+            note_phase(check.models, IDLE)
+            outcomes = [session.run_late_check(), session.run_in_order(check)]
+            if program.gradients.leaves_nothing_for(update.parameters):  # after a skip or a rollback
+                return LEFT_OUT
+            if any(outcome is not None and outcome.action.skips for outcome in outcomes):
+                redo = update.run  # from the gradients of the earlier micro-batches
+            if redo is None:
+                unless_it_stands.pop_all()
+                return UpdateResult(True, returned, checks_of_written)
+        with unobserved():
+            redo()
+        return UpdateResult(True, returned, update.seal_checks_of_written(program))
 
     def _undo_if_bad(self, check: Check, update: Update) -> Callable[[], Any] | None:
         """Take the update back if any scan has found something. Return the function that then makes it after all."""

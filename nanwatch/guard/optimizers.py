@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from typing import Callable, Mapping, Sequence
 
 from ..capture.inventory import Inventory, TensorSlot
 from ..capture.registry import Registry
@@ -81,26 +81,6 @@ class WatchedOptimizer:
         self.sharded_models = sharded_models
         self._finders = {model: ParameterFinder(model.inventory) for model in slots}
         self._owners = {}
-
-
-class Update(NamedTuple):
-    """One call of an optimizer's `step` or `minimize`."""
-
-    optimizer: Optimizer
-    watched: WatchedOptimizer
-    parameters: list[Tensor]
-    run: Callable[[], Any]
-    takes_closure: bool
-
-
-class UpdateResult(NamedTuple):
-    """Whether an update was made, and what the optimizer's method returned."""
-
-    was_made: bool
-    returned: Any = None
-
-
-LEFT_OUT = UpdateResult(was_made=False)
 
 
 class Optimizers:

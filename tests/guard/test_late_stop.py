@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -16,10 +17,11 @@ from paddle import nn
 
 import nanwatch
 from nanwatch.capture.record import Scans
+from nanwatch.framework.tensors import place_key
 from nanwatch.guard.late_stop import LateStops
 from nanwatch.guard.model import WatchedModel
-from nanwatch.scan import layout
-from tests.support import Net, adam, batch, enabled_scaler, is_finite, state
+from nanwatch.scan import choose, layout
+from tests.support import Net, adam, batch, enabled_scaler, is_finite, needs_all_kernels, state
 
 on_gpu = paddle.get_device().startswith("gpu")
 
@@ -285,28 +287,56 @@ def test_the_default_stop_on_a_gpu_comes_before_the_programs_own_test_for_nan(as
             loss.item()
 
 
+@needs_all_kernels
 def test_with_a_scaler_all_scans_are_queued_before_the_first_wait(monkeypatch):
     """The scaler waits for the card before the update. Work that is queued after that would be waited for again."""
     job = Job(OPTIMIZERS["AdamW"], enabled_scaler(8.0))
+    monkeypatch.setattr(Scans, "is_ready", lambda scans: False)
+    assert phases_of_an_update(job) == ["queue", "wait", "queue"]
+
+
+@pytest.mark.skipif(on_gpu, reason="an op that falls back to the CPU would wait")
+def test_an_update_ahead_of_its_check_queues_all_of_its_scans_before_the_wait(monkeypatch):
+    monkeypatch.setattr(Scans, "is_ready", lambda scans: False)
+    assert phases_of_an_update(Job(OPTIMIZERS["AdamW"])) == ["queue", "wait"]
+
+
+def phases_of_an_update(job):
+    """List the runs of "queue" and of "wait" in a healthy update."""
     events = []
 
-    def noting(event, function):
+    def noting(event, cls, name):
+        function = getattr(cls, name)
+
         def note_and_call(*args):
             events.append(event)
             return function(*args)
 
-        return note_and_call
+        return mock.patch.object(cls, name, note_and_call)
 
-    monkeypatch.setattr(Scans, "is_ready", lambda scans: False)
     with nanwatch.attach(job.model, stop_at="update"):
         job.train(*HEALTHY)
         job.backward(batch())
-        monkeypatch.setattr(Scans, "_queue", noting("queue", Scans._queue))
-        monkeypatch.setattr(Scans, "read", noting("wait", Scans.read))
-        monkeypatch.setattr(paddle.Tensor, "numpy", noting("wait", paddle.Tensor.numpy))
-        job.update()
-        monkeypatch.undo()
-    assert [event for event, _ in itertools.groupby(events)] == ["queue", "wait", "queue"]
+        with noting("queue", Scans, "_queue"), noting("wait", Scans, "read"), noting("wait", paddle.Tensor, "numpy"):
+            job.update()
+    return [event for event, _ in itertools.groupby(events)]
+
+
+@pytest.mark.parametrize("with_good_batch", [False, True])
+def test_the_scans_of_an_update_that_was_taken_back_are_given_up(with_good_batch, device, warned):
+    """They have seen NaN weights. They must neither be reported, nor keep their scanner."""
+    job = Job(OPTIMIZERS["Momentum"])
+    bad_update = [batch(poison=np.nan)]
+    if with_good_batch:
+        bad_update.insert(0, batch())
+    scanners = []
+    for _ in range(3):
+        with nanwatch.attach(job.model, on_fault="skip", stop_at="update") as watch:
+            job.train(*HEALTHY, bad_update, *HEALTHY)
+        assert [fault.phase for fault in watch.faults] == ["input"]
+        scanners.append(set(choose._idle_scanners[place_key(batch())]))
+    assert scanners[1] == scanners[2]
+    warned()
 
 
 def test_a_wrong_value_is_refused():

@@ -13,7 +13,7 @@ import nanwatch
 from nanwatch.capture.record import Scans
 from nanwatch.cli import main
 from tests.recovery.jobs import LAST_SNAPSHOT, SLIP, Job, momentum, network, regression, slipping
-from tests.support import batch, enabled_scaler, is_finite, state, tensor
+from tests.support import batch, enabled_scaler, is_finite, needs_all_kernels, state, tensor
 
 
 @pytest.fixture(autouse=True)
@@ -63,14 +63,32 @@ def test_the_snapshot_comes_back_bit_for_bit(name, stop_at, monkeypatch):
 
 def test_a_rollback_in_the_middle_of_an_accumulation_drops_its_gradients():
     job = Job(slipping(3.0), accumulation=3)
-    with nanwatch.attach(job.model, on_fault="rollback") as watch:
+    with nanwatch.attach(job.model, on_fault="rollback", stop_at="backward") as watch:
         fault = job.train_until_fault(watch)
         assert job.state() == job.states[3 * LAST_SNAPSHOT]
         assert not any(weight.grad.numpy().any() for weight in job.model.parameters() if weight.grad is not None)
     assert fault.rollback.step == 3 * LAST_SNAPSHOT
 
 
-@pytest.mark.parametrize("make", [momentum, adam, adagrad])
+def test_a_late_rollback_in_an_accumulation_keeps_only_the_next_micro_batch():
+    """The check of a micro-batch runs at the next call of the model, and that call then starts from the snapshot."""
+    job = Job(slipping(3.0), accumulation=3)
+    with nanwatch.attach(job.model, on_fault="rollback", stop_at="update") as watch:
+        fault = job.train_until_fault(watch)
+    twin = Job(slipping(3.0), accumulation=3)
+    twin.train(3 * LAST_SNAPSHOT)
+    twin.states = job.states[:-1]  # so that it gets the same batch
+    twin.train(1)
+    assert fault.step == len(job.states) - 2
+    assert job.state() == twin.state()
+    assert gradients_of(job.model) == gradients_of(twin.model)
+
+
+def gradients_of(model):
+    return [weight.grad.numpy().tobytes() for weight in model.parameters() if not weight.stop_gradient]
+
+
+@pytest.mark.parametrize("make", [momentum, adam, pytest.param(adagrad, marks=needs_all_kernels)])
 def test_a_rollback_to_the_start_goes_on_as_a_fresh_run_at_half_the_rate(make):
     job = Job(300.0, make)
     with nanwatch.attach(job.model, on_fault="rollback") as watch:
@@ -265,6 +283,7 @@ def test_a_run_gets_through_and_learns():
     assert float((job.model(x) - y).square().mean()) < float(y.var()) / 4
 
 
+@needs_all_kernels
 def test_lookahead_rolls_back_with_the_optimizer_inside_it():
     def make(schedule, parameters):
         return [paddle.incubate.LookAhead(paddle.optimizer.Momentum(schedule, parameters=parameters))]

@@ -6,8 +6,7 @@ import functools
 from typing import Any, Callable, Sequence
 
 from ...capture.record import ScanGroup
-from ...core.sites import Site, user_site
-from ...diagnose.weight_writes import WeightWrite, WriteKind
+from ...core.sites import user_site
 from ...framework import optimizers
 from ...framework.events import IN_FLEET
 from ...framework.observers import current, unobserved
@@ -20,10 +19,11 @@ from ..checks.update import UpdateCheck
 from ..checks.weights import WeightsCheck
 from ..late_stop import LateStops
 from ..model import WatchedModel, note_phase
-from ..optimizers import LEFT_OUT, Update, UpdateResult, WatchedOptimizer
+from ..optimizers import WatchedOptimizer
 from ..outcome import is_stop
 from ..queue import Until
 from ..session import Session
+from ..update import LEFT_OUT, Update, UpdateResult
 
 
 class UpdateListener:
@@ -43,11 +43,10 @@ class UpdateListener:
             return run()
         update = self._describe(optimizer, run, takes_closure)
         models = update.watched.models
-        site = user_site()
         result = self._check_and_run(update)
         if result.was_made:
             self._note_update(update)
-            self._queue_checks_of_written(update, site)
+            self._defer_checks_of_written(update, result.checks)
             self._program.thread().recorder.end_update()
         for model in models:
             model.count_update()
@@ -60,6 +59,7 @@ class UpdateListener:
 
     def _describe(self, optimizer: Optimizer, run: Callable[[], Any], takes_closure: bool) -> Update:
         is_in_fleet = current.observer is IN_FLEET
+        site = user_site()
         parameters: list[Tensor] = []
         with suppress_internal_errors("check of an update"), unobserved():
             parameters = optimizers.parameters_of(optimizer)
@@ -70,9 +70,9 @@ class UpdateListener:
                     self._session.snapshot_keeper.before_first_update(model, optimizer)
             if any(model.options.may_roll_back for model in watched.models):
                 run = functools.partial(_run_at_present_rate, run, optimizer, watched)
-            return Update(optimizer, watched, parameters, run, takes_closure)
+            return Update(optimizer, watched, parameters, run, takes_closure, site)
         # This is reached only after an internal error. The update then runs with no check of its own.
-        return Update(optimizer, WatchedOptimizer(), parameters, run, takes_closure)
+        return Update(optimizer, WatchedOptimizer(), parameters, run, takes_closure, site)
 
     def _check_and_run(self, update: Update) -> UpdateResult:
         __tracebackhide__ = True
@@ -137,11 +137,13 @@ class UpdateListener:
         thread.begin_update()
         try:
             if update.takes_closure:  # it runs whole steps, which must be watched
-                return UpdateResult(True, update.run())
-            with unobserved():
-                return UpdateResult(True, update.run())
+                returned = update.run()
+            else:
+                with unobserved():
+                    returned = update.run()
         finally:
             thread.end_update()
+        return UpdateResult(True, returned, update.seal_checks_of_written(self._program))
 
     def _note_update(self, update: Update) -> None:
         program = self._program
@@ -151,24 +153,18 @@ class UpdateListener:
         update.watched.note_update()
         for model in models:
             model.note_update_by(update.optimizer)
+            with suppress_internal_errors("journal"):
+                model.history.note_learning_rate(program.optimizers.rate_of(model))
         if not models:  # a rescue checkpoint holds the weights of this optimizer too
             for model in program.models_free_here():
                 model.note_other_optimizer(update.optimizer)
 
-    def _queue_checks_of_written(self, update: Update, site: Site | None) -> None:
-        """Queue the scans of all that the update has written."""
-        optimizer = update.optimizer
-        watched = update.watched
-        with suppress_internal_errors("check of the weights"), unobserved():
-            groups = scan_groups.written_by_update(watched, optimizer)
-            for model in watched.models:
-                write = _write_by(optimizer, watched, model.last_step, site)
-                model.history.note_learning_rate(self._program.optimizers.rate_of(model))
-                if model in watched.sharded_models:  # its weights are whole again only by the next call
-                    model.note_write(write)
-                own_groups = [group for group in groups if group.inventory is model.inventory]
-                check = WeightsCheck.seal(self._program, model, own_groups, write)
-                self._session.queue.defer(check, Until.SCANS_FINISH, model)
+    def _defer_checks_of_written(self, update: Update, checks: Sequence[WeightsCheck]) -> None:
+        for check in checks:
+            (model,) = check.models
+            if model in update.watched.sharded_models:  # its weights are whole again only by the next call
+                model.note_write(check.write)
+            self._session.queue.defer(check, Until.SCANS_FINISH, model)
 
     def on_new_state(self, optimizer: Optimizer, new: OptimizerState) -> None:
         self._session.snapshot_keeper.on_new_state(optimizer, new)
@@ -207,9 +203,3 @@ def _run_at_present_rate(run: Callable[[], Any], optimizer: Optimizer, watched: 
         return run()
     with optimizers.scaled_rate(optimizer, watched.rate_factor):
         return run()
-
-
-def _write_by(optimizer: Optimizer, watched: WatchedOptimizer, step: int, site: Site | None) -> WeightWrite:
-    name = type(optimizer).__name__
-    rate = watched.rate_applied_by(optimizer)
-    return WeightWrite(WriteKind.UPDATED, step, site, name, rate, optimizers.epsilon(optimizer))
