@@ -5,7 +5,7 @@
 #include "queue.h"
 
 enum {
-  MAX_PENDING_ELEMENTS = 1 << 20,  // as in scan/cuda.py
+  MAX_PENDING_ELEMENTS = 8 << 20,  // as in scan/cuda.py
   LONG_SCAN_BYTES = 1 << 20,       // other threads may run while the CPU scans more than this
   MAX_DTYPES = 64,
 };

@@ -46,7 +46,8 @@ def _copy_table(layout: Layout) -> np.ndarray:
 class CudaScanner(Scanner):
     """Scans tensors on one GPU. Each scanner has its own launcher, and so its own results on the device."""
 
-    max_pending_elements = 1 << 20  # a larger output is scanned at once, while much of it is still in the L2 cache
+    # To share a launch saves the host's time, but keeps the outputs alive, and lets them fall out of the L2 cache.
+    max_pending_elements = 8 << 20
 
     def __init__(self, place: str, make_scanner: Callable[[Tensor], Scanner], device: int) -> None:
         self._device = device

@@ -77,11 +77,12 @@ def test_running_statistics_are_put_back():
 
 def test_a_convolution_scanned_behind_its_batch_norm_is_still_blamed():
     model = nn.Sequential(nn.Conv2D(1, 8, 3, bias_attr=False), nn.BatchNorm2D(8))
+    assert CudaScanner.max_pending_elements < 17 * 8 * 256 * 256  # so the convolution's output is a large one
     model[0].weight.set_value(np.ones((8, 1, 3, 3), "float32"))
 
     def run():
         for value in (1, 1, 1, 3e38):
-            model(tensor(np.random.RandomState(0).uniform(0.5, 1, (4, 1, 258, 258)) * value)).mean().backward()
+            model(tensor(np.random.RandomState(0).uniform(0.5, 1, (17, 1, 258, 258)) * value)).mean().backward()
 
     fault = fault_of(model, run)
     assert (fault.step, fault.layer, fault.op, fault.verdict) == (3, "0", "conv2d", "precision")
@@ -90,7 +91,7 @@ def test_a_convolution_scanned_behind_its_batch_norm_is_still_blamed():
 @pytest.mark.parametrize("culprit", [0, 1, 2])
 def test_a_layer_scanned_behind_the_next_linear_is_still_blamed(culprit):
     model = nn.Sequential(*(nn.Linear(8, 8, bias_attr=False) for _ in range(4)))
-    inputs = tensor(np.full((1 << 18, 8), 2))
+    inputs = tensor(np.full((CudaScanner.max_pending_elements // 8 + 1, 8), 2))
 
     def run():
         for value in (1, 1, 1, 3e38):

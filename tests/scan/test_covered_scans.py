@@ -17,10 +17,11 @@ import nanwatch
 from nanwatch.framework import layers
 from nanwatch.framework.tensors import place_key
 from nanwatch.scan.choose import scanner_for
+from nanwatch.scan.cuda import CudaScanner
 from nanwatch.scan.portable import PortableScanner
 from tests.support import fault_of, tensor
 
-LARGE = (1 << 18, 8)
+LARGE = (CudaScanner.max_pending_elements // 8 + 1, 8)
 
 
 class Chain(nn.Layer):

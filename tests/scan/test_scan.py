@@ -74,7 +74,8 @@ def test_a_long_tensor_of_either_sign(extreme, rest):
 def test_large_small_and_deferred_tensors_keep_their_indices():
     random = np.random.RandomState(0)
     scanner = scanner_for(batch())
-    arrays = [draw(seed, dtype, size) for seed, dtype in enumerate(DTYPES * 2) for size in (3, 1_100_000)]
+    large = max(1_100_000, scanner.max_pending_elements + 1)
+    arrays = [draw(seed, dtype, size) for seed, dtype in enumerate(DTYPES * 2) for size in (3, large)]
     tensors = [from_host(array, paddle.get_device()) for array in arrays]
     for _ in range(20):
         chosen = random.randint(len(arrays), size=8).tolist()
