@@ -26,9 +26,6 @@ OTHER_SECTIONS = {
 }
 GPU_SECTIONS = {
     "gpu": "gpu_models",
-    "gpu-stacks": "gpu_stacks",
-    "gpu-parts": "gpu_paddle",
-    "torch": "gpu_torch",
 }
 SECTIONS = {**CPU_SECTIONS, **GPU_SECTIONS, **OTHER_SECTIONS}
 

@@ -10,7 +10,7 @@ from paddle import nn
 
 import nanwatch
 from benchmarks import memory, workloads
-from benchmarks.timing import in_fresh_process, interleave, spread
+from benchmarks.timing import host_seconds, in_fresh_process, interleave, spread
 
 FAULTS = {"forward": lambda x: paddle.log(x - 1e9), "backward": lambda x: x + paddle.sqrt(x - x.detach())}
 ROUNDS_ON_CPU = 15
@@ -85,7 +85,7 @@ class TimedChain:
     def measure(self):
         """Return the seconds of a plain step, of a watched one, and of a faulty one until its report."""
         variants = {"plain": contextlib.nullcontext, "layer": lambda: nanwatch.attach(self.model)}
-        seconds = interleave(variants, self.step, 3, 3, 3)
+        seconds = interleave(variants, lambda: host_seconds(self.step, steps=3, warm_up=3), rounds=3)
         with nanwatch.attach(self.model):
             self.model.broken = True
             diagnosis, _ = until_report(self.step)
@@ -106,7 +106,8 @@ def many_calls(count):
             logged.append(hidden.detach().mean())
         hidden.sum().backward()
 
-    seconds = interleave({"plain": contextlib.nullcontext, "layer": lambda: nanwatch.attach(cell)}, step, 7)
+    variants = {"plain": contextlib.nullcontext, "layer": lambda: nanwatch.attach(cell)}
+    seconds = interleave(variants, lambda: host_seconds(step), rounds=7)
     return np.median(seconds["layer"] - seconds["plain"])
 
 
@@ -118,7 +119,8 @@ def many_blocks(count):
     def step():
         sum(block(x) for block in blocks).sum().backward()
 
-    seconds = interleave({"plain": contextlib.nullcontext, "layer": lambda: nanwatch.attach(blocks)}, step, 7)
+    variants = {"plain": contextlib.nullcontext, "layer": lambda: nanwatch.attach(blocks)}
+    seconds = interleave(variants, lambda: host_seconds(step), rounds=7)
     return np.median(seconds["layer"] - seconds["plain"])
 
 

@@ -1,10 +1,14 @@
-"""Times ResNet-50 and a BERT-base encoder on a GPU: plain, watched, with hand-written hooks, and with Paddle's flag.
+"""Times whole models on a GPU: plain, watched, with hand-written hooks, and with Paddle's flag.
 
 The steps are float32, on a random batch that stays on the card.
 """
 
 import contextlib
 import functools
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import c_float, c_void_p
 
 import numpy as np
 import paddle
@@ -12,14 +16,20 @@ import paddle.nn.functional as F
 from paddle import nn
 
 import nanwatch
-from benchmarks.gpu_stacks import HAS_KERNELS, paddles_flag
-from benchmarks.timing import in_fresh_process, interleave, print_overheads
+from benchmarks.timing import in_fresh_process, interleave, print_overheads, spread
+from nanwatch.framework import gpu
+from nanwatch.guard.recovery.snapshots import Snapshots
+from nanwatch.scan import driver
 
+# Where RIG_GPU_KERNELS is set, Paddle's wheel has no kernels for the card, so its flag cannot run.
+HAS_KERNELS = "RIG_GPU_KERNELS" not in os.environ
 ROUNDS = 15
-ROUNDS_OF_OTHER_TOOLS = 3  # they are slow, and their cost is far above the noise
+ROUNDS_OF_SLOW_VARIANTS = 3  # their cost is far above the noise
 WARM_STEPS = 3
-TIMED_STEPS = 5
+TIMED_STEPS = 4
 MOST_NOISE = 0.01  # between "plain" and "plain again"
+STEPS_WITH_SNAPSHOTS = 140
+LONG_RUNS = (20_000, 100_000)  # updates
 
 
 class Job:
@@ -58,10 +68,19 @@ def encoder(batch):
     return Job(model, optimizer, (batch, 128, 768), (batch, 128), 16)
 
 
+def linear_stack():
+    """Build 160 equal layers. They have many weights for little work, which magnifies the host's part of the cost."""
+    model = nn.Sequential(*(nn.Linear(1024, 1024, bias_attr=False) for _ in range(160)))
+    optimizer = paddle.optimizer.Momentum(1e-6, parameters=model.parameters())
+    return Job(model, optimizer, (4096, 1024), 4096, 1024)
+
+
 JOBS = {
     "ResNet-50, batch 64": functools.partial(resnet50, 64),
     "ResNet-50, batch 128": functools.partial(resnet50, 128),
     "Encoder, batch 32": functools.partial(encoder, 32),
+    "Encoder, batch 128": functools.partial(encoder, 128),
+    "160 Linear layers": linear_stack,
 }
 
 
@@ -94,51 +113,107 @@ def hooks_with_one_read(job):
         hook.remove()
 
 
-def watches(job):
+@contextlib.contextmanager
+def paddles_flag():
+    paddle.set_flags({"FLAGS_check_nan_inf": True})
+    yield
+    paddle.set_flags({"FLAGS_check_nan_inf": False})
+
+
+def card_seconds(step):
+    """Time a step with two events on Paddle's stream, so that no wait empties the queue before the timed steps."""
+    stream = c_void_p(gpu.current_stream(0))
+    events = []
+    with driver.context(0):
+        for steps in (WARM_STEPS, TIMED_STEPS):
+            for _ in range(steps):
+                step()
+            events.append(driver.fetch(c_void_p, "cuEventCreate", 0))
+            driver.call("cuEventRecord", events[-1], stream)
+        paddle.device.synchronize()
+        milliseconds = driver.fetch(c_float, "cuEventElapsedTime", *events).value
+        for event in events:
+            driver.call("cuEventDestroy_v2", event)
+    return milliseconds / 1e3 / TIMED_STEPS
+
+
+def print_costs(title, step, variants, rounds=ROUNDS):
+    """Print what each variant adds to a plain step."""
+    variants = {"plain": contextlib.nullcontext, **variants}
+    seconds = interleave(variants, functools.partial(card_seconds, step), rounds)
+    print_overheads(title, seconds)
+    if "plain again" in seconds and abs(np.median(seconds["plain again"] / seconds["plain"]) - 1) > MOST_NOISE:
+        print('    Do not use these figures: "plain again" is more than a point from "plain".')
+
+
+def print_times(name, job):
     attach = functools.partial(nanwatch.attach, job.model)
-    return {
-        "plain": contextlib.nullcontext,
-        "plain again": contextlib.nullcontext,
-        "defaults": attach,
+    defaults = {"plain again": contextlib.nullcontext, "defaults": attach}
+    settings = {
         'level="step"': functools.partial(attach, level="step"),
         'stop_at="backward"': functools.partial(attach, stop_at="backward"),
     }
-
-
-def other_tools(job):
-    variants = {"plain": contextlib.nullcontext, "hooks, one read": functools.partial(hooks_with_one_read, job)}
+    slow = {
+        'level="op"': functools.partial(attach, level="op"),
+        "hooks, one read": functools.partial(hooks_with_one_read, job),
+    }
     if HAS_KERNELS:
-        variants["Paddle's flag"] = paddles_flag
-    return variants
+        slow["Paddle's flag"] = paddles_flag
+    title = f"{name}, a loop that reads its loss"
+    print_costs(title, job.step_and_read, {**defaults, **settings})
+    print_costs(title, job.step_and_read, slow, ROUNDS_OF_SLOW_VARIANTS)
+    print_costs(f"{name}, a loop that does not", job.step, defaults)
 
 
-def print_times(title, job, step):
-    time = functools.partial(
-        interleave, step=step, steps=TIMED_STEPS, warm_up=WARM_STEPS, settle=paddle.device.synchronize
-    )
-    seconds = time(watches(job), rounds=ROUNDS)
-    print_overheads(title, seconds)
-    if abs(np.median(seconds["plain again"] / seconds["plain"]) - 1) > MOST_NOISE:
-        print('    Do not use these figures: "plain again" is more than a point from "plain".')
-    print_overheads(title, time(other_tools(job), rounds=ROUNDS_OF_OTHER_TOOLS))
+def updates_with_a_snapshot(updates):
+    """List the counts of updates at which a run of this length takes a snapshot."""
+    snapshots = Snapshots(limit=0)
+    due = []
+    for count in range(updates):
+        if snapshots.is_due(count):
+            snapshots.note_due(count)
+            due.append(count)
+    return due
+
+
+def print_snapshot_cost(name, job):
+    """Print how much longer a step takes if it has a snapshot, and what that comes to in a long run."""
+    seconds = []
+    with nanwatch.attach(job.model):
+        for _ in range(STEPS_WITH_SNAPSHOTS):
+            start = time.perf_counter()
+            job.step_and_read()
+            seconds.append(time.perf_counter() - start)
+    usual = np.median(seconds)
+    added = np.array(seconds)[updates_with_a_snapshot(STEPS_WITH_SNAPSHOTS)] - usual
+    print(f"{name}: a snapshot adds {spread(added * 1e3, ' ms')}, {added.mean() * 1e3:.1f} ms on average")
+    for updates in LONG_RUNS:
+        count = len(updates_with_a_snapshot(updates))
+        print(f"    {updates} updates: {count} snapshots, {count * added.mean() / (updates * usual):+.2%}")
 
 
 def peak(name, is_watched):
-    """Return the most that Paddle's pool has handed out. Paddle 2.6 cannot reset that, so it takes a new process."""
+    """Return the most that Paddle's pool has handed out, and its size. Paddle 2.6 cannot reset those."""
     job = JOBS[name]()
     if is_watched:
         nanwatch.attach(job.model)
     for _ in range(12):
         job.step_and_read()
-    return paddle.device.cuda.max_memory_allocated()
+    return paddle.device.cuda.max_memory_allocated(), paddle.device.cuda.max_memory_reserved()
+
+
+def print_peaks(name):
+    with ThreadPoolExecutor() as pool:
+        plain, watched = pool.map(functools.partial(in_fresh_process, __name__, "peak", name), [False, True])
+    in_use, reserved = np.array(watched) / plain - 1
+    print(f"{name}: peak memory {in_use:+.2%} in use, {reserved:+.2%} reserved")
 
 
 def main():
     print(paddle.device.cuda.get_device_name())
     for name in JOBS:  # this comes first, while this process holds none of the card's memory
-        added = in_fresh_process(__name__, "peak", name, True) / in_fresh_process(__name__, "peak", name, False) - 1
-        print(f"{name}: peak memory {added:+.2%}")
+        print_peaks(name)
+    name = "ResNet-50, batch 64"
+    print_snapshot_cost(name, JOBS[name]())
     for name, build in JOBS.items():
-        job = build()
-        print_times(f"{name}, a loop that reads its loss", job, job.step_and_read)
-        print_times(f"{name}, a loop that does not", job, job.step)
+        print_times(name, build())

@@ -15,21 +15,24 @@ def spread(values, unit="", digits=1, sign=""):
     return f"{middle}{unit} ({low} to {high})"
 
 
-def interleave(variants, step, rounds, steps=1, warm_up=1, settle=lambda: None):
-    """Seconds per step, by variant and round. A variant makes the context that its steps run in."""
+def host_seconds(step, steps=1, warm_up=1):
+    """Return the seconds that a step takes, by the host's clock."""
+    for _ in range(warm_up):
+        step()
+    start = time.perf_counter()
+    for _ in range(steps):
+        step()
+    return (time.perf_counter() - start) / steps
+
+
+def interleave(variants, measure, rounds):
+    """Return the results of `measure`, by variant and round. A variant makes the context that it runs in."""
     seconds = {name: [] for name in variants}
     order = np.random.RandomState(0)
     for _ in range(rounds):
         for name in order.permutation(list(variants)):
             with variants[name]():
-                for _ in range(warm_up):
-                    step()
-                settle()
-                start = time.perf_counter()
-                for _ in range(steps):
-                    step()
-                settle()
-                seconds[name].append((time.perf_counter() - start) / steps)
+                seconds[name].append(measure())
     return {name: np.array(values) for name, values in seconds.items()}
 
 

@@ -1,6 +1,5 @@
 """The models that are timed."""
 
-import numpy as np
 import paddle
 from paddle import nn
 
@@ -44,22 +43,3 @@ def build(name):
         optimizer.clear_grad()
 
     return model, optimizer, step
-
-
-def stack(make, depth, shape):
-    """Its step is forward and backward."""
-    model = nn.Sequential(*(make() for _ in range(depth)))
-    weight = model[0].weight
-    fan_in = weight.shape[0] if len(weight.shape) == 2 else np.prod(weight.shape[1:])
-    values = (np.random.RandomState(0).randn(*weight.shape) / np.sqrt(fan_in)).astype("float32")
-    for layer in model:
-        layer.weight.set_value(values)
-    x = paddle.to_tensor(np.random.default_rng(0).standard_normal(shape, "float32"))
-    parameters = model.parameters()
-
-    def step():
-        model(x).backward(x)
-        for parameter in parameters:
-            parameter.clear_gradient(False)
-
-    return model, step

@@ -1,7 +1,7 @@
 """Launches the kernels of kernel.cu on device addresses.
 
-It knows no framework, so that the benchmark can drive it from PyTorch. kernel.cu has its own words for two things: a
-tensor's result is a `Slot`, and an entry that the next tensor covers is `GUARDED`.
+It knows nothing of Paddle. kernel.cu has its own words for two things: a tensor's result is a `Slot`, and an entry that
+the next tensor covers is `GUARDED`.
 """
 
 from __future__ import annotations
