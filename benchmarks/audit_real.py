@@ -1,6 +1,7 @@
 """Compares the audit's first overflow and loss scale with real float16, which PyTorch runs on the same weights.
 
-TORCH_PYTHON names a Python that has PyTorch and NumPy. By default it is this one.
+PyTorch uses a GPU if it has one.
+TORCH_PYTHON names a Python that has PyTorch, torchvision and NumPy. By default it is this one.
 """
 
 import collections
@@ -15,7 +16,7 @@ from paddle import nn
 
 import nanwatch
 
-from .audit_cases import cases
+from .audit_cases import CLASSES, RESNET, cases
 
 FUNCTIONS = {
     "linear": lambda x, weight: paddle.matmul(x, weight),
@@ -41,9 +42,19 @@ class Part(nn.Layer):
         return FUNCTIONS[self.kind](x, self.weight)
 
 
+def build(case):
+    if case.model != RESNET:
+        return nn.Sequential(*[Part(kind, weight) for kind, weight in case.layers])
+    model = paddle.vision.models.resnet18(num_classes=CLASSES)
+    layers = [layer for layer in model.sublayers() if isinstance(layer, (nn.Conv2D, nn.Linear))]
+    for layer, (_, weight) in zip(layers, case.layers):
+        layer.weight.set_value(weight)
+    return model
+
+
 def predict(case):
     """Return the first layer that overflows in forward, or None, and the loss scale."""
-    model = nn.Sequential(*[Part(kind, weight) for kind, weight in case.layers])
+    model = build(case)
     labels = paddle.to_tensor(case.labels)
     result = nanwatch.audit(model, paddle.to_tensor(case.inputs), loss=lambda logits: F.cross_entropy(logits, labels))
     layers = [each.layer for each in result.overflows if each.phase == "forward"]
@@ -51,6 +62,7 @@ def predict(case):
 
 
 def main():
+    paddle.set_device("cpu")  # the audit is to predict a GPU without having one
     command = [os.environ.get("TORCH_PYTHON", sys.executable), "-m", "benchmarks.audit_real_torch"]
     real = json.loads(subprocess.check_output(command))
     print(f"PyTorch {real['version']}, on {real['device']}")
