@@ -16,7 +16,7 @@ import paddle.nn.functional as F
 from paddle import nn
 
 import nanwatch
-from benchmarks.timing import in_fresh_process, interleave, print_overheads, spread
+from benchmarks.timing import in_fresh_process, interleave, print_overheads
 from nanwatch.framework import gpu
 from nanwatch.guard.recovery.snapshots import Snapshots
 from nanwatch.scan import driver
@@ -28,7 +28,7 @@ ROUNDS_OF_SLOW_VARIANTS = 3  # their cost is far above the noise
 WARM_STEPS = 3
 TIMED_STEPS = 4
 MOST_NOISE = 0.01  # between "plain" and "plain again"
-STEPS_WITH_SNAPSHOTS = 140
+STEPS_WITH_SNAPSHOTS = 390
 LONG_RUNS = (20_000, 100_000)  # updates
 
 
@@ -177,7 +177,10 @@ def updates_with_a_snapshot(updates):
 
 
 def print_snapshot_cost(name, job):
-    """Print how much longer a step takes if it has a snapshot, and what that comes to in a long run."""
+    """Print how much longer a step takes if it has a snapshot, and what that comes to in a long run.
+
+    The first snapshots need new memory. So those that are not timed count as much as the later half of those that are.
+    """
     seconds = []
     with nanwatch.attach(job.model):
         for _ in range(STEPS_WITH_SNAPSHOTS):
@@ -186,10 +189,12 @@ def print_snapshot_cost(name, job):
             seconds.append(time.perf_counter() - start)
     usual = np.median(seconds)
     added = np.array(seconds)[updates_with_a_snapshot(STEPS_WITH_SNAPSHOTS)] - usual
-    print(f"{name}: a snapshot adds {spread(added * 1e3, ' ms')}, {added.mean() * 1e3:.1f} ms on average")
+    later = added[len(added) // 2 :].mean()
+    print(f"{name}: the first {len(added)} snapshots add {added.sum():.2f} s, the later ones {later * 1e3:.0f} ms each")
     for updates in LONG_RUNS:
         count = len(updates_with_a_snapshot(updates))
-        print(f"    {updates} updates: {count} snapshots, {count * added.mean() / (updates * usual):+.2%}")
+        total = added.sum() + later * (count - len(added))
+        print(f"    {updates} updates: {count} snapshots, {total / (updates * usual):+.2%}")
 
 
 def peak(name, is_watched):
