@@ -18,9 +18,9 @@ from .step import Outcome, Runner, Step
 _MAX_SCALE_TRIALS = 4
 _MAX_SCALE_EXPONENT = 126  # a loss scale is a float32
 
-_NO_OPS = "the model ran no op on a float32 tensor, so there is nothing to audit"
+_NO_OPS = "the model ran no op on a float32 tensor that has elements, so there is nothing to audit"
 _NO_HALF_OPS = "No op of this model runs in half precision at this level."
-_SCALE_WITH_FIX = "The loss scale is for the model with the fix."
+SCALE_WITH_FIX = "The loss scale is for the model with the fix."
 
 
 def analyse(step: Step, dtype: str, level: str) -> Audit:
@@ -76,7 +76,7 @@ def _analyse_half(runner: Runner, setting: Setting, reference: Outcome) -> Audit
     elif fix is not None:
         loss_scale = _max_loss_scale(runner, fix)
         if loss_scale is not None:
-            notes.append(_SCALE_WITH_FIX)
+            notes.append(SCALE_WITH_FIX)
 
     findings = {**survey.ledger.findings}
     for place, finding in reference.ledger.findings.items():  # rounding may hide one by chance

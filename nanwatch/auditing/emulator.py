@@ -25,6 +25,7 @@ from ..framework.layers import Layer
 from ..framework.observers import Observer, current, observing, refuse_in_replay, unobserved
 from ..framework.ops import OpSpec, describe, outs_in
 from ..framework.tensors import Tensor
+from ..scan.choose import scan_now
 from . import masks
 from .data import HALF_TYPES, RANGE
 from .gradients import Gradients, Node
@@ -87,6 +88,16 @@ class Emulator:
         with unobserved():
             return self._stand_ins.argument_for(tensor, Place("output", "", self._default_site, "forward"))
 
+    def weight_gradients(self, model: Layer) -> dict[str, float]:
+        """Return the largest gradient of each weight that has got one in this pass, by its name."""
+        gradients = {}
+        with unobserved():
+            for name, weight in model.named_parameters():
+                gradient = self._stand_ins.gradient_for(weight)
+                if gradient is not None:
+                    gradients[name] = gradient
+            return dict(zip(gradients, scan_now(list(gradients.values())).peaks))
+
     def taint_of(self, tensor: Tensor) -> Taint | None:
         return self._values.of(tensor).taint
 
@@ -144,7 +155,7 @@ class Emulator:
         if spec.is_composite or spec.name == "register_hook":
             return self._run_composite(spec, args, kwargs)
         with unobserved(), _without_real_casts():
-            if spec.attribute == "linear" and len(args) == 3:  # `auto_cast` sees two ops, and does not cast the bias
+            if spec.attribute == "linear" and len(args) == 3 and not auto_cast.casts_bias_of_linear():
                 product = self._run(_MATMUL, place, args[:2], {})
                 if args[2] is None:
                     return product

@@ -4,19 +4,26 @@ from __future__ import annotations
 
 from .data import AuditData
 
+# Lists and dicts are changed in place, since the layer may fill a cache for its caller.
 # `copy.deepcopy` binds the method in a partial to the new layer. A closure would go on calling the original layer.
 KEEP_FLOAT32 = """\
 import functools
 
-def call_in_float32(forward, /, *args, **kwargs):
-    def widen(x):
-        if paddle.is_tensor(x) and x.dtype in (paddle.float16, paddle.bfloat16):
-            return x.astype("float32")
-        return x
+def to_float32(x):
+    if paddle.is_tensor(x) and x.dtype in (paddle.float16, paddle.bfloat16):
+        return x.astype("float32")
+    if isinstance(x, tuple):
+        return getattr(x, "_make", tuple)(map(to_float32, x))
+    if isinstance(x, (list, dict)):
+        for key in list(x) if isinstance(x, dict) else range(len(x)):
+            wide = to_float32(x[key])
+            if wide is not x[key]:
+                x[key] = wide
+    return x
 
+def call_in_float32(forward, /, *args, **kwargs):
     with paddle.amp.auto_cast(enable=False):
-        args, kwargs = paddle.utils.map_structure(widen, (args, kwargs))
-        return forward(*args, **kwargs)
+        return forward(*to_float32(args), **to_float32(kwargs))
 
 def keep_float32(layer):
     layer.forward = functools.partial(call_in_float32, layer.forward)

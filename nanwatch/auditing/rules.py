@@ -25,6 +25,10 @@ class Setting(NamedTuple):
     # Whether a value that is too large becomes Inf. If it keeps its size, one pass also finds the later overflows.
     makes_inf: bool = False
 
+    @property
+    def has_fix(self) -> bool:
+        return bool(self.kept or self.black_list)
+
 
 class Rule(enum.Enum):
     WHITE = "the op casts its inputs to half precision"

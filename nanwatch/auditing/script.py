@@ -13,7 +13,7 @@ import functools
 import os
 import sys
 import threading
-from typing import Any, Callable
+from typing import Any, Callable, Mapping
 
 import paddle
 
@@ -29,11 +29,13 @@ from ..framework.tensors import Tensor
 from ..report.console import Screen
 from ..report.notices import suppress_internal_errors, tell
 from ..storage import folder
-from .analysis import analyse
+from .analysis import SCALE_WITH_FIX, analyse
 from .merge import merged
+from .real_gradients import RealGradients
 from .request import Request
 from .result import Audit
-from .step import NO_BACKWARD, Step, copy_of_input, output_tensors, require_float32
+from .rules import Setting
+from .step import NO_BACKWARD, Runner, Step, copy_of_input, output_tensors, require_float32
 
 _MAX_WAITING_CALLS = 16  # each holds a copy of its batch
 
@@ -41,6 +43,10 @@ _LOSS_NOT_SEEN = (
     "Ops outside the model, such as the loss, were not audited. nanwatch.audit(..., loss=) covers the loss."
 )
 _BACKWARD_LEFT_OUT = "Backward was not audited in every step: the script's own gradients were scaled, or not finite."
+_BACKWARD_INCOMPLETE = (
+    "Only a part of backward was audited. The weights also got gradients in another way, such as a gradient penalty, a "
+    "second backward, or a loss that forward does not return. That part may overflow, so the loss scale is unknown."
+)
 
 
 class _Call:
@@ -49,6 +55,7 @@ class _Call:
     def __init__(self, model: Layer, args: tuple, kwargs: dict) -> None:
         self.model = model
         self.gradients: dict[int, Tensor] = {}
+        self.weight_gradients: Mapping[str, float] | None = None  # their peaks, if its audit had a backward
         with unobserved():
             args, kwargs = substitute((args, kwargs), Tensor, copy_of_input)
         self._step = Step(model, args, kwargs, user_site())
@@ -78,9 +85,12 @@ class _Call:
         if gradients and (self._may_be_scaled or not is_finite):
             gradients = {}
             notes.append(_BACKWARD_LEFT_OUT)
+        step = self._step._replace(output_gradients=gradients)
         with execution_state.random_state_kept():
             self._random_state.restore()
-            result = analyse(self._step._replace(output_gradients=gradients), request.dtype, request.level)
+            result = analyse(step, request.dtype, request.level)
+            if gradients and not any(each.in_float32 for each in result.overflows):
+                self.weight_gradients = Runner(step).run(Setting()).weight_gradients
         return dataclasses.replace(result, notes=[*result.notes, *notes])
 
 
@@ -97,6 +107,7 @@ class _ScriptAudit:
         self._waiting: list[_Call] = []
         self._audits: dict[int, tuple[Layer, list[Audit]]] = {}  # by the id of the model
         self._given_up: list[Layer] = []
+        self._partly_audited: set[int] = set()  # the ids of the models that got gradients in another way too
 
     def around_layer_call(self, call: Callable[..., Any], layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -115,9 +126,15 @@ class _ScriptAudit:
         __tracebackhide__ = True
         if not self._is_listening():
             return backward(*args, **kwargs)
-        result = self._run_nested(backward, *args, **kwargs)
+        models = {id(call.model): call.model for call in self._waiting}
+        models.update({key: model for key, (model, _) in self._audits.items()})
+        real_gradients = [RealGradients(model) for model in models.values()]
+        with contextlib.ExitStack() as stack:
+            for each in real_gradients:
+                stack.enter_context(each.measuring())
+            result = self._run_nested(backward, *args, **kwargs)
         with suppress_internal_errors("audit"):
-            self._after_backward()
+            self._after_backward(real_gradients)
         return result
 
     def finish(self) -> None:
@@ -133,7 +150,7 @@ class _ScriptAudit:
                 screen = Screen(sys.stderr)
                 screen.line()
                 screen.title(f"nanwatch: the audit of {type(model).__name__}")
-                _merged_for_script(audits).show(sys.stderr)
+                _merged_for_script(audits, id(model) in self._partly_audited).show(sys.stderr)
                 screen.line()
         self._waiting.clear()
         self._audits.clear()
@@ -168,15 +185,19 @@ class _ScriptAudit:
             tell(f"auditing {self._request.dtype}, call {self._evaluations} without gradients")
             self._audit(call)
 
-    def _after_backward(self) -> None:
+    def _after_backward(self, real_gradients: list[RealGradients]) -> None:
         reached = [call for call in self._waiting if call.gradients]
-        if not reached:
-            return
         self._waiting = [call for call in self._waiting if not call.gradients]
-        self._steps += 1
-        tell(f"auditing {self._request.dtype}, step {self._steps} of {self._request.steps}")
+        if reached:
+            self._steps += 1
+            tell(f"auditing {self._request.dtype}, step {self._steps} of {self._request.steps}")
         for call in reached:
             self._audit(call)
+        for real in real_gradients:
+            calls = [call for call in reached if call.model is real.model]
+            audited = [call.weight_gradients for call in calls if call.weight_gradients is not None]
+            if len(audited) == len(calls) and real.exceed(audited):
+                self._partly_audited.add(id(real.model))
         if self._steps == self._request.steps:
             self.finish()
 
@@ -195,12 +216,16 @@ class _ScriptAudit:
         audits.append(result)
 
 
-def _merged_for_script(audits: list[Audit]) -> Audit:
+def _merged_for_script(audits: list[Audit], is_partly_audited: bool) -> Audit:
     """Merge the audits of one model. Its evaluations do not make it true that no backward was audited."""
     result = merged(audits)
     if all(NO_BACKWARD in audit.notes for audit in audits):
         return result
-    return dataclasses.replace(result, notes=[note for note in result.notes if note != NO_BACKWARD])
+    notes = [note for note in result.notes if note != NO_BACKWARD]
+    if not is_partly_audited:
+        return dataclasses.replace(result, notes=notes)
+    notes = [note for note in notes if note != SCALE_WITH_FIX]
+    return dataclasses.replace(result, max_loss_scale=None, notes=[_BACKWARD_INCOMPLETE, *notes])
 
 
 def audit_first_steps(request: Request) -> None:

@@ -44,6 +44,13 @@ class StandIns:
         self._unsaved.setdefault(tensors.storage(tensor), []).append(tensor)
         return stand_in
 
+    def gradient_for(self, tensor: Tensor) -> Tensor | None:
+        """Return the gradient that the pass has given to the stand-in of one of the program's tensors, if any."""
+        if id(tensor) not in self._pairs:
+            return None
+        _, stand_in = self._pairs[id(tensor)]
+        return tensors.gradient_of(stand_in)
+
     def separate(self, tensor: Tensor, place: Place) -> None:
         """Give a weight's stand-in its own memory before an op writes it.
 

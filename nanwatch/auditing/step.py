@@ -49,7 +49,8 @@ class Outcome(NamedTuple):
     """Holds what one pass gave."""
 
     ledger: Ledger
-    outputs: list[np.ndarray] | None  # None if the model raised an exception after something had gone wrong
+    outputs: list[np.ndarray] | None  # None if the model raised an exception, after an overflow or under a fix
+    weight_gradients: Mapping[str, float]  # the largest of each weight, by its name
 
 
 def checked_step(model: Any, inputs: Sequence[Any], loss: Loss | None) -> Step:
@@ -97,14 +98,14 @@ class Runner:
         ledger = Ledger()
         try:
             with self._isolated():
-                return Outcome(ledger, self._run_pass(setting, ledger))
+                return self._run_pass(setting, ledger)
         except ReplayRefused as refusal:
             raise RuntimeError(f"this model cannot be audited: {refusal}") from None
         except Exception as error:
-            if is_interruption(error) or not ledger.findings:
+            if is_interruption(error) or not (ledger.findings or setting.has_fix):
                 raise
             ledger.remark(f"After a value became non-finite or too large, the pass ended with {brief(error)}")
-            return Outcome(ledger, None)
+            return Outcome(ledger, None, {})
 
     @contextlib.contextmanager
     def _isolated(self) -> Iterator[None]:
@@ -117,7 +118,7 @@ class Runner:
             stack.enter_context(fresh_names())
             yield
 
-    def _run_pass(self, setting: Setting, ledger: Ledger) -> list[np.ndarray]:
+    def _run_pass(self, setting: Setting, ledger: Ledger) -> Outcome:
         step = self._step
         _keep_in_float32(step.model, setting.kept)
         args, kwargs = substitute((step.args, step.kwargs), Tensor, copy_of_input)
@@ -134,7 +135,7 @@ class Runner:
                 _read_results([loss], emulator, ledger)
                 roots = [(loss, np.ones(loss.shape))]
             _run_backward(roots, setting.loss_scale, ledger)
-        return arrays
+            return Outcome(ledger, arrays, emulator.weight_gradients(step.model))
 
     def _roots_without_loss(self, output: Any, outputs: list[Tensor], ledger: Ledger) -> list[tuple[Tensor, Any]]:
         """Choose where backward starts, and with which gradients, if no loss was given."""

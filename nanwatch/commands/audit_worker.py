@@ -11,7 +11,7 @@ import paddle
 
 from .. import api
 from ..auditing.data import Overflow
-from ..errors import UnreadableFile
+from ..errors import UnreadableFile, brief
 from ..framework.exported.files import ModelFile
 from ..framework.exported.layer import checked_outputs
 from ..framework.exported.op_layers import ModelOfOpLayers
@@ -32,11 +32,18 @@ def audit_file(program_path: str, weights_path: str | None, input_path: str, dty
     except UnreadableFile:
         raise
     except (CannotInterpret, ValueError) as error:
-        raise UnreadableFile(f"{program_path} cannot be audited: {error}") from None
+        raise UnreadableFile(f"{program_path} cannot be audited: {error}{_hint_for(error)}") from None
 
     located = [_locate(overflow, model) for overflow in audit.overflows]
     audit = dataclasses.replace(audit, overflows=[overflow for overflow, _ in located])
     yield ModelAudit(audit, [place for _, place in located])
+
+
+def _hint_for(error: Exception) -> str:
+    """Quote Paddle if an op has failed. Inputs of the right names and shapes can still be wrong for a model."""
+    if not isinstance(error, CannotInterpret) or error.__cause__ is None:
+        return ""
+    return f". Check that the inputs fit the model and each other. The error was {brief(error.__cause__)}"
 
 
 def _locate(overflow: Overflow, model: ModelOfOpLayers) -> tuple[Overflow, OpPlace]:

@@ -22,6 +22,7 @@ from .tensors import Tensor
 _module = importlib.import_module("paddle.amp.auto_cast")  # the attribute of that name is a function
 _reshape = paddle._C_ops.reshape  # taken before any patch
 
+_LEGACY_LINEAR = "FLAGS_use_legacy_linear"
 _BATCH_NORMS = (nn.BatchNorm, nn.BatchNorm1D, nn.BatchNorm2D, nn.BatchNorm3D, nn.SyncBatchNorm)
 _OTHER_NORMS = (nn.LayerNorm, nn.InstanceNorm1D, nn.InstanceNorm2D, nn.InstanceNorm3D)
 
@@ -46,6 +47,16 @@ def list_names(op: str) -> tuple[str, ...]:
     if not names:
         return (op,)
     return tuple(names)
+
+
+def casts_bias_of_linear() -> bool:
+    """Return whether `F.linear` is one op of the white list. If not, it is a `matmul` and an `add` that is on no list.
+
+    It is one op on a GPU from Paddle 3.3. An audit on the CPU stands for a GPU.
+    """
+    if not hasattr(paddle._C_ops, "linear_v2") or any(paddle.get_flags(_LEGACY_LINEAR).values()):
+        return False
+    return paddle.is_compiled_with_cuda() or paddle.get_device() == "cpu"
 
 
 def is_cast_by_decorate(layer: Layer, dtype: str) -> bool:

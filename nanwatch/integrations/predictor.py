@@ -65,9 +65,8 @@ class PredictorWatch:
                 self._diagnose(prediction, key, headline)
 
     def _diagnose(self, prediction: Prediction, key: Hashable, headline: str) -> None:
-        finding = _ask_child(prediction)
+        finding = _ask_child(prediction, step=self._runs - 1)
         if finding.fault is not None:
-            finding.fault.step = self._runs - 1
             warn(say("predictor.reproduced", headline=headline))
             console.announce(finding.fault, ranks=False)
         elif finding.remark is not None:
@@ -100,11 +99,11 @@ def _headline(kinds: dict[str, tuple[bool, ...]], run: int) -> str:
     return say("predictor.headline", kind=kind, name=name, run=run, site=place)
 
 
-def _ask_child(prediction: Prediction) -> _Finding:
+def _ask_child(prediction: Prediction, step: int) -> _Finding:
     if not prediction.source.has_files():
         return _unknown(prediction, say("unknown.exported_no_file"))
     try:
-        return call_in_child(_examine, prediction, patience=_PATIENCE_SECONDS)
+        return call_in_child(_examine, prediction, step, patience=_PATIENCE_SECONDS)
     except ChildFailed as failure:
         return _unknown(prediction, say("unknown.replay_failed", error=str(failure)))
 
@@ -119,7 +118,7 @@ def _unknown(prediction: Prediction, reason: str) -> _Finding:
 # The rest of this file runs in the child process.
 
 
-def _examine(prediction: Prediction) -> _Finding:
+def _examine(prediction: Prediction, step: int) -> _Finding:
     """Run the exported model on the same inputs, and diagnose it if it fails in the same way."""
     source = prediction.source
     assert source.program_path is not None
@@ -135,7 +134,7 @@ def _examine(prediction: Prediction) -> _Finding:
         return _Finding(remark=_blame_engine(source))
     if kinds != _bad_kinds(prediction.outputs):
         return _Finding(remark=say("predictor.unknown", reason=say("unknown.predictor_differs")))
-    fault = _fault_of(ExportedModel(file), inputs)
+    fault = _fault_of(ExportedModel(file), inputs, step)
     if fault is None and any(has_nan for has_nan, _, _ in kinds.values()):
         return _unknown(prediction, say("unknown.predictor_differs"))
     return _Finding(fault)
@@ -147,11 +146,12 @@ def _blame_engine(source: Source) -> str:
     return say("predictor.engine")
 
 
-def _fault_of(model: ExportedModel, inputs: dict[str, np.ndarray]) -> Fault | None:
+def _fault_of(model: ExportedModel, inputs: dict[str, np.ndarray], step: int) -> Fault | None:
     keywords = keywords_for({}) or {}
     watch = Watch(dataclasses.replace(Options(**keywords), on_fault="warn"))
     with watch, paddle.no_grad():
         handle.Handle(watch, model)
+        watch.step = step
         model(**{name: paddle.to_tensor(array) for name, array in inputs.items()})
     if not watch.faults:
         return None

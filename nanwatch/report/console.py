@@ -6,6 +6,9 @@ rich is imported where it is used, so that a healthy run never holds it in memor
 from __future__ import annotations
 
 import contextlib
+import functools
+import importlib
+import random
 import sys
 from typing import IO, TYPE_CHECKING, Iterable, Iterator, Sequence, TypeVar
 
@@ -88,6 +91,7 @@ class Screen:
 
 def _new_console(stream: IO[str], width: int | None = None, is_terminal: bool | None = None) -> Console:
     """Make a console. With `is_terminal` None, rich finds that out from the stream and the environment."""
+    _import_rich()
     from rich.console import Console
 
     return Console(
@@ -99,6 +103,16 @@ def _new_console(stream: IO[str], width: int | None = None, is_terminal: bool | 
         markup=False,
         emoji=False,
     )
+
+
+@functools.lru_cache(maxsize=None)
+def _import_rich() -> None:
+    """Import rich, and keep the program's random stream. The import draws a number from Python's `random`."""
+    state = random.getstate()
+    try:
+        importlib.import_module("rich.console")
+    finally:
+        random.setstate(state)
 
 
 def announce(fault: Fault, ranks: bool) -> None:

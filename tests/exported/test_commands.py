@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import paddle
 import pytest
+from paddle import nn
 
 from nanwatch.cli import main
 from nanwatch.commands.audit_worker import audit_file
@@ -184,3 +185,17 @@ def test_run_tells_a_fault_of_the_model_from_one_of_the_engine():
     else:
         assert "divide in Sequential" in run.stderr
         assert run.stderr.count("the fault is in the optimized inference engine") == 1
+
+
+@needs_paddle_3
+def test_an_op_that_refuses_its_input_is_quoted():
+    class Lookup(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(20, 4)
+
+        def forward(self, x):
+            return self.table(x.astype("int64"))
+
+    with pytest.raises(UnreadableFile, match=r"inputs fit the model.* < 20, but got 42"):
+        audit_here(export(Lookup()), x=rows() * 0 + 42)

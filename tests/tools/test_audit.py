@@ -1,5 +1,6 @@
 """`audit` on the CPU. test_audit_types.py compares its types with those of a real `auto_cast`."""
 
+import collections
 import copy
 import json
 import math
@@ -391,3 +392,54 @@ def test_a_weight_that_forward_casts_with_to_is_left_as_it_was():
     before = state(model)
     nanwatch.audit(model, paddle.ones([2, 4]))
     assert state(model) == before
+
+
+class CachingSquare(nn.Layer):
+    def forward(self, pair, cache, history):
+        cache["key"] = pair.x
+        history.append(pair.x)
+        return pair.x * cache[0][0] / 1000
+
+
+class Cached(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.first = linear(100)
+        self.square = CachingSquare()
+
+    def forward(self, x):
+        hidden = self.first(x)
+        cache = collections.defaultdict(list, {0: [hidden], "name": "text"})
+        history = []
+        output = self.square(collections.namedtuple("Pair", "x y")(hidden, None), cache, history=history)
+        return output + cache["key"] + history[0]
+
+
+def test_a_layer_that_is_kept_in_float32_still_fills_its_callers_containers():
+    model = Cached()
+    expected = model(rows()).numpy()
+    result = nanwatch.audit(model, rows())
+    assert result.keep_float32 == ["square"]
+    exec(result.code, {"paddle": paddle, "model": model})
+    np.testing.assert_array_equal(model(rows()).numpy(), expected)
+
+
+def test_a_fix_that_the_model_refuses_is_no_answer():
+    class Picky(Square):
+        def forward(self, x):
+            if "forward" in vars(self):
+                raise RuntimeError("not like this")
+            return super().forward(x)
+
+    result = nanwatch.audit(nn.Sequential(linear(100), Picky()), rows())
+    assert (found(result)[0], result.keep_float32) == (("multiply", "1", "forward"), [])
+    assert result.custom_black_list
+
+
+def test_the_output_of_a_linear_with_a_bias_has_the_type_that_it_has_on_a_gpu():
+    """From Paddle 3.3 a GPU runs one op, and casts the bias. Before that, adding the bias gives float32."""
+    model = nn.Sequential(nn.Linear(4, 4), Square())
+    model[0].weight.set_value(paddle.eye(4) * 100)
+    model.eval()
+    is_one_op = "linear_v2" in paddle.amp.white_list()["float16"]["O1"]
+    assert nanwatch.audit(model, rows()).is_safe != is_one_op

@@ -112,7 +112,7 @@ class Interpreter:
                 raise
             raise CannotInterpret(
                 say("unknown.exported_op_failed", op=instruction.name, error=plain_cause(error))
-            ) from None
+            ) from error
         finally:
             _running.position = outer
 
