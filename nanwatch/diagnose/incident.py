@@ -21,6 +21,7 @@ from ..framework.optimizers import Settings
 from ..framework.tensors import Tensor
 from ..messages import say
 from ..replay.partners import Partners
+from ..report.trend import Point
 
 # A whole diagnosis may take the time of ten steps, and two seconds. The rest of that is for the bundle and the report.
 _STEPS_ALLOWED = 8
@@ -111,6 +112,10 @@ class RunHistory(Protocol):
     @property
     def losses(self) -> np.ndarray:
         """The finite losses of the recent steps, the oldest first."""
+
+    @property
+    def points(self) -> Sequence[Point]:
+        """The steps that had no fault, from the run's first on. The older ones are thinned out."""
 
     @property
     def first_gradient(self) -> float:

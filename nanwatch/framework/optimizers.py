@@ -177,6 +177,17 @@ def learning_rate(optimizer: Optimizer) -> float | None:
     return float(rate)
 
 
+def rate_multiple_of(weight: Tensor) -> float:
+    """Return the multiple of the optimizer's rate that a weight has from its `ParamAttr` or its parameter group."""
+    attributes = getattr(weight, "optimize_attr", None)
+    if not isinstance(attributes, dict):
+        return 1.0
+    multiple = _plain_number(attributes.get("learning_rate"))
+    if multiple is None:
+        return 1.0
+    return multiple
+
+
 class _ScaledSchedule(LRScheduler):
     """Stands in for a scheduler during one update, and gives a multiple of its rate."""
 

@@ -1,13 +1,14 @@
 """Finds out whether the program clears an optimizer's gradients between two of its updates.
 
-Gradients can be cleared in more ways than anyone can list, so this looks at their values. It copies a few small ones,
-at ever fewer updates, and reads the copies only at a fault. A healthy step thus never waits for it.
+Gradients can be cleared in more ways than anyone can list, so this looks at their values. It copies a few small ones
+now and then, and reads the copies only at a fault. A healthy step thus never waits for it.
 """
 
 from __future__ import annotations
 
 import math
 from collections import Counter, deque
+from itertools import chain
 from typing import Iterable, Sequence
 
 from ..capture.inventory import TensorSlot
@@ -21,6 +22,8 @@ _SMALL_ELEMENTS = 4096
 _MAX_ELEMENTS = 1 << 18  # for a model that has no small weight
 _MAX_BACKWARDS = 64  # between two updates
 _SAMPLES_KEPT = 4
+_RECENT_SAMPLES = 2
+_MAX_GAP = 16  # updates between two samples; a program may stop clearing at any time
 
 
 class _Sample:
@@ -53,11 +56,13 @@ class _Sample:
 
 
 class ClearingProbe:
-    """Samples one optimizer's gradients after its updates 1, 2, 3, 5, 9, 17 and so on."""
+    """Samples one optimizer's gradients after its updates 1, 2, 3, 5, 9 and 17, and then after every 16th."""
 
     def __init__(self) -> None:
         self._updates = 0
         self._next_sample_at = 1
+        self._next_choice_at = 1
+        self._slots: Sequence[TensorSlot] = ()
         self._open: _Sample | None = None
         self._samples: deque[_Sample] = deque(maxlen=_SAMPLES_KEPT)
 
@@ -69,20 +74,24 @@ class ClearingProbe:
 
     def before_backward(self, slots_by_model: Iterable[Sequence[TensorSlot]]) -> None:
         """Copy some of the gradients of these weights, if a sample is open or due."""
-        if self._updates >= self._next_sample_at:
-            self._next_sample_at = max(2, 2 * self._updates - 1)
-            self._open = _Sample(_choose_weights(slots_by_model))
+        updates = self._updates
+        if updates >= self._next_choice_at:  # to choose takes longer than to copy, so it is done ever more seldom
+            self._next_choice_at = max(2, 2 * updates - 1)
+            self._slots = _choose_weights(slots_by_model)
+        if updates >= self._next_sample_at:
+            self._next_sample_at = min(self._next_choice_at, updates + _MAX_GAP)
+            self._open = _Sample(self._slots)
         if self._open is not None:
             self._open.before_backward()
 
     def kept_gradient(self) -> KeptGradient | None:
-        """Find a gradient that was not cleared in most of the samples."""
-        counts: Counter[str] = Counter()
-        for sample in self._samples:
-            counts.update(sample.never_cleared())
-        for name, count in counts.most_common(1):
-            if 2 * count > len(self._samples):
-                return KeptGradient(name, count, len(self._samples))
+        """Find a gradient that was not cleared in most of the samples, or in each of the latest."""
+        found = [sample.never_cleared() for sample in self._samples]
+        counts = Counter(chain.from_iterable(found))
+        for name, count in counts.most_common():
+            is_recent = all(name in names for names in found[-_RECENT_SAMPLES:])
+            if is_recent or 2 * count > len(found):
+                return KeptGradient(name, count, len(found))
         return None
 
 

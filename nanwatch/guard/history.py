@@ -87,18 +87,27 @@ class History:
         self.write_note()
 
     def last_checkpoint(self) -> str | None:
-        """Return the newest clean checkpoint. After a blow-up, return the newest from before it."""
-        blow_up = self.blow_ups.present
+        """Return the newest clean checkpoint, for a fault. If the run is blowing up, return one from before that."""
+        return self._checkpoint_before(self.blow_ups.take_growth_as_blow_up())
+
+    def _checkpoint_before(self, blow_up: BlowUp | None) -> str | None:
         if blow_up is None:
             return self._checkpoints.newest()
         return self._checkpoints.newest_up_to(blow_up.good_tick)
 
     def write_note(self) -> None:
         """Give the journal the last checkpoint and the onset, for the post-mortem."""
+        self._write_note(self.blow_ups.present)
+
+    def write_last_note(self) -> None:
+        """Do as `write_note` at the end of a run, when there is no more time to see whether a growth lasts."""
+        self._write_note(self.blow_ups.take_growth_as_blow_up())
+
+    def _write_note(self, blow_up: BlowUp | None) -> None:
         onset = None
-        if self.blow_ups.present is not None:
-            onset = self.blow_ups.present.onset
-        self.journal.update_note(last_checkpoint=self.last_checkpoint(), onset=onset)
+        if blow_up is not None:
+            onset = blow_up.onset
+        self.journal.update_note(last_checkpoint=self._checkpoint_before(blow_up), onset=onset)
 
     def note_learning_rate(self, rate: float | None) -> None:
         self._rate = math.nan

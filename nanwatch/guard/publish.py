@@ -15,7 +15,7 @@ from ..diagnose.sample_names import add_users_names
 from ..doctor.installation import installation_problems
 from ..errors import NonFiniteError
 from ..fault import Fault
-from ..framework import fleet
+from ..framework import fleet, optimizers
 from ..messages import say
 from ..report import console, fault_report, repro, wording
 from ..report.notices import log, suppress_internal_errors
@@ -124,17 +124,29 @@ class Publisher:
 def _add_lead_up(fault: Fault, model: WatchedModel, tick: int) -> None:
     """Add the blow-up before the fault. If nothing but the updates explains that, advise a rate below the onset's."""
     blow_up = model.history.add_lead_up(fault, tick)
-    if blow_up is None or fault.cause.kind != "divergence" or math.isnan(blow_up.rate):
+    if blow_up is None or fault.cause.kind != "divergence":
         return
     if fault.is_finite:  # nothing has been diagnosed, so the rate is only one of the possible causes
         fault.advice = say("advice.blow_up")
         return
+    if math.isnan(blow_up.rate):
+        return
+    _note_rate_multiple(fault, model)
     if fault.last_checkpoint is None or model.options.on_fault == "rollback":
         fault.advice = say("advice.lower_rate", rate=blow_up.rate)
     else:
         fault.advice = say("advice.resume_lower", rate=blow_up.rate, path=wording.short_path(fault.last_checkpoint))
     if not model.options.may_roll_back:
         fault.advice = say("advice.or_rollback", advice=fault.advice)
+
+
+def _note_rate_multiple(fault: Fault, model: WatchedModel) -> None:
+    """Name the weight that trains at the largest multiple of the optimizer's rate, if any is above 1."""
+    slots, weights = model.inventory.trainable()
+    multiples = [optimizers.rate_multiple_of(weight) for weight in weights]
+    largest = max(multiples, default=1.0)
+    if largest > 1:
+        fault.notes.append(say("note.rate_multiple", name=slots[multiples.index(largest)].name, multiple=largest))
 
 
 def _add_place_in_job(fault: Fault, sync: Sync) -> None:

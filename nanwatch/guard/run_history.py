@@ -17,6 +17,7 @@ from ..framework.names import FRESH_PREFIX
 from ..framework.optimizers import Optimizer, Settings, epsilon, settings_of
 from ..framework.tensors import Tensor
 from ..report import onset
+from ..report.trend import Point
 from ..storage.journal import HAS_INF, HAS_NAN
 from .model import WatchedModel
 from .optimizers import Optimizers, WatchedOptimizer
@@ -73,6 +74,10 @@ class RunHistory:
         """The finite losses that the journal still holds, the oldest first."""
         losses = self._models[0].history.journal.rows()["loss"]
         return losses[np.isfinite(losses)]
+
+    @property
+    def points(self) -> Sequence[Point]:
+        return self._models[0].history.blow_ups.points
 
     @property
     def first_gradient(self) -> float:

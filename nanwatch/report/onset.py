@@ -60,6 +60,7 @@ _SLOWING = 0.5  # the bits of the second half of a rise, as a share of those of 
 
 # What shows that one batch set a calm run off.
 _CALM_POINTS = 10
+_POINTS_OF_A_RATE_JUMP = 3
 _WEIGHTS_STILL = 1.05
 _ODD_LOSS = 1000.0
 
@@ -248,8 +249,9 @@ def _began_in_a_calm_run(excursion: Excursion) -> bool:
     previous = excursion.last_normal
     if len(excursion.before) < _CALM_POINTS or first.number != previous.number + 1:
         return False
-    is_rate_known = not np.isnan(first.rate)
-    return is_rate_known and not excursion.has_rate_risen and first.weights < _WEIGHTS_STILL * previous.weights
+    # A warm-up raises the rate a little at each step. That makes a run slide, and never jump.
+    is_rate_steady = all(first.rate <= RATE_RISE * point.rate for point in excursion.before[-_POINTS_OF_A_RATE_JUMP:])
+    return is_rate_steady and first.weights < _WEIGHTS_STILL * previous.weights
 
 
 def _came_with_the_data(excursion: Excursion, normal: NormalRange) -> bool:

@@ -190,6 +190,19 @@ def prior_term_with_the_wrong_sign(random):
     return usual_loop(model, loss)
 
 
+@run("formula", "no lower bound")
+def policy_gradient_on_actions_that_the_policy_did_not_draw(random):
+    model = deep()
+
+    def loss(x):
+        actions = random.randint(4, size=8)
+        rewards = np.where(actions == x.numpy()[:, :4].argmax(1), 1, -1)
+        chosen = (F.log_softmax(model(x)) * floats(np.eye(4)[actions])).sum(1)
+        return -(floats(rewards) * chosen).mean()
+
+    return usual_loop(model, loss)
+
+
 @run("divergence", "learning rate")
 def likelihood_below_zero_and_then_a_high_rate(random):
     model = mlp()
@@ -241,6 +254,20 @@ def clear_grad_of_another_optimizer(random):
 def only_the_first_layer_is_cleared(random):
     model = deep()
     return loop_with(model, momentum(model, 0.01), model[0].clear_gradients)
+
+
+@run("optimizer", "clear_grad()")
+def a_second_phase_that_no_longer_clears(random):
+    model = linear()
+    optimizer = momentum(model, 0.01)
+
+    def step(x, number):
+        regression(model, x).backward()
+        optimizer.step()
+        if number < 140:
+            optimizer.clear_grad()
+
+    return model, step
 
 
 @run("optimizer", "clear_grad()")

@@ -147,6 +147,20 @@ def test_the_last_checkpoint_and_the_scan_are_from_before_the_blow_up(capfd, war
     assert "step_103.pdparams, because its weights have blown up" in capfd.readouterr().out
 
 
+def test_a_crash_early_in_a_blow_up_names_the_checkpoint_from_before_it(capfd, warned):
+    """No warning has come yet, since the growth has not lasted for long."""
+    job = Job(slipping(3.0))
+    with pytest.raises(OSError, match="disk"), nanwatch.attach(job.model):
+        for step in range(SLIP + 5):
+            job.step()
+            paddle.save(job.model.state_dict(), f"out/step_{step}.pdparams")
+        assert warned() == []
+        raise OSError("disk")
+    capfd.readouterr()
+    main(["report"])
+    assert "from before the blow-up: out/step_99.pdparams" in capfd.readouterr().out
+
+
 def test_a_checkpoint_that_was_overwritten_or_deleted_is_not_named(warned):
     job = Job(slipping(3.0))
     assert fault_of(job.model, saving_run(job, lambda step: "latest.pdparams")).last_checkpoint is None
@@ -212,8 +226,12 @@ def test_outputs_that_follow_growing_targets_are_no_blow_up(growth_per_step):
 @pytest.mark.parametrize(
     ("part", "words"), [(0, "at step 60 the largest output jumped"), (1, "at step 60 the loss jumped")]
 )
-def test_a_divergence_that_one_batch_set_off_is_not_blamed_on_the_rate(part, words, warned):
-    job = Job(0.01, model=plain_network())
+@pytest.mark.parametrize("warms_up", [False, True])
+def test_a_divergence_that_one_batch_set_off_is_not_blamed_on_the_rate(part, words, warms_up, warned):
+    rate = 0.01
+    if warms_up:
+        rate = paddle.optimizer.lr.LinearWarmup(0.02, 120, 0.0, 0.02)
+    job = Job(rate, model=plain_network())
 
     def loss(step):
         pair = [each.numpy() for each in regression(step)]
@@ -237,6 +255,8 @@ def test_a_divergence_that_one_batch_set_off_is_not_blamed_on_the_rate(part, wor
         (0.001, "Momentum", {"weight_decay": 5e4}, "weight_decay is 5e+04"),
         (0.001, "SGD", {"weight_decay": 5e4}, "weight_decay is 5e+04"),
         (0.001, "AdamW", {"weight_decay": 5e4}, "weight_decay is 5e+04"),
+        (0.01, "AdamW", {"weight_decay": -10.0}, "weight_decay is -10"),
+        (0.01, "SGD", {"weight_decay": -20.0}, "weight_decay is -20"),
     ],
 )
 def test_a_setting_that_no_usual_rate_survives_is_named(rate, name, settings, words, warned):
@@ -248,6 +268,17 @@ def test_a_setting_that_no_usual_rate_survives_is_named(rate, name, settings, wo
     warned()
     assert fault.cause.kind == "optimizer"
     assert words in fault.cause.why
+
+
+def test_a_weight_that_trains_at_a_multiple_of_the_rate_is_named(warned):
+    def make(rate, parameters):
+        groups = [{"params": parameters[:-2]}, {"params": parameters[-2:], "learning_rate": 500.0}]
+        return [paddle.optimizer.Momentum(rate, parameters=groups)]
+
+    job = Job(0.01, make, model=plain_network())
+    fault = fault_of(job.model, lambda: job.train(200))
+    warned()
+    assert "4.weight trains at 500 times those" in " ".join(fault.notes)
 
 
 def test_no_one_rate_is_blamed_when_the_optimizers_differ(warned):

@@ -70,6 +70,17 @@ def test_a_rollback_in_the_middle_of_an_accumulation_drops_its_gradients():
     assert fault.rollback.step == 3 * LAST_SNAPSHOT
 
 
+def test_a_finite_blow_up_with_no_one_rate_is_not_told_to_look_for_an_op():
+    def make(schedule, parameters):
+        return [*adam(schedule, parameters[2:]), *adam(0.001, parameters[:2])]
+
+    job = Job(slipping(30.0, 0.003), make)
+    with nanwatch.attach(job.model, on_fault="rollback") as watch:
+        fault = job.train_until_fault(watch)
+    assert fault.is_finite
+    assert "check the learning rate" in fault.advice
+
+
 def test_a_late_rollback_in_an_accumulation_keeps_only_the_next_micro_batch():
     """The check of a micro-batch runs at the next call of the model, and that call then starts from the snapshot."""
     job = Job(slipping(3.0), accumulation=3)

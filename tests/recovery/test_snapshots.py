@@ -33,6 +33,17 @@ def test_they_are_few_and_of_growing_age():
             assert ages[0] >= 3 * interval_at(update)
 
 
+def test_the_one_that_a_rollback_went_back_to_outlasts_older_ones():
+    snapshots = Snapshots(math.inf)
+    for update in range(600):
+        if snapshots.is_due(update):
+            snapshots.note_due(update)
+            snapshots.take(HostSnapshot(update, update, update), STATE)
+        if update in (310, 390):
+            snapshots.note_rollback_to(snapshots.kept[-1])
+    assert snapshots.newest_up_to(300, STATE).updates == 288
+
+
 @pytest.mark.parametrize(("limit", "count"), [(999, 0), (1000, 1), (2999, 2)])
 def test_they_stay_within_the_limit(limit, count):
     assert max(len(ages) for _, ages in ages_over_a_run(500, limit)) == count

@@ -37,7 +37,7 @@ def close_journal(
     journal = model.history.journal
     with suppress_internal_errors("journal"):
         journal.update_note(**note)
-        model.history.write_note()
+        model.history.write_last_note()
     model.inventory.report_to(list(journal.now))
     file = session.files.close(journal)
     with suppress_internal_errors("report"):

@@ -48,6 +48,11 @@ class BlowUps:
         self._weights = math.nan
         self._steps = 0
 
+    @property
+    def points(self) -> Sequence[Point]:
+        """The steps that had no fault, from the first on. The older ones are thinned out."""
+        return self._trend.points
+
     def note_weights(self, slots: Sequence[TensorSlot | None], peaks: Sequence[float]) -> None:
         """Note the peaks of some weights. Each optimizer's are scanned by themselves."""
         for slot, peak in zip(slots, peaks):

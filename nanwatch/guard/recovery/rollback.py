@@ -99,7 +99,7 @@ def _restore(program: Program, target: Target) -> None:
     snapshot.restore(state)
     for average, updates in zip(averages, snapshot.counters):
         average.set_updates(updates)
-    model.snapshots.forget_after(snapshot)
+    model.snapshots.note_rollback_to(snapshot)
     model.history.after_rollback(snapshot.tick)
     model.rollbacks.add(next(clock))
     model.note_clean_step()

@@ -105,6 +105,7 @@ class Snapshots:
         self.kept: list[HostSnapshot] = []
         self.limit = limit
         self._last_updates: int | None = None  # at the last time that one was due
+        self._restored_updates: int | None = None  # of the earliest one that a rollback has gone back to
 
     def is_due(self, updates: int) -> bool:
         if self._last_updates is None:
@@ -127,11 +128,15 @@ class Snapshots:
             self.kept.append(snapshot)
 
     def _least_useful(self, updates: int) -> HostSnapshot:
-        """Pick one whose older neighbour can stand in for it, or else the oldest. The newest goes last."""
+        """Pick one whose older neighbour can stand in for it, or else the oldest. The newest goes last.
+
+        None stands in for the first one that a rollback went back to. The run may never have been as good since.
+        """
         oldest_age = interval_at(updates)
         for index in range(len(self.kept) - 2, 0, -1):
             oldest_age *= _AGE_FACTOR
-            if updates - self.kept[index - 1].updates <= oldest_age:
+            is_restored = self.kept[index].updates == self._restored_updates
+            if not is_restored and updates - self.kept[index - 1].updates <= oldest_age:
                 return self.kept[index]
         return self.kept[0]
 
@@ -157,8 +162,11 @@ class Snapshots:
                 return snapshot
         return None
 
-    def forget_after(self, snapshot: HostSnapshot) -> None:
+    def note_rollback_to(self, snapshot: HostSnapshot) -> None:
+        """Drop the later snapshots, which are of a state that has been undone."""
         del self.kept[self.kept.index(snapshot) + 1 :]
+        if not any(each.updates == self._restored_updates for each in self.kept):
+            self._restored_updates = snapshot.updates
 
     def drop_all(self) -> None:
         self.kept = []

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Sequence
+
 import numpy as np
 
+from ....report.trend import Point
 from ..evidence import GrowthEvidence
 from ..explanation import CauseKind, Explanation
 
@@ -11,16 +14,37 @@ from ..explanation import CauseKind, Explanation
 _LARGE = 10.0
 _FAR_BELOW = 100.0
 _MIN_LARGE_LOSSES = 2
+_HUGE_OUTPUT = 1e6  # times the first outputs
 
 
 def detect(evidence: GrowthEvidence) -> Explanation | None:
-    losses = evidence.incident.run_history.losses
-    if not evidence.has_diverged or not losses.size:
+    if not evidence.has_diverged:
         return None
-    first = float(losses[0])
-    last = float(losses[-1])
-    unit = max(1.0, abs(first))
+    history = evidence.incident.run_history
+    losses = history.losses
+    if losses.size and _has_fallen_far(losses):
+        return evidence.explain(CauseKind.FORMULA, "no_floor", first=float(losses[0]), last=float(losses[-1]))
+    points = history.points
+    if points and _rewards_huge_outputs(points):
+        return evidence.explain(CauseKind.FORMULA, "no_floor", first=points[0].loss, last=points[-1].loss)
+    return None
+
+
+def _has_fallen_far(losses: np.ndarray) -> bool:
+    unit = max(1.0, abs(losses[0]))
     large = losses[np.abs(losses) > _LARGE * unit]
-    if len(large) < _MIN_LARGE_LOSSES or (large > 0).any() or last > -_FAR_BELOW * unit:
-        return None
-    return evidence.explain(CauseKind.FORMULA, "no_floor", first=first, last=last)
+    return len(large) >= _MIN_LARGE_LOSSES and (large < 0).all() and losses[-1] <= -_FAR_BELOW * unit
+
+
+def _rewards_huge_outputs(points: Sequence[Point]) -> bool:
+    """Return whether the loss is far below its first value while the outputs are huge. A high rate would raise it.
+
+    Such a loss may not fall far, since Paddle's softmax kernels limit their result on the CPU and not their gradient.
+    """
+    first = points[0]
+    huge = _HUGE_OUTPUT * max(1.0, first.output)
+    losses = [point.loss for point in points if point.output > huge]
+    ceiling = -_LARGE * max(1.0, abs(first.loss))
+    if len(losses) < _MIN_LARGE_LOSSES or points[-1].loss >= first.loss:
+        return False
+    return bool(np.median(losses) < ceiling)
