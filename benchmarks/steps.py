@@ -19,8 +19,8 @@ from nanwatch.framework.patches import Patches
 from nanwatch.framework.tensors import gradients_of
 from nanwatch.guard.checks.backward import BackwardCheck
 from nanwatch.guard.history import History
-from nanwatch.guard.listeners.updates import UpdateListener
 from nanwatch.guard.session import Session
+from nanwatch.guard.update import Update
 
 
 @contextlib.contextmanager
@@ -59,7 +59,7 @@ def bare_reads(model, optimizer):
 
 PARTS = {
     "gradients and checks": [(BackwardCheck, "seal"), (Session, "run_check")],
-    "updated weights": [(UpdateListener, "_queue_checks_of_written")],
+    "updated weights": [(Update, "seal_checks_of_written")],
     "tape and saved state": [(Recorder, name) for name in ("_begin_op", "_begin_call", "_finish_call", "_join")],
     "journal": [(History, "_fill_cells"), (History, "end_row")],
 }
