@@ -65,7 +65,7 @@ def _analyse_half(runner: Runner, setting: Setting, reference: Outcome) -> Audit
         op_fix = search.for_ops()
     fix = layer_fix or op_fix
 
-    notes = [*survey.ledger.remarks, *faithful.ledger.remarks]
+    notes = [*survey.ledger.remarks, *faithful.ledger.remarks, *runner.failed_fixes]
     notes += drift.other_changes(reference.outputs, faithful.outputs)
     if not any(is_half for _, _, is_half in survey.ledger.peaks):
         notes.append(_NO_HALF_OPS)

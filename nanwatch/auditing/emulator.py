@@ -88,7 +88,7 @@ class Emulator:
         with unobserved():
             return self._stand_ins.argument_for(tensor, Place("output", "", self._default_site, "forward"))
 
-    def weight_gradients(self, model: Layer) -> dict[str, float]:
+    def gradient_peaks(self, model: Layer) -> dict[str, float]:
         """Return the largest gradient of each weight that has got one in this pass, by its name."""
         gradients = {}
         with unobserved():

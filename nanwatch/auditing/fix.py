@@ -4,26 +4,35 @@ from __future__ import annotations
 
 from .data import AuditData
 
-# Lists and dicts are changed in place, since the layer may fill a cache for its caller.
+# A list or dict is not copied, since the layer may fill a cache for its caller. Its tensors are swapped for the call.
 # `copy.deepcopy` binds the method in a partial to the new layer. A closure would go on calling the original layer.
 KEEP_FLOAT32 = """\
+import contextlib
 import functools
 
-def to_float32(x):
+def to_float32(x, undo):
     if paddle.is_tensor(x) and x.dtype in (paddle.float16, paddle.bfloat16):
         return x.astype("float32")
     if isinstance(x, tuple):
-        return getattr(x, "_make", tuple)(map(to_float32, x))
+        wide = [to_float32(item, undo) for item in x]
+        if any(new is not old for new, old in zip(wide, x)):
+            return getattr(x, "_make", type(x))(wide)
     if isinstance(x, (list, dict)):
-        for key in list(x) if isinstance(x, dict) else range(len(x)):
-            wide = to_float32(x[key])
-            if wide is not x[key]:
-                x[key] = wide
+        for key, old in list(x.items() if isinstance(x, dict) else enumerate(x)):
+            new = to_float32(old, undo)
+            if new is not old:
+                x[key] = new
+                undo.callback(put_back, x, key, new, old)
     return x
 
+def put_back(container, key, new, old):
+    with contextlib.suppress(LookupError):
+        if container[key] is new:
+            container[key] = old
+
 def call_in_float32(forward, /, *args, **kwargs):
-    with paddle.amp.auto_cast(enable=False):
-        return forward(*to_float32(args), **to_float32(kwargs))
+    with contextlib.ExitStack() as undo, paddle.amp.auto_cast(enable=False):
+        return forward(*to_float32(args, undo), **to_float32(kwargs, undo))
 
 def keep_float32(layer):
     layer.forward = functools.partial(call_in_float32, layer.forward)

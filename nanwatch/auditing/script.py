@@ -44,8 +44,9 @@ _LOSS_NOT_SEEN = (
 )
 _BACKWARD_LEFT_OUT = "Backward was not audited in every step: the script's own gradients were scaled, or not finite."
 _BACKWARD_INCOMPLETE = (
-    "Only a part of backward was audited. The weights also got gradients in another way, such as a gradient penalty, a "
-    "second backward, or a loss that forward does not return. That part may overflow, so the loss scale is unknown."
+    "Only a part of backward was audited: the weights got larger gradients than the model's outputs explain. They may "
+    "come from a gradient penalty, a second backward, a hook, or a loss term that forward does not return. That part "
+    "may overflow, so the loss scale is unknown."
 )
 
 
@@ -55,7 +56,7 @@ class _Call:
     def __init__(self, model: Layer, args: tuple, kwargs: dict) -> None:
         self.model = model
         self.gradients: dict[int, Tensor] = {}
-        self.weight_gradients: Mapping[str, float] | None = None  # their peaks, if its audit had a backward
+        self.gradient_peaks: Mapping[str, float] | None = None  # of the weights, if its audit had a backward
         with unobserved():
             args, kwargs = substitute((args, kwargs), Tensor, copy_of_input)
         self._step = Step(model, args, kwargs, user_site())
@@ -90,7 +91,7 @@ class _Call:
             self._random_state.restore()
             result = analyse(step, request.dtype, request.level)
             if gradients and not any(each.in_float32 for each in result.overflows):
-                self.weight_gradients = Runner(step).run(Setting()).weight_gradients
+                self.gradient_peaks = Runner(step).run(Setting()).gradient_peaks
         return dataclasses.replace(result, notes=[*result.notes, *notes])
 
 
@@ -111,6 +112,9 @@ class _ScriptAudit:
 
     def around_layer_call(self, call: Callable[..., Any], layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
+        if self._is_listening() and self._steps >= self._request.steps:  # the last step has had all of its backwards
+            with suppress_internal_errors("audit"):
+                self.finish()
         if not self._is_listening():
             return call(layer, *args, **kwargs)
         noted = None
@@ -188,18 +192,16 @@ class _ScriptAudit:
     def _after_backward(self, real_gradients: list[RealGradients]) -> None:
         reached = [call for call in self._waiting if call.gradients]
         self._waiting = [call for call in self._waiting if not call.gradients]
-        if reached:
+        if reached and self._steps < self._request.steps:
             self._steps += 1
             tell(f"auditing {self._request.dtype}, step {self._steps} of {self._request.steps}")
         for call in reached:
             self._audit(call)
         for real in real_gradients:
             calls = [call for call in reached if call.model is real.model]
-            audited = [call.weight_gradients for call in calls if call.weight_gradients is not None]
+            audited = [call.gradient_peaks for call in calls if call.gradient_peaks is not None]
             if len(audited) == len(calls) and real.exceed(audited):
                 self._partly_audited.add(id(real.model))
-        if self._steps == self._request.steps:
-            self.finish()
 
     def _audit(self, call: _Call) -> None:
         folder.notify("audit")

@@ -50,7 +50,7 @@ class Outcome(NamedTuple):
 
     ledger: Ledger
     outputs: list[np.ndarray] | None  # None if the model raised an exception, after an overflow or under a fix
-    weight_gradients: Mapping[str, float]  # the largest of each weight, by its name
+    gradient_peaks: Mapping[str, float]  # of each weight, by its name
 
 
 def checked_step(model: Any, inputs: Sequence[Any], loss: Loss | None) -> Step:
@@ -90,6 +90,7 @@ class Runner:
 
     def __init__(self, step: Step) -> None:
         self.model = step.model
+        self.failed_fixes: list[str] = []  # a sentence for each
         self._step = step
         self._inventory = Inventory(step.model)
 
@@ -104,7 +105,10 @@ class Runner:
         except Exception as error:
             if is_interruption(error) or not (ledger.findings or setting.has_fix):
                 raise
-            ledger.remark(f"After a value became non-finite or too large, the pass ended with {brief(error)}")
+            if ledger.findings:
+                ledger.remark(f"After a value became non-finite or too large, the pass ended with {brief(error)}")
+            else:
+                self.failed_fixes.append(f"One fix that was tried ended with {brief(error)}")
             return Outcome(ledger, None, {})
 
     @contextlib.contextmanager
@@ -135,7 +139,7 @@ class Runner:
                 _read_results([loss], emulator, ledger)
                 roots = [(loss, np.ones(loss.shape))]
             _run_backward(roots, setting.loss_scale, ledger)
-            return Outcome(ledger, arrays, emulator.weight_gradients(step.model))
+            return Outcome(ledger, arrays, emulator.gradient_peaks(step.model))
 
     def _roots_without_loss(self, output: Any, outputs: list[Tensor], ledger: Ledger) -> list[tuple[Tensor, Any]]:
         """Choose where backward starts, and with which gradients, if no loss was given."""

@@ -75,6 +75,8 @@ def _accumulators_of(optimizer: Optimizer) -> OptimizerState:
     found = {}
     for each in dict.fromkeys([optimizer, innermost(optimizer)]):
         for kind, by_owner in each._accumulators.copy().items():
+            if kind in found:
+                kind = f"inner {kind}"
             found[kind] = by_owner.copy()
     return found
 

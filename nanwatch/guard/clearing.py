@@ -75,10 +75,12 @@ class ClearingProbe:
     def before_backward(self, slots_by_model: Iterable[Sequence[TensorSlot]]) -> None:
         """Copy some of the gradients of these weights, if a sample is open or due."""
         updates = self._updates
-        if updates >= self._next_choice_at:  # to choose takes longer than to copy, so it is done ever more seldom
-            self._next_choice_at = max(2, 2 * updates - 1)
-            self._slots = _choose_weights(slots_by_model)
         if updates >= self._next_sample_at:
+            if updates >= self._next_choice_at:  # to choose takes longer than to copy, so it is done ever more seldom
+                self._next_choice_at = max(2, 2 * updates - 1)
+                self._slots = ()
+            if not self._slots:
+                self._slots = _choose_weights(slots_by_model)
             self._next_sample_at = min(self._next_choice_at, updates + _MAX_GAP)
             self._open = _Sample(self._slots)
         if self._open is not None:

@@ -88,7 +88,7 @@ class History:
 
     def last_checkpoint(self) -> str | None:
         """Return the newest clean checkpoint, for a fault. If the run is blowing up, return one from before that."""
-        return self._checkpoint_before(self.blow_ups.take_growth_as_blow_up())
+        return self._checkpoint_before(self.blow_ups.blow_up_at_end())
 
     def _checkpoint_before(self, blow_up: BlowUp | None) -> str | None:
         if blow_up is None:
@@ -101,7 +101,7 @@ class History:
 
     def write_last_note(self) -> None:
         """Do as `write_note` at the end of a run, when there is no more time to see whether a growth lasts."""
-        self._write_note(self.blow_ups.take_growth_as_blow_up())
+        self._write_note(self.blow_ups.blow_up_at_end())
 
     def _write_note(self, blow_up: BlowUp | None) -> None:
         onset = None

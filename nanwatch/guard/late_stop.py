@@ -1,10 +1,10 @@
-"""Lets an update be issued before its step has been checked, so that the GPU never runs dry. This is the late stop.
+"""Lets an update be issued before its step has been checked, so that the GPU has work meanwhile. This is the late stop.
 
 Behind the scans of the step and of all that the update reads, the device copies the weights and the optimizer's state
 aside, but only if those scans found something. The update follows, and the scans of what it writes. Only then does
 the host read the first scans, and on a fault it copies everything back.
 
-The card runs dry soon after that wait. So the host does all that it can before it.
+That work lasts only a short time after the wait. So the host does all that it can before it.
 """
 
 from __future__ import annotations
@@ -58,13 +58,13 @@ class LateStops:
         session = self._session
         program = session.program
         note_phase(check.models, UPDATE)
-        with contextlib.ExitStack() as unless_it_stands:
+        with contextlib.ExitStack() as discard_scans:
             with unobserved():
                 try:
                     returned = update.run()
                     checks_of_written = update.seal_checks_of_written(program)
                     for each in checks_of_written:
-                        unless_it_stands.callback(each.record.scans.discard)
+                        discard_scans.callback(each.record.scans.discard)
                 finally:
                     redo = self._undo_if_bad(check, update)
             note_phase(check.models, IDLE)
@@ -74,7 +74,7 @@ class LateStops:
             if any(outcome is not None and outcome.action.skips for outcome in outcomes):
                 redo = update.run  # from the gradients of the earlier micro-batches
             if redo is None:
-                unless_it_stands.pop_all()
+                discard_scans.pop_all()
                 return UpdateResult(True, returned, checks_of_written)
         with unobserved():
             redo()

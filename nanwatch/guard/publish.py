@@ -142,11 +142,14 @@ def _add_lead_up(fault: Fault, model: WatchedModel, tick: int) -> None:
 
 def _note_rate_multiple(fault: Fault, model: WatchedModel) -> None:
     """Name the weight that trains at the largest multiple of the optimizer's rate, if any is above 1."""
-    slots, weights = model.inventory.trainable()
-    multiples = [optimizers.rate_multiple_of(weight) for weight in weights]
-    largest = max(multiples, default=1.0)
-    if largest > 1:
-        fault.notes.append(say("note.rate_multiple", name=slots[multiples.index(largest)].name, multiple=largest))
+    trained = {id(weight) for optimizer in model.optimizers() for weight in optimizers.parameters_of(optimizer)}
+    multiples = {}
+    for slot, weight in zip(*model.inventory.trainable()):
+        if id(weight) in trained:
+            multiples[slot.name] = optimizers.rate_multiple_of(weight)
+    name = max(multiples, key=multiples.__getitem__, default=None)
+    if name is not None and multiples[name] > 1:
+        fault.notes.append(say("note.rate_multiple", name=name, multiple=multiples[name]))
 
 
 def _add_place_in_job(fault: Fault, sync: Sync) -> None:

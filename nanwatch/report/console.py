@@ -126,6 +126,7 @@ def announce(fault: Fault, ranks: bool) -> None:
 
 def progress(items: Sequence[T], description: str) -> Iterator[T]:
     """Iterate over the items, with a progress bar if stderr is a terminal."""
+    _import_rich()
     from rich.console import Console
     from rich.progress import track
 

@@ -265,7 +265,7 @@ def a_second_phase_that_no_longer_clears(random):
         regression(model, x).backward()
         optimizer.step()
         if number < 140:
-            optimizer.clear_grad()
+            optimizer.clear_grad(set_to_zero=False)
 
     return model, step
 

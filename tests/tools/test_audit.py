@@ -14,6 +14,8 @@ from paddle.distributed.fleet.utils import recompute
 
 import nanwatch
 from nanwatch.auditing import rounding
+from nanwatch.auditing.data import AuditData
+from nanwatch.auditing.fix import fix_code
 from nanwatch.core.plain import from_plain
 from tests.support import state
 
@@ -434,6 +436,26 @@ def test_a_fix_that_the_model_refuses_is_no_answer():
     result = nanwatch.audit(nn.Sequential(linear(100), Picky()), rows())
     assert (found(result)[0], result.keep_float32) == (("multiply", "1", "forward"), [])
     assert result.custom_black_list
+    assert "One fix that was tried ended with RuntimeError: not like this" in result.notes
+
+
+def test_the_fix_leaves_a_callers_list_and_tuple_as_they_were():
+    class Sizes(tuple):
+        pass
+
+    class Reader(nn.Layer):
+        def forward(self, tables, sizes):
+            tables.append(tables[0].dtype)
+            return sizes
+
+    model = nn.Sequential(Reader())
+    exec(fix_code(AuditData("float16", "O1", keep_float32=["0"])), {"paddle": paddle, "model": model})
+    half = rows().astype("float16")
+    tables = [half]
+    sizes = Sizes([1, 2])
+    assert model[0](tables, sizes) is sizes
+    assert tables[0] is half
+    assert tables[1] == paddle.float32
 
 
 def test_the_output_of_a_linear_with_a_bias_has_the_type_that_it_has_on_a_gpu():

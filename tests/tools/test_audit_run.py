@@ -102,3 +102,8 @@ def test_no_loss_scale_is_given_if_a_part_of_backward_was_not_seen():
     reports = dict(part.split("\n", 1) for part in run.stderr.split("nanwatch: the audit of ")[1:])
     assert [name for name in reports if "largest loss scale" in reports[name]] == ["Plain"], run.stderr
     assert [name for name in reports if "Only a part of backward" in reports[name]] == ["Kept", "Twice", "Penalty"]
+
+
+def test_a_second_backward_in_the_last_step_counts_too():
+    script = write_script(SEVERAL_MODELS.replace("Plain(), Kept(), Twice(), Penalty(4, 1)", "Twice(),"))
+    assert "Only a part of backward" in command("run", "--audit", "float16", "--audit-steps", "1", script).stderr

@@ -16,7 +16,7 @@ from .rescue_files import WRITE_ERRORS
 
 def divergence_of(program: Program, models: Sequence[WatchedModel], stops: Sequence[Fault]) -> Divergence | None:
     """Find out whether the run had blown up. A stop's own onset comes first, since all ranks know that one."""
-    blow_ups = [model.history.blow_ups.take_growth_as_blow_up() for model in models]
+    blow_ups = [model.history.blow_ups.blow_up_at_end() for model in models]
     found = [Divergence(each.onset, each.good_tick) for each in blow_ups if each is not None]
     for fault in stops:
         if fault.onset is not None:

@@ -106,7 +106,7 @@ class BlowUps:
         """Find an excursion that has risen far and is not over, whether or not it has lasted."""
         return onset.rise_at_end(self._trend.points, is_divergence=False)
 
-    def take_growth_as_blow_up(self) -> BlowUp | None:
+    def blow_up_at_end(self) -> BlowUp | None:
         """Return the blow-up at the end of a run. There is no more time to see whether it lasts."""
         if self.present is None:
             excursion = self.growth_so_far()

@@ -105,7 +105,7 @@ class Snapshots:
         self.kept: list[HostSnapshot] = []
         self.limit = limit
         self._last_updates: int | None = None  # at the last time that one was due
-        self._restored_updates: int | None = None  # of the earliest one that a rollback has gone back to
+        self._restored_updates: int | None = None  # of the oldest kept one that a rollback has gone back to
 
     def is_due(self, updates: int) -> bool:
         if self._last_updates is None:
