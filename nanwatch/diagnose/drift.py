@@ -17,6 +17,8 @@ from .step_inputs import InputKind
 
 _NEARBY_OPS = 8
 _AT_LIMIT = 1e-6
+_DRIFTERS = traits.SATURATORS | traits.CROSS_ENTROPIES
+_WITHOUT_UPPER_LIMIT = traits.CROSS_ENTROPIES | {"softplus", "exp"}
 
 
 def find_drifter(evidence: OpEvidence) -> Op | None:
@@ -28,7 +30,7 @@ def find_drifter(evidence: OpEvidence) -> Op | None:
     if failing.mode is FailureMode.HUGE:
         ops = [op for op in [evidence.op, *nearby] if op.name == "exp" and _is_huge(op, evidence)]
     else:
-        ops = [op for op in nearby if op.name in traits.SATURATORS and _is_at_limit(op, evidence)]
+        ops = [op for op in nearby if op.name in _DRIFTERS and _is_at_limit(op, evidence)]
     for op in ops:
         if evidence.step_inputs.depends_on(op.inputs[0], InputKind.WEIGHT):
             return op
@@ -41,8 +43,8 @@ def _is_huge(op: Op, evidence: OpEvidence) -> bool:
 
 def _is_at_limit(op: Op, evidence: OpEvidence) -> bool:
     with contextlib.suppress(NoEvidence):
-        sizes = np.abs(evidence.experiments.array(op.outputs[0]).data)
+        sizes = np.abs(evidence.experiments.array(op.outputs[-1]).data)  # a cross entropy gives its softmax first
         is_near_zero = op.name != "tanh" and (sizes < _AT_LIMIT).any()
-        is_near_one = op.name not in ("softplus", "exp") and (sizes > 1 - _AT_LIMIT).any()
+        is_near_one = op.name not in _WITHOUT_UPPER_LIMIT and (sizes > 1 - _AT_LIMIT).any()
         return bool(is_near_zero or is_near_one)
     return False

@@ -106,6 +106,10 @@ class RunHistory(Protocol):
         """Whether they have grown step after step."""
 
     @property
+    def have_weights_shot_up(self) -> bool:
+        """Whether the last few updates have multiplied the size of the weights."""
+
+    @property
     def step_seconds(self) -> float | None:
         """How long a healthy step takes, if that is known."""
 
@@ -151,7 +155,7 @@ class RunHistory(Protocol):
 
     @property
     def first_jump(self) -> Jump | None:
-        """The jump that the present growth began with, if it began with one."""
+        """The jump that the growth of the weights began with, if it began with one."""
 
     def growth_of(self, weight: Tensor | None, peak: float) -> float:
         """Return how many times larger `peak` is than the layer's first weights, or 0 if that is unknown."""

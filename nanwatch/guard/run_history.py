@@ -62,6 +62,10 @@ class RunHistory:
         return self._steps_of_growth >= _STEPS_OF_STEADY_GROWTH
 
     @property
+    def have_weights_shot_up(self) -> bool:
+        return any(model.history.blow_ups.have_weights_shot_up for model in self._models)
+
+    @property
     def step_seconds(self) -> float | None:
         """The time that a recent step took, or None before the second step."""
         times = self._models[0].history.journal.rows()["time"][-_RECENT_ROWS:]
@@ -142,9 +146,9 @@ class RunHistory:
 
     @property
     def first_jump(self) -> Jump | None:
-        """The jump that the present growth began with, if it began with one."""
+        """The jump that the growth of the weights began with, if it began with one."""
         for model in self._models:
-            excursion = model.history.blow_ups.growth_so_far()
+            excursion = model.history.blow_ups.growth_so_far(is_divergence=True)
             if excursion is None:
                 continue
             before = excursion.last_normal

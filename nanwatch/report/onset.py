@@ -320,7 +320,7 @@ def _excursions(points: Sequence[Point]) -> Iterator[Excursion]:
     if len(points) < 2:
         return
     is_out = _is_loss_out(_column(points, "loss"))
-    is_out |= _is_peak_out(_column(points, "output"), _OUTPUT_MARGIN)
+    is_out |= _is_output_out(_column(points, "output"))
     is_out |= _is_peak_out(_column(points, "gradient"), _GRADIENT_MARGIN)
     indices = np.flatnonzero(is_out)
     gaps = np.flatnonzero(np.diff(indices) > _MAX_GAP + 1)
@@ -336,6 +336,14 @@ def _is_loss_out(losses: np.ndarray) -> np.ndarray:
         has_risen = rise > np.maximum(noise, _LOSS_MARGIN * np.abs(usual))
         has_run_away = -rise > np.maximum(noise, _RUNAWAY_MARGIN * np.abs(usual))
     return has_risen | has_run_away
+
+
+def _is_output_out(outputs: np.ndarray) -> np.ndarray:
+    """Count outputs as out for as long as they go on rising. Early in a run, the rise itself would pass for noise."""
+    is_out = _is_peak_out(outputs, _OUTPUT_MARGIN)
+    for index in np.flatnonzero(outputs[1:] > _SAME_SIZE * outputs[:-1]):
+        is_out[index + 1] |= is_out[index]
+    return is_out
 
 
 def _is_peak_out(peaks: np.ndarray, margin: float) -> np.ndarray:

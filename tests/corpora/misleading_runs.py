@@ -600,3 +600,47 @@ def deep_stack_with_unit_weights(random):
     layers = [nn.Linear(64, 64, nn.initializer.Normal(0, 1)) for _ in range(50)]
     model = nn.Sequential(nn.Linear(6, 64), *layers)
     return usual_loop(model, lambda x: model(x).mean())
+
+
+# Faults that come within a step or two of what set them off.
+
+
+@run("divergence", "learning rate")
+def one_update_of_adam_overflows_an_exp(random):
+    model = nn.Sequential(deep(16), nn.ReLU(), nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 4))
+
+    def loss(x):
+        scores = model(x)
+        return (scores.exp() - signs(x, 0, 3) * scores).mean()
+
+    return usual_loop(model, loss, 1.0, adam)
+
+
+@run("batch", "at step 20 the loss jumped")
+def one_tiny_target_in_a_relative_error(random):
+    model = deep()
+    optimizer = paddle.optimizer.SGD(0.05, parameters=model.parameters())
+
+    def step(x, number):
+        targets = random.rand(8, 4) + 1
+        if number == 20:
+            targets[3, 2] = 1e-8
+        ((model(x) / floats(targets) - 1) ** 2).mean().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+
+    return model, step
+
+
+@run("divergence", "learning rate")
+def large_targets_that_the_bias_already_meets(random):
+    model = linear()
+    model[-1].bias.set_value(np.full(4, 50, "float32"))
+    return usual_loop(model, lambda x: F.mse_loss(model(x), floats(x.numpy()[:, :4] + 50)), 2.0)
+
+
+@run("weights", "variance holds -0.5")
+def a_negative_variance_that_is_used_before_the_model(random):
+    model = deep()
+    model.register_buffer("variance", floats([1, -0.5, 1, 1, 1, 1]))
+    return usual_loop(model, lambda x: regression(model, x * paddle.rsqrt(model.variance + 1e-5)))

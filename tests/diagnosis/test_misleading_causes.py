@@ -1,13 +1,14 @@
 """Causes that are easily mistaken for a high learning rate, for the batch, or for a type that is too narrow."""
 
 import paddle
+import paddle.nn.functional as F
 import pytest
 from paddle import nn
 
 import nanwatch
 from tests.corpora import misleading_runs
 from tests.diagnosis.test_cases import stop
-from tests.support import CASES, Apply, batch, fault_of, load_case
+from tests.support import CASES, Apply, batch, fault_of, load_case, tensor
 
 
 @pytest.fixture(autouse=True)
@@ -87,3 +88,20 @@ def test_the_first_use_of_a_bad_input_is_not_the_shortcut_around_it(is_tested_fi
     model.inner = nn.Linear(4, 4)
     fault = fault_of(model, lambda: model(batch(poison=float("nan"))).sum().backward())
     assert any(words in note for note in fault.notes), fault.notes
+
+
+def test_a_saturated_cross_entropy_quotes_its_largest_score_and_gets_no_wider_type():
+    model = nn.Linear(3, 3, bias_attr=False)
+    model.weight.set_value(paddle.eye(3))
+    optimizer = paddle.optimizer.SGD(1e-6, parameters=model.parameters())
+
+    def run():
+        for score in (1.0, 1.0, 14.0):
+            error = F.cross_entropy(model(tensor([[-6, score, -5]])), paddle.to_tensor([1]), reduction="none")
+            ((1 - paddle.exp(-error)) ** 0.5 * error).mean().backward()
+            optimizer.step()
+            optimizer.clear_grad()
+
+    fault = fault_of(model, run)
+    assert fault.cause.why.endswith("at input 14.")
+    assert "float64" not in fault.advice

@@ -147,6 +147,16 @@ def test_the_last_checkpoint_and_the_scan_are_from_before_the_blow_up(capfd, war
     assert "step_103.pdparams, because its weights have blown up" in capfd.readouterr().out
 
 
+@pytest.mark.parametrize("factor", [3, 10, 100])
+def test_a_run_that_blows_up_from_its_first_update_has_its_onset_there(factor):
+    """With no calm steps before it, the rise must not be taken for the run's noise."""
+    trend = Trend()
+    for step in range(16):
+        size = 2.0 * factor**step
+        trend.add(step, step, min(size, 50.0), 40.0, [size, 1.0], size)
+    assert onset.fast_blow_up(trend.points).onset.step == 1
+
+
 def test_a_crash_early_in_a_blow_up_names_the_checkpoint_from_before_it(capfd, warned):
     """No warning has come yet, since the growth has not lasted for long."""
     job = Job(slipping(3.0))

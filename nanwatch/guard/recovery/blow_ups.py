@@ -102,9 +102,13 @@ class BlowUps:
         recent = points[-_FEW_STEPS:]
         return bool(recent) and self._weights > _SHOT_UP * recent[0].weights
 
-    def growth_so_far(self) -> Excursion | None:
-        """Find an excursion that has risen far and is not over, whether or not it has lasted."""
-        return onset.rise_at_end(self._trend.points, is_divergence=False)
+    @property
+    def have_weights_shot_up(self) -> bool:
+        return self._have_weights_shot_up(self._trend.points)
+
+    def growth_so_far(self, is_divergence: bool = False) -> Excursion | None:
+        """Find an excursion that is not over, whether or not it has lasted. It must have risen far, or the weights."""
+        return onset.rise_at_end(self._trend.points, is_divergence)
 
     def blow_up_at_end(self) -> BlowUp | None:
         """Return the blow-up at the end of a run. There is no more time to see whether it lasts."""

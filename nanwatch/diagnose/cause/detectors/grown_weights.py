@@ -11,7 +11,8 @@ def detect(evidence: SizeEvidence) -> Explanation | None:
     growth = evidence.most_grown
     if growth is None or not evidence.is_sensitive_to_size:
         return None
-    if evidence.incident.run_history.is_growing:
+    history = evidence.incident.run_history
+    if history.is_growing or (history.have_weights_shot_up and evidence.is_overflow):
         has_diverged = growth.factor >= GROWN
     else:
         has_diverged = growth.factor >= SURELY_GROWN and evidence.is_overflow

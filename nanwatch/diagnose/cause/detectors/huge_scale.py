@@ -33,7 +33,7 @@ def detect(evidence: GrowthEvidence) -> Explanation | None:
         for value in op.inputs:
             with contextlib.suppress(NoEvidence):
                 usual = _huge_size(value, op, step)
-                if usual is not None:
+                if usual is not None and not (message_id == "huge_target" and _was_met_at_once(usual, step)):
                     name = step.step_inputs.name_of_batch_behind(value)
                     return evidence.explain(
                         CauseKind.BATCH, message_id, op, name, target=name or say("a_target"), usual=usual
@@ -51,6 +51,12 @@ def _use_of_batch(op: Op, step: OpEvidence) -> str | None:
     if is_product and not step.incident.run_history.has_adaptive_optimizer and not _is_normalized(op):
         return "huge_input"
     return None
+
+
+def _was_met_at_once(target: float, step: OpEvidence) -> bool:
+    """Return whether the model gave outputs of the targets' size at once, as with a bias set to their mean."""
+    points = step.incident.run_history.points
+    return bool(points) and points[0].output > target / 2 and abs(points[0].loss) < target
 
 
 def _is_square(op: Op) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ...ancestry import ancestor_values
 from ...step_inputs import InputKind
 from ..evidence import OpEvidence
 from ..explanation import CauseKind, Explanation, explain
@@ -14,5 +15,8 @@ def detect(evidence: OpEvidence) -> Explanation | None:
     if not evidence.step_inputs.depends_only_on(evidence.result.value, InputKind.CONSTANT):
         return None
     if op.taped_at is None or op.taped_at >= evidence.incident.run_history.first_call_at:
+        return None
+    leaves = [value for value in ancestor_values(op.inputs) if value.producer is None]
+    if any(map(evidence.step_inputs.is_saved_with_model, leaves)):  # the fault lies in what the model holds
         return None
     return explain(CauseKind.INITIAL, "made_before", op)
