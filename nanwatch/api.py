@@ -143,9 +143,10 @@ def audit(
     """
     _require_supported_paddle()
     from .auditing.analysis import analyse
-    from .auditing.step import checked_step
+    from .auditing.step import Runner, checked_step
 
-    return analyse(checked_step(model, inputs, loss), dtype, level)
+    runner = Runner(checked_step(model, inputs, loss))
+    return analyse(runner, dtype, level)
 
 
 def compare(model: Any, *inputs: Any, loss: Callable[[Any], Any] | None = None, against: str = "cpu") -> Comparison:

@@ -13,7 +13,7 @@ from .result import Audit
 from .rounding import LIMITS
 from .rules import Setting
 from .search import Fix, Search
-from .step import Outcome, Runner, Step
+from .step import Outcome, Runner
 
 _MAX_SCALE_TRIALS = 4
 _MAX_SCALE_EXPONENT = 126  # a loss scale is a float32
@@ -23,12 +23,11 @@ _NO_HALF_OPS = "No op of this model runs in half precision at this level."
 SCALE_WITH_FIX = "The loss scale is for the model with the fix."
 
 
-def analyse(step: Step, dtype: str, level: str) -> Audit:
-    """Audit one step."""
+def analyse(runner: Runner, dtype: str, level: str) -> Audit:
+    """Audit the runner's step."""
     _require_choice("dtype", dtype, tuple(LARGEST))
     _require_choice("level", level, LEVELS)
-    runner = Runner(step)
-    reference = runner.run(Setting())
+    reference = runner.reference
     if not reference.ledger.peaks:
         raise ValueError(_NO_OPS)
     if dtype != "float32":

@@ -17,12 +17,16 @@ def to_float32(x, undo):
         wide = [to_float32(item, undo) for item in x]
         if any(new is not old for new, old in zip(wide, x)):
             return getattr(x, "_make", type(x))(wide)
-    if isinstance(x, (list, dict)):
-        for key, old in list(x.items() if isinstance(x, dict) else enumerate(x)):
-            new = to_float32(old, undo)
-            if new is not old:
-                x[key] = new
-                undo.callback(put_back, x, key, new, old)
+    items = []
+    if isinstance(x, dict):
+        items = list(x.items())
+    elif isinstance(x, list):
+        items = list(enumerate(x))
+    for key, old in items:
+        new = to_float32(old, undo)
+        if new is not old:
+            x[key] = new
+            undo.callback(put_back, x, key, new, old)
     return x
 
 def put_back(container, key, new, old):

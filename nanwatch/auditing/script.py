@@ -34,7 +34,6 @@ from .merge import merged
 from .real_gradients import RealGradients
 from .request import Request
 from .result import Audit
-from .rules import Setting
 from .step import NO_BACKWARD, Runner, Step, copy_of_input, output_tensors, require_float32
 
 _MAX_WAITING_CALLS = 16  # each holds a copy of its batch
@@ -86,12 +85,12 @@ class _Call:
         if gradients and (self._may_be_scaled or not is_finite):
             gradients = {}
             notes.append(_BACKWARD_LEFT_OUT)
-        step = self._step._replace(output_gradients=gradients)
+        runner = Runner(self._step._replace(output_gradients=gradients))
         with execution_state.random_state_kept():
             self._random_state.restore()
-            result = analyse(step, request.dtype, request.level)
-            if gradients and not any(each.in_float32 for each in result.overflows):
-                self.gradient_peaks = Runner(step).run(Setting()).gradient_peaks
+            result = analyse(runner, request.dtype, request.level)
+        if gradients and not any(each.in_float32 for each in result.overflows):
+            self.gradient_peaks = runner.reference.gradient_peaks
         return dataclasses.replace(result, notes=[*result.notes, *notes])
 
 

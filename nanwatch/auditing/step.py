@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
@@ -50,7 +51,7 @@ class Outcome(NamedTuple):
 
     ledger: Ledger
     outputs: list[np.ndarray] | None  # None if the model raised an exception, after an overflow or under a fix
-    gradient_peaks: Mapping[str, float]  # of each weight, by its name
+    gradient_peaks: Mapping[str, float]  # of each weight, by its name; only a pass in float32 measures them
 
 
 def checked_step(model: Any, inputs: Sequence[Any], loss: Loss | None) -> Step:
@@ -93,6 +94,11 @@ class Runner:
         self.failed_fixes: list[str] = []  # a sentence for each
         self._step = step
         self._inventory = Inventory(step.model)
+
+    @functools.cached_property
+    def reference(self) -> Outcome:
+        """The pass in float32."""
+        return self.run(Setting())
 
     def run(self, setting: Setting) -> Outcome:
         """Run forward and backward once."""
@@ -139,7 +145,10 @@ class Runner:
                 _read_results([loss], emulator, ledger)
                 roots = [(loss, np.ones(loss.shape))]
             _run_backward(roots, setting.loss_scale, ledger)
-            return Outcome(ledger, arrays, emulator.gradient_peaks(step.model))
+            gradient_peaks = {}
+            if setting.dtype == "float32":
+                gradient_peaks = emulator.gradient_peaks(step.model)
+        return Outcome(ledger, arrays, gradient_peaks)
 
     def _roots_without_loss(self, output: Any, outputs: list[Tensor], ledger: Ledger) -> list[tuple[Tensor, Any]]:
         """Choose where backward starts, and with which gradients, if no loss was given."""

@@ -96,13 +96,6 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return list(entries)
 
 
-def tensors_in(state: OptimizerState) -> list[Tensor]:
-    tensors: list[Tensor] = []
-    for by_owner in state.values():
-        tensors += by_owner.values()
-    return tensors
-
-
 def moments_of(optimizer: Optimizer) -> OptimizerState:
     """Return the optimizer's moments. If it has none yet, return the state that it has loaded and not yet used."""
     moments = {}

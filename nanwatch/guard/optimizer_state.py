@@ -7,7 +7,8 @@ from typing import Sequence
 
 from ..capture.inventory import Inventory, TensorSlot
 from ..capture.record import ScanGroup, TensorRole
-from ..framework.optimizers import OptimizerState, tensors_in
+from ..framework.optimizers import OptimizerState
+from ..framework.tensors import Tensor
 from ..messages import say
 
 
@@ -59,4 +60,7 @@ class _StateNames(Sequence[str]):
 
 def state_group(state: OptimizerState, inventory: Inventory, role: TensorRole = TensorRole.OPTIMIZER) -> ScanGroup:
     """Make a group to scan from an optimizer's state."""
-    return ScanGroup(role, tensors_in(state), inventory, names=_StateNames(state, inventory))
+    tensors: list[Tensor] = []
+    for by_owner in state.values():
+        tensors += by_owner.values()
+    return ScanGroup(role, tensors, inventory, names=_StateNames(state, inventory))

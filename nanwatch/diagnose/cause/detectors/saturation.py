@@ -47,9 +47,7 @@ def explain_saturation(
     experiments: Experiments, value: Value, mask: np.ndarray, source: Value, source_mask: np.ndarray
 ) -> Explanation:
     """Say to what the value's op rounded, and at which input."""
-    if source.shape == value.shape:
-        source_mask = mask
-    elif _is_reduced(source, value):  # the largest of a row saturates a cross entropy, although it has no gradient
+    if _broadcasts_to(value, source):  # the largest of a row saturates a cross entropy, although it has no gradient
         source_mask = np.broadcast_to(mask, source.shape)
     given = experiments.at(source, source_mask)
     result = float(experiments.at(value, mask)[0].real)
@@ -60,8 +58,8 @@ def explain_saturation(
     return explain(CauseKind.ROUNDING, "saturated", value.producer, dtype=value.dtype, result=result, input=shown)
 
 
-def _is_reduced(source: Value, value: Value) -> bool:
-    """Return whether the value has the source's shape, but for axes of length 1."""
+def _broadcasts_to(value: Value, source: Value) -> bool:
+    """Return whether the value has the source's shape, but for any axes of length 1."""
     if len(source.shape) != len(value.shape):
         return False
     return all(length in (1, whole) for length, whole in zip(value.shape, source.shape))
